@@ -1,0 +1,1 @@
+//! Rexla's three program forms.
