@@ -1,1 +1,27 @@
 //! Rexla's three program forms.
+//!
+//! - A [`Module`] of [`Graph`]s says what to compute, on whole tensors.
+//! - A [`Kernel`] says what one launch does to each element. It knows no threads or vectors.
+//! - A [`Plan`] says which kernels run on which buffers, in which order.
+//!
+//! Nothing here does I/O, and nothing recurses over the nodes of a graph.
+
+#![forbid(unsafe_code)]
+
+mod dtype;
+mod error;
+pub mod graph;
+pub mod index;
+pub mod kernel;
+pub mod limits;
+mod ops;
+pub mod plan;
+pub mod syntax;
+
+pub use dtype::{DType, Dims, Literal, Number, TensorType};
+pub use error::Error;
+pub use graph::{Graph, GraphId, Module, Node, NodeId, Op};
+pub use index::{Atom, Bound, Index};
+pub use kernel::Kernel;
+pub use ops::{BinaryOp, CompareOp, Precision, ReduceOp, UnaryOp};
+pub use plan::Plan;

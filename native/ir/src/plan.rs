@@ -1,0 +1,96 @@
+//! A plan: the steps that run a module's kernels over buffer slots.
+//!
+//! A slot is empty or holds a share of a buffer, and a buffer is freed when its last share goes.
+//! The planner releases each slot straight after its last use. Loop carries, branch results and
+//! reshapes therefore move shares and never bytes, and an update finds its buffer unshared and
+//! writes in place. A run holds a share of each input and constant from start to end, so those
+//! are never written.
+
+use std::sync::Arc;
+
+use crate::{Kernel, TensorType};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Slot(pub u32);
+
+impl Slot {
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// A position in [`Plan::blocks`].
+pub type BlockId = usize;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Step {
+    /// Fills the slot with a new buffer whose contents are undefined.
+    Allocate { slot: Slot, bytes: u64 },
+    /// Fills the slot with a share of one of [`Plan::constants`].
+    Constant { slot: Slot, constant: usize },
+    /// Fills `to` with another share of the buffer in `from`.
+    Share { from: Slot, to: Slot },
+    /// Empties the slot.
+    Release(Slot),
+    /// Makes the slot the only holder of its bytes, by copying them if the buffer is shared.
+    Unshare { slot: Slot, bytes: u64 },
+    /// Runs one of [`Plan::kernels`], with a slot for each of its buffers.
+    Launch { kernel: usize, slots: Vec<Slot> },
+    /// Runs `test`, which fills `flag` with a `u8`, and while that is not 0 runs `body` and starts
+    /// again. Reading the flag empties it.
+    While { test: BlockId, flag: Slot, body: BlockId },
+    /// A loop whose trip count the compiler knows, so that the host never waits for the device.
+    Repeat { trips: u64, body: BlockId },
+    /// Runs one of two blocks, by the `u8` in `flag`. Reading the flag empties it.
+    Cond { flag: Slot, then: BlockId, otherwise: BlockId },
+    /// Suspends the run until the caller has answered callback `id`.
+    HostCall { id: u32, args: Vec<Tensor>, results: Vec<Tensor> },
+}
+
+/// A slot whose bytes cross the plan's edge, with their type.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Tensor {
+    pub slot: Slot,
+    pub ty: TensorType,
+}
+
+/// A kernel and the names of the graph ops that were fused into it.
+#[derive(Clone, Debug)]
+pub struct FusedKernel {
+    pub kernel: Arc<Kernel>,
+    pub ops: Vec<&'static str>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Plan {
+    /// The distinct kernels.
+    pub kernels: Vec<FusedKernel>,
+    pub constants: Vec<Arc<[u8]>>,
+    /// Lists of steps. A run is the last one; the others are loop bodies and branches.
+    pub blocks: Vec<Vec<Step>>,
+    pub slots: usize,
+    pub inputs: Vec<Tensor>,
+    pub outputs: Vec<Tensor>,
+}
+
+impl Plan {
+    pub fn entry(&self) -> BlockId {
+        self.blocks.len() - 1
+    }
+
+    /// The steps of all blocks, each once.
+    pub fn steps(&self) -> impl Iterator<Item = &Step> {
+        self.blocks.iter().flatten()
+    }
+
+    /// For each kernel, the number of steps that launch it. A step inside a loop counts once.
+    pub fn launches(&self) -> Vec<usize> {
+        let mut counts = vec![0; self.kernels.len()];
+        for step in self.steps() {
+            if let Step::Launch { kernel, .. } = step {
+                counts[*kernel] += 1;
+            }
+        }
+        counts
+    }
+}
