@@ -16,7 +16,26 @@
 #![forbid(unsafe_code)]
 
 mod arith;
+mod circular;
+mod error_function;
+mod exact;
+mod exponential;
+mod format;
+mod hyperbolic;
+mod logarithm;
+mod number;
+mod pair;
+mod power;
+mod quadrant;
 mod scalar;
+mod tables;
 
 pub use arith::Arith;
+pub use circular::{acos, asin, atan, atan2, cos, sin, tan};
+pub use error_function::{erf, erf_inv, erfc};
+pub use exact::{rem, round};
+pub use exponential::{exp, expm1, sigmoid};
+pub use hyperbolic::{acosh, asinh, atanh, cosh, sinh, tanh};
+pub use logarithm::{log, log1p};
+pub use power::{cbrt, pow, rsqrt};
 pub use scalar::{Scalar32, Scalar64};
