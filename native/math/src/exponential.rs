@@ -60,12 +60,13 @@ pub fn sigmoid<A: Arith>(a: A, x: A::Float) -> A::Float {
     let x = Num { a, raw: x }.at_most(40.0).at_least(-exp_limit::<A>());
     let ln_2 = LN_2.of::<A>();
     // With s = 2^n and e^-x = e^r / s, the result is s / (s + e^r), in which nothing overflows.
-    // s is built 2^64 too large so that a multiplication takes it into the denormals.
-    let offset = Num::<A>::ROUNDER + Num::<A>::BIAS + 64.0;
+    // s is built too large at first, so that a multiplication takes it into the denormals.
+    let headroom = by_width::<A, _>(64, 128);
+    let offset = Num::<A>::ROUNDER + Num::<A>::BIAS + f64::from(headroom);
     let biased = x.fma(LOG2_E, offset);
     let n = biased - offset;
     let r = n.fma(ln_2[1], n.fma(ln_2[0], -x));
-    let s = biased.biased_power() * two_to(-64);
+    let s = biased.biased_power() * two_to(-headroom);
     // Rounding the denominator twice would break the bound, so what 1 + s loses is put back.
     let sum = s + 1.0;
     let lost = s - (sum - 1.0);
