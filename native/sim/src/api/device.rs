@@ -1,0 +1,99 @@
+//! Entry points for initialisation, error texts, devices and contexts.
+
+use std::ffi::c_char;
+
+use super::{CURRENT, DRIVER, Out, current, driver, entry_points};
+use crate::config::Config;
+use crate::driver::{Driver, Handle, complain};
+use crate::status::{Outcome, Status, describe, require};
+
+fn config() -> Outcome<Config> {
+    Config::read(|name| std::env::var(name).ok()).map_err(|problem| {
+        complain(problem);
+        Status::INVALID_VALUE
+    })
+}
+
+/// The settings, if `ordinal` is a card.
+fn card(ordinal: i32) -> Outcome<&'static Config> {
+    let driver = driver()?;
+    driver.check_device(ordinal).map(|()| &driver.config)
+}
+
+/// An unknown code gives a null text as well as an error.
+fn error_text(out: Out<*const c_char>, text: Option<&'static std::ffi::CStr>) -> Outcome {
+    out.set(|| Ok(text.map_or(std::ptr::null(), |text| text.as_ptr())))?;
+    require(text.is_some(), Status::INVALID_VALUE)
+}
+
+entry_points! {
+    fn cuInit(flags: u32) {
+        require(flags == 0, Status::INVALID_VALUE)?;
+        DRIVER.get_or_init(|| Driver::new(config()?)).as_ref().map(drop).map_err(|status| *status)
+    }
+
+    fn cuDriverGetVersion(version: Out<u32>) {
+        version.set(|| Ok(config()?.profile.cuda))
+    }
+
+    fn cuGetErrorName(code: u32, name: Out<*const c_char>) {
+        error_text(name, describe(code).map(|texts| texts.0))
+    }
+
+    fn cuGetErrorString(code: u32, description: Out<*const c_char>) {
+        error_text(description, describe(code).map(|texts| texts.1))
+    }
+
+    fn cuDeviceGetCount(count: Out<i32>) {
+        count.set(|| Ok(driver()?.config.devices as i32))
+    }
+
+    fn cuDeviceGet(device: Out<i32>, ordinal: i32) {
+        device.set(|| card(ordinal).map(|_| ordinal))
+    }
+
+    fn cuDeviceGetName(name: *mut u8, capacity: i32, device: i32) {
+        let text = card(device)?.profile.card;
+        require(!name.is_null() && capacity > 0, Status::INVALID_VALUE)?;
+        // SAFETY: the caller's buffer has `capacity` bytes.
+        unsafe { super::write_text(name, capacity as usize, text) };
+        Ok(())
+    }
+
+    fn cuDeviceGetAttribute(value: Out<u32>, attribute: i32, device: i32) {
+        value.set(|| card(device)?.profile.attribute(attribute, device as u32).ok_or(Status::INVALID_VALUE))
+    }
+
+    fn cuDeviceTotalMem_v2(bytes: Out<u64>, device: i32) {
+        bytes.set(|| Ok(card(device)?.memory))
+    }
+
+    fn cuDevicePrimaryCtxRetain(context: Out<Handle>, device: i32) {
+        context.set(|| driver()?.retain(device))
+    }
+
+    fn cuDevicePrimaryCtxRelease_v2(device: i32) {
+        driver()?.release(device)
+    }
+
+    fn cuCtxSetCurrent(context: Handle) {
+        let driver = driver()?;
+        if context != 0 {
+            driver.ordinal(context)?;
+        }
+        CURRENT.set(context);
+        Ok(())
+    }
+
+    fn cuCtxGetCurrent(context: Out<Handle>) {
+        context.set(|| driver().map(|_| CURRENT.get()))
+    }
+
+    fn cuCtxGetDevice(device: Out<i32>) {
+        device.set(|| Ok(driver()?.ordinal(CURRENT.get())? as i32))
+    }
+
+    fn cuCtxSynchronize() {
+        current(|context| context.synchronise())
+    }
+}

@@ -1,0 +1,161 @@
+//! What a context owns, and the calls on its modules and functions.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use super::module::Compiled;
+use super::stream::{Event, NULL_STREAM, Stream, Work};
+use super::{Handle, Sticky, new_handle};
+use crate::config::Config;
+use crate::exec::grid::Launch;
+use crate::exec::program::Program;
+use crate::heap::Heap;
+use crate::profile::{DEFAULT_SHARED, MAX_BLOCK, MAX_GRID, MAX_THREADS, Profile};
+use crate::status::{Outcome, Status, require};
+
+const MAX_DYNAMIC_SHARED: i32 = 8;
+const SHARED_CARVEOUT: i32 = 9;
+
+pub struct Context {
+    pub(super) profile: &'static Profile,
+    pub(super) capacity: u64,
+    pub(super) sticky: Arc<Sticky>,
+    pub(super) heap: Heap,
+    pub(super) streams: BTreeMap<Handle, Stream>,
+    pub(super) events: HashMap<Handle, Event>,
+    modules: HashMap<Handle, Module>,
+    functions: HashMap<Handle, Function>,
+}
+
+struct Module {
+    functions: HashMap<String, Handle>,
+    variables: Vec<u64>,
+}
+
+struct Function {
+    program: Arc<Program>,
+    max_dynamic_shared: u32,
+    constant_bytes: u64,
+    carveout: i32,
+}
+
+impl Context {
+    pub(super) fn new(config: &Config, sticky: &Arc<Sticky>) -> Context {
+        Context {
+            profile: config.profile,
+            capacity: config.memory,
+            sticky: sticky.clone(),
+            heap: Heap::default(),
+            streams: BTreeMap::from([(NULL_STREAM, Stream::new(true))]),
+            events: HashMap::new(),
+            modules: HashMap::new(),
+            functions: HashMap::new(),
+        }
+    }
+
+    pub fn load(&mut self, compiled: Compiled) -> Outcome<Handle> {
+        let bytes: u64 = compiled.variables.iter().map(|variable| variable.size).sum();
+        require(bytes <= self.free_bytes(), Status::OUT_OF_MEMORY)?;
+        let variables =
+            compiled.variables.into_iter().map(|variable| self.heap.insert(variable)).collect();
+        let mut functions = HashMap::new();
+        for program in compiled.kernels {
+            let handle = new_handle();
+            functions.insert(program.name.clone(), handle);
+            let max_dynamic_shared = DEFAULT_SHARED - program.layout.shared_bytes as u32;
+            let constant_bytes = compiled.constant_bytes;
+            self.functions.insert(
+                handle,
+                Function {
+                    program: Arc::new(program),
+                    max_dynamic_shared,
+                    constant_bytes,
+                    carveout: -1,
+                },
+            );
+        }
+        let handle = new_handle();
+        self.modules.insert(handle, Module { functions, variables });
+        Ok(handle)
+    }
+
+    pub fn unload(&mut self, module: Handle) -> Outcome {
+        let module = self.modules.remove(&module).ok_or(Status::INVALID_HANDLE)?;
+        self.synchronise()?;
+        module.functions.values().for_each(|function| drop(self.functions.remove(function)));
+        module.variables.iter().for_each(|&address| self.heap.remove(address));
+        Ok(())
+    }
+
+    pub fn function(&self, module: Handle, name: &str) -> Outcome<Handle> {
+        let module = self.modules.get(&module).ok_or(Status::INVALID_HANDLE)?;
+        module.functions.get(name).copied().ok_or(Status::NOT_FOUND)
+    }
+
+    pub fn program(&self, function: Handle) -> Outcome<&Arc<Program>> {
+        self.functions
+            .get(&function)
+            .map(|function| &function.program)
+            .ok_or(Status::INVALID_HANDLE)
+    }
+
+    /// A `CUfunction_attribute`.
+    pub fn function_attribute(&self, function: Handle, attribute: i32) -> Outcome<i32> {
+        let function = self.functions.get(&function).ok_or(Status::INVALID_HANDLE)?;
+        let program = &function.program;
+        Ok(match attribute {
+            0 => max_threads(program) as i32,
+            1 => program.layout.shared_bytes as i32,
+            2 => function.constant_bytes as i32,
+            3 => program.layout.local_bytes as i32,
+            // Registers for each thread, which only a real assembler knows.
+            4 => 32,
+            5 => program.isa.sm as i32,
+            6 => self.profile.sm as i32,
+            // The cache mode.
+            7 => 0,
+            MAX_DYNAMIC_SHARED => function.max_dynamic_shared as i32,
+            SHARED_CARVEOUT => function.carveout,
+            _ => return Err(Status::INVALID_VALUE),
+        })
+    }
+
+    pub fn set_function_attribute(
+        &mut self,
+        function: Handle,
+        attribute: i32,
+        value: i32,
+    ) -> Outcome {
+        let function = self.functions.get_mut(&function).ok_or(Status::INVALID_HANDLE)?;
+        let room = self.profile.max_shared() as i32 - function.program.layout.shared_bytes as i32;
+        match attribute {
+            MAX_DYNAMIC_SHARED if (0..=room).contains(&value) => {
+                function.max_dynamic_shared = value as u32
+            }
+            SHARED_CARVEOUT if (-1..=100).contains(&value) => function.carveout = value,
+            _ => return Err(Status::INVALID_VALUE),
+        }
+        Ok(())
+    }
+
+    /// Queues a launch of `function`, whose program it holds, if it is within the limits.
+    pub fn launch(&mut self, function: Handle, launch: Launch, stream: Handle) -> Outcome {
+        let function = self.functions.get(&function).ok_or(Status::INVALID_HANDLE)?;
+        let within = |extents: [u32; 3], limits: [u32; 3]| {
+            (0..3).all(|axis| (1..=limits[axis]).contains(&extents[axis]))
+        };
+        let legal = within(launch.grid, MAX_GRID)
+            && within(launch.block, MAX_BLOCK)
+            && launch.threads() <= max_threads(&launch.program) as usize
+            && launch.program.bounds.block.is_none_or(|block| block == launch.block)
+            && launch.dynamic_shared <= function.max_dynamic_shared
+            && launch.parameters.len() == launch.program.layout.parameter_bytes();
+        require(legal, Status::INVALID_VALUE)?;
+        self.enqueue(stream, Work::Launch(launch))
+    }
+}
+
+fn max_threads(program: &Program) -> u32 {
+    let required = program.bounds.block.map(|block| block.into_iter().fold(1, u32::saturating_mul));
+    required.or(program.bounds.max_threads).unwrap_or(MAX_THREADS).min(MAX_THREADS)
+}

@@ -1,0 +1,108 @@
+//! The driver's state, in safe Rust: one primary context for each card.
+//!
+//! A context's lock is held while its work runs. A kernel fault is sticky for the whole driver, as
+//! it is for a real process. Handles are numbers that are never reused.
+
+pub mod context;
+pub mod memory;
+pub mod module;
+pub mod stream;
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use crate::config::Config;
+use crate::exec::fault::Report;
+use crate::status::{Outcome, Status, require};
+use context::Context;
+
+pub type Handle = usize;
+
+/// The first kernel fault, and the code that it turns every later call into.
+pub type Sticky = OnceLock<(Status, Report)>;
+
+fn new_handle() -> Handle {
+    static NEXT: AtomicUsize = AtomicUsize::new(0x1000);
+    NEXT.fetch_add(16, Ordering::Relaxed)
+}
+
+/// Writes one line to standard error. Unlike `eprintln!`, it survives a closed stream.
+pub fn complain(message: impl std::fmt::Display) {
+    use std::io::Write;
+    let _ = std::io::stderr().write_all(format!("rexla-sim: {message}\n").as_bytes());
+}
+
+struct Card {
+    handle: Handle,
+    /// The number of retains, and the context.
+    primary: Mutex<(usize, Context)>,
+}
+
+pub struct Driver {
+    pub config: Config,
+    pub sticky: Arc<Sticky>,
+    cards: Vec<Card>,
+}
+
+impl Driver {
+    /// `cuInit`.
+    pub fn new(config: Config) -> Outcome<Driver> {
+        require(config.init_error == 0, Status(config.init_error))?;
+        require(config.devices > 0, Status::NO_DEVICE)?;
+        let sticky = Arc::default();
+        let card = |_| Card {
+            handle: new_handle(),
+            primary: Mutex::new((0, Context::new(&config, &sticky))),
+        };
+        Ok(Driver { cards: (0..config.devices).map(card).collect(), config, sticky })
+    }
+
+    fn card(&self, ordinal: i32) -> Outcome<&Card> {
+        self.cards.get(ordinal as usize).ok_or(Status::INVALID_DEVICE)
+    }
+
+    pub fn check_device(&self, ordinal: i32) -> Outcome {
+        self.card(ordinal).map(drop)
+    }
+
+    pub fn retain(&self, ordinal: i32) -> Outcome<Handle> {
+        let card = self.card(ordinal)?;
+        card.lock().0 += 1;
+        Ok(card.handle)
+    }
+
+    /// The last release destroys everything in the context.
+    pub fn release(&self, ordinal: i32) -> Outcome {
+        let mut primary = self.card(ordinal)?.lock();
+        primary.0 = primary.0.checked_sub(1).ok_or(Status::INVALID_CONTEXT)?;
+        if primary.0 == 0 {
+            primary.1 = Context::new(&self.config, &self.sticky);
+        }
+        Ok(())
+    }
+
+    /// The card that a context handle belongs to.
+    pub fn ordinal(&self, context: Handle) -> Outcome<usize> {
+        self.cards.iter().position(|card| card.handle == context).ok_or(Status::INVALID_CONTEXT)
+    }
+
+    /// Runs `call` in a context that is alive and has not faulted.
+    pub fn within<T>(
+        &self,
+        context: Handle,
+        call: impl FnOnce(&mut Context) -> Outcome<T>,
+    ) -> Outcome<T> {
+        let mut primary = self.cards[self.ordinal(context)?].lock();
+        require(primary.0 > 0, Status::CONTEXT_IS_DESTROYED)?;
+        match self.sticky.get() {
+            Some((status, _)) => Err(*status),
+            None => call(&mut primary.1),
+        }
+    }
+}
+
+impl Card {
+    fn lock(&self) -> MutexGuard<'_, (usize, Context)> {
+        self.primary.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

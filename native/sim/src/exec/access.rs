@@ -1,0 +1,395 @@
+//! Loads, stores and atomics of a warp, in every state space, with every access checked.
+//!
+//! The loops are specialised by the bytes that one lane moves, so that a lane's checks are a few
+//! vector instructions.
+
+use std::sync::{Mutex, PoisonError};
+
+use super::fast::host_is_vectorised;
+use super::fault::{Step, fault, require_defined};
+use super::grid::Launch;
+use super::local::Local;
+use super::program::{Access, Atomic};
+use super::registers::{Registers, Width};
+use super::shared::{Shared, Thread, Violation};
+use super::{ALL_LANES, LANES, lanes};
+use crate::heap::{Allocation, Heap, Origin, Span};
+use crate::ptx::types::Space;
+use crate::status::Status;
+
+/// Makes global atomics atomic among the host's threads.
+static ATOMICS: Mutex<()> = Mutex::new(());
+
+#[derive(Clone, Copy)]
+pub enum Direction<'a> {
+    Load,
+    Store,
+    Update(&'a Atomic),
+}
+
+/// Everything that one warp can address.
+pub struct Memory<'a> {
+    pub launch: &'a Launch,
+    pub heap: &'a Heap,
+    pub shared: &'a mut Shared,
+    pub local: &'a mut Local,
+    pub warp: usize,
+}
+
+/// One access of `N` bytes a lane.
+struct Transfer<'a, const N: usize> {
+    access: &'a Access,
+    direction: Direction<'a>,
+    addresses: [u64; LANES],
+    values: [[u8; N]; LANES],
+    /// The lanes of `values` that are initialised.
+    defined: u32,
+}
+
+impl<'a> Memory<'a> {
+    pub fn run(
+        &mut self,
+        access: &Access,
+        direction: Direction,
+        registers: &mut Registers,
+        mask: u32,
+    ) -> Step {
+        if host_is_vectorised() {
+            // SAFETY: the host has the features.
+            unsafe { self.run_vectorised(access, direction, registers, mask) }
+        } else {
+            self.run_sized(access, direction, registers, mask)
+        }
+    }
+
+    #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,fma"))]
+    unsafe fn run_vectorised(
+        &mut self,
+        access: &Access,
+        direction: Direction,
+        registers: &mut Registers,
+        mask: u32,
+    ) -> Step {
+        self.run_sized(access, direction, registers, mask)
+    }
+
+    #[inline(always)]
+    fn run_sized(
+        &mut self,
+        access: &Access,
+        direction: Direction,
+        registers: &mut Registers,
+        mask: u32,
+    ) -> Step {
+        match access.element.bytes() as usize * access.values.len() {
+            1 => self.transfer::<1>(access, direction, registers, mask),
+            2 => self.transfer::<2>(access, direction, registers, mask),
+            4 => self.transfer::<4>(access, direction, registers, mask),
+            8 => self.transfer::<8>(access, direction, registers, mask),
+            _ => self.transfer::<16>(access, direction, registers, mask),
+        }
+    }
+
+    #[inline(always)]
+    fn transfer<const N: usize>(
+        &mut self,
+        access: &Access,
+        direction: Direction,
+        registers: &mut Registers,
+        mask: u32,
+    ) -> Step {
+        require_defined(registers.defined(access.base), mask, "an address")?;
+        let addresses = registers.read(access.base);
+        let mut transfer =
+            Transfer { access, direction, addresses, values: [[0; N]; LANES], defined: ALL_LANES };
+        transfer.locate(mask)?;
+        if let Direction::Store = direction {
+            transfer.gather(registers);
+        }
+        let (mut global, mut shared, mut local) = (0, 0, 0);
+        match access.space {
+            Space::Shared => shared = mask,
+            Space::Local => local = mask,
+            Space::Param => self.parameters(&mut transfer, mask)?,
+            Space::Generic => {
+                for lane in lanes(mask) {
+                    let space = Space::of_generic(transfer.addresses[lane]);
+                    transfer.addresses[lane] -= space.window();
+                    match space {
+                        Space::Shared => shared |= 1 << lane,
+                        Space::Local => local |= 1 << lane,
+                        _ => global |= 1 << lane,
+                    }
+                }
+            }
+            _ => global = mask,
+        }
+        if let Direction::Update(atomic) = direction {
+            self.update(&mut transfer, atomic, registers, [global, shared, local])?;
+        } else {
+            require_defined(transfer.defined, global | shared, "a stored value")?;
+            self.global(&mut transfer, global)?;
+            self.shared(&mut transfer, shared)?;
+            self.local(&mut transfer, local)?;
+        }
+        if !matches!(direction, Direction::Store) {
+            transfer.scatter(registers, mask);
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn parameters<const N: usize>(&self, transfer: &mut Transfer<N>, mask: u32) -> Step {
+        for lane in lanes(mask) {
+            match self
+                .launch
+                .parameters
+                .get(transfer.addresses[lane] as usize..)
+                .and_then(<[u8]>::first_chunk)
+            {
+                Some(bytes) => transfer.values[lane] = *bytes,
+                None => return transfer.violated(lane, "parameter", Violation::OutOfBounds),
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn global<const N: usize>(&self, transfer: &mut Transfer<N>, mask: u32) -> Step {
+        let mut recent: Option<&Allocation> = None;
+        for lane in lanes(mask) {
+            let span =
+                match recent.and_then(|allocation| allocation.span(transfer.addresses[lane], N)) {
+                    Some(span) => span,
+                    None => self.find(transfer, lane)?,
+                };
+            recent = Some(span.allocation);
+            if let Direction::Store = transfer.direction {
+                span.write(&transfer.values[lane]);
+            } else if let Some(bytes) = span.load() {
+                transfer.values[lane] = bytes;
+            } else {
+                return transfer.violated(lane, "global", Violation::Uninitialised);
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn find<const N: usize>(&self, transfer: &Transfer<N>, lane: usize) -> Step<Span<'a>> {
+        let address = transfer.addresses[lane];
+        let Some(span) = self.heap.span(address, N) else {
+            let near = self
+                .heap
+                .before(address)
+                .filter(|allocation| address - allocation.address < allocation.size + 4096);
+            let hint = near
+                .map(|near| format!(" (offset {} of {} bytes)", address - near.address, near.size));
+            let what = format!(
+                "out-of-bounds {}{}",
+                transfer.describe(lane, "global"),
+                hint.unwrap_or_default()
+            );
+            return fault(Status::ILLEGAL_ADDRESS, lane, what);
+        };
+        let reachable = match (span.allocation.origin, transfer.access.space) {
+            (Origin::Constant, Space::Generic) => matches!(transfer.direction, Direction::Load),
+            (origin, space) => (origin == Origin::Constant) == (space == Space::Const),
+        };
+        if !reachable {
+            return fault(
+                Status::INVALID_ADDRESS_SPACE,
+                lane,
+                format!("wrong state space for {}", transfer.describe(lane, "a")),
+            );
+        }
+        Ok(span)
+    }
+
+    #[inline(always)]
+    fn shared<const N: usize>(&mut self, transfer: &mut Transfer<N>, mask: u32) -> Step {
+        let (ordered, stores) =
+            (transfer.access.ordered, matches!(transfer.direction, Direction::Store));
+        for lane in lanes(mask) {
+            let (at, thread) = (transfer.addresses[lane] as usize, Thread::new(self.warp, lane));
+            let outcome = if stores {
+                self.shared.store(at, thread, ordered, transfer.values[lane])
+            } else {
+                self.shared.load(at, thread, ordered).map(|bytes| transfer.values[lane] = bytes)
+            };
+            if let Err(violation) = outcome {
+                return transfer.violated(lane, "shared", violation);
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn local<const N: usize>(&mut self, transfer: &mut Transfer<N>, mask: u32) -> Step {
+        for lane in lanes(mask) {
+            let (at, value) = (transfer.addresses[lane] as usize, &mut transfer.values[lane]);
+            let done = match transfer.direction {
+                Direction::Store => {
+                    self.local.store(lane, at, value, transfer.defined >> lane & 1 == 1)
+                }
+                _ => self
+                    .local
+                    .load(lane, at, value)
+                    .map(|defined| transfer.defined &= !(u32::from(!defined) << lane)),
+            };
+            if done.is_none() {
+                return transfer.violated(lane, "local", Violation::OutOfBounds);
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn update<const N: usize>(
+        &mut self,
+        transfer: &mut Transfer<N>,
+        atomic: &Atomic,
+        registers: &Registers,
+        [global, shared, local]: [u32; 3],
+    ) -> Step {
+        if let Some(lane) = lanes(local).next() {
+            return fault(Status::INVALID_ADDRESS_SPACE, lane, transfer.describe(lane, "local"));
+        }
+        for operand in atomic.operands {
+            require_defined(registers.defined(operand), global | shared, "a stored value")?;
+        }
+        let (ty, [b, c]) =
+            (transfer.access.element, atomic.operands.map(|slot| registers.read(slot)));
+        let new = |lane: usize, old: [u8; N], is_global: u64| {
+            let operands =
+                [ty.extend(number(old) as u64), ty.extend(b[lane]), ty.extend(c[lane]), is_global];
+            bytes((atomic.update)(operands).into())
+        };
+        for lane in lanes(shared) {
+            let (at, thread) = (transfer.addresses[lane] as usize, Thread::new(self.warp, lane));
+            match self.shared.update(at, thread, |old| new(lane, old, 0)) {
+                Ok(old) => transfer.values[lane] = old,
+                Err(violation) => return transfer.violated(lane, "shared", violation),
+            }
+        }
+        let _exclusive =
+            (global != 0).then(|| ATOMICS.lock().unwrap_or_else(PoisonError::into_inner));
+        for lane in lanes(global) {
+            let span = self.find(transfer, lane)?;
+            let Some(old) = span.load() else {
+                return transfer.violated(lane, "global", Violation::Uninitialised);
+            };
+            span.write(&new(lane, old, 1));
+            transfer.values[lane] = old;
+        }
+        Ok(())
+    }
+}
+
+impl<const N: usize> Transfer<'_, N> {
+    /// Adds the offset to the base addresses, and checks their alignment.
+    #[inline(always)]
+    fn locate(&mut self, mask: u32) -> Step {
+        let significant =
+            if self.access.base.width == Width::Double { u64::MAX } else { u32::MAX.into() };
+        let mut low_bits = 0;
+        for address in &mut self.addresses {
+            *address = address.wrapping_add(self.access.offset) & significant;
+            low_bits |= *address;
+        }
+        let misaligned = |address: u64| !address.is_multiple_of(N as u64);
+        if misaligned(low_bits)
+            && let Some(lane) = lanes(mask).find(|&lane| misaligned(self.addresses[lane]))
+        {
+            let space = format!("{:?}", self.access.space).to_lowercase();
+            return fault(
+                Status::MISALIGNED_ADDRESS,
+                lane,
+                format!("misaligned {}", self.describe(lane, &space)),
+            );
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn gather(&mut self, registers: &Registers) {
+        let size = self.access.element.bytes() as usize;
+        for (index, &slot) in self.access.values.iter().enumerate() {
+            self.defined &= registers.defined(slot);
+            if size >= 4 {
+                for half in 0..size / 4 {
+                    for (value, word) in
+                        self.values.iter_mut().zip(registers.words(slot.row + half as u32))
+                    {
+                        value.as_chunks_mut().0[index * size / 4 + half] = word.to_le_bytes();
+                    }
+                }
+            } else {
+                for (value, word) in self.values.iter_mut().zip(registers.words(slot.row)) {
+                    let part = u128::from(word & ((1 << (8 * size)) - 1)) << (8 * size * index);
+                    *value = bytes(number(*value) | part);
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn scatter(&self, registers: &mut Registers, mask: u32) {
+        let element = self.access.element;
+        for (index, &slot) in self.access.values.iter().enumerate() {
+            if element.bits == 32 && slot.width == Width::Word {
+                let mut words = [0; LANES];
+                for (word, value) in words.iter_mut().zip(&self.values) {
+                    *word = u32::from_le_bytes(value.as_chunks().0[index]);
+                }
+                registers.set_words(slot.row, mask, &words);
+            } else {
+                let mut numbers = [0; LANES];
+                for (extended, &value) in numbers.iter_mut().zip(&self.values) {
+                    *extended =
+                        element.extend((number(value) >> (index as u32 * element.bits)) as u64);
+                }
+                registers.write(slot, mask, &numbers);
+            }
+            registers.define(slot, mask, self.defined);
+        }
+    }
+
+    #[cold]
+    fn describe(&self, lane: usize, space: &str) -> String {
+        let verb = match self.direction {
+            Direction::Load => "load",
+            Direction::Store => "store",
+            Direction::Update(_) => "atomic",
+        };
+        format!("{space} {verb} of {N} bytes at {:#x}", self.addresses[lane])
+    }
+
+    #[cold]
+    fn violated(&self, lane: usize, space: &str, violation: Violation) -> Step {
+        let access = self.describe(lane, space);
+        match violation {
+            Violation::OutOfBounds => {
+                fault(Status::ILLEGAL_ADDRESS, lane, format!("out-of-bounds {access}"))
+            }
+            Violation::Uninitialised => {
+                fault(Status::LAUNCH_FAILED, lane, format!("uninitialised {access}"))
+            }
+            Violation::Race(other) => {
+                fault(Status::LAUNCH_FAILED, lane, format!("race between {other} and a {access}"))
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn number<const N: usize>(bytes: [u8; N]) -> u128 {
+    let mut all = [0; 16];
+    all[..N].copy_from_slice(&bytes);
+    u128::from_le_bytes(all)
+}
+
+#[inline(always)]
+fn bytes<const N: usize>(number: u128) -> [u8; N] {
+    number.to_le_bytes()[..N].try_into().expect("at most 16 bytes")
+}

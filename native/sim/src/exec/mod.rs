@@ -1,0 +1,29 @@
+//! Runs decoded kernels: blocks on every core, and within a block one warp at a time.
+//!
+//! An op works on all 32 lanes of a warp at once, under a mask with one bit for each lane.
+
+mod access;
+mod alu;
+mod block;
+mod collective;
+pub mod fast;
+pub mod fault;
+pub mod grid;
+mod local;
+pub mod program;
+pub mod registers;
+mod shared;
+mod warp;
+
+pub const LANES: usize = 32;
+pub const ALL_LANES: u32 = u32::MAX;
+
+/// The positions of the set bits of `mask`, in ascending order.
+#[inline(always)]
+pub fn lanes(mut mask: u32) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let lane = (mask != 0).then_some(mask.trailing_zeros() as usize % LANES);
+        mask &= mask.wrapping_sub(1);
+        lane
+    })
+}
