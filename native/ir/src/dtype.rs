@@ -103,6 +103,11 @@ impl TensorType {
         self.dims.iter().product()
     }
 
+    /// The number of elements that these axes span.
+    pub fn elements_along(&self, axes: &[usize]) -> i64 {
+        axes.iter().map(|&axis| self.dims[axis]).product()
+    }
+
     pub fn bytes(&self) -> u64 {
         self.elements() as u64 * self.dtype.bytes() as u64
     }

@@ -117,6 +117,12 @@ impl Module {
         &self.graphs[id.0 as usize]
     }
 
+    /// Whether `op`, in one of this module's graphs, can call the host.
+    pub fn has_effects(&self, op: &Op) -> bool {
+        matches!(op, Op::HostCall { .. })
+            || op.graphs().iter().any(|&id| self.graph(id).has_effects)
+    }
+
     pub fn entry(&self) -> &Graph {
         &self.graphs[self.graphs.len() - 1]
     }

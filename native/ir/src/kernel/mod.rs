@@ -126,6 +126,17 @@ impl Scalar {
         index.into_iter().chain(bounds.iter().map(|bound| &bound.index))
     }
 
+    /// As [`Scalar::indices`], for changing them.
+    pub fn indices_mut(&mut self) -> impl Iterator<Item = &mut Index> {
+        let (index, bounds): (Option<&mut Index>, &mut [Bound]) = match self {
+            Self::Index(index) => (Some(index), &mut []),
+            Self::Within(bounds) => (None, bounds),
+            Self::Load { index, bounds, .. } => (Some(index), bounds),
+            _ => (None, &mut []),
+        };
+        index.into_iter().chain(bounds.iter_mut().map(|bound| &mut bound.index))
+    }
+
     /// The values that this one uses, those inside its indices included.
     pub fn operands(&self) -> SmallVec<[ValueId; 4]> {
         match *self {
@@ -170,6 +181,13 @@ pub struct Store {
     pub buffer: usize,
     pub index: Index,
     pub value: ValueId,
+}
+
+impl Store {
+    /// The stored value, and those inside the index.
+    pub fn operands(&self) -> impl Iterator<Item = ValueId> + use<> {
+        values_in(&self.index).into_iter().chain([self.value])
+    }
 }
 
 /// See the module's text. A kernel holds no address, so identical layers share one.

@@ -1,0 +1,93 @@
+//! Changes of a domain's axes, and what they do to the indices over it.
+
+use rexla_ir::kernel::Axis;
+use rexla_ir::{Atom, Index};
+
+/// A new list of axes, and each old axis as an index over the new ones.
+pub(crate) struct Reindexing {
+    pub axes: Vec<Axis>,
+    old: Vec<Index>,
+}
+
+impl Reindexing {
+    pub fn apply(&self, index: &Index) -> Index {
+        index.substitute(&|atom| match atom {
+            Atom::Axis { axis, .. } => self.old[*axis].clone(),
+            other => other.clone().into(),
+        })
+    }
+
+    /// Cuts one axis in two so that a quotient or remainder in one of `indices` goes away, if there
+    /// is such a cut. This undoes the arithmetic that a reshape leaves.
+    pub fn helpful_split<'a>(
+        axes: &[Axis],
+        mut indices: impl Iterator<Item = &'a Index>,
+    ) -> Option<Self> {
+        indices.find_map(|index| {
+            let mut cuts = Vec::new();
+            index.visit(&mut |atom| {
+                let (Atom::Div(dividend, divisor) | Atom::Mod(dividend, divisor)) = atom else {
+                    return;
+                };
+                for (term, scale) in dividend.terms() {
+                    let inner = divisor / scale.abs();
+                    if let Atom::Axis { axis, extent } = *term
+                        && divisor % scale == 0
+                        && (2..extent).contains(&inner)
+                        && extent % inner == 0
+                    {
+                        cuts.push((axis, inner));
+                    }
+                }
+            });
+            let mut splits = cuts.into_iter().map(|(axis, inner)| Self::split(axes, axis, inner));
+            splits.find(|split| divisions(&split.apply(index)) < divisions(index))
+        })
+    }
+
+    /// Joins two neighbours of one role that all of `indices` treat as one axis, if there are such.
+    pub fn possible_merge(axes: &[Axis], indices: &[&Index]) -> Option<Self> {
+        let inner = (1..axes.len()).find(|&inner| {
+            let as_one = |index: &&Index| match (index.stride(inner - 1), index.stride(inner)) {
+                (Some(long), Some(short)) => long == short * axes[inner].extent,
+                _ => false,
+            };
+            axes[inner - 1].role == axes[inner].role && indices.iter().all(as_one)
+        })?;
+        let mut merged = axes.to_vec();
+        merged[inner].extent *= axes[inner - 1].extent;
+        merged.remove(inner - 1);
+        let mut old = positions(&merged);
+        old.insert(inner - 1, Index::default());
+        Some(Self { axes: merged, old })
+    }
+
+    /// New axis `i` is old axis `order[i]`.
+    pub fn permutation(axes: &[Axis], order: &[usize]) -> Self {
+        let mut old = vec![Index::default(); axes.len()];
+        for (new, &axis) in order.iter().enumerate() {
+            old[axis] = Index::axis(new, axes[axis].extent);
+        }
+        Self { axes: order.iter().map(|&axis| axes[axis]).collect(), old }
+    }
+
+    fn split(axes: &[Axis], axis: usize, inner: i64) -> Self {
+        let mut split = axes.to_vec();
+        split[axis].extent /= inner;
+        split.insert(axis + 1, Axis { extent: inner, ..axes[axis] });
+        let mut old = positions(&split);
+        let fine = old.remove(axis + 1);
+        old[axis] = old[axis].clone() * inner + fine;
+        Self { axes: split, old }
+    }
+}
+
+fn positions(axes: &[Axis]) -> Vec<Index> {
+    axes.iter().enumerate().map(|(at, axis)| Index::axis(at, axis.extent)).collect()
+}
+
+fn divisions(index: &Index) -> usize {
+    let mut count = 0;
+    index.visit(&mut |atom| count += usize::from(matches!(atom, Atom::Div(..) | Atom::Mod(..))));
+    count
+}

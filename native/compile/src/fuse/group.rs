@@ -1,0 +1,240 @@
+//! A kernel in the making: a domain, and the graph nodes that it computes or loads.
+//!
+//! A group starts as a map over its result, and can take one of two further forms: rows, once it
+//! takes in a reduction, or a contraction, once it takes in a dot or a convolution.
+
+use rexla_ir::index::AxisSet;
+use rexla_ir::kernel::{Axis, Role};
+use rexla_ir::{Graph, Index, Node, NodeId, Op};
+use rustc_hash::FxHashSet;
+
+use super::access::{Access, Read, inner_dims, reads};
+use crate::axes::Reindexing;
+
+/// A position in a group's list of distinct accesses.
+pub(crate) type AccessId = usize;
+
+/// A node at one access.
+pub(crate) type Element = (NodeId, AccessId);
+
+/// A [`Read`] whose accesses are in the group's list.
+#[derive(Clone, Copy)]
+pub(crate) struct Operand {
+    pub element: Element,
+    pub guard: AccessId,
+}
+
+pub(crate) struct Member {
+    pub element: Element,
+    /// `None` if the element is loaded from the node's buffer.
+    pub operands: Option<Vec<Operand>>,
+}
+
+/// Where in the root's buffer a group's value goes.
+pub(crate) enum Destination {
+    Whole,
+    /// One operand's share of a concatenation.
+    Part {
+        axis: usize,
+        start: i64,
+    },
+    /// The window of an update slice, given by these clamped starts.
+    Update(Vec<(usize, Element)>),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Form {
+    Map,
+    Rows,
+    Contract,
+}
+
+pub(crate) struct Group {
+    /// The node whose buffer this group writes.
+    pub root: NodeId,
+    /// What it writes there. The access covers that tensor once.
+    pub value: Element,
+    pub destination: Destination,
+    pub axes: Vec<Axis>,
+    pub accesses: Vec<Access>,
+    /// Each member comes before those that it reads.
+    pub members: Vec<Member>,
+    /// The nodes that the group would load if it took in no more.
+    pub inputs: FxHashSet<NodeId>,
+    /// How many members are computed.
+    pub size: usize,
+    form: Form,
+}
+
+impl Group {
+    /// A map over all of `value`.
+    pub fn new(graph: &Graph, root: NodeId, value: NodeId, destination: Destination) -> Self {
+        let mut axes = Vec::new();
+        let coordinates = append_axes(&mut axes, &graph.ty(value).dims, Role::Outer);
+        Self {
+            root,
+            value: (value, 0),
+            destination,
+            axes,
+            accesses: vec![Access { coordinates, bounds: Vec::new() }],
+            members: Vec::new(),
+            inputs: FxHashSet::default(),
+            size: 0,
+            form: Form::Map,
+        }
+    }
+
+    pub fn intern(&mut self, read: Read) -> Operand {
+        let mut id_of = |access: Access| {
+            self.accesses.iter().position(|known| *known == access).unwrap_or_else(|| {
+                self.accesses.push(access);
+                self.accesses.len() - 1
+            })
+        };
+        Operand { element: (read.node, id_of(read.access)), guard: id_of(read.guard) }
+    }
+
+    pub fn points(&self) -> i64 {
+        self.span((0..self.axes.len()).collect())
+    }
+
+    /// Whether computing `node` here would evaluate it markedly more often than it has elements.
+    /// Devices hoist what does not depend on the inner axes, and what depends on no axis.
+    pub fn repeats(&self, node: &Node, access: AccessId) -> bool {
+        let used = self.accesses[access].axes();
+        let inner = self.with_role(Role::Inner);
+        let hoisted = if used.intersects(inner) { 1 } else { self.span(inner) };
+        let elements = node.ty.elements();
+        self.points() / hoisted > elements + elements / 4
+    }
+
+    /// Makes rows of the axes along which `access` is broadcast, if they span `length` points. The
+    /// node is then evaluated once for each row.
+    pub fn try_rows(&mut self, node: &Node, access: AccessId, length: i64) -> bool {
+        if self.form != Form::Map || !self.accesses[access].bounds.is_empty() {
+            return false;
+        }
+        while self.split_for(&[self.accesses[access].clone()]) {}
+        let all: AxisSet = (0..self.axes.len()).collect();
+        let along = all.without(self.accesses[access].axes());
+        let fits = self.span(along) == length && self.points() / length <= node.ty.elements();
+        if fits {
+            along.iter().for_each(|axis| self.axes[axis].role = Role::Inner);
+            self.form = Form::Rows;
+        }
+        fits
+    }
+
+    /// Takes in a reduction, if it can be done once for each of the group's rows or points.
+    pub fn try_reduce(
+        &mut self,
+        graph: &Graph,
+        node: &Node,
+        access: AccessId,
+    ) -> Option<Vec<Read>> {
+        let dims = inner_dims(graph, node);
+        let length = dims.iter().product();
+        if !self.accesses[access].bounds.is_empty()
+            || (self.repeats(node, access) && !self.try_rows(node, access, length))
+        {
+            return None;
+        }
+        if self.form == Form::Map {
+            append_axes(&mut self.axes, &dims, Role::Inner);
+            self.form = Form::Rows;
+        }
+        let inner = self.with_role(Role::Inner);
+        let at = &self.accesses[access];
+        let fits =
+            self.form == Form::Rows && self.span(inner) == length && !at.axes().intersects(inner);
+        fits.then(|| reads(graph, node, at, &self.inner_position(&dims)))
+    }
+
+    /// Takes in a dot or a convolution, unless that would lose it the reuse of its operands. An axis
+    /// is `Left` or `Right` if only that operand moves along it.
+    pub fn try_contract(
+        &mut self,
+        graph: &Graph,
+        id: NodeId,
+        access: AccessId,
+    ) -> Option<Vec<Read>> {
+        let node = graph.node(id);
+        if self.form != Form::Map
+            || !self.accesses[access].bounds.is_empty()
+            || self.repeats(node, access)
+        {
+            return None;
+        }
+        let dims = inner_dims(graph, node);
+        append_axes(&mut self.axes, &dims, Role::Inner);
+        let (operands, [left, right]) = loop {
+            let operands = reads(graph, node, &self.accesses[access], &self.inner_position(&dims));
+            let accesses = [0, 1].map(|side| operands[side].access.clone());
+            if !self.split_for(&accesses) {
+                break (operands, [0, 1].map(|side| accesses[side].axes()));
+            }
+        };
+        let left = left | operands[0].guard.axes();
+        let outer = self.with_role(Role::Outer);
+        let role = |axis: usize| match (left.contains(axis), right.contains(axis)) {
+            (true, false) => Role::Left,
+            (false, true) => Role::Right,
+            _ => Role::Outer,
+        };
+        let shared = self.span(outer.iter().filter(|&axis| role(axis) == Role::Outer).collect());
+        if self.value.0 != id && shared > batch_size(node) {
+            self.axes.retain(|axis| axis.role != Role::Inner);
+            return None;
+        }
+        outer.iter().for_each(|axis| self.axes[axis].role = role(axis));
+        self.form = Form::Contract;
+        Some(operands)
+    }
+
+    fn with_role(&self, role: Role) -> AxisSet {
+        (0..self.axes.len()).filter(|&axis| self.axes[axis].role == role).collect()
+    }
+
+    fn span(&self, axes: AxisSet) -> i64 {
+        axes.iter().fold(1, |points, axis| self.axes[axis].extent.saturating_mul(points))
+    }
+
+    /// The position along the inner axes, as coordinates in a space of the extents `dims`.
+    fn inner_position(&self, dims: &[i64]) -> Vec<Index> {
+        let inner = self.with_role(Role::Inner).iter().map(|axis| (axis, self.axes[axis].extent));
+        let flat = inner.fold(Index::default(), |flat, (axis, extent)| {
+            flat * extent + Index::axis(axis, extent)
+        });
+        flat.delinearize(dims)
+    }
+
+    /// Splits one axis if that simplifies one of `accesses`, and says whether it did.
+    fn split_for(&mut self, accesses: &[Access]) -> bool {
+        let indices = accesses.iter().flat_map(Access::indices);
+        let Some(split) = Reindexing::helpful_split(&self.axes, indices) else { return false };
+        for index in self.accesses.iter_mut().flat_map(Access::indices_mut) {
+            *index = split.apply(index);
+        }
+        self.axes = split.axes;
+        true
+    }
+}
+
+/// Adds an axis for each of `dims` above 1, and returns the position along each of `dims`.
+fn append_axes(axes: &mut Vec<Axis>, dims: &[i64], role: Role) -> Vec<Index> {
+    let position = |&extent: &i64| {
+        let position = Index::axis(axes.len(), extent);
+        axes.extend((extent > 1).then_some(Axis { extent, role }));
+        position
+    };
+    dims.iter().map(position).collect()
+}
+
+/// The number of independent products in a dot or a convolution.
+fn batch_size(node: &Node) -> i64 {
+    match &node.op {
+        Op::Dot(dot) => node.ty.dims[..dot.batch[0].len()].iter().product(),
+        Op::Conv(conv) => conv.feature_groups.saturating_mul(conv.batch_groups),
+        _ => 1,
+    }
+}

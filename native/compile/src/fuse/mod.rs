@@ -1,0 +1,238 @@
+//! Fusion: one walk from a graph's outputs to its inputs, which decides where each node is computed.
+//!
+//! When the walk reaches a node, all its consumers are in groups, and each has said which element it
+//! wants as a function of its group's axes. The node is then either *inlined* into those groups, or
+//! *stored*: it gets a buffer and a group of its own, and the consumers load it.
+//!
+//! - A view (movement, an iota, a widening conversion) is inlined for any number of consumers.
+//! - Any other op is inlined if all consumers want the same element in the same group, and that
+//!   does not compute it over and over.
+//! - A reduction that is broadcast back along axes of its own length makes rows of those axes. So
+//!   softmax and the norms are one kernel each, and no pattern names them.
+
+mod access;
+mod group;
+
+use rexla_ir::{Graph, Index, Node, NodeId, Op};
+use smallvec::SmallVec;
+
+use crate::Target;
+pub(crate) use access::{Access, starts};
+use access::{Read, inner_dims, reads};
+use group::{AccessId, Member};
+pub(crate) use group::{Destination, Element, Group, Operand};
+
+/// An access with more atoms than this is not passed on: its node is stored, and indexing starts anew.
+const MAX_ACCESS_SIZE: usize = 96;
+
+/// An inlined concatenation evaluates every operand at every point, so it may have only so many.
+const MAX_INLINED_PARTS: usize = 4;
+
+/// The groups that compute `graph`, ordered by root from last to first. `live` marks the nodes that
+/// are needed.
+pub(crate) fn fuse(graph: &Graph, live: &[bool], target: &Target) -> Vec<Group> {
+    let count = graph.node_count();
+    let mut fuser = Fuser {
+        graph,
+        target,
+        groups: Vec::new(),
+        uses: vec![SmallVec::new(); count],
+        must_store: vec![false; count],
+        consumers: vec![0; count],
+        row_lengths: vec![None; count],
+    };
+    let live_nodes = || graph.nodes().filter(|(id, _)| live[id.index()]);
+    live_nodes().for_each(|(id, node)| fuser.survey(id, node));
+    graph.outputs().iter().for_each(|id| fuser.must_store[id.index()] = true);
+    live_nodes().rev().for_each(|(id, node)| fuser.place(id, node));
+    fuser.groups
+}
+
+/// Whether a stored node shares its operand's buffer.
+pub(crate) fn is_alias(node: &Node) -> bool {
+    matches!(node.op, Op::Reshape(_) | Op::Bitcast(_))
+}
+
+/// A group's position, and the element of a node that it wants.
+type Use = (usize, AccessId);
+
+struct Fuser<'a> {
+    graph: &'a Graph,
+    target: &'a Target,
+    groups: Vec<Group>,
+    uses: Vec<SmallVec<[Use; 2]>>,
+    must_store: Vec<bool>,
+    consumers: Vec<u32>,
+    /// For a reduction, and for elementwise work on its result, the length of the reduced rows.
+    row_lengths: Vec<Option<i64>>,
+}
+
+impl Fuser<'_> {
+    /// The forward pass, which gathers what the walk needs to know about a node's producers.
+    fn survey(&mut self, id: NodeId, node: &Node) {
+        node.args.iter().for_each(|arg| self.consumers[arg.index()] += 1);
+        self.row_lengths[id.index()] = match node.op {
+            Op::Reduce(..) => Some(inner_dims(self.graph, node).iter().product()),
+            Op::Unary(_)
+            | Op::Binary(_)
+            | Op::Compare(_)
+            | Op::Select
+            | Op::Convert(_)
+            | Op::Bitcast(_)
+            | Op::Reshape(_) => node.args.iter().find_map(|arg| self.row_lengths[arg.index()]),
+            _ => None,
+        };
+    }
+
+    fn place(&mut self, id: NodeId, node: &Node) {
+        let mut uses = std::mem::take(&mut self.uses[id.index()]);
+        uses.sort_unstable();
+        uses.dedup();
+        let must_store = self.must_store[id.index()] || node.op.is_control();
+        if !must_store && (uses.is_empty() || self.try_inline(id, node, &uses)) {
+            return;
+        }
+        for (group, access) in uses {
+            self.groups[group].members.push(Member { element: (id, access), operands: None });
+        }
+        self.store(id, node);
+    }
+
+    fn try_inline(&mut self, id: NodeId, node: &Node, uses: &[Use]) -> bool {
+        if self.is_view(node) {
+            // Views have a budget of their own, or a full kernel would store its broadcast constants.
+            let budget = 2 * self.target.max_nodes - 1;
+            let mut by_group = uses.chunk_by(|a, b| a.0 == b.0);
+            let fits =
+                by_group.all(|all| all.iter().all(|&at| self.fits(node, at, budget, all.len())));
+            return fits && uses.iter().all(|&at| self.try_compute(id, node, at));
+        }
+        let &[at @ (group, access)] = uses else { return false };
+        if !self.fits(node, at, self.target.max_nodes, 1) {
+            return false;
+        }
+        let group = &mut self.groups[group];
+        let worthwhile = match node.op {
+            Op::Parameter(_) | Op::Const(..) | Op::Result(_) | Op::UpdateSlice => false,
+            Op::Concat(_) if node.args.len() > MAX_INLINED_PARTS => false,
+            Op::Reduce(..) | Op::Dot(_) | Op::Conv(_) => true,
+            _ => {
+                let row_length = self.row_lengths[id.index()];
+                !group.repeats(node, access)
+                    || row_length.is_some_and(|length| group.try_rows(node, access, length))
+                    || node.ty.elements() == 1
+                    || group.points() <= self.target.small_kernel
+            }
+        };
+        worthwhile && self.try_compute(id, node, at)
+    }
+
+    /// Whether computing the node again costs no more than loading it.
+    fn is_view(&self, node: &Node) -> bool {
+        match node.op {
+            Op::Iota { .. }
+            | Op::Bitcast(_)
+            | Op::Reshape(_)
+            | Op::Transpose(_)
+            | Op::Broadcast { .. }
+            | Op::Slice { .. }
+            | Op::Reverse(_)
+            | Op::Pad(_)
+            | Op::Window { .. }
+            | Op::DynamicSlice(_) => true,
+            Op::Convert(dtype) => dtype.bytes() >= self.graph.ty(node.args[0]).dtype.bytes(),
+            _ => false,
+        }
+    }
+
+    /// Whether a group has room for `copies` more members like this one.
+    fn fits(&self, node: &Node, (group, access): Use, budget: usize, copies: usize) -> bool {
+        let group = &self.groups[group];
+        let inputs = node.args.iter().filter(|&&arg| self.needs_buffer(arg)).count();
+        group.size + copies <= budget
+            && (inputs <= 1 || group.inputs.len() + inputs - 1 <= self.target.max_inputs)
+            && group.accesses[access].indices().map(Index::size).sum::<usize>() <= MAX_ACCESS_SIZE
+    }
+
+    /// Makes the node a member of a group. Only a reduction or a product can be refused.
+    fn try_compute(&mut self, id: NodeId, node: &Node, (at, access): Use) -> bool {
+        let group = &mut self.groups[at];
+        let reads = match node.op {
+            Op::Reduce(..) => group.try_reduce(self.graph, node, access),
+            Op::Dot(_) | Op::Conv(_) => group.try_contract(self.graph, id, access),
+            _ => Some(reads(self.graph, node, &group.accesses[access], &[])),
+        };
+        let Some(reads) = reads else { return false };
+        group.size += 1;
+        group.inputs.remove(&id);
+        if matches!(node.op, Op::Gather(_) | Op::DynamicSlice(_)) {
+            group.inputs.insert(node.args[0]);
+            self.must_store[node.args[0].index()] = true;
+        }
+        let operands = Some(reads.into_iter().map(|read| self.request(at, read)).collect());
+        self.groups[at].members.push(Member { element: (id, access), operands });
+        true
+    }
+
+    /// Notes that a group wants an element of a node that the walk has yet to reach.
+    fn request(&mut self, group: usize, read: Read) -> Operand {
+        let operand = self.groups[group].intern(read);
+        let (id, access) = operand.element;
+        if self.needs_buffer(id) {
+            self.groups[group].inputs.insert(id);
+            self.uses[id.index()].push((group, access));
+        }
+        operand
+    }
+
+    /// A constant of one element is written into each kernel that uses it.
+    fn needs_buffer(&self, id: NodeId) -> bool {
+        self.graph.node(id).as_literal().is_none()
+    }
+
+    /// Arranges for the node to have a buffer.
+    fn store(&mut self, id: NodeId, node: &Node) {
+        let is_large = node.ty.elements() > self.target.small_kernel;
+        match node.op {
+            Op::Parameter(_) | Op::Const(..) | Op::Result(_) => {}
+            _ if is_alias(node) || node.op.is_control() => {
+                node.args.iter().for_each(|arg| self.must_store[arg.index()] = true);
+            }
+            Op::UpdateSlice => self.store_update(id, node),
+            Op::Concat(axis) if is_large || node.args.len() > MAX_INLINED_PARTS => {
+                let mut start = 0;
+                for &part in &node.args {
+                    self.open_copy(id, part, Destination::Part { axis, start });
+                    start += self.graph.ty(part).dims[axis];
+                }
+            }
+            _ => {
+                self.groups.push(Group::new(self.graph, id, id, Destination::Whole));
+                let computed = self.try_compute(id, node, (self.groups.len() - 1, 0));
+                assert!(computed, "a new group takes any op at its own elements");
+            }
+        }
+    }
+
+    /// An update writes into its operand's buffer, so its kernel must not read that buffer. If
+    /// anything else consumes the operand, the update and the starts are therefore stored first.
+    fn store_update(&mut self, id: NodeId, node: &Node) {
+        let (whole, update) = (node.args[0], node.args[1]);
+        let is_shared = self.consumers[whole.index()] > 1 || is_alias(self.graph.node(whole));
+        let stored = if is_shared { &node.args[..] } else { &node.args[..1] };
+        stored.iter().for_each(|arg| self.must_store[arg.index()] = true);
+        let group = self.open_copy(id, update, Destination::Whole);
+        let starts = starts(self.graph, node, &self.graph.ty(update).dims)
+            .map(|(axis, start)| (axis, self.request(group, Read::scalar(start)).element));
+        self.groups[group].destination = Destination::Update(starts.collect());
+    }
+
+    /// Opens a group that writes all of `value` to a part of the buffer of `root`.
+    fn open_copy(&mut self, root: NodeId, value: NodeId, destination: Destination) -> usize {
+        let group = Group::new(self.graph, root, value, destination);
+        let read = Read::whole(value, group.accesses[0].clone());
+        self.groups.push(group);
+        self.request(self.groups.len() - 1, read);
+        self.groups.len() - 1
+    }
+}

@@ -1,0 +1,269 @@
+//! Buffer planning: turns each graph's tasks into steps over slots.
+//!
+//! A graph's block owns the slots of its parameters and empties them, and fills the slots that it is
+//! given for its outputs. Every other slot is released straight after its last use, which is what
+//! lets an update, inside a loop or not, find its buffer unshared.
+
+mod peak;
+mod tasks;
+mod trips;
+
+use std::sync::Arc;
+
+use rexla_ir::plan::{BlockId, FusedKernel, Slot, Step, Tensor};
+use rexla_ir::{Error, Graph, GraphId, Kernel, Module, Node, NodeId, Op, Plan, TensorType};
+use rustc_hash::FxHashMap;
+
+use crate::Target;
+use crate::kernel::{Input, Launch};
+pub use peak::peak_bytes;
+use tasks::{Task, loaded};
+
+type Result<T> = std::result::Result<T, Error>;
+
+pub(crate) fn plan(module: &Module, target: &Target) -> Result<Plan> {
+    let mut planner = Planner {
+        module,
+        target,
+        plan: Plan::default(),
+        kernels: FxHashMap::default(),
+        constants: FxHashMap::default(),
+    };
+    let entry = module.entry();
+    let inputs = planner.slots(entry.parameters().len());
+    let outputs = planner.slots(entry.outputs().len());
+    let steps = planner.lower(entry, &inputs, &outputs)?;
+    planner.block(steps);
+    Ok(Plan {
+        inputs: typed(&inputs, entry.types(entry.parameters())),
+        outputs: typed(&outputs, entry.types(entry.outputs())),
+        ..planner.plan
+    })
+}
+
+fn typed(slots: &[Slot], types: impl IntoIterator<Item = TensorType>) -> Vec<Tensor> {
+    slots.iter().zip(types).map(|(&slot, ty)| Tensor { slot, ty }).collect()
+}
+
+fn shares(from: &[Slot], to: &[Slot]) -> Vec<Step> {
+    from.iter().zip(to).map(|(&from, &to)| Step::Share { from, to }).collect()
+}
+
+fn releases(slots: &[Slot]) -> impl Iterator<Item = Step> {
+    slots.iter().copied().map(Step::Release)
+}
+
+/// What all graphs of a module share.
+struct Planner<'a> {
+    module: &'a Module,
+    target: &'a Target,
+    plan: Plan,
+    kernels: FxHashMap<Arc<Kernel>, usize>,
+    constants: FxHashMap<Arc<[u8]>, usize>,
+}
+
+impl<'a> Planner<'a> {
+    fn slot(&mut self) -> Slot {
+        self.plan.slots += 1;
+        Slot(self.plan.slots as u32 - 1)
+    }
+
+    fn slots(&mut self, count: usize) -> Vec<Slot> {
+        (0..count).map(|_| self.slot()).collect()
+    }
+
+    fn block(&mut self, steps: Vec<Step>) -> BlockId {
+        self.plan.blocks.push(steps);
+        self.plan.blocks.len() - 1
+    }
+
+    fn kernel(&mut self, kernel: Kernel, ops: Vec<&'static str>) -> Result<usize> {
+        if let Some(&known) = self.kernels.get(&kernel) {
+            return Ok(known);
+        }
+        kernel
+            .verify()
+            .map_err(|error| error.at(format_args!("a fault in Rexla made\n{kernel}\n")))?;
+        let kernel = Arc::new(kernel);
+        self.kernels.insert(kernel.clone(), self.plan.kernels.len());
+        self.plan.kernels.push(FusedKernel { kernel, ops });
+        Ok(self.plan.kernels.len() - 1)
+    }
+
+    /// A new slot, and the step that fills it with `bytes`.
+    fn constant(&mut self, bytes: Arc<[u8]>) -> (Slot, Step) {
+        let constant = *self.constants.entry(bytes).or_insert_with_key(|bytes| {
+            self.plan.constants.push(bytes.clone());
+            self.plan.constants.len() - 1
+        });
+        let slot = self.slot();
+        (slot, Step::Constant { slot, constant })
+    }
+
+    fn lower(&mut self, graph: &'a Graph, inputs: &[Slot], outputs: &[Slot]) -> Result<Vec<Step>> {
+        let tasks::Tasks { ordered, storage, demand } =
+            tasks::tasks(self.module, graph, self.target)?;
+        let mut results: FxHashMap<(NodeId, usize), NodeId> = FxHashMap::default();
+        for (id, node) in graph.nodes() {
+            if let Op::Result(position) = node.op {
+                results.insert((node.args[0], position), id);
+            }
+        }
+        let slots = vec![None; graph.node_count()];
+        let mut block =
+            Block { planner: self, graph, storage, demand, results, slots, steps: Vec::new() };
+        for (&id, &slot) in graph.parameters().iter().zip(inputs) {
+            block.define(Some(id), slot);
+        }
+        for task in ordered {
+            match graph.node(task.node) {
+                node if node.op.is_control() => block.control(node, &task)?,
+                node => block.launches(node, task)?,
+            }
+        }
+        block.share_all(graph.outputs(), outputs);
+        graph.outputs().iter().for_each(|id| block.satisfy(block.storage[id.index()]));
+        Ok(block.steps)
+    }
+
+    fn lower_block(&mut self, id: GraphId, inputs: &[Slot], outputs: &[Slot]) -> Result<BlockId> {
+        let steps = self.lower(self.module.graph(id), inputs, outputs)?;
+        Ok(self.block(steps))
+    }
+
+    /// A loop over the slots `state`, which hold the initial state before and the final one after.
+    fn repeat(&mut self, graphs: [GraphId; 2], trips: Option<u64>, state: &[Slot]) -> Result<Step> {
+        let [test, body] = graphs.map(|id| self.module.graph(id));
+        let next = self.slots(state.len());
+        let mut steps = self.lower(body, state, &next)?;
+        steps.extend(shares(&next, state).into_iter().chain(releases(&next)));
+        let body = self.block(steps);
+        if let Some(trips) = trips {
+            return Ok(Step::Repeat { trips, body });
+        }
+        let (view, flag) = (self.slots(state.len()), self.slot());
+        let mut steps = shares(state, &view);
+        steps.extend(self.lower(test, &view, &[flag])?);
+        Ok(Step::While { test: self.block(steps), flag, body })
+    }
+}
+
+/// The steps of one graph, as they are written.
+struct Block<'p, 'a> {
+    planner: &'p mut Planner<'a>,
+    graph: &'a Graph,
+    storage: Vec<NodeId>,
+    /// For each buffer, how many tasks and outputs still need it.
+    demand: Vec<u32>,
+    /// The `Result` node for each control node and position that has one.
+    results: FxHashMap<(NodeId, usize), NodeId>,
+    slots: Vec<Option<Slot>>,
+    steps: Vec<Step>,
+}
+
+impl Block<'_, '_> {
+    /// Notes that `slot` now holds a node's buffer, or releases it if nothing needs that.
+    fn define(&mut self, id: Option<NodeId>, slot: Slot) {
+        match id {
+            Some(id) if self.demand[id.index()] > 0 => self.slots[id.index()] = Some(slot),
+            _ => self.steps.push(Step::Release(slot)),
+        }
+    }
+
+    /// Notes that one more of those who need a buffer is done with it.
+    fn satisfy(&mut self, buffer: NodeId) {
+        self.demand[buffer.index()] -= 1;
+        if self.demand[buffer.index()] == 0 {
+            self.steps.extend(self.slots[buffer.index()].take().map(Step::Release));
+        }
+    }
+
+    fn slot_of(&mut self, id: NodeId) -> Slot {
+        let buffer = self.storage[id.index()];
+        *self.slots[buffer.index()].get_or_insert_with(|| {
+            let Op::Const(_, bytes) = &self.graph.node(buffer).op else {
+                unreachable!("a task runs after those that fill its buffers")
+            };
+            let (slot, step) = self.planner.constant(bytes.clone());
+            self.steps.push(step);
+            slot
+        })
+    }
+
+    fn share_all(&mut self, ids: &[NodeId], to: &[Slot]) {
+        let from: Vec<Slot> = ids.iter().map(|&id| self.slot_of(id)).collect();
+        self.steps.extend(shares(&from, to));
+    }
+
+    fn launches(&mut self, node: &Node, mut task: Task) -> Result<()> {
+        let (slot, bytes) = (self.planner.slot(), node.ty.bytes());
+        match task.overwrites {
+            None => self.steps.push(Step::Allocate { slot, bytes }),
+            Some(old) => {
+                self.share_all(&[old], &[slot]);
+                if !task.launches.iter().flat_map(loaded).any(|buffer| buffer == old) {
+                    task.needs.retain(|&buffer| buffer != old);
+                    self.satisfy(old);
+                }
+                self.steps.push(Step::Unshare { slot, bytes });
+            }
+        }
+        task.launches.into_iter().try_for_each(|launch| self.launch(launch, slot))?;
+        task.needs.iter().for_each(|&buffer| self.satisfy(buffer));
+        self.define(Some(task.node), slot);
+        Ok(())
+    }
+
+    fn launch(&mut self, Launch { kernel, inputs, ops }: Launch, output: Slot) -> Result<()> {
+        let (mut slots, mut offsets) = (Vec::new(), Vec::new());
+        for input in inputs {
+            slots.push(match input {
+                Input::Node(id) => self.slot_of(id),
+                Input::Offset(offset) => {
+                    let (slot, step) = self.planner.constant(offset.to_le_bytes().into());
+                    self.steps.push(step);
+                    offsets.push(slot);
+                    slot
+                }
+            });
+        }
+        slots.push(output);
+        self.steps.push(Step::Launch { kernel: self.planner.kernel(kernel, ops)?, slots });
+        self.steps.extend(releases(&offsets));
+        Ok(())
+    }
+
+    /// Hands the operands over in slots of their own, so that the op may be their last holder.
+    fn control(&mut self, node: &Node, task: &Task) -> Result<()> {
+        let args = self.planner.slots(node.args.len());
+        self.share_all(&node.args, &args);
+        task.needs.iter().for_each(|&buffer| self.satisfy(buffer));
+        let outputs = match node.op {
+            Op::While { test, body } => {
+                let trips = trips::trip_count(self.planner.module, self.graph, node);
+                self.steps.push(self.planner.repeat([test, body], trips, &args)?);
+                args
+            }
+            Op::Cond { then, otherwise } => {
+                let outputs = self.planner.slots(self.planner.module.graph(then).outputs().len());
+                let then = self.planner.lower_block(then, &args[1..], &outputs)?;
+                let otherwise = self.planner.lower_block(otherwise, &args[1..], &outputs)?;
+                self.steps.push(Step::Cond { flag: args[0], then, otherwise });
+                outputs
+            }
+            Op::HostCall { id, ref results } => {
+                let outputs = self.planner.slots(results.len());
+                let results = typed(&outputs, results.iter().cloned());
+                let typed_args = typed(&args, self.graph.types(&node.args));
+                self.steps.push(Step::HostCall { id, args: typed_args, results });
+                self.steps.extend(releases(&args));
+                outputs
+            }
+            _ => unreachable!("{} is not a control op", node.op.name()),
+        };
+        for (position, slot) in outputs.into_iter().enumerate() {
+            self.define(self.results.get(&(task.node, position)).copied(), slot);
+        }
+        Ok(())
+    }
+}

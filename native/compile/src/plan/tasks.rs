@@ -1,0 +1,141 @@
+//! The work of one graph as tasks over buffers, in the order in which to run them.
+//!
+//! A buffer is named by the node that owns it. Tasks keep the order of their nodes, except that an
+//! update waits for the other readers of the buffer that it wants to overwrite, where it can.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BinaryHeap};
+
+use rexla_ir::{Error, Graph, Module, NodeId, Op};
+
+use crate::Target;
+use crate::fuse::{fuse, is_alias};
+use crate::kernel::{self, Input, Launch};
+use crate::simplify::live_nodes;
+
+/// A control op, or the launches that fill one buffer.
+pub(super) struct Task {
+    pub node: NodeId,
+    pub launches: Vec<Launch>,
+    /// The buffers that it needs, each once.
+    pub needs: Vec<NodeId>,
+    /// For an update, the buffer that it starts from.
+    pub overwrites: Option<NodeId>,
+}
+
+pub(super) struct Tasks {
+    pub ordered: Vec<Task>,
+    /// For each node, the node whose buffer it shares, which is mostly itself.
+    pub storage: Vec<NodeId>,
+    /// For each buffer, the number of tasks and outputs that need it.
+    pub demand: Vec<u32>,
+}
+
+pub(super) fn tasks(module: &Module, graph: &Graph, target: &Target) -> Result<Tasks, Error> {
+    let mut storage: Vec<NodeId> = Vec::with_capacity(graph.node_count());
+    for (id, node) in graph.nodes() {
+        storage.push(if is_alias(node) { storage[node.args[0].index()] } else { id });
+    }
+    let mut demand = vec![0; graph.node_count()];
+    graph.outputs().iter().for_each(|id| demand[storage[id.index()].index()] += 1);
+
+    // A kernel may turn out not to read an operand, so what is needed is only known from the end.
+    let mut is_needed: Vec<bool> = vec![false; graph.node_count()];
+    graph
+        .outputs()
+        .iter()
+        .for_each(|&id| is_needed[producer(graph, storage[id.index()]).index()] = true);
+    let mut groups = fuse(graph, &live_nodes(module, graph), target).into_iter().peekable();
+    let mut tasks = Vec::new();
+    for (id, node) in graph.nodes().rev() {
+        let own: Vec<_> = std::iter::from_fn(|| groups.next_if(|group| group.root == id)).collect();
+        let does_work = !own.is_empty() || node.op.is_control();
+        if !(does_work && (is_needed[id.index()] || module.has_effects(&node.op))) {
+            continue;
+        }
+        let launches = own.iter().map(|group| kernel::build(graph, &storage, group));
+        let launches = launches.collect::<Result<Vec<_>, _>>()?;
+        let overwrites = (node.op == Op::UpdateSlice).then(|| storage[node.args[0].index()]);
+        let mut needs: Vec<NodeId> = launches.iter().flat_map(loaded).chain(overwrites).collect();
+        if node.op.is_control() {
+            needs.extend(node.args.iter().map(|arg| storage[arg.index()]));
+        }
+        needs.sort_unstable();
+        needs.dedup();
+        for &buffer in &needs {
+            demand[buffer.index()] += 1;
+            is_needed[producer(graph, buffer).index()] = true;
+        }
+        tasks.push(Task { node: id, launches, needs, overwrites });
+    }
+    tasks.reverse();
+    Ok(Tasks { ordered: schedule(module, graph, tasks, demand.clone()), storage, demand })
+}
+
+/// The buffers of nodes that a launch reads.
+pub(super) fn loaded(launch: &Launch) -> impl Iterator<Item = NodeId> {
+    launch.inputs.iter().filter_map(|input| match input {
+        Input::Node(id) => Some(*id),
+        Input::Offset(_) => None,
+    })
+}
+
+/// The node whose task fills a buffer, if any task does.
+fn producer(graph: &Graph, buffer: NodeId) -> NodeId {
+    let node = graph.node(buffer);
+    if matches!(node.op, Op::Result(_)) { node.args[0] } else { buffer }
+}
+
+/// List scheduling, over tasks that come in the order of their nodes.
+fn schedule(module: &Module, graph: &Graph, tasks: Vec<Task>, mut demand: Vec<u32>) -> Vec<Task> {
+    let mut followers: Vec<Vec<usize>> = vec![Vec::new(); tasks.len()];
+    let mut awaited = vec![0usize; tasks.len()];
+    let mut last_effect = None;
+    for (at, task) in tasks.iter().enumerate() {
+        let producers = task.needs.iter().filter_map(|&buffer| {
+            tasks.binary_search_by_key(&producer(graph, buffer), |task| task.node).ok()
+        });
+        let has_effects = module.has_effects(&graph.node(task.node).op);
+        for before in producers.chain(has_effects.then(|| last_effect.replace(at)).flatten()) {
+            followers[before].push(at);
+            awaited[at] += 1;
+        }
+    }
+
+    let mut ready: BinaryHeap<_> =
+        (0..tasks.len()).filter(|&at| awaited[at] == 0).map(Reverse).collect();
+    // Updates that would have to copy if they ran now, by the buffer that they wait for.
+    let mut waiting: BTreeMap<NodeId, usize> = BTreeMap::new();
+    let mut ranks = vec![0; tasks.len()];
+    let mut rank = 0;
+    loop {
+        let at = match ready.pop() {
+            Some(Reverse(at)) => match tasks[at].overwrites {
+                // Of two updates of one buffer one must copy, so only the first waits.
+                Some(buffer) if demand[buffer.index()] > 1 && !waiting.contains_key(&buffer) => {
+                    waiting.insert(buffer, at);
+                    continue;
+                }
+                _ => at,
+            },
+            None => match waiting.pop_first() {
+                Some((_, at)) => at,
+                None => break,
+            },
+        };
+        (ranks[at], rank) = (rank, rank + 1);
+        for buffer in &tasks[at].needs {
+            demand[buffer.index()] -= 1;
+            if demand[buffer.index()] == 1 {
+                ready.extend(waiting.remove(buffer).map(Reverse));
+            }
+        }
+        for &follower in &followers[at] {
+            awaited[follower] -= 1;
+            ready.extend((awaited[follower] == 0).then_some(Reverse(follower)));
+        }
+    }
+    let mut ranked: Vec<_> = ranks.into_iter().zip(tasks).collect();
+    ranked.sort_unstable_by_key(|(rank, _)| *rank);
+    ranked.into_iter().map(|(_, task)| task).collect()
+}

@@ -1,0 +1,41 @@
+//! What the compiler needs to know of a device.
+
+/// Budgets and thresholds. One fusion pass serves every device; only these differ.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Target {
+    /// The most buffers that one kernel reads.
+    pub max_inputs: usize,
+    /// The most graph nodes in one kernel. At 1 nothing is fused.
+    pub max_nodes: usize,
+    /// In a kernel of up to this many points, recomputing a broadcast value is cheaper than
+    /// launching a kernel of its own for it.
+    pub small_kernel: i64,
+    /// A reduction to fewer results than this cannot fill the device by rows alone.
+    pub parallel_rows: i64,
+    /// Such a reduction is done in two stages if its rows are longer than this.
+    pub longest_serial_row: i64,
+}
+
+impl Target {
+    /// These do not depend on the number of cores, so that results do not either.
+    pub const CPU: Self = Self {
+        max_inputs: 90,
+        max_nodes: 256,
+        small_kernel: 1 << 12,
+        parallel_rows: 16,
+        longest_serial_row: 1 << 18,
+    };
+
+    pub const GPU: Self = Self {
+        max_inputs: 90,
+        max_nodes: 256,
+        small_kernel: 1 << 16,
+        parallel_rows: 256,
+        longest_serial_row: 1 << 16,
+    };
+
+    /// The same device with a kernel for each op, to check fusion against.
+    pub const fn unfused(self) -> Self {
+        Self { max_nodes: 1, ..self }
+    }
+}

@@ -1,0 +1,71 @@
+//! What the runtime asks of a device.
+//!
+//! A device performs writes, copies and launches in the order in which the calls returned, across
+//! all threads. It may do so after the call. The allocator relies on this order: it hands out a
+//! freed block at once, even if work that uses the block is still queued.
+
+use std::sync::Arc;
+
+use rexla_ir::Kernel;
+
+use crate::{Result, Target};
+
+/// A location in a device's memory. On the host it is a pointer with exposed provenance.
+pub type Address = u64;
+
+/// Every region and buffer starts at a multiple of this.
+pub const ALIGNMENT: u64 = 256;
+
+pub trait Device: Send + Sync {
+    fn target(&self) -> Target;
+
+    /// Whether addresses are host pointers and each call has finished when it returns.
+    fn is_host(&self) -> bool;
+
+    /// Whether each buffer should be a region of exactly its size, so that a memory checker sees
+    /// its edges and its first use.
+    fn wants_exact_regions(&self) -> bool {
+        false
+    }
+
+    /// Takes a region from the system, or gives `None` if there is no room.
+    fn reserve(&self, bytes: u64) -> Result<Option<Address>>;
+
+    /// Gives a region back, once queued work is done with it. May block.
+    ///
+    /// # Safety
+    /// The region came from `reserve` with this size, and no later call uses it.
+    unsafe fn release(&self, region: Address, bytes: u64);
+
+    /// `data` may be reused as soon as this returns.
+    ///
+    /// # Safety
+    /// The bytes at `to` are reserved, and no other thread is using them.
+    unsafe fn write(&self, to: Address, data: &[u8]) -> Result<()>;
+
+    /// Waits for earlier work, then fills `data`.
+    ///
+    /// # Safety
+    /// The bytes at `from` are reserved and written, and no other thread is writing them.
+    unsafe fn read(&self, from: Address, data: &mut [u8]) -> Result<()>;
+
+    /// # Safety
+    /// As for `read` and `write`, and the two ranges do not overlap.
+    unsafe fn copy(&self, from: Address, to: Address, bytes: u64) -> Result<()>;
+
+    /// Waits for all earlier work.
+    fn synchronize(&self) -> Result<()>;
+
+    /// Makes a program of each kernel, in order. They come together so that they can be compiled
+    /// in parallel.
+    fn load(&self, kernels: &[Arc<Kernel>]) -> Result<Vec<Box<dyn Program>>>;
+}
+
+/// A kernel, ready to run. It may be launched from several threads at once. It may be dropped while
+/// launches are queued and on a thread that must not block.
+pub trait Program: Send + Sync {
+    /// # Safety
+    /// There is an address for each of the kernel's buffers, with at least that buffer's size, and
+    /// nothing else is using those that the kernel writes.
+    unsafe fn launch(&self, buffers: &[Address]) -> Result<()>;
+}

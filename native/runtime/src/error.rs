@@ -1,0 +1,35 @@
+//! What can go wrong between a module and its results.
+
+use std::fmt;
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Error {
+    /// The caller's program or arguments are wrong.
+    Invalid(String),
+    /// The device has no room, even after idle regions were given back.
+    OutOfMemory { requested: u64, in_use: u64, reserved: u64 },
+    /// The device or its driver failed.
+    Device(String),
+}
+
+impl From<rexla_ir::Error> for Error {
+    fn from(error: rexla_ir::Error) -> Self {
+        Self::Invalid(error.0)
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Invalid(message) | Self::Device(message) => f.write_str(message),
+            Self::OutOfMemory { requested, in_use, reserved } => write!(
+                f,
+                "out of memory: asked for {requested} bytes, with {in_use} in use and {reserved} reserved"
+            ),
+        }
+    }
+}
+
+impl std::error::Error for Error {}

@@ -1,0 +1,25 @@
+//! Runs plans on a [`Device`].
+//!
+//! A [`Client`] is one device with its allocator and its cache of [`Executable`]s. A [`Run`] steps
+//! through an executable and can be suspended. Everything here may be used from many threads at
+//! once, and no lock is held while a kernel runs or a module compiles.
+
+mod bfc;
+mod buffer;
+mod cache;
+mod client;
+mod device;
+mod error;
+mod executable;
+mod memory;
+mod run;
+
+pub use buffer::Buffer;
+pub use cache::Cache;
+pub use client::Client;
+pub use device::{ALIGNMENT, Address, Device, Program};
+pub use error::{Error, Result};
+pub use executable::Executable;
+pub use memory::MemoryStatistics;
+pub use rexla_compile::Target;
+pub use run::{Progress, Run, Signature};

@@ -1,0 +1,189 @@
+//! The resumable executor.
+//!
+//! A run is plain data: its slots and a stack of positions in the plan. Between two calls of
+//! [`Run::advance`] it holds no lock and no thread, so a callback may use the same device, and
+//! dropping a run at any point stops its loops and frees its buffers.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rexla_ir::plan::{BlockId, Slot, Step, Tensor};
+use smallvec::SmallVec;
+
+use crate::{Address, Buffer, Error, Executable, Result};
+
+/// Why [`Run::advance`] returned.
+pub enum Progress {
+    /// The outputs. The device may still be computing them; reading one waits.
+    Done(Vec<Buffer>),
+    /// The plan calls the host: pass the results to [`Run::answer`], then advance again.
+    Call { id: u32, args: Vec<Buffer>, signature: Signature },
+    /// The time is up: advance again.
+    Yield,
+}
+
+/// The types of a host call's arguments and of the results that it expects.
+pub struct Signature {
+    pub args: Vec<rexla_ir::TensorType>,
+    pub results: Vec<rexla_ir::TensorType>,
+}
+
+/// A position in a block.
+struct Frame {
+    block: BlockId,
+    next: usize,
+    /// How many blocks the step at `next` has entered so far.
+    entered: u64,
+}
+
+pub struct Run {
+    executable: Arc<Executable>,
+    slots: Vec<Option<Buffer>>,
+    frames: Vec<Frame>,
+    /// A share of each input, so that no input ever looks like the run's own to write.
+    inputs: Vec<Buffer>,
+    /// Where the results of the pending host call go.
+    awaited: Option<Vec<Tensor>>,
+}
+
+impl Run {
+    pub fn new(executable: Arc<Executable>, inputs: Vec<Buffer>) -> Result<Self> {
+        let plan = &executable.plan;
+        let mut run = Self {
+            slots: vec![None; plan.slots],
+            frames: vec![Frame { block: plan.entry(), next: 0, entered: 0 }],
+            executable: executable.clone(),
+            inputs: inputs.clone(),
+            awaited: None,
+        };
+        run.receive("argument", &plan.inputs, inputs).map(|()| run)
+    }
+
+    /// Runs until the end, a host call, or the first launch or loop trip that ends after `budget`.
+    /// After an error or the end, the run is over.
+    pub fn advance(&mut self, budget: Duration) -> Result<Progress> {
+        if self.awaited.is_some() {
+            return Err(Error::Invalid("the run is waiting for a host call's results".into()));
+        }
+        if self.frames.is_empty() {
+            return Err(Error::Invalid("the run is over".into()));
+        }
+        let progress = self.step_until(Instant::now().checked_add(budget));
+        if matches!(progress, Err(_) | Ok(Progress::Done(_))) {
+            self.frames.clear();
+            self.slots.clear();
+            self.inputs.clear();
+        }
+        progress
+    }
+
+    /// Gives the results of the pending host call. If they are refused, the call is still pending.
+    pub fn answer(&mut self, results: Vec<Buffer>) -> Result<()> {
+        let Some(awaited) = self.awaited.clone() else {
+            return Err(Error::Invalid("the run has made no host call".into()));
+        };
+        self.receive("result", &awaited, results)?;
+        self.awaited = None;
+        Ok(())
+    }
+
+    fn receive(&mut self, kind: &str, wanted: &[Tensor], buffers: Vec<Buffer>) -> Result<()> {
+        let refuse = |message: String| Err(Error::Invalid(message));
+        if buffers.len() != wanted.len() {
+            return refuse(format!("expected {} {kind}s, got {}", wanted.len(), buffers.len()));
+        }
+        for (at, (Tensor { slot, ty }, buffer)) in wanted.iter().zip(buffers).enumerate() {
+            if !buffer.is_in(&self.executable.memory) {
+                return refuse(format!("{kind} {at} is on another device"));
+            }
+            if buffer.bytes() != ty.bytes() {
+                let (found, wanted) = (buffer.bytes(), ty.bytes());
+                return refuse(format!("{kind} {at} has {found} bytes, but a {ty} has {wanted}"));
+            }
+            self.fill(*slot, buffer);
+        }
+        Ok(())
+    }
+
+    fn step_until(&mut self, deadline: Option<Instant>) -> Result<Progress> {
+        let executable = self.executable.clone();
+        let plan = &executable.plan;
+        while let Some(frame) = self.frames.last() {
+            let entered = frame.entered;
+            let Some(step) = plan.blocks[frame.block].get(frame.next) else {
+                self.frames.pop();
+                continue;
+            };
+            let inner = self.perform(&executable, step, entered)?;
+            let frame = self.frames.last_mut().expect("a step leaves the frames alone");
+            match inner {
+                Some(block) => {
+                    frame.entered += 1;
+                    self.frames.push(Frame { block, next: 0, entered: 0 });
+                }
+                None => (frame.next, frame.entered) = (frame.next + 1, 0),
+            }
+            if let Step::HostCall { id, args, results } = step {
+                self.awaited = Some(results.clone());
+                let types = |list: &[Tensor]| list.iter().map(|tensor| tensor.ty.clone()).collect();
+                let signature = Signature { args: types(args), results: types(results) };
+                return Ok(Progress::Call { id: *id, args: self.shares(args), signature });
+            }
+            let took_time = inner.is_some() || matches!(step, Step::Launch { .. });
+            if took_time && deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+                return Ok(Progress::Yield);
+            }
+        }
+        Ok(Progress::Done(self.shares(&plan.outputs)))
+    }
+
+    /// Does a step's work. A step that returns a block is performed again after that block.
+    fn perform(&mut self, code: &Executable, step: &Step, entered: u64) -> Result<Option<BlockId>> {
+        match *step {
+            Step::Allocate { slot, bytes } => {
+                self.fill(slot, Buffer::uninitialized(&code.memory, bytes)?);
+            }
+            Step::Constant { slot, constant } => self.fill(slot, code.constants[constant].clone()),
+            Step::Share { from, to } => self.fill(to, self.buffer(from).clone()),
+            Step::Release(slot) => self.slots[slot.index()] = None,
+            Step::Unshare { slot, .. } => {
+                self.slots[slot.index()].as_mut().expect(FILLED).unshare()?
+            }
+            Step::Launch { kernel, ref slots } => {
+                let addresses: SmallVec<[Address; 8]> =
+                    slots.iter().map(|&slot| self.buffer(slot).address()).collect();
+                // SAFETY: the planner gives each kernel buffers of its sizes, sizes from outside were
+                // checked in `receive`, and a written buffer is new or was just unshared.
+                unsafe { code.programs[kernel].launch(&addresses) }?;
+            }
+            Step::While { test, .. } if entered.is_multiple_of(2) => return Ok(Some(test)),
+            Step::While { flag, body, .. } => return Ok(self.take_flag(flag)?.then_some(body)),
+            Step::Repeat { trips, body } => return Ok((entered < trips).then_some(body)),
+            Step::Cond { flag, then, otherwise } if entered == 0 => {
+                return Ok(Some(if self.take_flag(flag)? { then } else { otherwise }));
+            }
+            Step::Cond { .. } | Step::HostCall { .. } => {}
+        }
+        Ok(None)
+    }
+
+    fn take_flag(&mut self, slot: Slot) -> Result<bool> {
+        let mut flag = [0];
+        self.slots[slot.index()].take().expect(FILLED).read(0, &mut flag)?;
+        Ok(flag != [0])
+    }
+
+    fn fill(&mut self, slot: Slot, buffer: Buffer) {
+        self.slots[slot.index()] = Some(buffer);
+    }
+
+    fn buffer(&self, slot: Slot) -> &Buffer {
+        self.slots[slot.index()].as_ref().expect(FILLED)
+    }
+
+    fn shares(&self, tensors: &[Tensor]) -> Vec<Buffer> {
+        tensors.iter().map(|tensor| self.buffer(tensor.slot).clone()).collect()
+    }
+}
+
+const FILLED: &str = "a plan fills each slot before it uses it";
