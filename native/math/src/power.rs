@@ -13,6 +13,9 @@ use crate::tables::CBRT;
 const CBRT_2: f64 = 1.2599210498948732;
 
 /// `x` to the power `y`, with the special cases of C99.
+///
+/// The powers 2 and 3 are exactly `x * x` and `(x * x) * x`, which the compiler puts in place of a
+/// constant exponent. A program thus gives the same bits whether or not its exponent is a constant.
 #[inline(always)]
 pub fn pow<A: Arith>(a: A, x: A::Float, y: A::Float) -> A::Float {
     let (x, y) = (Num { a, raw: x }, Num { a, raw: y });
@@ -29,7 +32,8 @@ pub fn pow<A: Arith>(a: A, x: A::Float, y: A::Float) -> A::Float {
     let signed = magnitude.times_sign_of(odd.select(x, 0.0));
     let complex = x.lt(0.0) & x.gt(f64::NEG_INFINITY) & !integer;
     let one = y.eq(0.0) | x.eq(1.0) | (x.eq(-1.0) & y.abs().eq(f64::INFINITY));
-    one.select(1.0, complex.select(f64::NAN, signed)).raw
+    let general = one.select(1.0, complex.select(f64::NAN, signed));
+    y.eq(2.0).select(x * x, y.eq(3.0).select(x * x * x, general)).raw
 }
 
 /// The real cube root.

@@ -68,6 +68,14 @@ fn saturating_functions_reach_their_limits() {
 }
 
 #[test]
+fn squares_and_cubes_are_plain_products() {
+    for x in (0..=u32::MAX).step_by(100_003).map(f32::from_bits) {
+        let pow = |y| f64::from(rexla_math::pow(rexla_math::Scalar32, x, y));
+        assert!(same(pow(2.0), f64::from(x * x)) && same(pow(3.0), f64::from(x * x * x)), "{x}");
+    }
+}
+
+#[test]
 fn inverses_vanish_at_one() {
     for name in ["log", "acos", "acosh"] {
         assert_exact(name, 1.0, 0.0, 0.0);
