@@ -1,0 +1,149 @@
+//! The [`Device`] that runs kernels on this machine's cores. Every call has finished when it returns.
+
+use std::num::NonZero;
+use std::ptr;
+use std::sync::Arc;
+
+use rexla_ir::Kernel;
+use rexla_runtime::{Address, Device, Error, Program, Result, Target};
+
+use crate::pool::Pool;
+use crate::skeleton::Schedule;
+use crate::{Level, region};
+
+/// More threads than any machine has cores; a larger request is a mistake.
+const MAX_THREADS: usize = 4096;
+
+/// A thread is worth waking for this much of [`Kernel::work`], some microseconds.
+const WORK_PER_THREAD: u64 = 1 << 17;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Options {
+    /// By default the fastest that the processor has.
+    pub level: Option<Level>,
+    /// How many threads may work on one kernel, the caller included. By default as many as the
+    /// process's CPU affinity and quota allow.
+    pub threads: Option<usize>,
+}
+
+pub struct CpuDevice {
+    level: Level,
+    pool: Arc<Pool>,
+}
+
+impl CpuDevice {
+    pub fn new(options: Options) -> Result<Self> {
+        let available = Level::available();
+        let level = options.level.or(available.last().copied()).unwrap_or(Level::Baseline);
+        if !available.contains(&level) {
+            let names: Vec<&str> = available.iter().map(|level| level.name()).collect();
+            return Err(Error::Invalid(format!(
+                "this processor has no {} instructions; its SIMD levels are {}",
+                level.name(),
+                names.join(", ")
+            )));
+        }
+        let cores = || std::thread::available_parallelism().map_or(1, NonZero::get);
+        let threads = options.threads.unwrap_or_else(|| cores().min(MAX_THREADS));
+        if !(1..=MAX_THREADS).contains(&threads) {
+            return Err(Error::Invalid(format!(
+                "the number of CPU threads must be from 1 to {MAX_THREADS}, not {threads}"
+            )));
+        }
+        let pool = Pool::new(threads)
+            .map_err(|error| Error::Device(format!("cannot start {threads} threads: {error}")))?;
+        Ok(Self { level, pool: Arc::new(pool) })
+    }
+
+    pub fn level(&self) -> Level {
+        self.level
+    }
+
+    pub fn threads(&self) -> usize {
+        self.pool.threads()
+    }
+}
+
+pub(crate) fn pointer(address: Address) -> *mut u8 {
+    ptr::with_exposed_provenance_mut(address as usize)
+}
+
+impl Device for CpuDevice {
+    fn target(&self) -> Target {
+        Target::CPU
+    }
+
+    fn is_host(&self) -> bool {
+        true
+    }
+
+    fn reserve(&self, bytes: u64) -> Result<Option<Address>> {
+        let start = usize::try_from(bytes).ok().and_then(region::map);
+        Ok(start.map(|start| start.as_ptr().expose_provenance() as Address))
+    }
+
+    unsafe fn release(&self, start: Address, bytes: u64) {
+        // SAFETY: the caller returns a region of `reserve`, with its size.
+        unsafe { region::unmap(pointer(start), bytes as usize) }
+    }
+
+    unsafe fn write(&self, to: Address, data: &[u8]) -> Result<()> {
+        // SAFETY: the caller has the bytes at `to` to itself.
+        unsafe { ptr::copy_nonoverlapping(data.as_ptr(), pointer(to), data.len()) };
+        Ok(())
+    }
+
+    unsafe fn read(&self, from: Address, data: &mut [u8]) -> Result<()> {
+        // SAFETY: the bytes at `from` are reserved, and nothing is writing them.
+        unsafe { ptr::copy_nonoverlapping(pointer(from), data.as_mut_ptr(), data.len()) };
+        Ok(())
+    }
+
+    unsafe fn copy(&self, from: Address, to: Address, bytes: u64) -> Result<()> {
+        // SAFETY: both ranges are reserved, and they do not overlap.
+        unsafe { ptr::copy_nonoverlapping(pointer(from), pointer(to), bytes as usize) };
+        Ok(())
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn load(&self, kernels: &[Arc<Kernel>]) -> Result<Vec<Box<dyn Program>>> {
+        let load = |kernel: &Arc<Kernel>| {
+            // The loops index memory on the strength of a kernel's promises.
+            kernel.verify()?;
+            let threads =
+                (kernel.work() / WORK_PER_THREAD).clamp(1, self.threads() as u64) as usize;
+            Ok(Box::new(CpuProgram {
+                schedule: Schedule::new(kernel, self.level, threads),
+                buffers: kernel.buffers.len(),
+                threads,
+                pool: self.pool.clone(),
+            }) as Box<dyn Program>)
+        };
+        kernels.iter().map(load).collect()
+    }
+}
+
+struct CpuProgram {
+    schedule: Schedule,
+    buffers: usize,
+    threads: usize,
+    pool: Arc<Pool>,
+}
+
+impl Program for CpuProgram {
+    unsafe fn launch(&self, buffers: &[Address]) -> Result<()> {
+        if buffers.len() != self.buffers {
+            let (wanted, given) = (self.buffers, buffers.len());
+            return Err(Error::Invalid(format!("a kernel of {wanted} buffers was given {given}")));
+        }
+        self.pool.run(self.threads, self.schedule.tasks(), &|tasks| {
+            // SAFETY: the caller vouches for the buffers, the pool hands out each task once, and
+            // `CpuDevice::new` has checked the level.
+            unsafe { self.schedule.run(buffers, tasks) }
+        });
+        Ok(())
+    }
+}

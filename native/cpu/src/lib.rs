@@ -1,0 +1,20 @@
+//! The CPU device.
+//!
+//! - `simd` holds the inner loops, each written once and compiled for every [`Level`].
+//! - `tile` turns a kernel's body into a list of those loops over a block of lanes, and runs it.
+//! - `skeleton` walks a kernel's domain in tiles and shares them among the threads of `pool`.
+//!
+//! Elementwise results are the same bits at every level, NaN payloads aside. No result depends on
+//! the number of threads.
+
+mod device;
+mod level;
+mod pool;
+mod region;
+mod scratch;
+mod simd;
+mod skeleton;
+mod tile;
+
+pub use device::{CpuDevice, Options};
+pub use level::Level;

@@ -1,0 +1,249 @@
+//! Threads that help a caller through a numbered list of tasks.
+//!
+//! The caller works too, and can finish alone. It waits only for workers that have joined its own
+//! job, so a short call never waits for another caller's long one. The one lock guards the list of
+//! open jobs and is never held while a task runs.
+
+use std::any::Any;
+use std::io;
+use std::ops::Range;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
+
+/// How long a thread polls before it sleeps. It spans the gap between the kernels of one plan.
+const PATIENCE: Duration = Duration::from_micros(200);
+
+/// Called once by each thread that takes part, so that it sets up once for all of its tasks.
+type Body<'a> = dyn Fn(Tasks<'_>) + Sync + 'a;
+
+/// The tasks that fall to one thread, claimed as it goes.
+pub(crate) struct Tasks<'a> {
+    claimed: Range<usize>,
+    job: Option<&'a Job>,
+}
+
+impl Iterator for Tasks<'_> {
+    type Item = usize;
+
+    fn next(&mut self) -> Option<usize> {
+        if self.claimed.is_empty() {
+            self.claimed = self.job?.claim()?;
+        }
+        self.claimed.next()
+    }
+}
+
+struct Job {
+    /// Valid while the job is open or `helpers` is not zero.
+    body: &'static Body<'static>,
+    tasks: usize,
+    threads: usize,
+    next: AtomicUsize,
+    helpers: AtomicUsize,
+    caller: Thread,
+    panic: Mutex<Option<Box<dyn Any + Send>>>,
+}
+
+impl Job {
+    /// Shares shrink as the work runs out: long streams at first, and an even finish.
+    fn claim(&self) -> Option<Range<usize>> {
+        let end = |start: usize| start + (self.tasks - start).div_ceil(2 * self.threads);
+        let advance = |start: usize| (start < self.tasks).then(|| end(start));
+        self.next.fetch_update(Relaxed, Relaxed, advance).ok().map(|start| start..end(start))
+    }
+
+    fn wants_help(&self) -> bool {
+        self.next.load(Relaxed) < self.tasks && self.helpers.load(Relaxed) + 1 < self.threads
+    }
+
+    fn work(&self) {
+        let tasks = Tasks { claimed: 0..0, job: Some(self) };
+        if let Err(payload) = panic::catch_unwind(AssertUnwindSafe(|| (self.body)(tasks))) {
+            self.next.store(self.tasks, Relaxed);
+            self.panic.lock().get_or_insert(payload);
+        }
+    }
+}
+
+#[derive(Default)]
+struct Board {
+    open: Vec<Arc<Job>>,
+    closed: bool,
+}
+
+#[derive(Default)]
+struct Shared {
+    board: Mutex<Board>,
+    /// Counts changes to the board, so that workers can poll without the lock.
+    version: AtomicUsize,
+    changed: Condvar,
+}
+
+impl Shared {
+    fn post(&self, change: impl FnOnce(&mut Board)) {
+        let mut board = self.board.lock();
+        change(&mut board);
+        self.version.fetch_add(1, Relaxed);
+    }
+
+    fn serve(&self) {
+        let mut board = self.board.lock();
+        while !board.closed {
+            if let Some(job) = board.open.iter().find(|job| job.wants_help()).cloned() {
+                job.helpers.fetch_add(1, Relaxed);
+                drop(board);
+                job.work();
+                if job.helpers.fetch_sub(1, Release) == 1 {
+                    job.caller.unpark();
+                }
+                board = self.board.lock();
+            } else {
+                let seen = self.version.load(Relaxed);
+                drop(board);
+                poll(|| self.version.load(Relaxed) != seen);
+                board = self.board.lock();
+                if self.version.load(Relaxed) == seen {
+                    self.changed.wait(&mut board);
+                }
+            }
+        }
+    }
+}
+
+/// Returns once `ready` holds or patience runs out. It yields, so that it does not keep a core
+/// from the thread that it is waiting for.
+fn poll(ready: impl Fn() -> bool) {
+    let start = Instant::now();
+    while start.elapsed() < PATIENCE {
+        for _ in 0..64 {
+            if ready() {
+                return;
+            }
+            std::hint::spin_loop();
+        }
+        thread::yield_now();
+    }
+}
+
+pub(crate) struct Pool {
+    shared: Arc<Shared>,
+    threads: usize,
+}
+
+impl Pool {
+    /// `threads` counts the caller.
+    pub fn new(threads: usize) -> io::Result<Self> {
+        let pool = Self { shared: Arc::default(), threads };
+        for number in 1..threads {
+            let shared = pool.shared.clone();
+            thread::Builder::new()
+                .name(format!("rexla-cpu-{number}"))
+                .spawn(move || shared.serve())?;
+        }
+        Ok(pool)
+    }
+
+    pub fn threads(&self) -> usize {
+        self.threads
+    }
+
+    /// Runs the tasks `0..tasks`, each once, on at most `threads` threads. A panic in any of them
+    /// resumes here, after the others have stopped.
+    pub fn run(&self, threads: usize, tasks: usize, body: &Body<'_>) {
+        let threads = threads.min(tasks).min(self.threads);
+        if threads <= 1 {
+            return body(Tasks { claimed: 0..tasks, job: None });
+        }
+        let job = Arc::new(Job {
+            // SAFETY: workers join only while the job is on the board, and this call neither
+            // returns nor unwinds until it is off the board and all of them have left.
+            body: unsafe { std::mem::transmute::<&Body<'_>, &'static Body<'static>>(body) },
+            tasks,
+            threads,
+            next: AtomicUsize::new(0),
+            helpers: AtomicUsize::new(0),
+            caller: thread::current(),
+            panic: Mutex::new(None),
+        });
+        self.shared.post(|board| board.open.push(job.clone()));
+        for _ in 1..threads {
+            if !self.shared.changed.notify_one() {
+                break;
+            }
+        }
+        job.work();
+        self.shared.board.lock().open.retain(|open| !Arc::ptr_eq(open, &job));
+        let alone = || job.helpers.load(Acquire) == 0;
+        poll(alone);
+        while !alone() {
+            thread::park();
+        }
+        if let Some(payload) = job.panic.lock().take() {
+            panic::resume_unwind(payload);
+        }
+    }
+}
+
+/// Workers end by themselves: the last program may be dropped on a thread that must not block.
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.shared.post(|board| board.closed = true);
+        self.shared.changed.notify_all();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Barrier;
+
+    use super::*;
+
+    fn assert_runs_each_once(pool: &Pool, tasks: usize) {
+        let runs: Vec<AtomicUsize> = (0..tasks).map(|_| AtomicUsize::new(0)).collect();
+        pool.run(4, tasks, &|tasks| tasks.for_each(|task| _ = runs[task].fetch_add(1, Relaxed)));
+        assert!(runs.iter().all(|runs| runs.load(Relaxed) == 1));
+    }
+
+    #[test]
+    fn concurrent_callers_each_get_every_task_once() {
+        let pool = Pool::new(4).unwrap();
+        thread::scope(|scope| {
+            for _ in 0..3 {
+                scope.spawn(|| (0..300).for_each(|tasks| assert_runs_each_once(&pool, tasks)));
+            }
+        });
+    }
+
+    #[test]
+    fn a_workers_panic_reaches_the_caller_and_the_worker_lives_on() {
+        let pool = Pool::new(2).unwrap();
+        let (caller, both) = (thread::current().id(), Barrier::new(2));
+        for _ in 0..2 {
+            let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
+                pool.run(2, 2, &|_| {
+                    both.wait();
+                    assert!(thread::current().id() == caller, "from the worker");
+                })
+            }));
+            assert_eq!(outcome.unwrap_err().downcast_ref(), Some(&"from the worker"));
+        }
+    }
+
+    #[test]
+    fn a_call_finishes_while_another_holds_every_worker() {
+        let pool = Pool::new(2).unwrap();
+        let all = Barrier::new(3);
+        thread::scope(|scope| {
+            scope.spawn(|| pool.run(2, 2, &|_| (0..2).for_each(|_| _ = all.wait())));
+            all.wait();
+            assert_runs_each_once(&pool, 100);
+            all.wait();
+        });
+    }
+}

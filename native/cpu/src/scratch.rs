@@ -1,0 +1,63 @@
+//! Each thread's working memory: tile registers, packed operands and partial results.
+//!
+//! It is always initialised, though with leftovers, so loops may read the lanes that pad a tile.
+//! Tile sizes bound how much a kernel takes, whatever the size of its tensors.
+
+use std::cell::Cell;
+use std::ptr::NonNull;
+
+use crate::region;
+
+const CACHE_LINE: usize = 64;
+
+/// Pages cost nothing until they are touched, so the first block suits nearly every kernel.
+const FIRST_BLOCK: usize = 1 << 20;
+
+struct Block {
+    start: NonNull<u8>,
+    bytes: usize,
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        // SAFETY: the block owns its region.
+        unsafe { region::unmap(self.start.as_ptr(), self.bytes) }
+    }
+}
+
+/// A bump allocator. What it hands out lasts until [`Scratch::with`] returns.
+#[derive(Default)]
+pub(crate) struct Scratch {
+    current: Option<Block>,
+    used: usize,
+    outgrown: Vec<Block>,
+}
+
+thread_local! {
+    static SPARE: Cell<Option<Block>> = const { Cell::new(None) };
+}
+
+impl Scratch {
+    pub fn with(body: impl FnOnce(&mut Scratch)) {
+        let mut scratch = Scratch { current: SPARE.take(), ..Scratch::default() };
+        body(&mut scratch);
+        SPARE.set(scratch.current);
+    }
+
+    /// Memory that starts on a cache line.
+    pub fn take(&mut self, bytes: usize) -> *mut u8 {
+        let bytes = bytes.next_multiple_of(CACHE_LINE);
+        let block = match &mut self.current {
+            Some(block) if self.used + bytes <= block.bytes => block,
+            current => {
+                let size = (self.used + bytes).next_power_of_two().max(FIRST_BLOCK);
+                let start = region::map(size).expect("out of memory for a kernel's working space");
+                self.outgrown.extend(current.take());
+                current.insert(Block { start, bytes: size })
+            }
+        };
+        // A new block is entered at the old offset, so next time everything fits in it.
+        self.used += bytes;
+        block.start.as_ptr().wrapping_add(self.used - bytes)
+    }
+}

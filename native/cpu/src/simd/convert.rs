@@ -1,0 +1,105 @@
+//! Elementwise operations whose operands and result differ in type: conversions, comparisons and
+//! selection.
+
+use rexla_ir::{CompareOp, DType};
+
+use super::Routine;
+use crate::level::Isa;
+
+/// `Greater` and `GreaterEqual` have no loops: lowering swaps their operands.
+pub(super) fn compare<S: Isa>(op: CompareOp, dtype: DType) -> Routine {
+    for_number!(dtype, T => match op {
+        CompareOp::Equal => lanewise!(S, |x: T, y: T| -> u8 { (x == y).into() }),
+        CompareOp::NotEqual => lanewise!(S, |x: T, y: T| -> u8 { (x != y).into() }),
+        CompareOp::Less => lanewise!(S, |x: T, y: T| -> u8 { (x < y).into() }),
+        CompareOp::LessEqual => lanewise!(S, |x: T, y: T| -> u8 { (x <= y).into() }),
+        CompareOp::Greater | CompareOp::GreaterEqual => unreachable!("{op} is lowered away"),
+    })
+}
+
+pub(super) fn select<S: Isa>(dtype: DType) -> Routine {
+    for_width!(dtype.bytes(), U => lanewise!(S, |test: u8, yes: U, no: U| -> U {
+        let mask = U::from(test == 0).wrapping_sub(1);
+        yes & mask | no & !mask
+    }))
+}
+
+/// Rust's `as` has the semantics of [`rexla_ir::Literal::new`] for every pair of native types.
+#[allow(clippy::unnecessary_cast, reason = "the table's diagonal casts a type to itself")]
+pub(super) fn convert<S: Isa>(from: DType, to: DType) -> Routine {
+    match (from, to) {
+        #[cfg(target_arch = "x86_64")]
+        (DType::F16, _) | (_, DType::F16) if S::FUSED => f16c(from),
+        (DType::F16, _) => lanewise!(S, |x: u16| -> f32 { widen_f16(x) }),
+        (_, DType::F16) => lanewise!(S, |x: f32| -> u16 { narrow_f16(x) }),
+        (DType::BF16, _) => lanewise!(S, |x: u16| -> u32 { u32::from(x) << 16 }),
+        (_, DType::BF16) => lanewise!(S, |x: f32| -> u16 { narrow_bf16(x) }),
+        (_, DType::F32) => for_number!(from, T => lanewise!(S, |x: T| -> f32 { x as f32 })),
+        (_, DType::F64) => for_number!(from, T => lanewise!(S, |x: T| -> f64 { x as f64 })),
+        (DType::F32, _) => for_integer!(to, T => lanewise!(S, |x: f32| -> T { x as T })),
+        (DType::F64, _) => for_integer!(to, T => lanewise!(S, |x: f64| -> T { x as T })),
+        _ => for_integer!(from, T => {
+            for_width!(to.bytes(), U => lanewise!(S, |x: T| -> U { x as U }))
+        }),
+    }
+}
+
+/// Conversion from or to `f16` in hardware. Every x86 level with FMA includes AVX2 and F16C.
+#[cfg(target_arch = "x86_64")]
+fn f16c(from: DType) -> Routine {
+    use std::arch::x86_64::{_MM_FROUND_TO_NEAREST_INT, _mm256_cvtph_ps, _mm256_cvtps_ph};
+
+    use super::{CHUNK, load, store, sweep};
+
+    macro_rules! by_eights {
+        ($convert:expr) => {
+            compiled!(fearless_simd::Avx2, |_, call| sweep(
+                call,
+                #[inline(always)]
+                |out, [x]| {
+                    for at in 0..CHUNK / 8 {
+                        store(out, at, $convert(load(x, at)));
+                    }
+                }
+            ))
+        };
+    }
+    match from {
+        DType::F16 => by_eights!(_mm256_cvtph_ps),
+        _ => by_eights!(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>),
+    }
+}
+
+/// The difference between the exponent biases of `f32` and `f16`, in an `f32`'s exponent field.
+const REBIAS: u32 = (127 - 15) << 23;
+
+/// From 0.5 to 1, consecutive `f32` values are one `f16` denormal step apart.
+const DENORMAL_BASE: f32 = 0.5;
+
+#[inline(always)]
+fn widen_f16(half: u16) -> f32 {
+    let (sign, magnitude) = (u32::from(half & 0x8000) << 16, u32::from(half & 0x7fff));
+    let denormal = f32::from_bits(DENORMAL_BASE.to_bits() + magnitude) - DENORMAL_BASE;
+    let normal = (magnitude << 13) + if magnitude >= 0x7c00 { 2 * REBIAS } else { REBIAS };
+    f32::from_bits(sign | if magnitude < 0x400 { denormal.to_bits() } else { normal })
+}
+
+#[inline(always)]
+fn narrow_f16(x: f32) -> u16 {
+    let (sign, magnitude) = (x.to_bits() >> 16 & 0x8000, x.abs().to_bits());
+    let denormal = (x.abs() + DENORMAL_BASE).to_bits().wrapping_sub(DENORMAL_BASE.to_bits());
+    let normal = shift_to_even(magnitude.wrapping_sub(REBIAS), 13).min(0x7c00);
+    let number = if magnitude < REBIAS + (1 << 23) { denormal } else { normal };
+    (sign | if x.is_nan() { 0x7e00 } else { number }) as u16
+}
+
+#[inline(always)]
+fn narrow_bf16(x: f32) -> u16 {
+    (if x.is_nan() { x.to_bits() >> 16 | 0x40 } else { shift_to_even(x.to_bits(), 16) }) as u16
+}
+
+/// A right shift that rounds to nearest, ties to even.
+#[inline(always)]
+fn shift_to_even(bits: u32, count: u32) -> u32 {
+    bits.wrapping_add((1 << (count - 1)) - 1 + (bits >> count & 1)) >> count
+}

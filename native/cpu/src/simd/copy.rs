@@ -1,0 +1,125 @@
+//! Copies a block of elements between any two strided layouts. Unlike arithmetic, it touches
+//! exactly the elements that it is asked to.
+
+use fearless_simd::prelude::*;
+use fearless_simd::u32x4;
+
+use super::{CHUNK, View, load, store};
+use crate::Level;
+use crate::level::{Isa, at_level};
+
+pub(crate) struct Transfer {
+    pub to: View,
+    pub from: View,
+    pub rows: usize,
+    pub lanes: usize,
+}
+
+/// Needs both views to be valid for the block, and apart.
+pub(crate) type Copier = unsafe fn(&Transfer);
+
+/// The loop for elements of a size.
+pub(crate) fn copier(level: Level, bytes: usize) -> Copier {
+    at_level!(level, S => for_width!(bytes, T => {
+        compiled!(S, |simd, transfer| copy::<S, T>(simd, transfer))
+    }))
+}
+
+/// # Safety
+/// As for [`Copier`].
+#[inline(always)]
+unsafe fn copy<S: Isa, T: Copy>(simd: S, transfer: &Transfer) {
+    let Transfer { mut to, mut from, mut rows, mut lanes } = *transfer;
+    let size = size_of::<T>() as isize;
+    if rows > 1 && to.lane != size && to.row == size {
+        (to, from, rows, lanes) = (to.transposed(), from.transposed(), lanes, rows);
+    }
+    if to.row == to.lane * lanes as isize && from.row == from.lane * lanes as isize {
+        (rows, lanes) = (1, rows * lanes);
+    }
+    // SAFETY: each branch visits the elements of the block and no others.
+    unsafe {
+        if to.lane == size && (from.lane == size || from.lane == 0) && lanes >= 4 {
+            if lanes >= CHUNK {
+                in_pieces::<T, CHUNK>(to, from, rows, lanes);
+            } else {
+                in_pieces::<T, 4>(to, from, rows, lanes);
+            }
+        } else if size == 4 && to.lane == size && from.row == size {
+            let (whole_rows, whole_lanes) = (rows & !3, lanes & !3);
+            transpose(simd, to, from, whole_rows, whole_lanes);
+            let (right, below) = (lanes - whole_lanes, rows - whole_rows);
+            singly::<T>(to.from(0, whole_lanes), from.from(0, whole_lanes), whole_rows, right);
+            singly::<T>(to.from(whole_rows, 0), from.from(whole_rows, 0), below, lanes);
+        } else {
+            singly::<T>(to, from, rows, lanes);
+        }
+    }
+}
+
+/// Copies or fills rows of at least `N` lanes. The last piece overlaps the one before it.
+///
+/// # Safety
+/// As for [`Copier`]; the lanes of `to` are adjacent, and those of `from` adjacent or repeated.
+#[inline(always)]
+unsafe fn in_pieces<T: Copy, const N: usize>(to: View, from: View, rows: usize, lanes: usize) {
+    let last = (lanes - N) * size_of::<T>();
+    for row in 0..rows {
+        let (to, source) = (to.at(row, 0), from.at(row, 0));
+        // SAFETY: no piece starts after `last`, so each ends inside the row.
+        unsafe {
+            if from.lane == 0 {
+                let piece = [load::<T>(source, 0); N];
+                for at in 0..(lanes - 1) / N {
+                    store(to, at, piece);
+                }
+                store(to.add(last), 0, piece);
+            } else {
+                for at in 0..(lanes - 1) / N {
+                    store(to, at, load::<[T; N]>(source, at));
+                }
+                store(to.add(last), 0, load::<[T; N]>(source.add(last), 0));
+            }
+        }
+    }
+}
+
+/// Moves four-byte elements in squares of four by four.
+///
+/// # Safety
+/// As for [`Copier`]; the lanes of `to` and the rows of `from` are adjacent, and both counts are
+/// multiples of four.
+#[inline(always)]
+unsafe fn transpose<S: Isa>(_: S, to: View, from: View, rows: usize, lanes: usize) {
+    for lane in (0..lanes / 4).map(|square| square * 4) {
+        for row in (0..rows / 4).map(|square| square * 4) {
+            let (to, from) = (to.from(row, lane), from.from(row, lane));
+            // SAFETY: the square lies inside the block.
+            unsafe {
+                let column = |lane| load::<u32x4<S>>(from.at(0, lane), 0);
+                let (a, b) = column(0).interleave(column(2));
+                let (c, d) = column(1).interleave(column(3));
+                let ((first, second), (third, fourth)) = (a.interleave(c), b.interleave(d));
+                store(to.at(0, 0), 0, first);
+                store(to.at(1, 0), 0, second);
+                store(to.at(2, 0), 0, third);
+                store(to.at(3, 0), 0, fourth);
+            }
+        }
+    }
+}
+
+/// # Safety
+/// As for [`Copier`].
+#[inline(never)]
+unsafe fn singly<T: Copy>(mut to: View, mut from: View, mut rows: usize, mut lanes: usize) {
+    if lanes < 8 && rows > lanes {
+        (to, from, rows, lanes) = (to.transposed(), from.transposed(), lanes, rows);
+    }
+    for row in 0..rows {
+        for lane in 0..lanes {
+            // SAFETY: the element lies inside the block.
+            unsafe { store(to.at(row, lane), 0, load::<T>(from.at(row, lane), 0)) };
+        }
+    }
+}

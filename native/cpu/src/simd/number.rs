@@ -1,0 +1,113 @@
+//! The element types that reductions and products accumulate in, with their vectors.
+
+use fearless_simd::prelude::*;
+use fearless_simd::{f32x16, f64x8, i32x16, i64x8, u32x16, u64x8};
+
+use super::float::{maximum, minimum};
+use crate::level::Isa;
+
+pub(super) trait Accumulator<S: Isa>: SimdElement {
+    /// One register.
+    type Native: SimdBase<S, Element = Self>;
+    /// 512 bits at every level, so that the order of a sum does not depend on the level.
+    type Wide: SimdBase<S, Element = Self>;
+
+    const LEAST: Self;
+    const GREATEST: Self;
+
+    /// `x * y + z`, fused where that is faster.
+    fn multiply_add(x: Self::Native, y: Self::Native, z: Self::Native) -> Self::Native;
+    fn min(x: Self::Wide, y: Self::Wide) -> Self::Wide;
+    fn max(x: Self::Wide, y: Self::Wide) -> Self::Wide;
+    fn min_across(x: Self::Wide) -> Self;
+    fn max_across(x: Self::Wide) -> Self;
+}
+
+macro_rules! accumulator {
+    (
+        $type:ident, $native:ident, $wide:ident, $least:ident..=$greatest:ident,
+        |$x:ident, $y:ident, $z:ident| $multiply_add:expr,
+        $min:expr, $max:expr, $min_across:expr, $max_across:expr
+    ) => {
+        impl<S: Isa> Accumulator<S> for $type {
+            type Native = S::$native;
+            type Wide = $wide<S>;
+
+            const LEAST: Self = $type::$least;
+            const GREATEST: Self = $type::$greatest;
+
+            #[inline(always)]
+            fn multiply_add($x: S::$native, $y: S::$native, $z: S::$native) -> S::$native {
+                $multiply_add
+            }
+            #[inline(always)]
+            fn min($x: $wide<S>, $y: $wide<S>) -> $wide<S> {
+                $min
+            }
+            #[inline(always)]
+            fn max($x: $wide<S>, $y: $wide<S>) -> $wide<S> {
+                $max
+            }
+            #[inline(always)]
+            fn min_across($x: $wide<S>) -> Self {
+                $min_across
+            }
+            #[inline(always)]
+            fn max_across($x: $wide<S>) -> Self {
+                $max_across
+            }
+        }
+    };
+}
+
+macro_rules! integer {
+    ($type:ident, $native:ident, $wide:ident) => {
+        accumulator!(
+            $type,
+            $native,
+            $wide,
+            MIN..=MAX,
+            |x, y, z| x * y + z,
+            x.min(y),
+            x.max(y),
+            x.reduce_min(),
+            x.reduce_max()
+        );
+    };
+}
+
+macro_rules! float {
+    ($type:ident, $native:ident, $wide:ident) => {
+        accumulator!(
+            $type,
+            $native,
+            $wide,
+            NEG_INFINITY..=INFINITY,
+            |x, y, z| x.mul_add(y, z),
+            minimum(x, y),
+            maximum(x, y),
+            least_lane(x, $type::NAN),
+            -least_lane(-x, $type::NAN)
+        );
+    };
+}
+
+integer!(i32, i32s, i32x16);
+integer!(u32, u32s, u32x16);
+integer!(i64, i64s, i64x8);
+integer!(u64, u64s, u64x8);
+float!(f32, f32s, f32x16);
+float!(f64, f64s, f64x8);
+
+/// The hardware's minimum across lanes, corrected for NaN and for the sign of zero.
+#[inline(always)]
+fn least_lane<S: Isa, V: SimdFloat<S>>(x: V, nan: V::Element) -> V::Element {
+    let (least, zero) = (x.reduce_min(), V::Element::default());
+    if x.is_nan().any_true() {
+        nan
+    } else if least == zero && x.is_sign_negative().any_true() {
+        -zero
+    } else {
+        least
+    }
+}

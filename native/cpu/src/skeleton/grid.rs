@@ -1,0 +1,79 @@
+//! Numbers the tiles of some axes in row-major order.
+
+use std::ops::Range;
+
+use rexla_ir::Kernel;
+use smallvec::SmallVec;
+
+use crate::tile::Side;
+
+#[derive(Clone, Copy)]
+struct Dimension {
+    axis: usize,
+    extent: usize,
+    /// Positions from one tile to the next.
+    step: usize,
+    tiles: usize,
+}
+
+pub(super) struct Grid {
+    dimensions: SmallVec<[Dimension; 4]>,
+    /// The number of tiles, which is 1 if there is no axis.
+    pub count: usize,
+}
+
+impl Grid {
+    /// Tiles cover `sides`, and one position of each other axis.
+    pub fn new(kernel: &Kernel, axes: impl IntoIterator<Item = usize>, sides: &[Side]) -> Self {
+        let dimension = |axis: usize| {
+            let extent = kernel.axes[axis].extent as usize;
+            let step = sides.iter().find(|side| side.axis == Some(axis)).map_or(1, |it| it.length);
+            Dimension { axis, extent, step, tiles: extent.div_ceil(step) }
+        };
+        let dimensions: SmallVec<[Dimension; 4]> = axes.into_iter().map(dimension).collect();
+        Self { count: dimensions.iter().map(|it| it.tiles).product(), dimensions }
+    }
+
+    /// Moves `point` to the start of a tile.
+    pub fn place(&self, mut tile: usize, point: &mut [i64]) {
+        for dimension in self.dimensions.iter().rev() {
+            let (rest, here) = match dimension.tiles {
+                tiles if tile < tiles => (0, tile),
+                1 => (tile, 0),
+                tiles => (tile / tiles, tile % tiles),
+            };
+            point[dimension.axis] = (here * dimension.step) as i64;
+            tile = rest;
+        }
+    }
+
+    /// How much of a side the tile at `point` covers.
+    pub fn covered(&self, side: Side, point: &[i64]) -> usize {
+        let dimension = self.dimensions.iter().find(|it| Some(it.axis) == side.axis);
+        dimension.map_or(1, |it| side.length.min(it.extent - point[it.axis] as usize))
+    }
+
+    /// A side of at most `length` along the last axis.
+    pub fn side(&self, length: usize) -> Side {
+        let side =
+            |last: &Dimension| Side { axis: Some(last.axis), length: length.min(last.extent) };
+        self.dimensions.last().map_or(Side::NONE, side)
+    }
+
+    /// For a grid of single points: cuts `range` into runs that each fit [`Grid::side`].
+    pub fn runs(&self, mut range: Range<usize>, side: Side) -> impl Iterator<Item = Range<usize>> {
+        let extent = self.dimensions.last().map_or(1, |last| last.extent);
+        std::iter::from_fn(move || {
+            let start = range.start;
+            range.start += range.len().min(side.length).min(extent - start % extent);
+            (start < range.start).then_some(start..range.start)
+        })
+    }
+}
+
+/// The length of the pieces when `total` is cut evenly into as few as keep them within `most`.
+/// It is `total`, or a multiple of `unit`.
+pub(super) fn even_piece(total: usize, most: usize, unit: usize) -> usize {
+    let most = (most / unit).max(1) * unit;
+    total.div_ceil(total.div_ceil(most)).next_multiple_of(unit).min(total)
+}

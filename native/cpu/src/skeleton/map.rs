@@ -1,0 +1,49 @@
+//! Kernels with no reduction: each tile is a task.
+
+use rexla_ir::Kernel;
+use rexla_runtime::Address;
+
+use super::Point;
+use super::grid::Grid;
+use super::layout::Traffic;
+use crate::Level;
+use crate::pool::Tasks;
+use crate::scratch::Scratch;
+use crate::tile::{Code, Frame, Request};
+
+pub(crate) struct Map {
+    axes: usize,
+    grid: Grid,
+    code: Code,
+}
+
+impl Map {
+    pub fn new(kernel: &Kernel, level: Level) -> Self {
+        let (axes, shape) = (kernel.axes.len(), Traffic::new(kernel).map_shape());
+        let request = Request { stores: kernel.stores.iter().collect(), ..Request::default() };
+        Self {
+            axes,
+            grid: Grid::new(kernel, 0..axes, &[shape.rows, shape.columns]),
+            code: Code::new(kernel, level, shape, &request),
+        }
+    }
+
+    pub fn tasks(&self) -> usize {
+        self.grid.count
+    }
+
+    /// # Safety
+    /// As for [`super::Schedule::run`].
+    pub unsafe fn run(&self, buffers: &[Address], tasks: Tasks, scratch: &mut Scratch) {
+        let (grid, shape) = (&self.grid, self.code.shape());
+        let mut frame = Frame::new(&self.code, buffers, scratch);
+        let mut point = Point::from_elem(0, self.axes);
+        for tile in tasks {
+            grid.place(tile, &mut point);
+            let [rows, columns] =
+                [shape.rows, shape.columns].map(|side| grid.covered(side, &point));
+            // SAFETY: the grid's tiles partition the domain, and this one is this thread's.
+            unsafe { frame.run(&point, rows, columns) };
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! The loops around tile programs: how a kernel's domain is cut into tasks, and each task into
+//! tiles. Tasks write disjoint elements, and no sum is split between two of them.
+
+mod grid;
+mod layout;
+mod map;
+mod partials;
+mod product;
+mod reduce;
+
+use rexla_ir::Kernel;
+use rexla_ir::kernel::Skeleton;
+use rexla_runtime::Address;
+
+use crate::Level;
+use crate::pool::Tasks;
+use crate::scratch::Scratch;
+
+/// A position along each of a kernel's axes.
+type Point = smallvec::SmallVec<[i64; 8]>;
+
+pub(crate) enum Schedule {
+    Map(Box<map::Map>),
+    Reduce(Box<reduce::Reduce>),
+    Product(Box<product::Product>),
+}
+
+impl Schedule {
+    /// `kernel` has been verified. `threads` guides how finely it is cut, and changes no result.
+    pub fn new(kernel: &Kernel, level: Level, threads: usize) -> Self {
+        match kernel.skeleton {
+            Skeleton::Map => Self::Map(map::Map::new(kernel, level).into()),
+            Skeleton::Contract if product::is_worth_packing(kernel) => {
+                Self::Product(product::Product::new(kernel, level, threads).into())
+            }
+            Skeleton::Reduce | Skeleton::Rows | Skeleton::Contract => {
+                Self::Reduce(reduce::Reduce::new(kernel, level).into())
+            }
+        }
+    }
+
+    pub fn tasks(&self) -> usize {
+        match self {
+            Self::Map(map) => map.tasks(),
+            Self::Reduce(reduce) => reduce.tasks(),
+            Self::Product(product) => product.tasks(),
+        }
+    }
+
+    /// # Safety
+    /// The processor has the level, the buffers are as [`rexla_runtime::Program::launch`] needs
+    /// them, and no other thread runs the same tasks.
+    pub unsafe fn run(&self, buffers: &[Address], tasks: Tasks) {
+        // SAFETY: the caller's promise.
+        Scratch::with(|scratch| unsafe {
+            match self {
+                Self::Map(map) => map.run(buffers, tasks, scratch),
+                Self::Reduce(reduce) => reduce.run(buffers, tasks, scratch),
+                Self::Product(product) => product.run(buffers, tasks, scratch),
+            }
+        })
+    }
+}

@@ -1,0 +1,222 @@
+//! Kernels that reduce: `Reduce`, `Rows`, and products too thin to be worth packing.
+//!
+//! One side of the tile is an axis that is reduced and the other an axis that is kept. A task is
+//! one position of the tile along the kept axes. It makes each pass over the reduced axes in turn,
+//! and then stores what belongs to whole rows. Arithmetic that a later pass needs again is kept in
+//! scratch memory, if the rows are short enough for that to stay in cache.
+
+use rexla_ir::index::AxisSet;
+use rexla_ir::kernel::{Role, Scalar, Store, ValueId};
+use rexla_ir::{Kernel, ReduceOp};
+use rexla_runtime::Address;
+
+use super::Point;
+use super::grid::Grid;
+use super::layout::Traffic;
+use super::partials::Partials;
+use crate::Level;
+use crate::pool::Tasks;
+use crate::scratch::Scratch;
+use crate::simd::{self, Direction, Fold, Folder};
+use crate::tile::{Code, Frame, LANES, Request, Shape, Side, Span};
+
+/// The most that a task keeps between passes.
+const KEPT_BYTES: usize = 1 << 20;
+
+/// Lanes in the tiles of a pass that only folds what it loads, and so fills no register.
+const STREAMED_LANES: usize = 8 * LANES;
+
+struct Reduction {
+    value: ValueId,
+    bytes: usize,
+    /// The pass that computes it, and its operands among that pass's results.
+    pass: usize,
+    operands: [usize; 2],
+    fold: Folder,
+    join: Folder,
+}
+
+struct Pass {
+    code: Code,
+    /// The kept values that it writes or reads, each with its offset among a tile's.
+    kept: Vec<(ValueId, usize)>,
+}
+
+pub(crate) struct Reduce {
+    axes: usize,
+    direction: Direction,
+    outer: (Grid, Side),
+    inner: (Grid, Side),
+    reductions: Vec<Reduction>,
+    passes: Vec<Pass>,
+    /// The size of the values kept for one tile.
+    kept_bytes: usize,
+    /// The stores that do not depend on a reduced axis, over a tile of the kept side alone.
+    finish: Option<Code>,
+}
+
+impl Reduce {
+    pub fn new(kernel: &Kernel, level: Level) -> Self {
+        let inner_axes = kernel.axes_with(Role::Inner);
+        let all: AxisSet = (0..kernel.axes.len()).collect();
+        let outer_axes = all.without(inner_axes);
+        let (row_stores, last_stores): (Vec<&Store>, _) =
+            kernel.stores.iter().partition(|store| store.index.axes().intersects(inner_axes));
+        let (reductions, mut requests) = passes(kernel, level);
+        if !row_stores.is_empty() {
+            requests.push(Request { stores: row_stores, ..Request::default() });
+        }
+
+        let is_load = |id: &ValueId| matches!(kernel.value(*id).scalar, Scalar::Load { .. });
+        let streams = matches!(&requests[..], [only] if only.results.iter().all(is_load));
+        let (direction, shape) =
+            Traffic::new(kernel).reduce_shape(if streams { STREAMED_LANES } else { LANES });
+        let (outer, inner, span) = match direction {
+            Direction::Across => (shape.rows, shape.columns, Span::Rows),
+            Direction::Down => (shape.columns, shape.rows, Span::Columns),
+        };
+        let outer = (Grid::new(kernel, outer_axes.iter(), &[outer]), outer);
+        let inner = (Grid::new(kernel, inner_axes.iter(), &[inner]), inner);
+
+        let totals = |span| reductions.iter().map(move |it| (it.value, span, outer_axes));
+        let (kept, kept_bytes) = keep(kernel, shape, inner.0.count, &mut requests);
+        let passes = requests.into_iter().zip(kept).map(|(mut request, kept)| {
+            request.given.extend(totals(span));
+            Pass { code: Code::new(kernel, level, shape, &request), kept }
+        });
+        let passes = passes.collect();
+        let finish = (!last_stores.is_empty()).then(|| {
+            let given = totals(Span::Full).collect();
+            let request = Request { given, stores: last_stores, ..Request::default() };
+            Code::new(kernel, level, Shape::new(Side::NONE, outer.1), &request)
+        });
+        let axes = kernel.axes.len();
+        Self { axes, direction, outer, inner, reductions, passes, kept_bytes, finish }
+    }
+
+    pub fn tasks(&self) -> usize {
+        self.outer.0.count
+    }
+
+    /// # Safety
+    /// As for [`super::Schedule::run`].
+    pub unsafe fn run(&self, buffers: &[Address], tasks: Tasks, scratch: &mut Scratch) {
+        let Self { direction, outer: (outer, outer_side), inner: (inner, inner_side), .. } = self;
+        let codes = self.passes.iter().map(|pass| &pass.code).chain(&self.finish);
+        let mut frames: Vec<Frame> = codes.map(|code| Frame::new(code, buffers, scratch)).collect();
+        let mut partials = Vec::with_capacity(self.reductions.len());
+        for Reduction { value, bytes, join, .. } in &self.reductions {
+            let tree = Partials::new(*join, inner.count, outer_side.length, *bytes, scratch);
+            frames.iter_mut().for_each(|frame| frame.relocate(*value, tree.total()));
+            partials.push(tree);
+        }
+        let kept = scratch.take(self.kept_bytes * inner.count);
+        let mut point = Point::from_elem(0, self.axes);
+        for task in tasks {
+            outer.place(task, &mut point);
+            let results = outer.covered(*outer_side, &point);
+            for (number, (pass, frame)) in self.passes.iter().zip(&mut frames).enumerate() {
+                for tile in 0..inner.count {
+                    inner.place(tile, &mut point);
+                    let (rows, lanes) = match (direction, inner.covered(*inner_side, &point)) {
+                        (Direction::Across, terms) => (results, terms),
+                        (Direction::Down, terms) => (terms, results),
+                    };
+                    for &(value, offset) in &pass.kept {
+                        frame.relocate(value, kept.wrapping_add(tile * self.kept_bytes + offset));
+                    }
+                    // SAFETY: the tile is in this task's part of the domain. Totals and kept values
+                    // are padded like registers, and earlier passes have filled those that it reads.
+                    unsafe { frame.run(&point, rows, lanes) };
+                    let reductions = self.reductions.iter().zip(&mut partials);
+                    for (reduction, tree) in reductions.filter(|(it, _)| it.pass == number) {
+                        let operands = reduction.operands.map(|operand| frame.result(operand));
+                        let fold =
+                            Fold { direction: *direction, out: tree.next(), operands, rows, lanes };
+                        // SAFETY: results cover the tile in whole chunks, and the tree was made for
+                        // this many tiles and results.
+                        unsafe {
+                            (reduction.fold)(&fold);
+                            tree.push(results, tile + 1 == inner.count);
+                        }
+                    }
+                }
+            }
+            if let Some(finish) = frames.get_mut(self.passes.len()) {
+                // SAFETY: every total is ready, and these rows are this task's.
+                unsafe { finish.run(&point, 1, results) };
+            }
+        }
+    }
+}
+
+/// The kernel's reductions, and for each pass over the reduced axes a request for their operands.
+fn passes(kernel: &Kernel, level: Level) -> (Vec<Reduction>, Vec<Request<'_>>) {
+    let (mut reductions, mut requests) = (Vec::new(), Vec::new());
+    for (pass, values) in kernel.passes().into_iter().enumerate() {
+        let mut results = Vec::new();
+        for value in values {
+            let (dtype, scalar) = (kernel.value(value).dtype, &kernel.value(value).scalar);
+            let op = if let Scalar::Reduce(op, _) = scalar { Some(*op) } else { None };
+            let first = results.len();
+            results.extend(scalar.operands());
+            reductions.push(Reduction {
+                value,
+                bytes: dtype.bytes(),
+                pass,
+                operands: [first, results.len() - 1],
+                fold: simd::folder(level, op, dtype),
+                join: simd::folder(level, op.or(Some(ReduceOp::Sum)), dtype),
+            });
+        }
+        requests.push(Request { results, ..Request::default() });
+    }
+    (reductions, requests)
+}
+
+/// Has later passes take arithmetic over the whole tile from the pass that first did it. Gives
+/// [`Pass::kept`] for each pass, and [`Reduce::kept_bytes`].
+fn keep(
+    kernel: &Kernel,
+    shape: Shape,
+    tiles: usize,
+    requests: &mut [Request],
+) -> (Vec<Vec<(ValueId, usize)>>, usize) {
+    let dependence = kernel.dependence();
+    let can_keep = |id: ValueId| {
+        use Scalar::{Binary, Compare, Convert, Select, Unary};
+        matches!(
+            kernel.value(id).scalar,
+            Unary(..) | Binary(..) | Compare(..) | Select(..) | Convert(_)
+        ) && shape.span(dependence[id.index()]) == Span::Full
+    };
+    // For each value that can be kept, the pass that computes it, and its offset once it is needed.
+    let mut sources: Vec<Option<(usize, Option<usize>)>> = vec![None; kernel.values.len()];
+    let (mut kept, mut bytes) = (vec![Vec::new(); requests.len()], 0);
+    for (pass, request) in requests.iter().enumerate() {
+        for id in request.needs(kernel, |id| sources[id.index()].is_some()) {
+            let Some((source, offset)) = &mut sources[id.index()] else {
+                sources[id.index()] = can_keep(id).then_some((pass, None));
+                continue;
+            };
+            let offset = *offset.get_or_insert_with(|| {
+                kept[*source].push((id, bytes));
+                let size = shape.lanes() * kernel.value(id).dtype.bytes();
+                let end = bytes + size.next_multiple_of(64);
+                std::mem::replace(&mut bytes, end)
+            });
+            kept[pass].push((id, offset));
+        }
+    }
+    if bytes.saturating_mul(tiles) > KEPT_BYTES {
+        return (vec![Vec::new(); requests.len()], 0);
+    }
+    let all: AxisSet = (0..kernel.axes.len()).collect();
+    for (pass, request) in requests.iter_mut().enumerate() {
+        let is_earlier =
+            |id: &ValueId| sources[id.index()].is_some_and(|(source, _)| source < pass);
+        let earlier = kept[pass].iter().map(|(id, _)| *id).filter(is_earlier);
+        request.given.extend(earlier.map(|id| (id, Span::Full, all)));
+    }
+    (kept, bytes)
+}

@@ -1,0 +1,190 @@
+//! Tile programs: part of a kernel's body as straight-line code over a block of lanes.
+//!
+//! A tile covers some rows of one axis and some columns of another, at a fixed position on all the
+//! rest. A value is computed only along the directions in which it varies, and one that is smaller
+//! than the tile is computed again only when an axis that it depends on has moved.
+//!
+//! A [`Program`] is plain data that knows no instruction set. `lower` makes it, `registers` lays it
+//! out in memory, and `frame` interprets it, with `access` for loads and stores.
+
+mod access;
+mod frame;
+mod lower;
+mod registers;
+
+use rexla_ir::Index;
+use rexla_ir::index::AxisSet;
+use smallvec::SmallVec;
+
+pub(crate) use frame::{Code, Frame};
+pub(crate) use lower::Request;
+
+use crate::simd::{CHUNK, Operation};
+
+/// Lanes in a tile, so that a handful of registers fit in the first cache.
+pub(crate) const LANES: usize = 1024;
+
+/// One direction of a tile.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Side {
+    pub axis: Option<usize>,
+    /// The most that one tile covers. It is 1 if there is no axis.
+    pub length: usize,
+}
+
+impl Side {
+    pub const NONE: Self = Self { axis: None, length: 1 };
+
+    pub fn is_in(self, axes: AxisSet) -> bool {
+        self.axis.is_some_and(|axis| axes.contains(axis))
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Shape {
+    pub rows: Side,
+    pub columns: Side,
+    /// Whether rows follow each other unpadded, so that arithmetic sees one long row. It suits
+    /// short rows, and needs every tile to have all of its columns.
+    pub dense: bool,
+}
+
+impl Shape {
+    pub fn new(rows: Side, columns: Side) -> Self {
+        Self { rows, columns, dense: false }
+    }
+
+    /// Lanes from one row of a register to the next.
+    pub fn pitch(self) -> usize {
+        if self.dense { self.columns.length } else { self.columns.length.next_multiple_of(CHUNK) }
+    }
+
+    /// Lanes in a register that covers the tile.
+    pub fn lanes(self) -> usize {
+        (self.rows.length * self.pitch()).next_multiple_of(CHUNK)
+    }
+
+    /// The span of what depends on `axes`.
+    pub fn span(self, axes: AxisSet) -> Span {
+        match (self.rows.is_in(axes), self.columns.is_in(axes)) {
+            (false, false) => Span::One,
+            (true, false) => Span::Rows,
+            (false, true) if self.rows.axis.is_some() => Span::Columns,
+            (_, true) => Span::Full,
+        }
+    }
+}
+
+/// How a value varies over a tile, and so how its lanes are laid out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Span {
+    /// One chunk of equal lanes.
+    One,
+    /// A lane for each row, side by side.
+    Rows,
+    /// A lane for each column.
+    Columns,
+    /// A chunk of equal lanes for each row: the form in which `Rows` meets wider values.
+    RowChunks,
+    Full,
+}
+
+impl Span {
+    fn join(self, other: Self) -> Self {
+        match (self, other) {
+            (Self::One, span) | (span, Self::One) => span,
+            _ if self == other => self,
+            _ => Self::Full,
+        }
+    }
+}
+
+/// A position in [`Program::slots`].
+pub(crate) type SlotId = usize;
+
+/// Where a value's lanes are. Each slot is written by one instruction, or given by the caller.
+#[derive(Clone, Copy, Debug)]
+struct Slot {
+    /// The size of an element.
+    bytes: usize,
+    span: Span,
+    /// The axes that it depends on.
+    axes: AxisSet,
+    /// Where its register starts in the frame's memory.
+    offset: usize,
+}
+
+/// An index over the rows and lanes of the slot that an instruction works on: the sum of all parts.
+#[derive(Clone, Debug, Default)]
+struct Access {
+    /// Evaluated at the tile's first point. Its values have the span `One`.
+    origin: Index,
+    row_stride: i64,
+    lane_stride: i64,
+    /// An `s64` for each row.
+    by_row: Option<SlotId>,
+    /// An `s64` for each lane.
+    by_lane: Option<SlotId>,
+}
+
+impl Access {
+    fn tables(&self) -> impl Iterator<Item = SlotId> {
+        self.by_row.into_iter().chain(self.by_lane)
+    }
+
+    fn is_strided(&self) -> bool {
+        self.tables().next().is_none()
+    }
+}
+
+#[derive(Clone, Debug)]
+struct Load {
+    /// A buffer and its element count. With none, every element is a `u8` 1.
+    buffer: Option<(usize, i64)>,
+    at: Access,
+    /// The result is 0 unless each of these is at least 0 and below its limit.
+    bounds: Vec<(Access, i64)>,
+}
+
+#[derive(Clone, Debug)]
+enum Step {
+    Const(u64),
+    /// A strided index itself, as an `s64`.
+    Ramp(Access),
+    /// Points the slot at the buffer where the layout allows, and else copies.
+    Load(Load),
+    Apply(Operation, SmallVec<[SlotId; 3]>),
+    /// Repeats a `Rows` or `Columns` slot along the other direction.
+    Spread(SlotId),
+    /// Has the slot computed straight into a buffer, in tiles where whole chunks fit there.
+    Aim {
+        buffer: usize,
+        at: Access,
+    },
+    /// Copies the slot to a buffer, unless it is there already.
+    Store {
+        buffer: usize,
+        at: Access,
+    },
+}
+
+#[derive(Clone, Debug)]
+struct Instruction {
+    step: Step,
+    slot: SlotId,
+    /// Whether the result lasts from tile to tile, until one of the slot's axes moves.
+    hoisted: bool,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Program {
+    shape: Shape,
+    slots: Vec<Slot>,
+    instructions: Vec<Instruction>,
+    /// The slot of each of the kernel's values that the program has.
+    values: Vec<Option<SlotId>>,
+    /// The slots of [`Request::results`].
+    results: Vec<SlotId>,
+    /// The size of all registers together.
+    bytes: usize,
+}

@@ -1,0 +1,90 @@
+//! Gives each slot a register: a place in the frame's memory.
+//!
+//! A hoisted slot owns its register, since it outlives the tile. The others share registers by
+//! liveness, most recently freed first, so that few cache lines are in use.
+
+use smallvec::SmallVec;
+
+use super::{Instruction, Program, Shape, Slot, SlotId, Span, Step};
+use crate::simd::{CHUNK, View};
+
+impl Slot {
+    fn lanes(self, shape: Shape) -> usize {
+        match self.span {
+            Span::One => CHUNK,
+            Span::Rows => shape.rows.length.next_multiple_of(CHUNK),
+            Span::Columns => shape.columns.length.next_multiple_of(CHUNK),
+            Span::RowChunks => shape.rows.length * CHUNK,
+            Span::Full => shape.lanes(),
+        }
+    }
+
+    /// The layout of a register for this slot.
+    pub(super) fn view(self, shape: Shape, start: *mut u8) -> View {
+        let (row, lane) = match self.span {
+            Span::One => (0, 0),
+            Span::Rows | Span::Columns => (0, 1),
+            Span::RowChunks => (CHUNK, 0),
+            Span::Full => (shape.pitch(), 1),
+        };
+        View::new(start, row * self.bytes, lane * self.bytes)
+    }
+}
+
+impl Instruction {
+    fn writes(&self) -> bool {
+        !matches!(self.step, Step::Aim { .. } | Step::Store { .. })
+    }
+
+    /// The slots that it reads, but for those in an access's origin, which are all hoisted.
+    fn reads(&self) -> SmallVec<[SlotId; 4]> {
+        match &self.step {
+            Step::Const(_) | Step::Ramp(_) | Step::Aim { .. } => SmallVec::new(),
+            Step::Load(load) => {
+                let bounds = load.bounds.iter().flat_map(|(bound, _)| bound.tables());
+                load.at.tables().chain(bounds).collect()
+            }
+            Step::Apply(_, operands) => SmallVec::from_slice(operands),
+            Step::Spread(source) => SmallVec::from_slice(&[*source]),
+            Step::Store { at, .. } => at.tables().chain([self.slot]).collect(),
+        }
+    }
+}
+
+pub(super) fn assign(program: &mut Program) {
+    let Program { shape, slots, instructions, results, bytes, .. } = program;
+    // The last reader of each slot whose register can be used again.
+    let mut last_read: Vec<Option<usize>> = vec![None; slots.len()];
+    for (at, instruction) in instructions.iter().enumerate().filter(|(_, it)| !it.hoisted) {
+        for slot in instruction.reads() {
+            last_read[slot] = last_read[slot].and(Some(at));
+        }
+        if instruction.writes() && !results.contains(&instruction.slot) {
+            last_read[instruction.slot] = Some(at);
+        }
+    }
+    let mut free: Vec<Slot> = Vec::new();
+    for (at, instruction) in instructions.iter().enumerate() {
+        let dying = instruction
+            .reads()
+            .into_iter()
+            .filter(|&slot| last_read[slot].take_if(|reader| *reader == at).is_some());
+        let mut dead: SmallVec<[Slot; 4]> = dying.map(|slot| slots[slot]).collect();
+        // Only arithmetic may overwrite its operand: it reads each chunk before it writes it.
+        if matches!(instruction.step, Step::Apply(..)) {
+            free.extend(dead.drain(..));
+        }
+        if instruction.writes() {
+            let slot = &mut slots[instruction.slot];
+            let fits = |other: &Slot| !instruction.hoisted && other.bytes == slot.bytes;
+            slot.offset = match free.iter().rposition(fits) {
+                Some(found) => free.remove(found).offset,
+                None => {
+                    let size = (slot.lanes(*shape) * slot.bytes).next_multiple_of(64);
+                    std::mem::replace(bytes, *bytes + size)
+                }
+            };
+        }
+        free.extend(dead);
+    }
+}
