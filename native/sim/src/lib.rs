@@ -17,3 +17,5 @@ mod profile;
 mod ptx;
 mod softfloat;
 mod status;
+#[cfg(test)]
+mod tests;

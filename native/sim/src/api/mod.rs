@@ -7,6 +7,8 @@ mod device;
 mod memory;
 mod module;
 mod stream;
+#[cfg(test)]
+mod tests;
 
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -58,7 +60,7 @@ fn enter(body: impl FnOnce() -> Outcome) -> u32 {
 macro_rules! entry_points {
     ($(fn $name:ident($($parameter:ident: $ty:ty),* $(,)?) $body:block)*) => {$(
         #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name($($parameter: $ty),*) -> u32 {
+        pub(super) unsafe extern "C" fn $name($($parameter: $ty),*) -> u32 {
             $crate::api::enter(|| $body)
         }
     )*};

@@ -213,9 +213,9 @@ impl<'a> Memory<'a> {
         for lane in lanes(mask) {
             let (at, thread) = (transfer.addresses[lane] as usize, Thread::new(self.warp, lane));
             let outcome = if stores {
-                self.shared.store(at, thread, ordered, transfer.values[lane])
+                self.shared.store(at, thread, ordered, &transfer.values[lane])
             } else {
-                self.shared.load(at, thread, ordered).map(|bytes| transfer.values[lane] = bytes)
+                self.shared.load(at, thread, ordered, &mut transfer.values[lane])
             };
             if let Err(violation) = outcome {
                 return transfer.violated(lane, "shared", violation);

@@ -33,7 +33,7 @@ trait Lane: Copy + Default {
     fn write(registers: &mut Registers, slot: Slot, mask: u32, values: &[Self; LANES]);
 }
 
-macro_rules! each_lane {
+macro_rules! map_lanes {
     ($values:expr, |$value:ident| $body:expr) => {{
         let mut results = [Default::default(); LANES];
         for (result, &$value) in results.iter_mut().zip($values) {
@@ -48,24 +48,24 @@ macro_rules! lane_types {
         impl Lane for $word {
             #[inline(always)]
             fn read(registers: &Registers, slot: Slot) -> [Self; LANES] {
-                each_lane!(registers.words(slot.row), |$bits| $word_from)
+                map_lanes!(registers.words(slot.row), |$bits| $word_from)
             }
 
             #[inline(always)]
             fn write(registers: &mut Registers, slot: Slot, mask: u32, values: &[Self; LANES]) {
-                registers.set_words(slot.row, mask, &each_lane!(values, |$value| $word_to));
+                registers.set_words(slot.row, mask, &map_lanes!(values, |$value| $word_to));
             }
         }
 
         impl Lane for $double {
             #[inline(always)]
             fn read(registers: &Registers, slot: Slot) -> [Self; LANES] {
-                each_lane!(&registers.read(Slot { width: Width::Double, ..slot }), |$bits| $double_from)
+                map_lanes!(&registers.read(Slot { width: Width::Double, ..slot }), |$bits| $double_from)
             }
 
             #[inline(always)]
             fn write(registers: &mut Registers, slot: Slot, mask: u32, values: &[Self; LANES]) {
-                registers.write(Slot { width: Width::Double, ..slot }, mask, &each_lane!(values, |$value| $double_to));
+                registers.write(Slot { width: Width::Double, ..slot }, mask, &map_lanes!(values, |$value| $double_to));
             }
         }
     )*};
@@ -83,7 +83,7 @@ impl Lane for bool {
     #[inline(always)]
     fn read(registers: &Registers, slot: Slot) -> [bool; LANES] {
         let bits = registers.predicate(slot);
-        each_lane!(&LANE_BITS, |bit| bits & bit != 0)
+        map_lanes!(&LANE_BITS, |bit| bits & bit != 0)
     }
 
     #[inline(always)]

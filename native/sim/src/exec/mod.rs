@@ -27,3 +27,13 @@ pub fn lanes(mut mask: u32) -> impl Iterator<Item = usize> {
         lane
     })
 }
+
+/// `array::from_fn`, but sure to be inlined, and so compiled with its caller's vector features.
+#[inline(always)]
+fn each_lane<T: Copy + Default>(value: impl Fn(usize) -> T) -> [T; LANES] {
+    let mut values = [T::default(); LANES];
+    for (lane, slot) in values.iter_mut().enumerate() {
+        *slot = value(lane);
+    }
+    values
+}

@@ -4,7 +4,7 @@
 //! first word of its row. Bits above a narrow register's width are arbitrary. Each register also
 //! has a mask of the lanes in which it is initialised.
 
-use super::{ALL_LANES, LANES, lanes};
+use super::{ALL_LANES, LANES, each_lane};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Width {
@@ -99,19 +99,15 @@ impl Registers {
 
     #[inline(always)]
     pub fn read(&self, slot: Slot) -> [u64; LANES] {
-        let mut values = [0; LANES];
         let low = self.words(slot.row);
         match slot.width {
-            Width::Pred => lanes(low[0]).for_each(|lane| values[lane] = 1),
-            Width::Word => (0..LANES).for_each(|lane| values[lane] = low[lane].into()),
+            Width::Pred => each_lane(|lane| (low[0] >> lane & 1).into()),
+            Width::Word => each_lane(|lane| low[lane].into()),
             Width::Double => {
                 let high = self.words(slot.row + 1);
-                (0..LANES).for_each(|lane| {
-                    values[lane] = u64::from(high[lane]) << 32 | u64::from(low[lane])
-                });
+                each_lane(|lane| u64::from(high[lane]) << 32 | u64::from(low[lane]))
             }
         }
-        values
     }
 
     #[inline(always)]
@@ -120,12 +116,9 @@ impl Registers {
             let bits = (0..LANES).fold(0, |bits, lane| bits | (values[lane] as u32 & 1) << lane);
             return self.set_predicate(slot, mask, bits);
         }
-        let mut words = [0; LANES];
-        (0..LANES).for_each(|lane| words[lane] = values[lane] as u32);
-        self.set_words(slot.row, mask, &words);
+        self.set_words(slot.row, mask, &each_lane(|lane| values[lane] as u32));
         if slot.width == Width::Double {
-            (0..LANES).for_each(|lane| words[lane] = (values[lane] >> 32) as u32);
-            self.set_words(slot.row + 1, mask, &words);
+            self.set_words(slot.row + 1, mask, &each_lane(|lane| (values[lane] >> 32) as u32));
         }
     }
 

@@ -92,10 +92,16 @@ impl Shared {
         }
     }
 
+    /// The writers' and the readers' tags of `N` bytes.
     #[inline(always)]
-    fn tags<const N: usize>(&self, at: usize) -> Result<([u16; N], [u16; N]), Violation> {
-        let chunk = |tags: &[u16]| tags.get(at..)?.first_chunk::<N>().copied();
-        chunk(&self.writers).zip(chunk(&self.readers)).ok_or(Violation::OutOfBounds)
+    fn tags<const N: usize>(&mut self, at: usize) -> Result<[&mut [u16; N]; 2], Violation> {
+        match (
+            self.writers.get_mut(at..).and_then(<[u16]>::first_chunk_mut),
+            self.readers.get_mut(at..).and_then(<[u16]>::first_chunk_mut),
+        ) {
+            (Some(writers), Some(readers)) => Ok([writers, readers]),
+            _ => Err(Violation::OutOfBounds),
+        }
     }
 
     #[inline(always)]
@@ -104,20 +110,19 @@ impl Shared {
         at: usize,
         thread: Thread,
         ordered: bool,
-    ) -> Result<[u8; N], Violation> {
-        let (writers, mut readers) = self.tags::<N>(at)?;
-        let mut clean = true;
-        for index in 0..N {
-            clean &= thread.follows(writers[index]);
-            readers[index] = thread.join(readers[index]);
+        value: &mut [u8; N],
+    ) -> Result<(), Violation> {
+        let [writers, readers] = self.tags::<N>(at)?;
+        if *writers != [NOBODY; N] {
+            check_readable(writers, |tag| ordered || thread.follows(tag))?;
         }
-        if !clean {
-            check_readable(&writers, |tag| ordered || thread.follows(tag))?;
+        if !ordered && *readers != [MANY; N] {
+            for tag in readers {
+                *tag = thread.join(*tag);
+            }
         }
-        if !ordered {
-            self.readers[at..at + N].copy_from_slice(&readers);
-        }
-        Ok(self.bytes[at..at + N].try_into().expect("N bytes"))
+        value.copy_from_slice(&self.bytes[at..at + N]);
+        Ok(())
     }
 
     #[inline(always)]
@@ -126,20 +131,15 @@ impl Shared {
         at: usize,
         thread: Thread,
         ordered: bool,
-        value: [u8; N],
+        value: &[u8; N],
     ) -> Result<(), Violation> {
-        let (writers, readers) = self.tags::<N>(at)?;
-        let mut clean = true;
-        for index in 0..N {
-            clean &= (thread.follows(writers[index]) | (writers[index] == UNWRITTEN))
-                & thread.follows(readers[index]);
-        }
-        if clean {
-            self.writers[at..at + N].fill(thread.0);
+        let [writers, readers] = self.tags::<N>(at)?;
+        if (*writers == [NOBODY; N] || *writers == [UNWRITTEN; N]) && *readers == [NOBODY; N] {
+            *writers = [thread.0; N];
         } else {
-            self.contested_store(at, thread, ordered, &value)?;
+            self.contested_store(at, thread, ordered, value)?;
         }
-        self.bytes[at..at + N].copy_from_slice(&value);
+        self.bytes[at..at + N].copy_from_slice(value);
         Ok(())
     }
 
@@ -175,8 +175,8 @@ impl Shared {
         thread: Thread,
         new: impl Fn([u8; N]) -> [u8; N],
     ) -> Result<[u8; N], Violation> {
-        let (writers, readers) = self.tags::<N>(at)?;
-        check_readable(&writers, |tag| tag == ATOMIC || thread.follows(tag))?;
+        let [writers, readers] = self.tags::<N>(at)?;
+        check_readable(writers, |tag| tag == ATOMIC || thread.follows(tag))?;
         if let Some(&tag) = readers.iter().find(|&&tag| !thread.follows(tag)) {
             return race(tag, "read");
         }
