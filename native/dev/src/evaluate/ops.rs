@@ -1,0 +1,143 @@
+//! Each tensor op, as the element that its result has at one point.
+
+use rexla_ir::graph::{Conv, Dot, Padding};
+use rexla_ir::{Dims, Literal, Op, TensorType};
+
+use super::{Element, accumulate};
+use crate::scalar::to_int;
+use crate::tensor::points;
+
+type Tensor = crate::Tensor<Element>;
+
+pub(super) fn apply(op: &Op, ty: &TensorType, args: &[&Tensor]) -> Tensor {
+    match op {
+        Op::Const(_, bytes) => crate::Tensor::from_bytes(ty, bytes).map(Element::Exact),
+        Op::Reshape(_) => Tensor { ty: ty.clone(), elements: args[0].elements.clone() },
+        _ => Tensor::from_fn(ty, |point| element(op, ty, args, point).unwrap_or(Element::Unknown)),
+    }
+}
+
+/// `None` where an index is not known.
+fn element(op: &Op, ty: &TensorType, args: &[&Tensor], point: &[i64]) -> Option<Element> {
+    let here = |arg: usize| args[arg].at(point);
+    Some(match (op, args) {
+        (Op::Iota { axis, .. }, _) => Element::Exact(Literal::int(ty.dtype, point[*axis])),
+        (Op::Unary(op), _) => here(0).unary(*op),
+        (Op::Binary(op), _) => here(0).binary(*op, here(1)),
+        (Op::Compare(op), _) => here(0).compare(*op, here(1)),
+        (Op::Select, _) => here(0).select(here(1), here(2)),
+        (Op::Convert(dtype), _) => here(0).convert(*dtype),
+        (Op::Bitcast(dtype), _) => here(0).bitcast(*dtype),
+        (Op::Transpose(axes), [a]) => a.at(&assemble(a, axes, point, &[])),
+        (Op::Broadcast { axes, .. }, [a]) => {
+            a.at(&each_axis(a, |i| if a.ty.dims[i] == 1 { 0 } else { point[axes[i]] }))
+        }
+        (Op::Slice { starts, strides, .. }, [a]) => {
+            a.at(&each_axis(a, |i| starts[i] + point[i] * strides[i]))
+        }
+        (Op::Reverse(axes), [a]) => a.at(&each_axis(a, |i| {
+            if axes.contains(&i) { a.ty.dims[i] - 1 - point[i] } else { point[i] }
+        })),
+        (Op::Pad(padding), [a, fill]) => {
+            a.get(&each_axis(a, |i| unpad(padding[i], point[i]))).unwrap_or(fill.at(&[]))
+        }
+        (Op::Concat(axis), _) => {
+            let mut point = Dims::from_slice(point);
+            args.iter().find_map(|part| {
+                let found = part.get(&point);
+                point[*axis] -= part.ty.dims[*axis];
+                found
+            })?
+        }
+        (Op::Window { strides, dilations, .. }, [a]) => {
+            let (position, offset) = point.split_at(a.ty.rank());
+            a.at(&each_axis(a, |i| position[i] * strides[i] + offset[i] * dilations[i]))
+        }
+        (Op::DynamicSlice(dims), [a, starts @ ..]) => {
+            let starts = clamped_starts(a, dims, starts)?;
+            a.at(&each_axis(a, |i| starts[i] + point[i]))
+        }
+        (Op::UpdateSlice, [a, update, starts @ ..]) => {
+            let starts = clamped_starts(a, &update.ty.dims, starts)?;
+            update.get(&each_axis(a, |i| point[i] - starts[i])).unwrap_or(here(0))
+        }
+        (Op::Gather(axes), [a, indices]) => {
+            let (entry, rest) = point.split_at(indices.ty.rank() - 1);
+            let position = axes.iter().enumerate().map(|(at, &axis)| {
+                clamp(indices.at(&[entry, &[at as i64]].concat()), a.ty.dims[axis] - 1)
+            });
+            a.at(&assemble(a, axes, &position.collect::<Option<Dims>>()?, rest))
+        }
+        (Op::Reduce(op, axes), [a]) => {
+            let dims = extents(a, axes);
+            let terms = points(&dims).map(|inner| a.at(&assemble(a, axes, &inner, point)));
+            accumulate::reduce(*op, ty.dtype, &terms.collect::<Vec<_>>())
+        }
+        (Op::Dot(spec), [a, b]) => dot(spec, [a, b], point),
+        (Op::Conv(spec), [input, kernel]) => conv(spec, input, kernel, point),
+        _ => unreachable!("{} with {} operands", op.name(), args.len()),
+    })
+}
+
+fn each_axis(a: &Tensor, coordinate: impl Fn(usize) -> i64) -> Dims {
+    (0..a.ty.rank()).map(coordinate).collect()
+}
+
+fn extents(a: &Tensor, axes: &[usize]) -> Dims {
+    axes.iter().map(|&axis| a.ty.dims[axis]).collect()
+}
+
+/// The point of `a` with the coordinates `named` along `axes`, and `others` along the rest.
+fn assemble(a: &Tensor, axes: &[usize], named: &[i64], others: &[i64]) -> Dims {
+    let mut others = others.iter();
+    let coordinate = |axis| match axes.iter().position(|&other| other == axis) {
+        Some(at) => named[at],
+        None => *others.next().expect("a coordinate for each axis"),
+    };
+    (0..a.ty.rank()).map(coordinate).collect()
+}
+
+/// The coordinate before padding. It is outside the operand for an element that padding added.
+fn unpad(padding: Padding, coordinate: i64) -> i64 {
+    let (spread, step) = (coordinate - padding.low, padding.interior + 1);
+    if spread % step == 0 { spread / step } else { -1 }
+}
+
+fn clamp(index: Element, last: i64) -> Option<i64> {
+    Some(to_int(index.exact()?).clamp(0, last.into()) as i64)
+}
+
+fn clamped_starts(whole: &Tensor, part: &[i64], starts: &[&Tensor]) -> Option<Dims> {
+    (0..part.len()).map(|i| clamp(starts[i].at(&[]), whole.ty.dims[i] - part[i])).collect()
+}
+
+fn dot(spec: &Dot, sides: [&Tensor; 2], point: &[i64]) -> Element {
+    let (batch, free) = point.split_at(spec.batch[0].len());
+    let free: [&[i64]; 2] = free.split_at(spec.free_axes(0, sides[0].ty.rank()).len()).into();
+    let axes = [0, 1].map(|side| [&spec.batch[side][..], &spec.contract[side]].concat());
+    let contracted = extents(sides[0], &spec.contract[0]);
+    let pairs = points(&contracted).map(|inner| {
+        let named: Dims = batch.iter().copied().chain(inner).collect();
+        [0, 1].map(|i| sides[i].at(&assemble(sides[i], &axes[i], &named, free[i]))).into()
+    });
+    accumulate::dot(sides[0].ty.dtype, &pairs.collect::<Vec<_>>())
+}
+
+fn conv(spec: &Conv, input: &Tensor, kernel: &Tensor, point: &[i64]) -> Element {
+    let (feature, features, channels) = (point[1], kernel.ty.dims[0], kernel.ty.dims[1]);
+    let run = |groups: i64| feature / (features / groups);
+    let entry = run(spec.batch_groups) * (input.ty.dims[0] / spec.batch_groups) + point[0];
+    let zero = Element::Exact(Literal::int(input.ty.dtype, 0));
+    let pairs = points(&kernel.ty.dims[1..]).map(|tap| {
+        let source = each_axis(input, |axis| match axis.checked_sub(2) {
+            None if axis == 0 => entry,
+            None => run(spec.feature_groups) * channels + tap[0],
+            Some(i) => {
+                let padded = point[axis] * spec.strides[i] + tap[i + 1] * spec.kernel_dilations[i];
+                unpad(spec.padding[i], padded)
+            }
+        });
+        (input.get(&source).unwrap_or(zero), kernel.at(&assemble(kernel, &[0], &[feature], &tap)))
+    });
+    accumulate::dot(input.ty.dtype, &pairs.collect::<Vec<_>>())
+}

@@ -1,0 +1,262 @@
+//! Whole modules: the entry, and the loops, branches and host calls inside it.
+//!
+//! A graph can only name earlier ones, so each control op's graphs are made first, for random
+//! types, and the graph that runs it then finds operands of those types. Every loop has a counter
+//! that is known to end it.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use fastrand::Rng;
+use rexla_ir::{
+    BinaryOp, CompareOp, DType, Graph, GraphId, Literal, Module, NodeId, Op, TensorType,
+};
+
+use super::generator::{Dice, Generator, VALID};
+use crate::evaluate::Element;
+use crate::{Case, Outcome, Tensor, scalar};
+
+/// The case of one seed, and what it must give.
+pub fn generate(seed: u64) -> (Case, Outcome<Element>) {
+    let mut rng = Rng::with_seed(seed);
+    let attempt = |_| {
+        let case = module(Dice::new(rng.fork()));
+        case.expected().ok().map(|expected| (case, expected))
+    };
+    (0..100).find_map(attempt).expect("few modules branch on a value that devices may vary")
+}
+
+fn module(dice: Dice) -> Case {
+    let mut parts = Parts { dice, graphs: Vec::new() };
+    let controls = parts.controls(0);
+    let mut entry = Generator::new(&mut parts.dice, &parts.graphs, &[]);
+    entry.inputs = Some(Vec::new());
+    let most = if entry.dice.limit > 3000 { 4 } else { entry.dice.pick(&[3, 6, 10, 20]) };
+    entry.fill(&controls, most);
+
+    let graph = entry.builder.graph();
+    let used: HashSet<_> = graph.nodes().flat_map(|(_, node)| node.args.clone()).collect();
+    let returned = |id: &NodeId| entry.dice.chance(if used.contains(id) { 6 } else { 92 });
+    let mut outputs: Vec<_> = entry.pool.iter().copied().filter(returned).collect();
+    if outputs.is_empty() || entry.dice.chance(5) {
+        outputs.push(entry.pick());
+    }
+    let inputs = entry.inputs.take().unwrap_or_default();
+    let graph = entry.builder.finish(outputs).expect(VALID);
+    parts.graphs.push(graph);
+    Case { module: Arc::new(Module::new(parts.graphs).expect(VALID)), inputs }
+}
+
+/// A `while` or `cond` whose graphs exist.
+struct Control {
+    op: Op,
+    takes: Vec<TensorType>,
+    results: usize,
+    /// The operands that must have a certain value.
+    fixed: Vec<(usize, Literal)>,
+}
+
+/// `for (i = start; i test limit; i += step)`.
+struct Counter {
+    start: Literal,
+    test: CompareOp,
+    limit: Literal,
+    step: Literal,
+}
+
+impl Counter {
+    /// One that ends within `most` trips, perhaps only because it wraps.
+    fn new(dice: &mut Dice, most: usize) -> Self {
+        loop {
+            let dtype = if dice.chance(40) { DType::S32 } else { dice.pick(DType::ALL) };
+            let base = dice.pick(&[0, 0, 0, 0, 124, 252, i32::MAX as i64 - 3, i64::MAX - 50]);
+            let counter = Self {
+                start: Literal::int(dtype, base + dice.pick(&[0, 0, 0, 1, 3, -2])),
+                test: if dice.chance(50) { CompareOp::Less } else { dice.pick(CompareOp::ALL) },
+                limit: Literal::int(dtype, base + dice.rng.i64(-2..=most as i64)),
+                step: Literal::int(dtype, dice.pick(&[1, 1, 1, 1, 2, 3, -1, -2])),
+            };
+            let next = |&i: &Literal| Some(scalar::binary(BinaryOp::Add, i, counter.step));
+            let mut values = std::iter::successors(Some(counter.start), next).take(most + 1);
+            match values.position(|i| scalar::compare(counter.test, i, counter.limit).bits == 0) {
+                Some(trips) if trips > 0 || dice.chance(20) => return counter,
+                _ => {}
+            }
+        }
+    }
+}
+
+struct Parts {
+    dice: Dice,
+    graphs: Vec<Graph>,
+}
+
+impl Parts {
+    /// The control ops of a graph that lies inside `depth` others.
+    fn controls(&mut self, depth: usize) -> Vec<Control> {
+        let mut controls = Vec::new();
+        while depth < 3 && self.dice.limit <= 3000 && controls.len() < 2 && self.dice.chance(22) {
+            controls.push(if self.dice.chance(60) {
+                self.repeat(depth)
+            } else {
+                self.branch(depth)
+            });
+        }
+        controls
+    }
+
+    /// Some of the types are equal, so that their values can change places.
+    fn types(&mut self) -> Vec<TensorType> {
+        let mut types = vec![self.dice.tensor_type()];
+        for _ in 0..self.dice.rng.u8(..4) {
+            types.push(if self.dice.chance(50) {
+                types[0].clone()
+            } else {
+                self.dice.tensor_type()
+            });
+        }
+        types
+    }
+
+    /// Adds a graph. `body` is given its parameters, and gives its outputs.
+    fn graph(
+        &mut self,
+        takes: &[TensorType],
+        body: impl FnOnce(&mut Generator, &[NodeId]) -> Vec<NodeId>,
+    ) -> GraphId {
+        let mut generator = Generator::new(&mut self.dice, &self.graphs, takes);
+        let parameters = generator.pool.clone();
+        let outputs = body(&mut generator, &parameters);
+        let graph = generator.builder.finish(outputs).expect(VALID);
+        self.graphs.push(graph);
+        GraphId(self.graphs.len() as u32 - 1)
+    }
+
+    /// The state is the counter, its limit, and then anything.
+    fn repeat(&mut self, depth: usize) -> Control {
+        let long = depth == 0 && self.dice.limit <= 40 && self.dice.chance(30);
+        let counter = Counter::new(&mut self.dice, if long { 40 } else { 5 });
+        let takes = [vec![TensorType::scalar(counter.start.dtype); 2], self.types()].concat();
+        let test = self.graph(&takes, |g, state| {
+            let limit = if g.dice.chance(30) { state[1] } else { g.scalar(counter.limit, true) };
+            let going = g.add(Op::Compare(counter.test), &[state[0], limit]);
+            if g.dice.chance(75) {
+                return vec![going];
+            }
+            g.steps(1);
+            let flag = g.flag();
+            vec![g.binary(BinaryOp::Multiply, going, flag)]
+        });
+        let controls = self.controls(depth + 1);
+        let body = self.graph(&takes, |g, state| {
+            g.fill(&controls, 3);
+            let step = g.scalar(counter.step, true);
+            let counted = [g.binary(BinaryOp::Add, state[0], step), state[1]];
+            let rest = state[2..].iter().map(|&old| match g.dice.rng.u8(..10) {
+                0..2 => old,
+                2..4 => g.update_slice(old),
+                4..7 => g.mix(old),
+                _ => g.result(&g.ty(old), state),
+            });
+            counted.into_iter().chain(rest).collect()
+        });
+        let fixed = vec![(0, counter.start), (1, counter.limit)];
+        Control { op: Op::While { test, body }, results: takes.len(), takes, fixed }
+    }
+
+    fn branch(&mut self, depth: usize) -> Control {
+        let takes = self.types();
+        let returns = if self.dice.chance(60) { takes.clone() } else { self.types() };
+        let [then, otherwise] = [(); 2].map(|()| {
+            let controls = self.controls(depth + 1);
+            self.graph(&takes, |g, parameters| {
+                g.fill(&controls, 3);
+                returns.iter().map(|ty| g.result(ty, parameters)).collect()
+            })
+        });
+        Control { op: Op::Cond { then, otherwise }, takes, results: returns.len(), fixed: vec![] }
+    }
+}
+
+impl Generator<'_> {
+    /// Adds each control op, and around them runs of up to `most` steps.
+    fn fill(&mut self, controls: &[Control], most: usize) {
+        for control in controls {
+            let count = self.dice.rng.usize(..=most / 2);
+            self.steps(count);
+            self.control(control);
+            if self.dice.chance(8) {
+                self.control(control);
+            }
+        }
+        let count = self.dice.rng.usize(usize::from(controls.is_empty())..=most);
+        self.steps(count);
+    }
+
+    fn control(&mut self, control: &Control) {
+        let mut args = Vec::new();
+        if matches!(control.op, Op::Cond { .. }) {
+            args.push(self.flag());
+        }
+        // The trips can be counted only if the counter starts from a constant.
+        let constant = self.dice.chance(60);
+        for (at, ty) in control.takes.iter().enumerate() {
+            args.push(match control.fixed.iter().find(|(position, _)| *position == at) {
+                Some(&(_, value)) => self.scalar(value, constant),
+                None => self.operand(ty, false),
+            });
+        }
+        self.take_results(control.op.clone(), &args, control.results);
+    }
+
+    fn take_results(&mut self, op: Op, args: &[NodeId], count: usize) {
+        let id = self.add(op, args);
+        for position in 0..count {
+            if self.dice.chance(85) {
+                let result = self.add(Op::Result(position), &[id]);
+                self.pool.push(result);
+            }
+        }
+    }
+
+    pub(super) fn host_call(&mut self, a: NodeId) -> NodeId {
+        let args = [a, self.pick(), self.pick()];
+        let args = &args[..self.dice.pick(&[0, 1, 1, 2, 3])];
+        let types = [self.ty(a), self.dice.tensor_type()];
+        let results = types[..self.dice.rng.usize(..=2)].to_vec();
+        let (id, count) = (self.dice.rng.u32(..3), results.len());
+        self.take_results(Op::HostCall { id, results }, args, count);
+        self.pool.pop().unwrap_or(a)
+    }
+
+    fn scalar(&mut self, value: Literal, constant: bool) -> NodeId {
+        self.holding(Tensor::cycling(&TensorType::scalar(value.dtype), &[value]), constant)
+    }
+
+    /// A `u8` scalar, which when true need not be 1.
+    fn flag(&mut self) -> NodeId {
+        if self.dice.chance(35) {
+            let value = Literal::int(DType::U8, self.dice.pick(&[0, 0, 0, 1, 2, 128]));
+            let constant = self.dice.chance(30);
+            return self.scalar(value, constant);
+        }
+        let a = self.pick();
+        let ty = TensorType::scalar(self.ty(a).dtype);
+        let args = [self.fit(a, &ty), self.operand(&ty, false)];
+        let op = self.dice.pick(CompareOp::ALL);
+        self.add(Op::Compare(op), &args)
+    }
+
+    /// An output of an inner graph: a parameter as it came, or something that was computed.
+    fn result(&mut self, ty: &TensorType, parameters: &[NodeId]) -> NodeId {
+        let parameter = self.dice.pick(parameters);
+        if self.ty(parameter) == *ty && self.dice.chance(60) {
+            parameter
+        } else if self.dice.chance(70) {
+            let value = self.pick();
+            self.fit(value, ty)
+        } else {
+            self.operand(ty, false)
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! Random graphs on every device and target.
+
+use std::collections::BTreeSet;
+
+use rexla_dev::evaluate::Element;
+use rexla_dev::{Case, fuzz, subjects};
+use rexla_ir::{BinaryOp, CompareOp, DType, Op, ReduceOp, UnaryOp};
+
+const DEFAULT_GRAPHS: u64 = 300;
+const MOST_FAILURES: usize = 5;
+
+fn setting(name: &str, default: u64) -> u64 {
+    let number = |text: String| text.parse().unwrap_or_else(|_| panic!("{name} must be a number"));
+    std::env::var(name).map_or(default, number)
+}
+
+#[test]
+fn random_graphs_agree_with_the_evaluator() {
+    let subjects = subjects();
+    let first = setting("REXLA_FUZZ_SEED", 0);
+    let seeds = (0..setting("REXLA_FUZZ_GRAPHS", DEFAULT_GRAPHS)).map(|n| first.wrapping_add(n));
+    let failures = seeds.filter_map(|seed| fuzz::check(seed, &subjects)).take(MOST_FAILURES);
+    let report = |failure: fuzz::Failure| {
+        let path = std::env::temp_dir().join(format!("rexla-fuzz-{}.graph", failure.seed));
+        let saved = std::fs::write(&path, failure.case.to_string());
+        format!(
+            "{failure}{}\n\n",
+            saved.map_or(String::new(), |()| format!("(in {})", path.display()))
+        )
+    };
+    let reports: String = failures.map(report).collect();
+    assert!(reports.is_empty(), "\n{reports}");
+}
+
+#[test]
+fn random_graphs_cover_every_op_and_are_mostly_exact() {
+    const GRAPHS: u64 = 600;
+    let mut seen = BTreeSet::new();
+    let (mut exact, mut unknown) = (0.0, 0.0);
+    for (case, expected) in (0..GRAPHS).map(fuzz::generate) {
+        for (_, node) in case.module.graphs().iter().flat_map(|graph| graph.nodes()) {
+            let rank = format!("rank{}", node.ty.rank());
+            seen.extend([node.op.name().to_owned(), node.ty.dtype.to_string(), rank]);
+        }
+        // A NaN is exact too, but says little about what came before it.
+        exact += expected.share(|x| x.exact().is_some_and(|x| !rexla_dev::scalar::is_nan(x)));
+        unknown += expected.share(|x| *x == Element::Unknown);
+    }
+    let others = "const iota select convert bitcast reshape transpose broadcast slice reverse pad \
+        concatenate window dynamic_slice update_slice gather dot conv while cond host_call result \
+        rank0 rank1 rank2 rank3 rank4 rank5 rank6";
+    let missing: Vec<_> = (others.split_whitespace())
+        .chain(UnaryOp::ALL.iter().map(|op| op.name()))
+        .chain(BinaryOp::ALL.iter().map(|op| op.name()))
+        .chain(CompareOp::ALL.iter().map(|op| op.name()))
+        .chain(ReduceOp::ALL.iter().map(|op| op.name()))
+        .chain(DType::ALL.iter().map(|dtype| dtype.name()))
+        .filter(|name| !seen.contains(*name))
+        .collect();
+    assert!(missing.is_empty(), "never generated: {missing:?}");
+    let (exact, unknown) = (exact / GRAPHS as f64, unknown / GRAPHS as f64);
+    println!("{exact:.3} of the elements are exact numbers, and {unknown:.3} are unchecked");
+    assert!(exact > 0.85 && unknown < 0.02);
+}
+
+#[test]
+fn a_failure_shrinks_to_the_op_at_fault() {
+    let has_gather = |case: &Case| {
+        let gathers = case.module.entry().nodes().any(|(_, node)| matches!(node.op, Op::Gather(_)));
+        gathers.then(String::new)
+    };
+    let large = |case: &Case| case.module.entry().node_count() > 40 && has_gather(case).is_some();
+    for case in (0..).map(|seed| fuzz::generate(seed).0).filter(large).take(3) {
+        let (small, _) = fuzz::shrink(case, String::new(), has_gather);
+        let ops: Vec<_> = small.module.entry().nodes().map(|(_, node)| node.op.name()).collect();
+        assert!(ops.len() <= 4 && ops.contains(&"gather"), "{small:.4}");
+    }
+}
