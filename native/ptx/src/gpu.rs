@@ -1,0 +1,36 @@
+//! The card and driver that a module is written for, and what each instruction asks of them.
+
+use crate::Error;
+
+const OLDEST_CAPABILITY: (u32, u32) = (5, 0);
+const OLDEST_CUDA: (u32, u32) = (11, 4);
+
+/// A card and its driver. Both may be newer than any that is known here.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Gpu {
+    /// The compute capability, as (major, minor).
+    pub capability: (u32, u32),
+    /// The CUDA version that the driver implements, as (major, minor).
+    pub cuda: (u32, u32),
+}
+
+impl Gpu {
+    /// Refuses a card or a driver that is too old.
+    pub fn verify(&self) -> Result<(), Error> {
+        at_least("the card has compute capability", self.capability, OLDEST_CAPABILITY)?;
+        Self::verify_driver(self.cuda)
+    }
+
+    /// Refuses a driver that is too old for any card.
+    pub fn verify_driver(cuda: (u32, u32)) -> Result<(), Error> {
+        at_least("the driver supports CUDA", cuda, OLDEST_CUDA)
+    }
+}
+
+fn at_least(what: &str, found: (u32, u32), oldest: (u32, u32)) -> Result<(), Error> {
+    if found >= oldest {
+        return Ok(());
+    }
+    let [found, oldest] = [found, oldest].map(|(major, minor)| format!("{major}.{minor}"));
+    Err(Error(format!("{what} {found}, which is too old: Rexla needs {oldest} or newer")))
+}
