@@ -6,7 +6,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use fastrand::Rng;
-use rexla_ir::{DType, Literal, Module, Number, TensorType};
+use rexla_ir::{Literal, Module, TensorType};
 
 use crate::data::{self, Values};
 use crate::evaluate::{Element, evaluate};
@@ -55,7 +55,7 @@ impl Case {
             let (position, numbers) = line.split_once(':').ok_or_else(malformed)?;
             let input = position.parse().ok().and_then(|at: usize| case.inputs.get_mut(at));
             let input = input.ok_or_else(malformed)?;
-            let literals = literals(input.ty.dtype, numbers).ok_or_else(malformed)?;
+            let literals = data::parse(input.ty.dtype, numbers).ok_or_else(malformed)?;
             *input = Tensor::cycling(&input.ty, &literals);
         }
         Ok(case)
@@ -73,16 +73,6 @@ impl Case {
         }
         Ok(expected)
     }
-}
-
-/// One or more numbers with spaces between them.
-fn literals(dtype: DType, text: &str) -> Option<Vec<Literal>> {
-    let literal = |word: &str| {
-        let number = word.parse().map(Number::Int).or_else(|_| word.parse().map(Number::Float));
-        Some(Literal::new(dtype, number.ok()?))
-    };
-    let literals: Vec<_> = text.split_whitespace().map(literal).collect::<Option<_>>()?;
-    (!literals.is_empty()).then_some(literals)
 }
 
 impl fmt::Display for Case {

@@ -31,6 +31,16 @@ pub fn tensor(rng: &mut Rng, ty: &TensorType, values: Values) -> Tensor {
     })
 }
 
+/// Reads one or more numbers with spaces between them.
+pub fn parse(dtype: DType, text: &str) -> Option<Vec<Literal>> {
+    let literal = |word: &str| {
+        let number = word.parse().map(Number::Int).or_else(|_| word.parse().map(Number::Float));
+        Some(Literal::new(dtype, number.ok()?))
+    };
+    let literals: Vec<_> = text.split_whitespace().map(literal).collect::<Option<_>>()?;
+    (!literals.is_empty()).then_some(literals)
+}
+
 /// The values at which operations on `dtype`, and conversions from it, tend to go wrong.
 pub fn edges(dtype: DType) -> Vec<Literal> {
     let mut edges = if dtype.is_float() { float_edges(dtype) } else { int_edges(dtype) };

@@ -23,13 +23,9 @@ fn random_graphs_agree_with_the_evaluator() {
     let report = |failure: fuzz::Failure| {
         let path = std::env::temp_dir().join(format!("rexla-fuzz-{}.graph", failure.seed));
         let saved = std::fs::write(&path, failure.case.to_string());
-        format!(
-            "{failure}{}\n\n",
-            saved.map_or(String::new(), |()| format!("(in {})", path.display()))
-        )
+        format!("{failure}{}", saved.map_or(String::new(), |()| format!("(in {})", path.display())))
     };
-    let reports: String = failures.map(report).collect();
-    assert!(reports.is_empty(), "\n{reports}");
+    crate::assert_none(failures.map(report));
 }
 
 #[test]

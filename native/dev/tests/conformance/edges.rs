@@ -1,0 +1,118 @@
+//! Every elementwise op and conversion over the edge values of every type.
+
+use rexla_dev::data::{self, Values};
+use rexla_dev::{Subject, Tensor, devices};
+use rexla_ir::{BinaryOp, CompareOp, DType, Literal, UnaryOp};
+
+use crate::{assert_none, case, graph};
+
+/// Runs `statements` on vectors of `inputs`. A failure names its statement and operands.
+fn check(devices: &[Subject], inputs: &[Vec<Literal>], statements: &[String]) -> Vec<String> {
+    let types: Vec<_> = inputs.iter().map(|x| format!("{}[{}]", x[0].dtype, x.len())).collect();
+    let mut case = case(&graph(&types, statements), Values::Small);
+    case.inputs.iter_mut().zip(inputs).for_each(|(input, values)| input.elements = values.clone());
+    let expected = case.expected().unwrap();
+    let on = |device: &Subject| match device.run(&case) {
+        Err(error) => vec![format!("{} on {types:?}: {error}", device.name)],
+        Ok(found) => {
+            let wrong = |(at, found): (usize, &Tensor)| {
+                let wanted = &expected.outputs[at].elements;
+                let i = (0..wanted.len()).find(|&i| !wanted[i].admits(found.elements[i]))?;
+                let operands: Vec<_> = inputs.iter().map(|x| x[i].number().to_string()).collect();
+                let (name, statement, found) =
+                    (&device.name, &statements[at], found.elements[i].number());
+                Some(format!(
+                    "{name}: `{statement}` of {types:?} {operands:?} is {found}, not {}",
+                    wanted[i]
+                ))
+            };
+            found.outputs.iter().enumerate().filter_map(wrong).collect()
+        }
+    };
+    devices.iter().flat_map(on).collect()
+}
+
+fn for_each_type(test: impl Fn(&[Subject], DType) -> Vec<String>) {
+    let devices = devices();
+    assert_none(DType::ALL.iter().flat_map(|&dtype| test(&devices, dtype)));
+}
+
+fn binary_ops(dtype: DType) -> impl Iterator<Item = &'static str> {
+    let binary = BinaryOp::ALL.iter().filter(move |op| op.accepts(dtype)).map(|op| op.name());
+    binary.chain(CompareOp::ALL.iter().map(|op| op.name()))
+}
+
+/// The edge values, then seeded ones of every magnitude.
+fn samples(dtype: DType) -> Vec<Literal> {
+    let ty = rexla_ir::TensorType::new(dtype, &[1000]);
+    let seeded = data::tensor(&mut fastrand::Rng::with_seed(1), &ty, Values::Special);
+    [data::edges(dtype), seeded.elements].concat()
+}
+
+#[test]
+fn unary_ops() {
+    for_each_type(|devices, dtype| {
+        let ops = UnaryOp::ALL.iter().filter(|op| op.accepts(dtype));
+        check(devices, &[samples(dtype)], &ops.map(|op| format!("{op} %a")).collect::<Vec<_>>())
+    });
+}
+
+#[test]
+fn binary_ops_on_every_pair() {
+    for_each_type(|devices, dtype| {
+        let edges = data::edges(dtype);
+        let pairs = edges.iter().flat_map(|&a| edges.iter().map(move |&b| (a, b)));
+        let inputs: [Vec<_>; 2] = pairs.unzip().into();
+        let statements: Vec<_> = binary_ops(dtype).map(|op| format!("{op} %a, %b")).collect();
+        check(devices, &inputs, &statements)
+    });
+}
+
+/// Compilers and devices rewrite these: a division as a multiplication, a power as a product.
+#[test]
+fn binary_ops_with_a_constant() {
+    for_each_type(|devices, dtype| {
+        let constants = match dtype.is_float() {
+            true => ["0", "-0.0", "1", "-1", "2", "3", "0.5"],
+            false => ["0", "1", "-1", "2", "7", "8", "64"],
+        };
+        let with = |constant| {
+            let both =
+                binary_ops(dtype).flat_map(|op| [format!("{op} %a, %0"), format!("{op} %0, %a")]);
+            let first = format!("const value={constant} : {dtype}[]");
+            let statements: Vec<_> = [first].into_iter().chain(both).collect();
+            let failures = check(devices, &[data::edges(dtype)], &statements).into_iter();
+            failures.map(move |failure| format!("{failure}, where %0 is {constant}"))
+        };
+        constants.into_iter().flat_map(with).collect()
+    });
+}
+
+#[test]
+fn conversions_between_every_pair_of_types() {
+    for_each_type(|devices, from| {
+        let samples = samples(from);
+        let to = |op, dtype| format!("{op} %a : {dtype}[{}]", samples.len());
+        let alike = DType::ALL.iter().filter(|dtype| dtype.bytes() == from.bytes());
+        let converts = DType::ALL.iter().map(|dtype| to("convert", dtype));
+        let statements: Vec<_> = converts.chain(alike.map(|dtype| to("bitcast", dtype))).collect();
+        check(devices, std::slice::from_ref(&samples), &statements)
+    });
+}
+
+/// Every 16-bit float, and the `f32` values on and beside each tie between two of them.
+#[test]
+fn narrow_floats_widen_and_round() {
+    let devices = devices();
+    assert_none([DType::F16, DType::BF16].into_iter().flat_map(|dtype| {
+        let all: Vec<_> = (0..1 << 16).map(|bits| Literal { dtype, bits }).collect();
+        let wide = |x: &Literal| f64::from(f32::from_bits(x.convert(DType::F32).bits as u32));
+        let ties = all.windows(2).map(|pair| ((wide(&pair[0]) + wide(&pair[1])) / 2.0) as f32);
+        let near = ties.filter(|tie| tie.is_finite()).flat_map(|x| [x.next_down(), x, x.next_up()]);
+        let near: Vec<_> =
+            near.map(|x| Literal { dtype: DType::F32, bits: x.to_bits().into() }).collect();
+        let narrow = format!("convert %a : {dtype}[{}]", near.len());
+        let widen = format!("convert %a : f32[{}]", all.len());
+        [check(&devices, &[all], &[widen]), check(&devices, &[near], &[narrow])].concat()
+    }));
+}

@@ -1,0 +1,103 @@
+//! Work that is too large for the evaluator: the accuracy of long sums, products that fill every
+//! level of blocking, and the same bits on any number of threads.
+
+use std::collections::HashMap;
+
+use rexla_dev::data::Values;
+use rexla_dev::evaluate::Element;
+use rexla_dev::scalar::{float, to_f64};
+use rexla_dev::{Outcome, Subject, Tensor, devices};
+use rexla_ir::{DType, Literal, TensorType};
+
+use crate::{assert_none, case, graph};
+
+fn fast_devices() -> Vec<Subject> {
+    devices().into_iter().filter(|device| device.name != "interpreter").collect()
+}
+
+fn returning(output: Tensor<Element>) -> Outcome<Element> {
+    Outcome { outputs: vec![output], calls: Vec::new() }
+}
+
+/// Equal terms round the same way at each step, so that a running sum of 2^16 of them is wrong in
+/// the fourth digit. In blocks of up to a thousand the error stays under 1e-5.
+#[test]
+fn long_sums_are_blocked_or_pairwise() {
+    let devices = devices();
+    let sums: [(&[&str], &str, i64); 6] = [
+        (&["f32[1048579]"], "sum %a", 1048579),
+        (&["f32[17,65539]"], "sum %a axes=[1]", 65539),
+        (&["f32[65539,17]"], "sum %a axes=[0]", 65539),
+        (&["f32[524291]", "f32[524291]"], "dot %a, %b left=[0] right=[0]", 524291),
+        (&["f32[65539]", "f32[65539,17]"], "dot %a, %b left=[0] right=[0]", 65539),
+        (
+            &["f32[4,65539]", "f32[65539,5]"],
+            "dot %a, %b left=[1] right=[0] precision=highest",
+            65539,
+        ),
+    ];
+    assert_none(sums.into_iter().flat_map(|(types, statement, terms)| {
+        let mut case = case(&graph(types, &[statement]), Values::Small);
+        for (input, value) in case.inputs.iter_mut().zip([0.1, 1.0]) {
+            input.elements.fill(float(DType::F32, value));
+        }
+        let [low, high] =
+            [1.0 - 1e-5, 1.0 + 1e-5].map(|x| float(DType::F32, 0.1 * terms as f64 * x));
+        let entry = case.module.entry();
+        let wanted = returning(Tensor::cycling(
+            entry.ty(entry.outputs()[0]),
+            &[Element::Between(low, high)],
+        ));
+        devices.iter().filter_map(move |device| {
+            let error = device.check(&case, &wanted).err()?;
+            Some(format!("{}: `{statement}` of {types:?}: {error}", device.name))
+        })
+    }));
+}
+
+#[test]
+fn large_products_are_exact_on_small_integers() {
+    let devices = fast_devices();
+    assert_none([(261, 531, 275), (1061, 67, 139), (53, 97, 4133)].into_iter().flat_map(
+        |(m, k, n)| {
+            let types = [format!("f32[{m},{k}]"), format!("f32[{k},{n}]")];
+            let case = case(&graph(&types, &["dot %a, %b left=[1] right=[0]"]), Values::Small);
+            let [a, b] = [0, 1].map(|side| case.inputs[side].map(|x| to_f64(x) as i64).elements);
+            let wanted = returning(Tensor::from_fn(&TensorType::new(DType::F32, &[m, n]), |at| {
+                let terms =
+                    (0..k).map(|i| a[(at[0] * k + i) as usize] * b[(i * n + at[1]) as usize]);
+                Element::Exact(Literal::int(DType::F32, terms.sum()))
+            }));
+            devices.iter().filter_map(move |device| {
+                Some(format!("{}: {types:?}: {}", device.name, device.check(&case, &wanted).err()?))
+            })
+        },
+    ));
+}
+
+#[test]
+fn inexact_sums_repeat_across_runs_and_thread_counts() {
+    let devices = fast_devices();
+    let softmax = ["exp %a", "sum %0 axes=[1]", "reshape %1 : f32[131,1]", "divide %0, %2"];
+    let texts = [
+        graph(&["f32[600011]"], &["sum %a"]),
+        graph(&["f32[200003]"], &["sum %a"]),
+        graph(&["f32[523,1031]"], &["sum %a axes=[0]", "sum %a axes=[1]"]),
+        graph(&["f32[40009,17]"], &["sum %a axes=[0]"]),
+        graph(&["f32[131,2053]"], &softmax),
+        graph(&["f32[131,1100]", "f32[1100,150]"], &["dot %a, %b left=[1] right=[0]"]),
+        graph(&["f32[2053]", "f32[2053,517]"], &["dot %a, %b left=[0] right=[0]"]),
+        graph(&["f32[517,2053]", "f32[2053]"], &["dot %a, %b left=[1] right=[0]"]),
+        graph(&["f32[2,35,23,21]", "f32[19,35,3,3]"], &["conv %a, %b low=[1,1] high=[1,1]"]),
+    ];
+    assert_none(texts.iter().flat_map(|text| {
+        let case = case(text, Values::Ordinary);
+        let mut firsts = HashMap::new();
+        devices.iter().chain(&devices).filter_map(move |device| {
+            let found = device.run(&case).unwrap();
+            let kind = device.name.split(" x").next();
+            let differs = *firsts.entry(kind).or_insert_with(|| found.clone()) != found;
+            differs.then(|| format!("{} gives other bits than before for\n{text}", device.name))
+        })
+    }));
+}
