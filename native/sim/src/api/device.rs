@@ -61,7 +61,8 @@ entry_points! {
     }
 
     fn cuDeviceGetAttribute(value: Out<u32>, attribute: i32, device: i32) {
-        value.set(|| card(device)?.profile.attribute(attribute, device as u32).ok_or(Status::INVALID_VALUE))
+        let profile = card(device)?.profile;
+        value.set(|| profile.attribute(attribute, device as u32).ok_or(Status::INVALID_VALUE))
     }
 
     fn cuDeviceTotalMem_v2(bytes: Out<u64>, device: i32) {

@@ -113,14 +113,23 @@ entry_points! {
         module.set(|| unsafe { load(c_string(image)?, &[], &mut []) })
     }
 
-    fn cuModuleLoadDataEx(module: Out<Handle>, image: *const c_char, count: u32, options: *const u32, values: *mut usize) {
+    fn cuModuleLoadDataEx(
+        module: Out<Handle>,
+        image: *const c_char,
+        count: u32,
+        options: *const u32,
+        values: *mut usize,
+    ) {
         require(count == 0 || !(options.is_null() || values.is_null()), Status::INVALID_VALUE)?;
         // SAFETY: a PTX image ends in a NUL, both lists have `count` items, and the caller sized
         // the log buffers.
         module.set(|| unsafe {
             match count as usize {
                 0 => load(c_string(image)?, &[], &mut []),
-                count => load(c_string(image)?, slice::from_raw_parts(options, count), slice::from_raw_parts_mut(values, count)),
+                count => {
+                    let options = slice::from_raw_parts(options, count);
+                    load(c_string(image)?, options, slice::from_raw_parts_mut(values, count))
+                }
             }
         })
     }
@@ -157,7 +166,8 @@ entry_points! {
             // SAFETY: the caller passed the lists that `cuLaunchKernel` documents.
             let parameters = unsafe { arguments(&program.layout, each, extra) }?;
             let (grid, block) = ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]);
-            context.launch(function, Launch { program, grid, block, dynamic_shared, parameters }, stream)
+            let launch = Launch { program, grid, block, dynamic_shared, parameters };
+            context.launch(function, launch, stream)
         })
     }
 }

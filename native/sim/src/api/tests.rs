@@ -1,4 +1,4 @@
-//! The C entry points, called as a client calls them. They share one driver, so nothing here faults.
+//! The C entry points, as a client calls them. They share one driver, so nothing here faults.
 
 use std::ffi::{CStr, CString};
 use std::ptr::{null, null_mut};

@@ -89,6 +89,20 @@ impl Decoder<'_> {
         self.needs_half_comparison(result)?;
         let comparison = self.comparison()?;
         let (ty, combiner) = (comparison.ty, self.choice("and or xor"));
+        let paired = matches!(self.instruction.args.first(), Some(Arg::Pair(_)));
+        let legal = match (result.kind, result.bits) {
+            (Kind::Pred, _) => !ty.is_half() || paired == ty.is_packed(),
+            _ if result.is_packed() => ty == result,
+            (Kind::Float(Format::F32), _) => !ty.is_half(),
+            (Kind::Float(_), _) => {
+                ty == result || (!ty.is_packed() && ty.format() != Some(Format::BF16))
+            }
+            (_, 16) => ty.is_half() && !ty.is_packed(),
+            _ => true,
+        };
+        if !legal {
+            return self.refuse("the result does not suit the operands' type");
+        }
         let combine: fn(bool, bool) -> bool = match combiner {
             Some("and") => |a, b| a & b,
             Some("or") => |a, b| a | b,
@@ -115,9 +129,7 @@ impl Decoder<'_> {
                 self.copy(q, held, result);
                 Ok(())
             }
-            _ if ty.is_packed() && result.bits != 32 => {
-                self.refuse("a packed comparison has two results")
-            }
+
             _ => {
                 let truth = result.format().map_or(u64::MAX, Format::one);
                 self.compute(result, types, move |operands| {

@@ -50,7 +50,19 @@ impl Decoder<'_> {
                 return self.refuse("the source must be .f32");
             }
         }
-        let flushes = (to == Type::F32 || from == Type::F32) && self.flag("ftz");
+        let has_bf16 = [to, from].iter().any(|ty| ty.format() == Some(Format::BF16));
+        if has_bf16 && (to.bits == 8 || from.bits == 8 || self.modifiers.contains(&"sat")) {
+            return self.refuse(".bf16 converts neither with .sat nor with an 8-bit type");
+        }
+        let can_flush = (to == Type::F32 || from == Type::F32)
+            && !to.is_packed()
+            && to.format() != Some(Format::TF32);
+        let flushes = can_flush
+            && if from.format() == Some(Format::BF16) {
+                self.flag_since("ftz", 78, 90)?
+            } else {
+                self.flag("ftz")
+            };
         match (to.format(), from.format()) {
             (None, None) => self.between_integers(to, from),
             (None, Some(format)) => self.float_to_integer(to, from, format, flushes),
@@ -102,7 +114,8 @@ impl Decoder<'_> {
             && self.flag("sat");
         let to_integral = if to == from { self.choice(TO_INTEGRAL).map(rounding) } else { None };
         let mode = rounding(match result {
-            Format::TF32 if !self.flag("rna") => {
+            Format::TF32 if stays_finite && !rectifies => self.required("rna")?,
+            Format::TF32 if rectifies || !self.flag("rna") => {
                 self.needs(78, 90).and_then(|()| self.required("rn rz"))?
             }
             Format::TF32 => "rna",

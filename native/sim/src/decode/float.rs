@@ -77,7 +77,7 @@ impl Decoder<'_> {
             ("tanh" | "copysign", _) | ("ex2", Format::F16) => false,
             ("ex2", Format::BF16) => self.required("ftz").map(|_| true)?,
             ("rcp", Format::F64) if approximate => self.required("ftz").map(|_| true)?,
-            ("rsqrt", _) | (_, Format::F32 | Format::F16) => self.flag("ftz"),
+            ("rsqrt" | "rcp", _) | (_, Format::F32 | Format::F16) => self.flag("ftz"),
             _ => false,
         };
         let (arity, operation) = match self.name {

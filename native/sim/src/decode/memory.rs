@@ -28,10 +28,9 @@ impl Decoder<'_> {
         } else {
             "global shared local param const"
         })?;
-        let ordered = self.memory_order(stores)?;
-        if !ordered {
-            self.cache_hints(space, stores)?;
-        }
+        let ordered = matches!(space, Space::Global | Space::Shared | Space::Generic)
+            && self.memory_order(stores)?;
+        self.cache_hints(space, stores, ordered)?;
         let count = self.choice("v2 v4").map_or(1, |vector| if vector == "v2" { 2 } else { 4 });
         let element = self.ty(STORABLE)?;
         if element.bytes() * count as u64 > 16 {
@@ -73,22 +72,23 @@ impl Decoder<'_> {
         Ok(!self.flag_since("weak", 60, 70)? && self.flag("volatile"))
     }
 
-    fn cache_hints(&mut self, space: Space, stores: bool) -> Checked {
-        let read_only = !stores && space == Space::Global && self.flag("nc");
-        if !self.flag(if stores {
+    fn cache_hints(&mut self, space: Space, stores: bool, ordered: bool) -> Checked {
+        let read_only = !stores && !ordered && space == Space::Global && self.flag("nc");
+        let operators = if stores {
             "wb cg cs wt"
         } else if read_only {
             "ca cg cs"
         } else {
             "ca cg cs lu cv"
-        }) {
-            self.flag_since(EVICTION, 74, 70)?;
-        }
-        if !stores
-            && matches!(space, Space::Global | Space::Generic)
-            && !self.flag_since("L2::64B L2::128B", 74, 75)?
-        {
-            self.flag_since("L2::256B", 74, 80)?;
+        };
+        let has_operator = !ordered && self.flag(operators);
+        if matches!(space, Space::Global | Space::Generic) {
+            if !has_operator && !self.instruction.opcode.contains(".volatile") {
+                self.flag_since(EVICTION, 74, 70)?;
+            }
+            if !stores && !self.flag_since("L2::64B L2::128B", 74, 75)? {
+                self.flag_since("L2::256B", 74, 80)?;
+            }
         }
         Ok(())
     }

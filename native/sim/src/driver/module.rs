@@ -1,4 +1,4 @@
-//! Compiles a PTX image into programs. It takes no lock, so any number of threads may do so at once.
+//! Compiles a PTX image into programs. It takes no lock, so threads may do so at once.
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;

@@ -135,15 +135,19 @@ macro_rules! kernels {
 }
 
 kernels! {
-    "mov.b16" | "mov.u16" | "mov.b32" | "mov.u32" | "mov.s32" | "mov.f32" | "cvt.u32.u64" | "cvt.s32.s64" => (a: u32) -> u32 = a;
-    "mov.b64" | "mov.u64" | "mov.s64" | "mov.f64" | "cvta.to.global.u64" | "cvta.global.u64" => (a: u64) -> u64 = a;
+    "mov.b16" | "mov.u16" | "mov.b32" | "mov.u32" | "mov.s32" | "mov.f32" | "cvt.u32.u64" | "cvt.s32.s64"
+        => (a: u32) -> u32 = a;
+    "mov.b64" | "mov.u64" | "mov.s64" | "mov.f64" | "cvta.to.global.u64" | "cvta.global.u64"
+        => (a: u64) -> u64 = a;
     "mov.pred" => (a: bool) -> bool = a;
     "not.pred" => (a: bool) -> bool = !a;
     "and.pred" => (a: bool, b: bool) -> bool = a & b;
     "or.pred" => (a: bool, b: bool) -> bool = a | b;
     "xor.pred" => (a: bool, b: bool) -> bool = a ^ b;
-    "selp.b16" | "selp.u16" | "selp.b32" | "selp.u32" | "selp.s32" | "selp.f32" => (a: u32, b: u32, c: bool) -> u32 = if c { a } else { b };
-    "selp.b64" | "selp.u64" | "selp.s64" | "selp.f64" => (a: u64, b: u64, c: bool) -> u64 = if c { a } else { b };
+    "selp.b16" | "selp.u16" | "selp.b32" | "selp.u32" | "selp.s32" | "selp.f32"
+        => (a: u32, b: u32, c: bool) -> u32 = if c { a } else { b };
+    "selp.b64" | "selp.u64" | "selp.s64" | "selp.f64" => (a: u64, b: u64, c: bool) -> u64 =
+        if c { a } else { b };
 
     "add.s32" | "add.u32" => (a: u32, b: u32) -> u32 = a.wrapping_add(b);
     "add.s64" | "add.u64" => (a: u64, b: u64) -> u64 = a.wrapping_add(b);
@@ -156,10 +160,14 @@ kernels! {
     "mul.hi.s32" => (a: i32, b: i32) -> i32 = ((i64::from(a) * i64::from(b)) >> 32) as i32;
     "mul.wide.u32" => (a: u32, b: u32) -> u64 = u64::from(a) * u64::from(b);
     "mul.wide.s32" => (a: i32, b: i32) -> i64 = i64::from(a) * i64::from(b);
-    "mad.lo.s32" | "mad.lo.u32" => (a: u32, b: u32, c: u32) -> u32 = a.wrapping_mul(b).wrapping_add(c);
-    "mad.lo.s64" | "mad.lo.u64" => (a: u64, b: u64, c: u64) -> u64 = a.wrapping_mul(b).wrapping_add(c);
-    "mad.wide.u32" => (a: u32, b: u32, c: u64) -> u64 = (u64::from(a) * u64::from(b)).wrapping_add(c);
-    "mad.wide.s32" => (a: i32, b: i32, c: i64) -> i64 = (i64::from(a) * i64::from(b)).wrapping_add(c);
+    "mad.lo.s32" | "mad.lo.u32" => (a: u32, b: u32, c: u32) -> u32 =
+        a.wrapping_mul(b).wrapping_add(c);
+    "mad.lo.s64" | "mad.lo.u64" => (a: u64, b: u64, c: u64) -> u64 =
+        a.wrapping_mul(b).wrapping_add(c);
+    "mad.wide.u32" => (a: u32, b: u32, c: u64) -> u64 =
+        (u64::from(a) * u64::from(b)).wrapping_add(c);
+    "mad.wide.s32" => (a: i32, b: i32, c: i64) -> i64 =
+        (i64::from(a) * i64::from(b)).wrapping_add(c);
     "div.u32" => (a: u32, b: u32) -> u32 = a.checked_div(b).unwrap_or(u32::MAX);
     "rem.u32" => (a: u32, b: u32) -> u32 = a.checked_rem(b).unwrap_or(u32::MAX);
     "div.s32" => (a: i32, b: i32) -> i32 = if b == 0 { -1 } else { a.wrapping_div(b) };
@@ -218,8 +226,10 @@ kernels! {
     "sqrt.rn.f32" => (a: f32) -> f32 = a.sqrt();
     "neg.f32" => (a: f32) -> f32 = -a;
     "abs.f32" => (a: f32) -> f32 = a.abs();
-    "min.f32" => (a: f32, b: f32) -> f32 = if a == b { f32::from_bits(a.to_bits() | b.to_bits()) } else { a.min(b) };
-    "max.f32" => (a: f32, b: f32) -> f32 = if a == b { f32::from_bits(a.to_bits() & b.to_bits()) } else { a.max(b) };
+    "min.f32" => (a: f32, b: f32) -> f32 =
+        if a == b { f32::from_bits(a.to_bits() | b.to_bits()) } else { a.min(b) };
+    "max.f32" => (a: f32, b: f32) -> f32 =
+        if a == b { f32::from_bits(a.to_bits() & b.to_bits()) } else { a.max(b) };
     "add.f64" | "add.rn.f64" => (a: f64, b: f64) -> f64 = a + b;
     "sub.f64" | "sub.rn.f64" => (a: f64, b: f64) -> f64 = a - b;
     "mul.f64" | "mul.rn.f64" => (a: f64, b: f64) -> f64 = a * b;

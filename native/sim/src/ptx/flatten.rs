@@ -317,7 +317,8 @@ impl<'a> Flattener<'a> {
         Ok(())
     }
 
-    /// Binds a callee's parameter: to the caller's own `.param`, or to a new register, which is returned.
+    /// Binds a callee's parameter: to the caller's own `.param`, or to a new register, which is
+    /// returned.
     fn pass(
         &mut self,
         formal: &'a Variable<'a>,

@@ -81,6 +81,9 @@ fn illegal_and_unimplemented_instructions() {
         ("st.param.u64 [buffer], 0;", "read-only"),
         ("ld.v4.b64 {%l0, %l1, %l2, %l3}, [%out];", "128 bits"),
         ("ld.u32 %r0, [%out-4];", "expected ']'"),
+        ("set.eq.u16.f32 %h0, %f0, %f1;", "does not suit"),
+        ("ld.volatile.local.u32 %r0, [%l0];", ".volatile is illegal"),
+        ("cvt.rn.bf16.u8 %h0, %h1;", "8-bit type"),
         ("bar.sync 16;", "0 to 15"),
         ("call vprintf;", "does not define"),
     ] {
