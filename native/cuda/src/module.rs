@@ -69,7 +69,7 @@ impl Drop for Module {
 /// A module with the shape and the scalars of one kernel. Kernels of many sizes share a module.
 pub(crate) struct Launch {
     pub module: Arc<Module>,
-    pub blocks: u32,
+    pub blocks: u64,
     pub threads: u32,
     pub scalars: Vec<u64>,
 }
@@ -77,6 +77,10 @@ pub(crate) struct Launch {
 impl Program for Launch {
     unsafe fn launch(&self, buffers: &[Address]) -> Result<()> {
         let Module { context, function, .. } = &*self.module;
+        // Not refused earlier, since the results of such a kernel run out of memory before this.
+        let blocks = i32::try_from(self.blocks).map_err(|_| {
+            Error::Invalid(format!("a kernel of {} blocks is too large to launch", self.blocks))
+        })?;
         let arguments = buffers.iter().chain(&self.scalars);
         let mut parameters: SmallVec<[*mut c_void; 16]> =
             arguments.map(|argument| std::ptr::from_ref(argument).cast_mut().cast()).collect();
@@ -85,7 +89,7 @@ impl Program for Launch {
         Ok(unsafe {
             context.enter()?.cuLaunchKernel(
                 function.0,
-                self.blocks,
+                blocks as c_uint,
                 1,
                 1,
                 self.threads,

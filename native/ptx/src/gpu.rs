@@ -34,3 +34,27 @@ fn at_least(what: &str, found: (u32, u32), oldest: (u32, u32)) -> Result<(), Err
     let [found, oldest] = [found, oldest].map(|(major, minor)| format!("{major}.{minor}"));
     Err(Error(format!("{what} {found}, which is too old: Rexla needs {oldest} or newer")))
 }
+
+/// The lowest PTX version and target that a set of instructions needs. Every driver that
+/// [`Gpu::verify`] accepts knows all of these versions, and every card runs the PTX of older ones.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Isa {
+    pub version: (u32, u32),
+    pub target: (u32, u32),
+}
+
+impl Isa {
+    pub const BASE: Self = Self { version: (4, 0), target: OLDEST_CAPABILITY };
+    /// `shfl.sync`.
+    pub const SHUFFLE: Self = Self { version: (6, 0), ..Self::BASE };
+    /// `min.NaN`, `max.NaN` and `cvt.rn.bf16.f32`.
+    pub const AMPERE: Self = Self { version: (7, 0), target: (8, 0) };
+
+    pub fn runs_on(self, gpu: &Gpu) -> bool {
+        self.target <= gpu.capability
+    }
+
+    pub fn join(self, other: Self) -> Self {
+        Self { version: self.version.max(other.version), target: self.target.max(other.target) }
+    }
+}

@@ -1,10 +1,32 @@
 //! Kernel to PTX text and launch shape.
+//!
+//! A schedule (`map`, `reduce`, `contract`) decides which points of the domain each thread visits.
+//! `body` evaluates the kernel at those points, with the exact operations of `scalar`, `convert` and
+//! `math`. All of them write through `builder`, which shares and hoists what repeats.
+//!
+//! The same kernel and card always give the same text. No module traps, uses an atomic or touches a
+//! byte outside its buffers, and the order of every sum follows from the kernel alone.
 
 #![forbid(unsafe_code)]
 
+mod access;
+mod body;
+mod builder;
+mod contract;
+mod convert;
+mod cost;
 mod gpu;
+mod index;
+mod map;
+mod math;
+mod reduce;
+mod scalar;
 
 use rexla_ir::Kernel;
+use rexla_ir::kernel::Skeleton;
+
+use crate::body::Body;
+use crate::builder::Builder;
 
 pub use gpu::Gpu;
 
@@ -26,8 +48,9 @@ impl std::error::Error for Error {}
 pub struct Emitted {
     pub text: String,
     pub entry: String,
-    /// Blocks along x, the only dimension in use.
-    pub blocks: u32,
+    /// Blocks along x, the only dimension in use. Only a kernel with hundreds of gigabytes of results
+    /// has more than a launch allows.
+    pub blocks: u64,
     /// Threads in a block, along x.
     pub threads: u32,
     /// The 64-bit parameters that follow the address of each of the kernel's buffers.
@@ -47,7 +70,15 @@ pub fn emit(kernel: &Kernel, gpu: &Gpu) -> Result<Emitted, Error> {
 }
 
 /// [`emit`], with options.
-pub fn emit_with(_: &Kernel, gpu: &Gpu, _: Options) -> Result<Emitted, Error> {
+pub fn emit_with(kernel: &Kernel, gpu: &Gpu, options: Options) -> Result<Emitted, Error> {
     gpu.verify()?;
-    Err(Error("the PTX emitter is not written yet".into()))
+    kernel.verify().map_err(|error| Error(format!("invalid kernel: {error}")))?;
+    let builder = Builder::new(*gpu, options);
+    let body = Body::new(&builder, kernel);
+    let grid = match kernel.skeleton {
+        Skeleton::Map => map::emit(&body),
+        Skeleton::Contract if contract::is_worth_tiling(kernel) => contract::emit(&body),
+        Skeleton::Reduce | Skeleton::Rows | Skeleton::Contract => reduce::emit(&body),
+    };
+    builder.finish(format!("rexla_{}", kernel.skeleton), grid)
 }

@@ -1,0 +1,150 @@
+//! How a kernel's loads and stores move through memory, which is what schedules choose by.
+//!
+//! Nothing here affects results. The builder proves each vector access again before it emits one.
+
+use rexla_ir::index::AxisSet;
+use rexla_ir::kernel::{Role, Scalar, ValueId, values_in};
+use rexla_ir::{Atom, Index, Kernel};
+
+use crate::builder::VECTOR_BYTES;
+use crate::index::is_multiple;
+
+/// The least that the memory system fetches.
+pub const SECTOR_BYTES: i64 = 32;
+
+/// Some of a kernel's axes, counted through as one.
+#[derive(Clone, Debug, Default)]
+pub struct Span {
+    pub axes: Vec<usize>,
+    pub dims: Vec<i64>,
+}
+
+impl Span {
+    pub fn new(kernel: &Kernel, axes: AxisSet) -> Self {
+        let dims = axes.iter().map(|axis| kernel.axes[axis].extent).collect();
+        Self { axes: axes.iter().collect(), dims }
+    }
+
+    pub fn of(kernel: &Kernel, role: Role) -> Self {
+        Self::new(kernel, kernel.axes_with(role))
+    }
+
+    pub fn extent(&self) -> i64 {
+        self.dims.iter().product()
+    }
+}
+
+/// A load or a store.
+#[derive(Clone, Copy)]
+struct Access<'a> {
+    index: &'a Index,
+    bytes: i64,
+    /// The axes that move it by way of a computed value, as a gather's do.
+    indirect: AxisSet,
+}
+
+impl Access<'_> {
+    /// The bytes between the first two points of `axis`, up to a sector.
+    fn distance(&self, axis: usize, rank: usize) -> i64 {
+        if self.indirect.contains(axis) {
+            return SECTOR_BYTES;
+        }
+        let mut point = vec![0; rank];
+        let origin = self.index.evaluate(&point, &|_| 0);
+        point[axis] = 1;
+        ((self.index.evaluate(&point, &|_| 0) - origin).abs() * self.bytes).min(SECTOR_BYTES)
+    }
+
+    /// Whether each group of `lanes` points of `span` is one aligned vector.
+    fn is_vector(&self, span: &Span, lanes: i64) -> bool {
+        let Some(&fastest) = span.axes.last() else {
+            return false;
+        };
+        if self.indirect.contains(fastest) || span.extent() < lanes {
+            return false;
+        }
+        let at_lane = |lane: i64| {
+            let position = Index::axis(fastest, span.extent() / lanes) * lanes + lane;
+            let coordinates = position.delinearize(&span.dims);
+            self.index.substitute(&|atom| {
+                let is_atom = |at: &usize| matches!(atom, Atom::Axis { axis, .. } if axis == at);
+                let moved = span.axes.iter().position(is_atom);
+                moved.map_or_else(|| atom.clone().into(), |at| coordinates[at].clone())
+            })
+        };
+        let (first, last) = (at_lane(0), at_lane(lanes - 1));
+        let is_run = |low: &Index, high: &Index| {
+            is_multiple(low, lanes) && low.clone() + (lanes - 1) == *high
+        };
+        is_run(&first, &last) || is_run(&last, &first)
+    }
+}
+
+/// A set of one kernel's loads and stores.
+pub struct Accesses<'a> {
+    kernel: &'a Kernel,
+    list: Vec<Access<'a>>,
+}
+
+impl<'a> Accesses<'a> {
+    /// The loads among `values`.
+    pub fn loads(kernel: &'a Kernel, values: impl IntoIterator<Item = ValueId>) -> Self {
+        let loads = values.into_iter().filter_map(|id| match &kernel.value(id).scalar {
+            Scalar::Load { buffer, index, .. } => Some((*buffer, index)),
+            _ => None,
+        });
+        Self::new(kernel, loads)
+    }
+
+    pub fn stores(kernel: &'a Kernel) -> Self {
+        Self::new(kernel, kernel.stores.iter().map(|store| (store.buffer, &store.index)))
+    }
+
+    pub fn all(kernel: &'a Kernel) -> Self {
+        let mut all = Self::loads(kernel, kernel.value_ids());
+        all.list.extend(Self::stores(kernel).list);
+        all
+    }
+
+    fn new(kernel: &'a Kernel, accesses: impl Iterator<Item = (usize, &'a Index)>) -> Self {
+        let dependence = kernel.dependence();
+        let access = |(buffer, index): (usize, &'a Index)| {
+            let sets = values_in(index).into_iter().map(|value| dependence[value.index()]);
+            let indirect = sets.fold(AxisSet::EMPTY, |all, set| all | set);
+            Access { index, bytes: kernel.buffers[buffer].dtype.bytes() as i64, indirect }
+        };
+        Self { kernel, list: accesses.map(access).collect() }
+    }
+
+    /// Only those that move along one of `axes`.
+    pub fn moving_along(mut self, axes: AxisSet) -> Self {
+        self.list.retain(|access| (access.index.axes() | access.indirect).intersects(axes));
+        self
+    }
+
+    /// The bytes fetched for each thread when neighbouring threads take neighbouring points of
+    /// `span`. Lower is better coalesced.
+    pub fn traffic(&self, span: &Span) -> i64 {
+        let Some(&axis) = span.axes.last() else {
+            return i64::MAX;
+        };
+        self.list.iter().map(|access| access.distance(axis, self.kernel.axes.len())).sum()
+    }
+
+    /// An axis along which one of these is contiguous although `axis` scatters it.
+    pub fn transposed_to(&self, axis: usize) -> Option<usize> {
+        let rank = self.kernel.axes.len();
+        let mut scattered = self.list.iter().filter(|a| a.distance(axis, rank) == SECTOR_BYTES);
+        scattered.find_map(|a| (0..rank).rfind(|&other| a.distance(other, rank) == a.bytes))
+    }
+
+    /// How many neighbouring points of `span` a thread should take, up to `most`: as many as make
+    /// one full vector of the widest contiguous element. More would leave gaps between threads.
+    pub fn lanes(&self, span: &Span, most: i64) -> i64 {
+        let contiguous: Vec<_> = self.list.iter().filter(|a| a.is_vector(span, 2)).collect();
+        let widest = contiguous.iter().map(|access| access.bytes).max().unwrap_or(VECTOR_BYTES);
+        let mut widths =
+            [16, 8, 4, 2].into_iter().filter(|&n| n <= most && n * widest <= VECTOR_BYTES);
+        widths.find(|&lanes| contiguous.iter().any(|a| a.is_vector(span, lanes))).unwrap_or(1)
+    }
+}

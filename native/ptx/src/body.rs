@@ -1,0 +1,171 @@
+//! Evaluates a kernel's values and performs its stores, at the points that a schedule gives a thread.
+//!
+//! Each value is evaluated at all the points before the next one is. So the loads of neighbouring
+//! points meet and become vectors, and are in flight together.
+
+use rexla_ir::kernel::{Scalar, Store, Value, ValueId, values_in};
+use rexla_ir::{Atom, Bound, CompareOp, DType, Index, Kernel};
+
+use crate::access::Span;
+use crate::builder::{Array, Builder, Guard, Place, Val};
+
+/// The most registers to fill with loads ahead of their turn.
+const EARLY_LOADS: usize = 32;
+
+/// A point of the domain, in terms of a thread's registers. It is always inside the domain.
+#[derive(Clone)]
+pub struct Point {
+    coordinates: Vec<Index>,
+    /// Whether the point is the thread's own, and not one that it was clamped to.
+    pub guard: Guard,
+    /// The reductions that are finished.
+    pub reduced: Vec<(ValueId, Val)>,
+}
+
+/// The values that were evaluated, each at every point.
+pub struct Values(Vec<Vec<Val>>);
+
+impl std::ops::Index<ValueId> for Values {
+    type Output = [Val];
+
+    fn index(&self, id: ValueId) -> &[Val] {
+        &self.0[id.index()]
+    }
+}
+
+pub struct Body<'a> {
+    pub b: &'a Builder,
+    pub kernel: &'a Kernel,
+    buffers: Vec<Array>,
+}
+
+impl<'a> Body<'a> {
+    pub fn new(b: &'a Builder, kernel: &'a Kernel) -> Self {
+        let buffers = kernel.buffers.iter().map(|buffer| b.buffer_parameter(buffer.dtype));
+        Self { b, kernel, buffers: buffers.collect() }
+    }
+
+    pub fn origin(&self) -> Point {
+        let coordinates = vec![Index::default(); self.kernel.axes.len()];
+        Point { coordinates, guard: None, reduced: Vec::new() }
+    }
+
+    /// `point`, moved to a position along `span`.
+    pub fn moved(&self, point: &Point, span: &Span, (position, guard): &Place) -> Point {
+        let mut point = Point { guard: self.b.both(point.guard, *guard), ..point.clone() };
+        for (&axis, coordinate) in span.axes.iter().zip(position.delinearize(&span.dims)) {
+            point.coordinates[axis] = coordinate;
+        }
+        point
+    }
+
+    /// Each of `points` at each of `places`, which move faster.
+    pub fn spread(&self, points: &[Point], span: &Span, places: &[Place]) -> Vec<Point> {
+        let along = |point| places.iter().map(move |place| self.moved(point, span, place));
+        points.iter().flat_map(along).collect()
+    }
+
+    /// Evaluates `roots` and what they need. Reductions among those come from the points.
+    pub fn evaluate(&self, points: &[Point], roots: impl IntoIterator<Item = ValueId>) -> Values {
+        let mut order = self.kernel.slice(roots);
+        // The assembler cannot move a load across the branches of a math function.
+        let is_early = |id: &ValueId| self.is_direct_load(*id);
+        if order.iter().filter(|id| is_early(id)).count() * points.len() <= EARLY_LOADS {
+            order.sort_by_key(|id| !is_early(id));
+        }
+        let mut values = Values(vec![Vec::new(); self.kernel.values.len()]);
+        for id in order {
+            values.0[id.index()] = self.value(id, points, &values);
+        }
+        values
+    }
+
+    /// Issues the loads that `root` needs, so that other work can hide their latency. A later
+    /// [`Body::evaluate`] of the same points finds them in registers.
+    pub fn prefetch(&self, points: &[Point], root: ValueId) {
+        let needed = self.kernel.slice([root]).into_iter();
+        self.evaluate(points, needed.filter(|&id| self.is_direct_load(id)));
+    }
+
+    /// Performs `stores` at each point whose guard holds.
+    pub fn store<'s>(&self, points: &[Point], stores: impl IntoIterator<Item = &'s Store> + Clone) {
+        let needs = |store: &Store| values_in(&store.index).into_iter().chain([store.value]);
+        let values = self.evaluate(points, stores.clone().into_iter().flat_map(needs));
+        for store in stores {
+            let site = |at| Site { b: self.b, point: &points[at], at, values: &values };
+            let place = |at| (site(at).index(&store.index), points[at].guard);
+            let places: Vec<Place> = (0..points.len()).map(place).collect();
+            self.b.store(self.buffers[store.buffer], &places, &values[store.value]);
+        }
+    }
+
+    fn is_direct_load(&self, id: ValueId) -> bool {
+        let scalar = &self.kernel.value(id).scalar;
+        matches!(scalar, Scalar::Load { .. }) && scalar.operands().is_empty()
+    }
+
+    fn value(&self, id: ValueId, points: &[Point], values: &Values) -> Vec<Val> {
+        let b = self.b;
+        let Value { dtype, ref scalar } = *self.kernel.value(id);
+        let sites = || points.iter().enumerate().map(|(at, point)| Site { b, point, at, values });
+        let each = |evaluate: &dyn Fn(Site) -> Val| sites().map(evaluate).collect();
+        let truth =
+            |guard| b.materialize(b.select(guard, Val::int(DType::U8, 1), Val::int(DType::U8, 0)));
+        match *scalar {
+            Scalar::Const(literal) => each(&|_| b.materialize(literal.into())),
+            Scalar::Index(ref index) => {
+                each(&|site| b.resize(b.materialize(b.index(&site.index(index))), dtype))
+            }
+            Scalar::Within(ref bounds) => each(&|site| truth(site.within(bounds))),
+            Scalar::Load { buffer, ref index, ref bounds } => {
+                let places = sites().map(|site| (site.index(index), site.within(bounds)));
+                b.load(self.buffers[buffer], &places.collect::<Vec<_>>())
+            }
+            Scalar::Unary(op, x) => each(&|site| b.unary(op, site.of(x))),
+            Scalar::Binary(op, x, y) => each(&|site| b.binary(op, site.of(x), site.of(y))),
+            Scalar::Compare(op, x, y) => {
+                each(&|site| truth(Some(b.compare(op, site.of(x), site.of(y)))))
+            }
+            Scalar::Select(condition, yes, no) => each(&|site| {
+                let condition = site.of(condition);
+                let holds = b.compare(CompareOp::NotEqual, condition, condition.like(0));
+                b.select(holds, site.of(yes), site.of(no))
+            }),
+            Scalar::Convert(x) => each(&|site| b.convert(site.of(x), dtype)),
+            Scalar::Bitcast(x) => each(&|site| b.bitcast(site.of(x), dtype)),
+            Scalar::Reduce(..) | Scalar::Dot { .. } => each(&|site| {
+                let found = site.point.reduced.iter().find(|(reduction, _)| *reduction == id);
+                found.expect("an earlier pass has finished the reduction").1
+            }),
+        }
+    }
+}
+
+/// One point, with the values that are known there so far.
+struct Site<'a> {
+    b: &'a Builder,
+    point: &'a Point,
+    at: usize,
+    values: &'a Values,
+}
+
+impl Site<'_> {
+    fn of(&self, id: ValueId) -> Val {
+        self.values[id][self.at]
+    }
+
+    /// One of the kernel's indices, in terms of the thread's registers.
+    fn index(&self, index: &Index) -> Index {
+        index.substitute(&|atom| match *atom {
+            Atom::Axis { axis, .. } => self.point.coordinates[axis].clone(),
+            Atom::Value { value, extent } => self.b.variable(self.of(value), extent),
+            Atom::Div(..) | Atom::Mod(..) => unreachable!("only leaves are replaced"),
+        })
+    }
+
+    fn within(&self, bounds: &[Bound]) -> Guard {
+        let guards =
+            bounds.iter().map(|bound| self.b.below(&self.index(&bound.index), bound.limit));
+        guards.fold(None, |all, guard| self.b.both(all, guard))
+    }
+}

@@ -1,0 +1,193 @@
+//! Instructions on registers, with their suffixes taken from the operands' types.
+//!
+//! These act on whole registers: `scalar` wraps narrow results. Float arithmetic always carries
+//! `.rn`, which also forbids the assembler to contract it, and never `.ftz`.
+
+use rexla_ir::{CompareOp, DType};
+
+use super::value::{Class, Reg, Source};
+use super::{Builder, Guard, Name, Operand, Pred, Val, list, suffix};
+use crate::gpu::Isa;
+
+impl Builder {
+    /// Any instruction with one result and no side effect.
+    pub fn op(&self, opcode: &str, dtype: DType, operands: &[&dyn Operand]) -> Val {
+        Val::in_register(dtype, self.pure(opcode, Class::of(dtype), operands))
+    }
+
+    /// An instruction whose suffix and result are of its first operand's type.
+    pub fn typed(&self, name: &str, operands: &[Val]) -> Val {
+        self.suffixed(name, suffix(operands[0].dtype), operands)
+    }
+
+    /// The same for an instruction on plain bits.
+    pub fn bitwise(&self, name: &str, operands: &[Val]) -> Val {
+        self.suffixed(name, Class::of(operands[0].dtype).name(), operands)
+    }
+
+    pub fn add(&self, x: Val, y: Val) -> Val {
+        self.arithmetic("add.rn", "add", &[x, y])
+    }
+
+    pub fn sub(&self, x: Val, y: Val) -> Val {
+        self.arithmetic("sub.rn", "sub", &[x, y])
+    }
+
+    pub fn mul(&self, x: Val, y: Val) -> Val {
+        self.arithmetic("mul.rn", "mul.lo", &[x, y])
+    }
+
+    /// `x * y + z`, rounded once.
+    pub fn mul_add(&self, x: Val, y: Val, z: Val) -> Val {
+        self.arithmetic("fma.rn", "mad.lo", &[x, y, z])
+    }
+
+    /// `count` is a `u32`, and acts as the register's width if it is more.
+    pub fn shl(&self, x: Val, count: Val) -> Val {
+        self.bitwise("shl", &[x, count])
+    }
+
+    /// Arithmetic for a signed `x`. `count` is as for [`Builder::shl`].
+    pub fn shr(&self, x: Val, count: Val) -> Val {
+        self.typed("shr", &[x, count])
+    }
+
+    /// The narrow element that starts at bit `position` of a 32-bit register.
+    pub fn extract(&self, word: Val, position: u32, dtype: DType) -> Val {
+        let [position, bits] = [position, dtype.bits()].map(count);
+        self.typed("bfe", &[word.retyped(dtype), position, bits])
+    }
+
+    /// `word` with the narrow `element` put at bit `position`.
+    pub fn insert(&self, word: Val, position: u32, element: Val) -> Val {
+        self.bitwise("bfi", &[element, word, count(position), count(element.dtype.bits())])
+    }
+
+    /// An integer in a register of `dtype`'s width: truncated, or extended by its own sign.
+    pub fn resize(&self, x: Val, dtype: DType) -> Val {
+        match (Class::of(x.dtype), Class::of(dtype)) {
+            (Class::B64, Class::B32) => self.op("cvt.u32.u64", dtype, &[&x]),
+            (Class::B32, Class::B64) if x.dtype.is_signed_int() => {
+                self.op("cvt.s64.s32", dtype, &[&x])
+            }
+            (Class::B32, Class::B64) => self.op("cvt.u64.u32", dtype, &[&x]),
+            _ => x.retyped(dtype),
+        }
+    }
+
+    /// An `f32` rounded to a 16-bit float by the hardware.
+    pub fn narrow_float(&self, x: Val, dtype: DType) -> Val {
+        let half = self.pure(&format!("cvt.rn.{dtype}.f32"), Class::B16, &[&x]);
+        self.op("cvt.u32.u16", dtype, &[&half])
+    }
+
+    pub fn widen_f16(&self, x: Val) -> Val {
+        let half = self.pure("cvt.u16.u32", Class::B16, &[&x]);
+        self.op("cvt.f32.f16", DType::F32, &[&half])
+    }
+
+    pub fn compare(&self, op: CompareOp, x: Val, y: Val) -> Pred {
+        let relation = match op {
+            CompareOp::Equal => "eq",
+            CompareOp::NotEqual if x.dtype.is_float() => "neu",
+            CompareOp::NotEqual => "ne",
+            CompareOp::Less => "lt",
+            CompareOp::LessEqual => "le",
+            CompareOp::Greater => "gt",
+            CompareOp::GreaterEqual => "ge",
+        };
+        self.predicate(&format!("setp.{relation}.{}", suffix(x.dtype)), &[&x, &y])
+    }
+
+    pub fn either_is_nan(&self, x: Val, y: Val) -> Pred {
+        self.predicate(&format!("setp.nan.{}", x.dtype), &[&x, &y])
+    }
+
+    pub fn and(&self, p: Pred, q: Pred) -> Pred {
+        self.predicate("and.pred", &[&p, &q])
+    }
+
+    pub fn or(&self, p: Pred, q: Pred) -> Pred {
+        self.predicate("or.pred", &[&p, &q])
+    }
+
+    pub fn not(&self, p: Pred) -> Pred {
+        self.predicate("not.pred", &[&p])
+    }
+
+    pub fn both(&self, p: Guard, q: Guard) -> Guard {
+        p.into_iter().chain(q).reduce(|p, q| self.and(p, q))
+    }
+
+    pub fn select(&self, guard: impl Into<Guard>, yes: Val, no: Val) -> Val {
+        let Some(condition) = guard.into() else {
+            return yes;
+        };
+        self.op(&format!("selp.{}", suffix(yes.dtype)), yes.dtype, &[&yes, &no, &condition])
+    }
+
+    /// A special register such as `%tid.x`.
+    pub fn special(&self, name: &str) -> Val {
+        self.op("mov.u32", DType::S32, &[&Name(name)])
+    }
+
+    /// `x` from the lane whose number differs by the bits of `mask`. The whole warp must get here.
+    pub fn shuffle_xor(&self, x: Val, mask: i64) -> Val {
+        self.enable(Isa::SHUFFLE);
+        let exchange = |word: Reg| {
+            let result = self.fresh(Class::B32);
+            self.line(format_args!("shfl.sync.bfly.b32 {result}, {word}, {mask}, 31, 0xffffffff"));
+            result
+        };
+        let whole = self.register(x);
+        if whole.class == Class::B32 {
+            return Val::in_register(x.dtype, exchange(whole));
+        }
+        let halves = [Class::B32; 2].map(|class| self.fresh(class));
+        self.line(format_args!("mov.b64 {{{}}}, {whole}", list(&halves)));
+        let result = self.fresh(Class::B64);
+        let halves = halves.map(exchange);
+        self.line(format_args!("mov.b64 {result}, {{{}}}", list(&halves)));
+        Val::in_register(x.dtype, result)
+    }
+
+    /// `x`, moved to a register if it is an immediate.
+    pub fn materialize(&self, x: Val) -> Val {
+        Val::in_register(x.dtype, self.register(x))
+    }
+
+    pub(super) fn register(&self, x: Val) -> Reg {
+        match x.source {
+            Source::Reg(reg) => reg,
+            Source::Bits(_) => {
+                self.pure(&format!("mov.{}", suffix(x.dtype)), Class::of(x.dtype), &[&x])
+            }
+        }
+    }
+
+    fn arithmetic(&self, float: &str, int: &str, operands: &[Val]) -> Val {
+        self.typed(if operands[0].dtype.is_float() { float } else { int }, operands)
+    }
+
+    fn suffixed(&self, name: &str, suffix: &str, operands: &[Val]) -> Val {
+        let erased: Vec<&dyn Operand> = operands.iter().map(|value| value as _).collect();
+        self.op(&format!("{name}.{suffix}"), operands[0].dtype, &erased)
+    }
+
+    fn predicate(&self, opcode: &str, operands: &[&dyn Operand]) -> Pred {
+        Pred(self.pure(opcode, Class::Pred, operands))
+    }
+
+    fn pure(&self, opcode: &str, class: Class, operands: &[&dyn Operand]) -> Reg {
+        self.shared(opcode, operands, || {
+            let result = self.fresh(class);
+            self.line(format_args!("{opcode} {result}, {}", list(operands)));
+            vec![result]
+        })[0]
+    }
+}
+
+/// A number of bits, as an operand.
+pub fn count(bits: u32) -> Val {
+    Val::int(DType::U32, bits.into())
+}

@@ -1,0 +1,184 @@
+//! Loads and stores, which become vector accesses wherever that is provably the same.
+//!
+//! A caller hands over all the elements that a thread wants at once. Those that form a whole,
+//! aligned vector under one guard move together, so no access covers an element not asked for.
+
+use rexla_ir::{DType, Index};
+use rustc_hash::FxHashMap;
+
+use super::value::{Class, Reg};
+use super::{Builder, Guard, Name, Operand, Val, list};
+use crate::index::is_multiple;
+
+/// The widest access.
+pub const VECTOR_BYTES: i64 = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Space {
+    Global,
+    Shared,
+}
+
+/// Elements in memory, aligned for the widest access.
+#[derive(Clone, Copy, Debug)]
+pub struct Array {
+    space: Space,
+    base: Val,
+    dtype: DType,
+}
+
+/// An element's position, and the condition under which it is touched.
+pub type Place = (Index, Guard);
+
+impl Builder {
+    /// The buffer whose address is the next parameter. It is either read or written, never both.
+    pub fn buffer_parameter(&self, dtype: DType) -> Array {
+        let base = self.op("cvta.to.global.u64", DType::U64, &[&self.parameter()]);
+        Array { space: Space::Global, base, dtype }
+    }
+
+    /// The start of the block's shared memory. All such arrays overlap.
+    pub fn shared_array(&self, dtype: DType, elements: i64) -> Array {
+        let base = self.op("mov.u32", DType::S32, &[&Name("scratch")]);
+        let mut state = self.state.borrow_mut();
+        state.shared_bytes = state.shared_bytes.max(elements * dtype.bytes() as i64);
+        Array { space: Space::Shared, base, dtype }
+    }
+
+    /// The element at each place, or zero bits where its guard fails.
+    pub fn load(&self, array: Array, places: &[Place]) -> Vec<Val> {
+        let mut loaded = FxHashMap::default();
+        for vector in vectors(array.dtype, places) {
+            let elements = self.load_vector(array, &places[vector[0]], vector.len());
+            loaded.extend(vector.iter().map(|&at| &places[at]).zip(elements));
+        }
+        places.iter().map(|place| loaded[place]).collect()
+    }
+
+    /// Writes each value to its place, where the guard holds.
+    pub fn store(&self, array: Array, places: &[Place], values: &[Val]) {
+        for vector in vectors(array.dtype, places) {
+            let (index, guard) = &places[vector[0]];
+            let Words { suffix, per_word, .. } = Words::new(array.dtype, vector.len());
+            let pack = |word: &[usize]| {
+                let rest = word.iter().zip(0..).skip(1);
+                self.register(rest.fold(values[word[0]], |word, (&at, lane)| {
+                    self.insert(word, lane * array.dtype.bits(), values[at])
+                }))
+            };
+            let words = braced(&vector.chunks(per_word).map(pack).collect::<Vec<_>>());
+            let (pointer, offset) = self.address(array, index);
+            let space = if array.space == Space::Global { "global" } else { "shared" };
+            let guard = prefix(*guard);
+            self.line(format_args!("{guard}st.{space}.{suffix} [{pointer}+{offset}], {words}"));
+        }
+    }
+
+    fn load_vector(&self, array: Array, (index, guard): &Place, lanes: usize) -> Vec<Val> {
+        let dtype = array.dtype;
+        let Words { suffix, count, per_word } = Words::new(dtype, lanes);
+        let (pointer, offset) = self.address(array, index);
+        let emit = |opcode: &str| {
+            let class = Class::of(dtype);
+            let words: Vec<Reg> = (0..count).map(|_| self.fresh(class)).collect();
+            if guard.is_some() {
+                words
+                    .iter()
+                    .for_each(|word| self.line(format_args!("mov.{} {word}, 0", class.name())));
+            }
+            let (guard, targets) = (prefix(*guard), braced(&words));
+            self.line(format_args!("{guard}{opcode}.{suffix} {targets}, [{pointer}+{offset}]"));
+            words
+        };
+        let words = match array.space {
+            Space::Shared => emit("ld.shared"),
+            // A buffer that is read never changes during the kernel.
+            Space::Global => {
+                let mut operands: Vec<&dyn Operand> = vec![&pointer];
+                operands.extend(guard.iter().map(|guard| guard as &dyn Operand));
+                self.shared(&format!("ld.{suffix} +{offset}"), &operands, || emit("ld.global.nc"))
+            }
+        };
+        let element = |lane: usize| {
+            let word = Val::in_register(dtype, words[lane / per_word]);
+            let position = (lane % per_word) as u32 * dtype.bits();
+            if per_word == 1 { word } else { self.extract(word, position, dtype) }
+        };
+        (0..lanes).map(element).collect()
+    }
+
+    /// A register and a byte offset, so that neighbouring accesses share the register.
+    fn address(&self, array: Array, index: &Index) -> (Val, i32) {
+        let size = array.dtype.bytes() as i64;
+        let (rest, offset) = match i32::try_from(index.offset() * size) {
+            Ok(offset) => (index.clone() + -index.offset(), offset),
+            Err(_) => (index.clone(), 0),
+        };
+        if rest.as_constant() == Some(0) {
+            return (array.base, offset);
+        }
+        let at = self.index(&rest);
+        let pointer = match (array.space, at.dtype) {
+            (Space::Global, DType::S32) => {
+                self.op("mad.wide.s32", DType::S64, &[&at, &at.like(size), &array.base])
+            }
+            (Space::Global, _) => self.mul_add(at, at.like(size), array.base),
+            (Space::Shared, _) => {
+                self.mul_add(self.resize(at, DType::S32), array.base.like(size), array.base)
+            }
+        };
+        (pointer, offset)
+    }
+}
+
+/// How a vector of elements travels in registers.
+struct Words {
+    suffix: String,
+    count: usize,
+    per_word: usize,
+}
+
+impl Words {
+    fn new(dtype: DType, lanes: usize) -> Self {
+        let per_word = (4 / dtype.bytes()).clamp(1, lanes);
+        let (count, bits) = (lanes / per_word, per_word as u32 * dtype.bits());
+        // A narrow load extends as its type says, which is how a register holds one element.
+        let sign = if lanes == 1 && dtype.is_signed_int() { 's' } else { 'u' };
+        let suffix = if count == 1 { format!("{sign}{bits}") } else { format!("v{count}.u{bits}") };
+        Self { suffix, count, per_word }
+    }
+}
+
+/// Covers the places with vectors, each a list of positions in `places` in the order of memory.
+/// Of equal places only one is listed.
+fn vectors(dtype: DType, places: &[Place]) -> Vec<Vec<usize>> {
+    let mut waiting: FxHashMap<&Place, usize> = places.iter().zip(0..).collect();
+    let mut vectors = Vec::new();
+    for place @ (index, guard) in places {
+        let widths = [16, 8, 4, 2, 1].into_iter();
+        let widths = widths.filter(|lanes| lanes * dtype.bytes() as i64 <= VECTOR_BYTES);
+        if !waiting.contains_key(place) {
+            continue;
+        }
+        let mut candidates = widths.filter_map(|lanes| {
+            let first = index.clone() + -index.offset().rem_euclid(lanes);
+            let members =
+                (0..lanes).map(|lane| waiting.get(&(first.clone() + lane, *guard)).copied());
+            is_multiple(&first, lanes).then(|| members.collect::<Option<Vec<usize>>>()).flatten()
+        });
+        let vector = candidates.next().expect("one element is a vector");
+        for &at in &vector {
+            waiting.remove(&places[at]);
+        }
+        vectors.push(vector);
+    }
+    vectors
+}
+
+fn prefix(guard: Guard) -> String {
+    guard.map(|condition| format!("@{condition} ")).unwrap_or_default()
+}
+
+fn braced(words: &[Reg]) -> String {
+    if words.len() == 1 { list(words) } else { format!("{{{}}}", list(words)) }
+}

@@ -1,0 +1,223 @@
+//! Writes one PTX function from immutable values and structured control flow.
+//!
+//! A computation without side effects is emitted once, outside every loop that it does not vary in.
+//! Schedules therefore ask for what they need where they need it, and a value that two lanes or two
+//! passes share stays in its register. Nothing moves out of a branch, which may guard a load or
+//! hide a slow path.
+
+mod control;
+mod instruction;
+mod memory;
+mod value;
+
+use std::cell::RefCell;
+use std::fmt::{Display, Write};
+
+use rexla_ir::DType;
+use rustc_hash::FxHashMap;
+
+use crate::gpu::Isa;
+use crate::{Emitted, Error, Gpu, Options};
+
+pub use instruction::count;
+pub use memory::{Array, Place, VECTOR_BYTES};
+use value::{Class, Reg};
+pub use value::{Guard, Operand, Pred, Val, suffix};
+
+pub const WARP: i64 = 32;
+const MAX_PARAMETERS: usize = 4096 / 8;
+
+/// A linear launch.
+#[derive(Clone, Copy, Debug)]
+pub struct Grid {
+    pub blocks: i64,
+    pub threads: i64,
+}
+
+#[derive(Default)]
+struct Scope {
+    code: String,
+    /// The results of each computation in `code`, by its text.
+    known: FxHashMap<String, Vec<Reg>>,
+    is_loop: bool,
+}
+
+struct State {
+    /// The function's body, then each open branch or loop.
+    scopes: Vec<Scope>,
+    registers: [u32; Class::ALL.len()],
+    labels: u32,
+    parameters: usize,
+    scalars: Vec<u64>,
+    shared_bytes: i64,
+    resident_blocks: Option<u32>,
+    isa: Isa,
+    /// The values that indices refer to.
+    variables: Vec<Val>,
+    variable_ids: FxHashMap<Val, u32>,
+}
+
+pub struct Builder {
+    gpu: Gpu,
+    pub options: Options,
+    state: RefCell<State>,
+}
+
+impl Builder {
+    pub fn new(gpu: Gpu, options: Options) -> Self {
+        let state = State {
+            scopes: vec![Scope::default()],
+            registers: Default::default(),
+            labels: 0,
+            parameters: 0,
+            scalars: Vec::new(),
+            shared_bytes: 0,
+            resident_blocks: None,
+            isa: Isa::BASE,
+            variables: Vec::new(),
+            variable_ids: FxHashMap::default(),
+        };
+        Self { gpu, options, state: RefCell::new(state) }
+    }
+
+    /// Whether the card has these instructions. If so, the module's header will ask for them.
+    pub fn enable(&self, isa: Isa) -> bool {
+        let available = isa.runs_on(&self.gpu);
+        if available {
+            let mut state = self.state.borrow_mut();
+            state.isa = state.isa.join(isa);
+        }
+        available
+    }
+
+    /// Asks the assembler to use few enough registers for this many blocks on a multiprocessor.
+    pub fn fit_blocks(&self, blocks: u32) {
+        self.state.borrow_mut().resident_blocks = Some(blocks);
+    }
+
+    /// A parameter after the buffers, which keeps `value` out of the text.
+    pub fn scalar_parameter(&self, value: i64) -> Val {
+        self.state.borrow_mut().scalars.push(value as u64);
+        self.parameter().retyped(DType::S64)
+    }
+
+    /// A number for `value`, the same each time, by which an index can refer to it.
+    pub fn intern(&self, value: Val) -> u32 {
+        let State { variables, variable_ids, .. } = &mut *self.state.borrow_mut();
+        *variable_ids.entry(value).or_insert_with(|| {
+            variables.push(value);
+            variables.len() as u32 - 1
+        })
+    }
+
+    pub fn interned(&self, id: u32) -> Val {
+        self.state.borrow().variables[id as usize]
+    }
+
+    /// The result of `emit`, which has no side effect and reads only `operands`.
+    pub fn once(&self, name: &str, operands: &[Val], emit: impl FnOnce() -> Val) -> Val {
+        let dtype = operands[0].dtype;
+        let operands: Vec<&dyn Operand> = operands.iter().map(|value| value as _).collect();
+        let name = format!("{name} of {dtype}");
+        Val::in_register(dtype, self.shared(&name, &operands, || vec![self.register(emit())])[0])
+    }
+
+    pub fn finish(self, entry: String, grid: Grid) -> Result<Emitted, Error> {
+        let state = self.state.into_inner();
+        if state.parameters > MAX_PARAMETERS {
+            let count = state.parameters;
+            return Err(Error(format!(
+                "a kernel has {count} parameters; CUDA allows {MAX_PARAMETERS}"
+            )));
+        }
+        let Isa { version, target } = state.isa;
+        let parameters = (0..state.parameters).map(|at| format!("\n\t.param .u64 p{at}"));
+        let mut lines = vec![
+            format!(".version {}.{}", version.0, version.1),
+            format!(".target sm_{}{}", target.0, target.1),
+            ".address_size 64\n".into(),
+            format!(".visible .entry {entry}({}\n)", parameters.collect::<Vec<_>>().join(",")),
+            // Caps the registers, so that a launch never fails for want of them.
+            format!(".maxntid {}, 1, 1", grid.threads),
+        ];
+        lines.extend(state.resident_blocks.map(|blocks| format!(".minnctapersm {blocks}")));
+        lines.push("{".into());
+        for (class, count) in Class::ALL.into_iter().zip(state.registers) {
+            if count > 0 {
+                lines.push(format!("\t.reg .{} {}<{count}>;", class.name(), class.prefix()));
+            }
+        }
+        if state.shared_bytes > 0 {
+            lines.push(format!("\t.shared .align 16 .b8 scratch[{}];", state.shared_bytes));
+        }
+        lines.push(format!("\n{}\tret;\n}}\n", state.scopes[0].code));
+        let (blocks, threads) = (grid.blocks as u64, grid.threads as u32);
+        Ok(Emitted { text: lines.join("\n"), entry, blocks, threads, scalars: state.scalars })
+    }
+
+    fn parameter(&self) -> Val {
+        let at = self.state.borrow().parameters;
+        self.state.borrow_mut().parameters += 1;
+        self.op("ld.param.u64", DType::U64, &[&Name(&format!("[p{at}]"))])
+    }
+
+    fn fresh(&self, class: Class) -> Reg {
+        let mut state = self.state.borrow_mut();
+        let number = state.registers[class as usize];
+        state.registers[class as usize] += 1;
+        Reg { class, number, depth: state.scopes.len() - 1 }
+    }
+
+    fn append(&self, text: impl Display) {
+        let mut state = self.state.borrow_mut();
+        let scope = state.scopes.last_mut().expect("the function's scope is never closed");
+        write!(scope.code, "{text}").expect("writing to a string cannot fail");
+    }
+
+    fn line(&self, instruction: impl Display) {
+        self.append(format_args!("\t{instruction};\n"));
+    }
+
+    /// The registers that `emit` fills, from an earlier call if one is in scope.
+    fn shared(
+        &self,
+        name: &str,
+        operands: &[&dyn Operand],
+        emit: impl FnOnce() -> Vec<Reg>,
+    ) -> Vec<Reg> {
+        let key = format!("{name} {}", list(operands));
+        let mut state = self.state.borrow_mut();
+        if let Some(known) = state.scopes.iter().find_map(|scope| scope.known.get(&key)) {
+            return known.clone();
+        }
+        let branch = state.scopes.iter().rposition(|scope| !scope.is_loop).unwrap_or(0);
+        let depth = operands.iter().map(|operand| operand.depth()).fold(branch, usize::max);
+        let inner = state.scopes.split_off(depth + 1);
+        drop(state);
+
+        let results = emit();
+        let mut state = self.state.borrow_mut();
+        state.scopes[depth].known.insert(key, results.clone());
+        state.scopes.extend(inner);
+        results
+    }
+}
+
+/// An operand that is the same throughout a thread, such as a special register.
+struct Name<'a>(&'a str);
+
+impl Display for Name<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(self.0)
+    }
+}
+
+impl Operand for Name<'_> {
+    fn depth(&self) -> usize {
+        0
+    }
+}
+
+fn list<T: Display>(items: &[T]) -> String {
+    items.iter().map(T::to_string).collect::<Vec<_>>().join(", ")
+}

@@ -1,0 +1,109 @@
+//! Brings slabs of one operand into shared memory.
+//!
+//! A loader evaluates the operand's body, so padding, windows and widening need no code here. In
+//! shared memory a slab has a line for each contracted point, whichever way it lay in its buffers.
+
+use rexla_ir::Index;
+use rexla_ir::kernel::{Role, ValueId};
+
+use super::Block;
+use super::tile::SHALLOWEST;
+use crate::access::{Accesses, Span};
+use crate::body::Point;
+use crate::builder::{Array, Place};
+use crate::index::{power_dividing, split};
+
+pub struct Loader<'a> {
+    block: &'a Block<'a>,
+    side: usize,
+    value: ValueId,
+    inner: Span,
+    /// Whether neighbouring threads follow the contracted axes, and so transpose as they store.
+    transposes: bool,
+    lanes: i64,
+    /// Where the first of its two slabs starts in shared memory.
+    start: i64,
+}
+
+/// One thread's part of a slab. A point's guard fails past the end of the contracted axes.
+pub struct Share {
+    points: Vec<Point>,
+    cells: Vec<Index>,
+}
+
+impl<'a> Loader<'a> {
+    pub fn new(block: &'a Block<'a>, side: usize, value: ValueId, start: i64) -> Self {
+        let kernel = block.body.kernel;
+        let (inner, own) = (Span::of(kernel, Role::Inner), &block.sides[side]);
+        let loads = Accesses::loads(kernel, kernel.slice([value]));
+        let transposes = loads.traffic(&inner) < loads.traffic(own);
+        let along = if transposes { &inner } else { own };
+        let per_thread = block.tile.block[side] * block.depth / block.tile.thread_count();
+        let lanes =
+            loads.lanes(along, block.vector.min(per_thread).min(power_dividing(along.extent())));
+        Self { block, side, value, inner, transposes, lanes, start }
+    }
+
+    /// The element of shared memory that follows its slabs.
+    pub fn end(&self) -> i64 {
+        self.start + 2 * self.block.depth * self.pitch()
+    }
+
+    /// The element of shared memory for a contracted point and a position along the tile's side.
+    pub fn cell(&self, stage: &Index, depth: Index, position: Index) -> Index {
+        (stage.clone() * self.block.depth + depth) * self.pitch() + position + self.start
+    }
+
+    /// This thread's part of slab number `slab`, which goes to `stage`, 0 or 1.
+    pub fn share(&self, slab: &Index, stage: &Index) -> Share {
+        let Block { body, tile, depth, ref thread, ref batch, ref corner, ref sides, .. } =
+            *self.block;
+        let (b, own, width, lanes) = (body.b, &sides[self.side], tile.block[self.side], self.lanes);
+        let (deep_lanes, wide_lanes) = if self.transposes { (lanes, 1) } else { (1, lanes) };
+        let mut share = Share { points: Vec::new(), cells: Vec::new() };
+        for first in (0..width * depth / lanes).step_by(tile.thread_count() as usize) {
+            let slot = thread.clone() + first;
+            let [deep, wide] = if self.transposes {
+                let run = SHALLOWEST / lanes;
+                let [far, wide, near] = split(&slot, [depth / SHALLOWEST, width, run]);
+                [far * run + near, wide]
+            } else {
+                split(&slot, [depth, width / lanes])
+            };
+            // Past the edge of its own side, a value only reaches results that are not stored.
+            let group = corner[self.side].quotient(wide_lanes) + wide.clone();
+            let across = b.clamp_lanes(&group, wide_lanes, own.extent());
+            let across: Vec<Place> = across.into_iter().map(|(at, _)| (at, None)).collect();
+            let group = slab.clone() * (depth / deep_lanes) + deep.clone();
+            let down = b.clamp_lanes(&group, deep_lanes, self.inner.extent());
+
+            let points = body.spread(std::slice::from_ref(batch), own, &across);
+            share.points.extend(body.spread(&points, &self.inner, &down));
+            share.cells.extend((0..lanes).map(|lane| {
+                let deep = deep.clone() * deep_lanes + lane % deep_lanes;
+                self.cell(stage, deep, wide.clone() * wide_lanes + lane % wide_lanes)
+            }));
+        }
+        share
+    }
+
+    pub fn prefetch(&self, share: &Share) {
+        self.block.body.prefetch(&share.points, self.value);
+    }
+
+    /// Evaluates the operand and writes it to shared memory, with zeros past the end.
+    pub fn deposit(&self, shared: Array, share: &Share) {
+        let body = self.block.body;
+        let values = body.evaluate(&share.points, [self.value]);
+        let masked = values[self.value].iter().zip(&share.points);
+        let masked: Vec<_> =
+            masked.map(|(&x, point)| body.b.select(point.guard, x, x.like(0))).collect();
+        let places: Vec<Place> = share.cells.iter().map(|cell| (cell.clone(), None)).collect();
+        body.b.store(shared, &places, &masked);
+    }
+
+    /// One vector of padding moves each line to other banks and keeps it aligned.
+    fn pitch(&self) -> i64 {
+        self.block.tile.block[self.side] + if self.transposes { self.block.vector } else { 0 }
+    }
+}

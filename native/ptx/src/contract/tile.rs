@@ -1,0 +1,91 @@
+//! The part of a product that one block computes, chosen from the product's shape.
+
+use rexla_ir::kernel::Role;
+use rexla_ir::{DType, Kernel};
+
+use crate::index::{div_ceil, power_above};
+
+/// The contracted points that neighbouring threads of a loader cover: a sector of `f32`. With the
+/// padding of a slab's lines, this many spread a transposing store over all the banks.
+pub const SHALLOWEST: i64 = 8;
+
+/// Blocks that keep a large card busy. Fewer take just as long.
+const BUSY_BLOCKS: i64 = 128;
+
+/// Sizes along the left axes, then the right. All are powers of two.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tile {
+    pub block: [i64; 2],
+    /// The results in one thread's registers.
+    pub thread: [i64; 2],
+}
+
+/// Each has at least 4 by 8 threads, which is how a warp is laid out.
+const TILES: [Tile; 12] = [
+    Tile { block: [128, 128], thread: [8, 8] },
+    Tile { block: [128, 64], thread: [8, 4] },
+    Tile { block: [64, 128], thread: [4, 8] },
+    Tile { block: [64, 64], thread: [4, 4] },
+    Tile { block: [64, 32], thread: [4, 4] },
+    Tile { block: [32, 64], thread: [4, 4] },
+    Tile { block: [32, 32], thread: [2, 4] },
+    Tile { block: [64, 16], thread: [4, 2] },
+    Tile { block: [16, 64], thread: [2, 4] },
+    Tile { block: [32, 16], thread: [2, 2] },
+    Tile { block: [16, 32], thread: [2, 2] },
+    Tile { block: [16, 16], thread: [2, 2] },
+];
+
+impl Tile {
+    /// `sums` is the number of accumulators that each result needs.
+    pub fn choose(kernel: &Kernel, dtype: DType, sums: i64) -> Self {
+        // A 64-bit integer multiply-add is several instructions and needs temporaries.
+        let words = match dtype {
+            DType::S64 | DType::U64 => 4,
+            _ => dtype.bytes() as i64 / 4,
+        };
+        let fitting = TILES.into_iter().filter(|tile| tile.results() * words * sums <= 64);
+        fitting.min_by_key(|tile| tile.time(kernel)).expect("the smallest tile always fits")
+    }
+
+    pub fn results(self) -> i64 {
+        self.thread[0] * self.thread[1]
+    }
+
+    /// Threads along each side.
+    pub fn threads(self) -> [i64; 2] {
+        [0, 1].map(|side| self.block[side] / self.thread[side])
+    }
+
+    pub fn thread_count(self) -> i64 {
+        self.threads().iter().product()
+    }
+
+    /// Tiles along each side of the product.
+    pub fn counts(self, kernel: &Kernel) -> [i64; 2] {
+        [(Role::Left, 0), (Role::Right, 1)]
+            .map(|(role, side)| div_ceil(kernel.extent(role), self.block[side]))
+    }
+
+    pub fn blocks(self, kernel: &Kernel) -> i64 {
+        kernel.extent(Role::Outer) * self.counts(kernel).iter().product::<i64>()
+    }
+
+    /// The contracted points between two barriers. A small tile has little work to hide a load
+    /// behind, so it goes deeper.
+    pub fn depth(self, contracted: i64) -> i64 {
+        let deepest = match self.results() {
+            32.. => SHALLOWEST,
+            8.. => 2 * SHALLOWEST,
+            _ => 4 * SHALLOWEST,
+        };
+        power_above(contracted).clamp(SHALLOWEST, deepest)
+    }
+
+    /// A relative estimate for one contracted point: multiply-adds, shared loads and global loads.
+    fn time(self, kernel: &Kernel) -> i128 {
+        let per_thread = self.results() + 2 * (self.thread[0] + self.thread[1]);
+        let per_block = self.thread_count() * per_thread + 8 * (self.block[0] + self.block[1]);
+        i128::from(self.blocks(kernel).max(BUSY_BLOCKS)) * i128::from(per_block)
+    }
+}
