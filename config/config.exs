@@ -1,0 +1,6 @@
+import Config
+
+# The tests run on whichever client is the default, and must print the same on each.
+if config_env() == :test do
+  config :rexla, add_backend_on_inspect: false
+end

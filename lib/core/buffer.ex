@@ -1,0 +1,97 @@
+defmodule Rexla.Buffer do
+  @moduledoc """
+  A tensor's bytes on a device. They never change.
+
+  Elements are little-endian and in row-major order. Types and shapes are written as in Nx:
+  `{:f, 32}` and `{2, 3}`. The memory is freed when the buffer is garbage collected or given to
+  `deallocate/1`.
+
+  ## Examples
+
+      iex> buffer = Rexla.Buffer.from_binary(<<1, 2, 3>>, {:u, 8}, {3})
+      iex> Rexla.Buffer.to_binary(buffer)
+      <<1, 2, 3>>
+
+  """
+
+  alias Rexla.{Client, Collector, Native, Options}
+
+  @derive {Inspect, only: [:type, :shape, :client]}
+  @enforce_keys [:type, :shape, :client, :ref]
+  defstruct @enforce_keys
+
+  @type type :: {:s | :u, 8 | 16 | 32 | 64} | {:f, 16 | 32 | 64} | {:bf, 16}
+  @type shape :: tuple()
+  @type t :: %__MODULE__{type: type(), shape: shape(), client: Client.t(), ref: reference()}
+
+  @doc """
+  Copies `binary` to the device that `opts` name. See `Rexla.Client` for them.
+  """
+  @spec from_binary(binary(), type(), shape(), keyword()) :: t()
+  def from_binary(binary, type, shape, opts \\ []) when is_bitstring(binary) do
+    place(binary, {type, shape}, Client.fetch!(opts))
+  end
+
+  @doc """
+  Returns the bytes, once the device has computed them. On the host this makes no copy.
+
+  ## Options
+
+    * `:limit` - the most elements to read
+  """
+  @spec to_binary(t(), keyword()) :: binary()
+  def to_binary(%__MODULE__{ref: ref, type: type, shape: shape}, opts \\ []) do
+    elements =
+      case opts[:limit] do
+        nil -> Tuple.product(shape)
+        limit when is_integer(limit) and limit >= 0 -> min(limit, Tuple.product(shape))
+        other -> Options.refuse!(other, :limit, "an integer from 0 up")
+      end
+
+    bytes = elements * element_bytes(type)
+
+    with :dirty_io <- Native.ok!(Native.buffer_read(ref, bytes)) do
+      Native.ok!(Native.buffer_read_dirty(ref, bytes))
+    end
+  end
+
+  @doc """
+  Returns a buffer with the same contents on the device that `opts` name.
+
+  On the same device the two share their memory, and either can be deallocated without the other.
+  """
+  @spec copy(t(), keyword()) :: t()
+  def copy(%__MODULE__{} = buffer, opts \\ []) do
+    place(buffer.ref, {buffer.type, buffer.shape}, Client.fetch!(opts))
+  end
+
+  @doc """
+  Gives up the buffer's memory. Any later use of the buffer raises.
+
+  Runs that have started and binaries that were read are not affected.
+  """
+  @spec deallocate(t()) :: :ok | :already_deallocated
+  def deallocate(%__MODULE__{ref: ref}), do: Native.ok!(Native.buffer_deallocate(ref))
+
+  @doc false
+  @spec place(bitstring() | reference(), {type(), shape()}, Client.t()) :: t()
+  def place(source, spec, client) do
+    fn ->
+      with {:ok, :dirty_io} <- Native.buffer_place(client.ref, source, spec) do
+        Native.buffer_place_dirty(client.ref, source, spec)
+      end
+    end
+    |> Collector.retrying()
+    |> Native.ok!()
+    |> adopt(spec, client)
+  end
+
+  @doc false
+  @spec adopt(reference(), {type(), shape()}, Client.t()) :: t()
+  def adopt(ref, {type, shape}, client) do
+    Collector.count(Tuple.product(shape) * element_bytes(type))
+    %__MODULE__{type: type, shape: shape, client: client, ref: ref}
+  end
+
+  defp element_bytes({_, bits}), do: div(bits, 8)
+end

@@ -1,0 +1,119 @@
+defmodule Rexla.Executable do
+  @moduledoc ~S'''
+  A graph compiled for one client.
+
+  `:inputs` and `:outputs` hold the `{type, shape}` of each argument and result. The ops and the
+  text form are described in `docs/graphs.md`.
+
+  ## Examples
+
+      iex> executable = Rexla.Executable.compile("""
+      ...> graph main(%x: u8[3]) {
+      ...>   %y = add %x, %x
+      ...>   return %y
+      ...> }
+      ...> """)
+      iex> [sum] = Rexla.Executable.run(executable, [<<1, 2, 3>>])
+      iex> Rexla.Buffer.to_binary(sum)
+      <<2, 4, 6>>
+
+  '''
+
+  alias Rexla.{Buffer, Client, Native, Options, Run}
+
+  @derive {Inspect, only: [:inputs, :outputs, :client]}
+  @enforce_keys [:inputs, :outputs, :client, :ref]
+  defstruct @enforce_keys
+
+  @type spec :: {Buffer.type(), Buffer.shape()}
+  @type t :: %__MODULE__{
+          inputs: [spec()],
+          outputs: [spec()],
+          client: Client.t(),
+          ref: reference()
+        }
+
+  @typedoc """
+  An op's name, the positions of its operands, its attributes, and its result's type if declared.
+
+  An attribute is a number (`:nan`, `:infinity` and `:neg_infinity` included), an atom, a binary,
+  a `t:spec/0` or a list of those.
+  """
+  @type statement :: {atom(), [non_neg_integer()], keyword(), spec() | nil}
+
+  @typedoc "A graph's statements, and the positions of those that it returns."
+  @type graph :: {[statement()], [non_neg_integer()]}
+
+  @typedoc "A buffer on any device, or the bytes of one."
+  @type argument :: Buffer.t() | binary()
+
+  @doc """
+  Compiles a program for the client that `opts` name. See `Rexla.Client` for them.
+
+  The program is a text, or a list of graphs of which the last is the entry and the others are
+  loop bodies and branches. Compiling the same program again finds it in a cache.
+
+  ## Examples
+
+      iex> x = {:parameter, [], [], {{:u, 8}, {3}}}
+      iex> Rexla.Executable.compile([{[x, {:sum, [0], [axes: [0]], nil}], [1]}]).outputs
+      [{{:u, 8}, {}}]
+
+  """
+  @spec compile(String.t() | [graph()], keyword()) :: t()
+  def compile(program, opts \\ []) do
+    client = Client.fetch!(opts)
+    {ref, inputs, outputs} = Native.ok!(Native.compile(client.ref, program))
+    %__MODULE__{inputs: inputs, outputs: outputs, client: client, ref: ref}
+  end
+
+  @doc """
+  Runs the executable and returns its results. Arguments that are elsewhere are copied to its device.
+
+  If the calling process is killed, the run stops and its memory is freed.
+
+  ## Options
+
+    * `:callbacks` - a map from the `id` of each `host_call` to a function. It is called in the
+      calling process with a list of buffers, and returns a list of `t:argument/0`. For a call that
+      has no results, it may return anything
+  """
+  @spec run(t(), [argument()], keyword()) :: [Buffer.t()]
+  def run(%__MODULE__{} = executable, args, opts \\ []) when is_list(args) do
+    callbacks = Keyword.get(opts, :callbacks, %{})
+    if not is_map(callbacks), do: Options.refuse!(callbacks, :callbacks, "a map")
+
+    Run.run(executable, sources!(args, executable.inputs, "argument"), fn id, buffers, specs ->
+      results = callback!(callbacks, id).(buffers)
+      if specs == [], do: [], else: sources!(results, specs, "result")
+    end)
+  end
+
+  defp callback!(callbacks, id) do
+    case callbacks do
+      %{^id => callback} when is_function(callback, 1) -> callback
+      %{} -> raise ArgumentError, ":callbacks has no function of one argument for host call #{id}"
+    end
+  end
+
+  defp sources!(values, specs, kind) when length(values) == length(specs) do
+    for {{value, {type, shape}}, position} <- Enum.with_index(Enum.zip(values, specs)) do
+      case value do
+        %Buffer{type: ^type, shape: ^shape, ref: ref} ->
+          ref
+
+        binary when is_binary(binary) ->
+          binary
+
+        other ->
+          raise ArgumentError,
+                "expected #{kind} #{position} to be a binary or a buffer of type " <>
+                  "#{inspect(type)} and shape #{inspect(shape)}, got: #{inspect(other)}"
+      end
+    end
+  end
+
+  defp sources!(values, specs, kind) do
+    raise ArgumentError, "expected a list of #{length(specs)} #{kind}s, got: #{inspect(values)}"
+  end
+end

@@ -1,0 +1,53 @@
+defmodule Rexla.Native do
+  @moduledoc false
+  # The NIFs. Each returns `{:ok, value}` or `{:error, reason}`, which `ok!/1` unwraps.
+  #
+  # Those that can be either quick or slow come in a form for each kind of scheduler. The plain
+  # form does the work only if it is brief, and else answers with the scheduler that it needs.
+
+  @compile {:autoload, false}
+  @on_load :load
+
+  nifs = [
+    log_to: 2,
+    host_open: 2,
+    cuda_count: 0,
+    cuda_open: 1,
+    client_memory: 1,
+    client_synchronize: 1,
+    scalar: 2,
+    buffer_place: 3,
+    buffer_place_dirty: 3,
+    buffer_read: 2,
+    buffer_read_dirty: 2,
+    buffer_deallocate: 1,
+    compile: 2,
+    explain: 2,
+    to_ptx: 3,
+    advance: 2,
+    advance_dirty_cpu: 2,
+    advance_dirty_io: 2,
+    abandon: 1
+  ]
+
+  @type result :: {:ok, term()} | {:error, term()}
+
+  for {name, arity} <- nifs do
+    args = List.duplicate(Macro.var(:_, nil), arity)
+    @spec unquote(name)(unquote_splicing(List.duplicate(quote(do: term()), arity))) :: result()
+    def unquote(name)(unquote_splicing(args)), do: :erlang.nif_error(:not_loaded)
+  end
+
+  @spec ok!(result()) :: term()
+  def ok!({:ok, value}), do: value
+  def ok!({:error, {:invalid, message}}), do: raise(ArgumentError, message)
+
+  def ok!({:error, {:out_of_memory, message, details}}),
+    do: raise(Rexla.Error, reason: :out_of_memory, message: message, details: details)
+
+  def ok!({:error, {reason, message}}), do: raise(Rexla.Error, reason: reason, message: message)
+
+  defp load do
+    :rexla |> :code.priv_dir() |> :filename.join(~c"librexla_nif") |> :erlang.load_nif(0)
+  end
+end

@@ -1,0 +1,202 @@
+defmodule Rexla.Backend do
+  @moduledoc """
+  An `Nx.Backend` that keeps tensors on one of Rexla's devices and runs each op there.
+
+      config :nx, default_backend: Rexla.Backend
+      Nx.default_backend({Rexla.Backend, client: :host})
+
+  It takes the `:client` and `:device_id` options of `Rexla.Client`. An op runs on the GPU if any
+  of its operands is there, and the others are copied to it. An op or a type that Rexla lacks
+  raises `ArgumentError`; nothing falls back to another backend.
+
+  Inspecting a tensor shows its device, unless `config :rexla, add_backend_on_inspect: false`.
+  """
+
+  @behaviour Nx.Backend
+
+  alias Nx.Tensor, as: T
+  alias Rexla.{Buffer, Client, Eager, Native, Value}
+
+  @enforce_keys [:buffer]
+  defstruct @enforce_keys
+
+  @type t :: %__MODULE__{buffer: Buffer.t()}
+
+  @doc false
+  @spec wrap(T.t(), Buffer.t()) :: T.t()
+  def wrap(%T{} = template, buffer), do: %{template | data: %__MODULE__{buffer: buffer}}
+
+  @doc false
+  @spec source(T.t()) :: Rexla.Run.source()
+  def source(%T{data: %__MODULE__{buffer: buffer}}), do: buffer.ref
+  def source(%T{} = tensor), do: Nx.to_binary(tensor)
+
+  @impl true
+  def init(opts) do
+    Client.fetch!(opts)
+    opts
+  end
+
+  ## Making tensors
+
+  @impl true
+  def from_binary(out, binary, opts), do: place(out, binary, Client.fetch!(opts))
+
+  @impl true
+  def constant(out, number, opts) do
+    case Value.spec(out) do
+      {type, {}} ->
+        from_binary(out, Native.ok!(Native.scalar(type, number)), opts)
+
+      {type, shape} ->
+        Eager.run(:broadcast, out, [scalar(type, number), shape, []], Client.fetch!(opts))
+    end
+  end
+
+  @impl true
+  def iota(out, axis, opts), do: Eager.run(:iota, out, [axis], Client.fetch!(opts))
+
+  @impl true
+  def eye(out, opts), do: Eager.run(:eye, out, [], Client.fetch!(opts))
+
+  ## Reading, moving and freeing them
+
+  @impl true
+  def to_binary(tensor, limit), do: Buffer.to_binary(tensor.data.buffer, limit: limit)
+
+  @impl true
+  def inspect(tensor, opts) do
+    limit = if opts.limit == :infinity, do: Nx.size(tensor), else: opts.limit + 1
+    data = Nx.Backend.inspect(tensor, to_binary(tensor, limit), opts)
+
+    if Application.get_env(:rexla, :add_backend_on_inspect, true) do
+      %{platform: platform, device_id: device_id} = client(tensor)
+      Inspect.Algebra.line("Rexla.Backend<#{platform}:#{device_id}>", data)
+    else
+      data
+    end
+  end
+
+  @impl true
+  def backend_copy(tensor, __MODULE__, opts),
+    do: place(tensor, source(tensor), Client.fetch!(opts))
+
+  def backend_copy(tensor, Nx.Tensor, opts), do: backend_copy(tensor, Nx.BinaryBackend, opts)
+
+  # The expression keeps the tensor on its device, and the compiler passes it as an argument.
+  def backend_copy(%T{shape: shape} = tensor, Nx.Defn.Expr, _opts) when shape != {} do
+    args = [view(tensor, tensor)]
+    %{tensor | data: %Nx.Defn.Expr{id: make_ref(), op: :tensor, args: args, context: nil}}
+  end
+
+  def backend_copy(tensor, backend, opts),
+    do: backend.from_binary(tensor, Buffer.to_binary(tensor.data.buffer), opts)
+
+  @impl true
+  def backend_transfer(tensor, backend, opts) do
+    if backend == __MODULE__ and Client.fetch!(opts) == client(tensor) do
+      tensor
+    else
+      copy = backend_copy(tensor, backend, opts)
+      backend_deallocate(tensor)
+      copy
+    end
+  end
+
+  @impl true
+  def backend_deallocate(tensor), do: Buffer.deallocate(tensor.data.buffer)
+
+  @impl true
+  def to_batched(out, tensor, opts) do
+    {size, total} = {elem(out.shape, 0), elem(tensor.shape, 0)}
+    last_start = if opts[:leftover] == :repeat, do: total - 1, else: total - size
+
+    Stream.map(0..last_start//size, fn
+      start when start + size <= total ->
+        Nx.slice_along_axis(tensor, start, size)
+
+      start ->
+        tail = Nx.slice_along_axis(tensor, start, total - start)
+        Nx.concatenate([tail, Nx.slice_along_axis(tensor, 0, start + size - total)])
+    end)
+  end
+
+  @impl true
+  @spec from_pointer(term(), term(), term(), term(), term()) :: no_return()
+  def from_pointer(_pointer, _type, _shape, _backend_opts, _opts),
+    do: Rexla.Lowering.unsupported!(:from_pointer, nil)
+
+  @impl true
+  @spec to_pointer(term(), term()) :: no_return()
+  def to_pointer(_tensor, _opts), do: Rexla.Lowering.unsupported!(:to_pointer, nil)
+
+  ## Ops
+
+  @impl true
+  def reshape(out, tensor), do: view(out, tensor)
+
+  @impl true
+  def squeeze(out, tensor, _axes), do: view(out, tensor)
+
+  @impl true
+  def bitcast(out, tensor), do: view(out, tensor)
+
+  @impl true
+  def slice(out, tensor, starts, lengths, strides) do
+    starts = run_time_starts(tensor, starts, lengths)
+    Eager.run(:slice, out, [tensor, starts, lengths, strides])
+  end
+
+  @impl true
+  def put_slice(out, tensor, starts, update) do
+    {_, shape} = Value.spec(update)
+    starts = run_time_starts(tensor, starts, Tuple.to_list(shape))
+    Eager.run(:put_slice, out, [tensor, starts, update])
+  end
+
+  @impl true
+  def block(struct, _out, args, body) do
+    {tensors, rest} = Enum.split_while(args, &(not is_list(&1)))
+    traced = fn tensors -> apply(body, [struct | Tuple.to_list(tensors)] ++ rest) end
+    client = Eager.client_of(tensors)
+    opts = [compiler: Rexla, client: client, on_conflict: :force, block: struct.__struct__]
+    Nx.Defn.jit_apply(traced, [List.to_tuple(tensors)], opts)
+  end
+
+  # Every other callback takes `out` and the op's arguments, and goes to its lowering.
+  for {op, arity} <- Nx.Backend.behaviour_info(:callbacks),
+      not Module.defines?(__MODULE__, {op, arity}) do
+    [out | args] = Macro.generate_arguments(arity, __MODULE__)
+
+    @impl true
+    def unquote(op)(unquote(out), unquote_splicing(args)),
+      do: Eager.run(unquote(op), unquote(out), unquote(args))
+  end
+
+  defp client(tensor), do: tensor.data.buffer.client
+  defp place(out, source, client), do: wrap(out, Buffer.place(source, Value.spec(out), client))
+
+  # Shares the memory, under a handle that can be deallocated on its own.
+  defp view(out, tensor), do: place(out, source(tensor), client(tensor))
+
+  defp scalar(type, number) do
+    template = %T{type: type, shape: {}, names: []}
+    Nx.BinaryBackend.from_binary(template, Native.ok!(Native.scalar(type, number)), [])
+  end
+
+  # As arguments, starts stay out of the cache key: a loop over rows compiles once.
+  defp run_time_starts(tensor, starts, lengths) do
+    {_, shape} = Value.spec(tensor)
+
+    Enum.zip_with([starts, lengths, Tuple.to_list(shape)], fn
+      [_start, extent, extent] ->
+        0
+
+      [start, _, extent] when is_integer(start) ->
+        scalar({:s, 64}, start |> max(0) |> min(extent))
+
+      [start, _, _] ->
+        start
+    end)
+  end
+end

@@ -1,0 +1,29 @@
+defmodule Rexla.Compat do
+  @moduledoc false
+  # Where the supported versions of Nx differ. Hooks are `:token` and `:attach_token` nodes in
+  # Nx 0.12, and `:hook` nodes in 0.13.
+
+  alias Nx.Defn.Expr
+
+  @typedoc "A hook's name, its default callback, and the container that it is given."
+  @type hook :: {atom(), function() | nil, term()}
+
+  defguard is_hook(op) when op in [:token, :attach_token, :hook]
+
+  @doc """
+  Reads a hook node as three steps, in order: a container to evaluate for its effects, the
+  container that is the node's value, and the hooks to call.
+  """
+  @spec hook_steps(%Expr{}) :: {term(), term(), [hook()]}
+  def hook_steps(%Expr{op: :attach_token, args: [token, value]}), do: {token, value, []}
+
+  def hook_steps(%Expr{op: :token, args: [token]}),
+    do:
+      {{}, {}, for(hook <- Enum.reverse(token.hooks), do: {hook.name, hook.callback, hook.expr})}
+
+  def hook_steps(%Expr{op: :hook, args: [value, spec | _]}), do: {{}, value, [hook(spec, value)]}
+
+  defp hook({:token_hook, data, spec}, _value), do: hook(spec, data)
+  defp hook({:named, name, callback}, data), do: {name, callback, data}
+  defp hook({:fn, callback}, data), do: {nil, callback, data}
+end

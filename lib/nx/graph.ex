@@ -1,0 +1,48 @@
+defmodule Rexla.Graph do
+  @moduledoc false
+  # The flat statement list of one graph. Rust merges equal statements, so none are merged here.
+
+  alias Rexla.{Executable, Value}
+
+  defstruct statements: [], count: 0
+
+  @type t :: %__MODULE__{statements: [Executable.statement()], count: non_neg_integer()}
+
+  @doc "Adds whatever part of `value` is not in the graph yet, and returns it with its `id`."
+  @spec add(Value.t(), t()) :: {Value.t(), t()}
+  def add(%Value{id: nil} = value, graph) do
+    {id, graph} = push(graph, value.op, value.args, value.attributes, Value.spec(value))
+    {%{value | id: id, args: []}, graph}
+  end
+
+  def add(%Value{} = value, graph), do: {value, graph}
+
+  @spec parameter(Value.spec(), t()) :: {Value.t(), t()}
+  def parameter(spec, graph), do: add(Value.new(:parameter, [], spec), graph)
+
+  @doc "Adds a `while`, `cond` or `host_call`, and returns its results."
+  @spec control(t(), atom(), [Value.t()], keyword(), [Value.spec()]) :: {[Value.t()], t()}
+  def control(graph, op, args, attributes, specs) do
+    {id, graph} = push(graph, op, args, attributes, nil)
+
+    specs
+    |> Enum.with_index(&Value.new(:result, [%Value{id: id}], [index: &2], &1))
+    |> Enum.map_reduce(graph, &add/2)
+  end
+
+  @spec finish(t(), [Value.t()]) :: Executable.graph()
+  def finish(graph, outputs) do
+    {ids, graph} = ids(graph, outputs)
+    {Enum.reverse(graph.statements), ids}
+  end
+
+  defp push(graph, op, args, attributes, spec) do
+    {ids, %{statements: statements, count: id}} = ids(graph, args)
+    {id, %__MODULE__{statements: [{op, ids, attributes, spec} | statements], count: id + 1}}
+  end
+
+  defp ids(graph, values) do
+    {values, graph} = Enum.map_reduce(values, graph, &add/2)
+    {Enum.map(values, & &1.id), graph}
+  end
+end

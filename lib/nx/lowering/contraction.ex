@@ -1,0 +1,90 @@
+defmodule Rexla.Lowering.Contraction do
+  @moduledoc false
+  # Ops that combine many elements into each result: reductions, windows, products, convolutions.
+  # Operands are widened to the result's type first, so a sum of small integers does not wrap early.
+
+  import Rexla.Value
+  alias Rexla.Lowering.Movement
+  alias Rexla.Value
+
+  @arithmetic [:sum, :product, :reduce_max, :reduce_min]
+
+  # Each window op's reduction, and the padding that leaves it unchanged. For an integer type an
+  # infinity stands for the end of its range.
+  @windows %{
+    window_sum: {:sum, 0},
+    window_product: {:product, 1},
+    window_max: {:reduce_max, :neg_infinity},
+    window_min: {:reduce_min, :infinity}
+  }
+
+  @spec ops() :: [atom()]
+  def ops, do: @arithmetic ++ Map.keys(@windows) ++ ~w(all any argmax argmin dot conv)a
+
+  @spec lower(atom(), [term()], Value.spec(), keyword()) :: Value.t()
+  def lower(op, [a, opts], {type, _} = out, _opts) when op in @arithmetic,
+    do: reduce(op, convert(a, type), opts[:axes], out)
+
+  def lower(op, [a, opts], out, _opts) when op in [:all, :any],
+    do: reduce(op, a, opts[:axes], out)
+
+  def lower(op, [a, opts], {type, shape}, _opts) when op in [:argmax, :argmin] do
+    {axis, kept} =
+      case opts[:axis] do
+        nil -> {[], {}}
+        axis -> {[axis: axis], Tuple.delete_at(a.shape, axis)}
+      end
+
+    op |> new([a], [tie_break: opts[:tie_break]] ++ axis, {type, kept}) |> reshape(shape)
+  end
+
+  def lower(op, [a, window, opts], {type, shape} = out, _opts) when is_map_key(@windows, op) do
+    {reduction, identity} = @windows[op]
+    padding = for {low, high} <- opts[:padding], do: {low, high, 0}
+    padded = Movement.pad(convert(a, type), constant(identity, {type, {}}), padding)
+    sizes = Tuple.to_list(window)
+    attributes = [sizes: sizes, strides: opts[:strides], dilations: opts[:window_dilations]]
+
+    windows =
+      new(:window, [padded], attributes, {type, List.to_tuple(Tuple.to_list(shape) ++ sizes)})
+
+    reduce(reduction, windows, Enum.drop(Nx.axes(windows.shape), length(sizes)), out)
+  end
+
+  def lower(:dot, [a, left, left_batch, b, right, right_batch], {type, _} = out, opts) do
+    attributes = [left: left, right: right, left_batch: left_batch, right_batch: right_batch]
+    new(:dot, [convert(a, type), convert(b, type)], attributes ++ precision(opts), out)
+  end
+
+  def lower(:conv, [input, kernel, conv], {type, shape}, opts) do
+    input = input |> convert(type) |> transpose(conv[:input_permutation])
+    kernel = kernel |> convert(type) |> transpose(conv[:kernel_permutation])
+    {low, high} = Enum.unzip(conv[:padding])
+
+    attributes = [
+      strides: conv[:strides],
+      low: low,
+      high: high,
+      interior: Enum.map(conv[:input_dilation], &(&1 - 1)),
+      dilations: conv[:kernel_dilation],
+      feature_groups: conv[:feature_group_size],
+      batch_groups: conv[:batch_group_size]
+    ]
+
+    order = conv[:output_permutation]
+    inverse = for {_, axis} <- Enum.sort(Enum.with_index(order)), do: axis
+
+    :conv
+    |> new([input, kernel], attributes ++ precision(opts), {type, extents(shape, order)})
+    |> transpose(inverse)
+  end
+
+  # The reshape puts back the axes that `keep_axes` asks for.
+  defp reduce(op, a, axes, {type, shape}) do
+    axes = axes || Nx.axes(a.shape)
+    kept = extents(a.shape, Nx.axes(a.shape) -- axes)
+    op |> new([a], [axes: axes], {type, kept}) |> reshape(shape)
+  end
+
+  defp precision(opts), do: Keyword.take(opts, [:precision])
+end

@@ -1,0 +1,79 @@
+defmodule Rexla.Lowering.Elementwise do
+  @moduledoc false
+  # Elementwise ops. Arithmetic is done in the result's type. A comparison is done in a type that
+  # holds both operands, so that it compares the numbers and not their roundings.
+
+  import Rexla.Value
+  alias Rexla.Value
+
+  @arithmetic ~w(negate abs sign bitwise_not population_count count_leading_zeros sqrt rsqrt cbrt
+                 exp expm1 log log1p sigmoid sin cos tan asin acos atan sinh cosh tanh asinh acosh
+                 atanh erf erfc erf_inv floor ceil round add subtract multiply divide remainder pow
+                 atan2 min max bitwise_and bitwise_or bitwise_xor left_shift right_shift clip)a
+  @uncast ~w(is_nan is_infinity logical_and logical_or logical_xor bitcast)a
+  @comparisons ~w(equal not_equal less less_equal greater greater_equal)a
+
+  @spec ops() :: [atom()]
+  def ops, do: @arithmetic ++ @uncast ++ @comparisons ++ ~w(as_type quotient select)a
+
+  @spec lower(atom(), [Value.t()], Value.spec(), keyword()) :: Value.t()
+  def lower(:as_type, [a], {type, _}, _opts), do: convert(a, type)
+  def lower(:quotient, args, out, opts), do: lower(:divide, args, out, opts)
+  def lower(op, args, out, _opts) when op in @uncast, do: map(op, args, out)
+  def lower(op, [a, b], out, _opts) when op in @comparisons, do: compare(op, a, b, out)
+
+  def lower(op, args, {type, _} = out, _opts) when op in @arithmetic,
+    do: map(op, Enum.map(args, &convert(&1, type)), out)
+
+  def lower(:select, [condition, a, b], {type, _} = out, _opts),
+    do: map(:select, [truth(condition), convert(a, type), convert(b, type)], out)
+
+  # Statements broadcast their operands against each other, but Nx's own rewrites can leave a
+  # result that is larger than they all are.
+  defp map(op, [first | rest] = args, {_, shape} = out) do
+    if Enum.any?(args, &(&1.shape == shape)),
+      do: new(op, args, out),
+      else: new(op, [new(:broadcast, [first], {first.type, shape}) | rest], out)
+  end
+
+  defp compare(op, a, b, out) do
+    case common_type(a, b) do
+      nil -> compare_across_signs(op, a, b, out)
+      type -> map(op, [convert(a, type), convert(b, type)], out)
+    end
+  end
+
+  # No type holds both a u64 and a signed integer. A negative number is below every u64, and any
+  # other can be compared as one.
+  defp compare_across_signs(op, a, b, out) do
+    {signed, true_if_negative} =
+      if a.type == {:u, 64},
+        do: {b, [:not_equal, :greater, :greater_equal]},
+        else: {a, [:not_equal, :less, :less_equal]}
+
+    negative = new(:less, [signed, constant(0, {signed.type, {}})], {{:u, 8}, signed.shape})
+    answer = constant(if(op in true_if_negative, do: 1, else: 0), {{:u, 8}, {}})
+    unsigned = map(op, [convert(a, {:u, 64}), convert(b, {:u, 64})], out)
+    new(:select, [negative, answer, unsigned], out)
+  end
+
+  defp common_type(%{type: type}, %{type: type}), do: type
+
+  defp common_type(a, b) do
+    floats? = Nx.Type.float?(a.type) or Nx.Type.float?(b.type)
+    wider = if floats?, do: [f: 32, f: 64], else: [Nx.Type.merge(a.type, b.type)]
+    exact = Enum.find([a.type, b.type | wider], &(fits?(a, &1) and fits?(b, &1)))
+    exact || if(floats?, do: {:f, 64})
+  end
+
+  defp fits?(%{type: type}, type), do: true
+
+  defp fits?(%{type: {kind, bits}} = value, type) do
+    case {integer(value), kind} do
+      {nil, :u} -> holds?(type, 2 ** bits - 1)
+      {nil, :s} -> holds?(type, -(2 ** (bits - 1)))
+      {nil, _float} -> match?({:f, wider} when wider > bits, type)
+      {integer, _} -> holds?(type, integer)
+    end
+  end
+end

@@ -1,0 +1,73 @@
+defmodule Rexla.Lowering.Movement do
+  @moduledoc false
+  # Ops that make or move elements and compute nothing. Positions out of range clamp.
+
+  import Rexla.Value
+  alias Rexla.Value
+
+  @spec ops() :: [atom()]
+  def ops do
+    ~w(iota eye reshape squeeze transpose broadcast reverse pad concatenate stack slice put_slice
+       gather)a
+  end
+
+  @spec lower(atom(), [term()], Value.spec(), keyword()) :: Value.t()
+  def lower(op, args, out, _opts), do: move(op, args, out)
+
+  @doc "Pads with `{low, high, interior}` for each axis."
+  @spec pad(Value.t(), Value.t(), [{integer(), integer(), integer()}]) :: Value.t()
+  def pad(a, filler, config) do
+    if Enum.all?(config, &(&1 == {0, 0, 0})) do
+      a
+    else
+      {low, high, interior} = :lists.unzip3(config)
+      attributes = [low: low, high: high, interior: interior]
+      new(:pad, [a, filler], attributes, {a.type, Nx.Shape.pad(a.shape, config)})
+    end
+  end
+
+  defp move(:iota, [nil], out), do: new(:iota, [], out)
+  defp move(:iota, [axis], out), do: new(:iota, [], [axis: axis], out)
+  defp move(:eye, [], out), do: new(:eye, [], out)
+  defp move(op, [a | _], {_, shape}) when op in [:reshape, :squeeze], do: reshape(a, shape)
+  defp move(:transpose, [a, axes], _out), do: transpose(a, axes)
+  defp move(:broadcast, [a, _shape, axes], out), do: new(:broadcast, [a], [axes: axes], out)
+  defp move(:reverse, [a, axes], out), do: new(:reverse, [a], [axes: axes], out)
+  defp move(:gather, [a, at, opts], out), do: new(:gather, [a, at], [axes: opts[:axes]], out)
+
+  defp move(:pad, [a, filler, config], {type, _}),
+    do: pad(convert(a, type), convert(filler, type), config)
+
+  defp move(:concatenate, [parts, axis], {type, _} = out),
+    do: new(:concatenate, Enum.map(parts, &convert(&1, type)), [axis: axis], out)
+
+  defp move(:stack, [parts, axis], {_, shape} = out),
+    do: move(:concatenate, [Enum.map(parts, &reshape(&1, put_elem(shape, axis, 1))), axis], out)
+
+  defp move(:put_slice, [a, starts, update], {type, _} = out) do
+    new(
+      :update_slice,
+      [convert(a, type), convert(update, type) | Enum.map(starts, &start/1)],
+      out
+    )
+  end
+
+  defp move(:slice, [a, starts, lengths, strides], {type, _} = out) do
+    starts = Enum.map(starts, &start/1)
+
+    if Enum.all?(starts, &integer/1) do
+      starts =
+        Enum.zip_with([starts, lengths, Tuple.to_list(a.shape)], fn [start, length, extent] ->
+          start |> integer() |> min(extent - length) |> max(0)
+        end)
+
+      new(:slice, [a], [starts: starts, strides: strides], out)
+    else
+      part = new(:dynamic_slice, [a | starts], {type, List.to_tuple(lengths)})
+      if spec(part) == out, do: part, else: new(:slice, [part], [strides: strides], out)
+    end
+  end
+
+  defp start(%Value{} = value), do: value
+  defp start(integer), do: constant(integer, {{:s, 64}, {}})
+end

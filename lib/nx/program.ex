@@ -1,0 +1,235 @@
+defmodule Rexla.Program do
+  @moduledoc false
+  # Writes an `Nx.Defn.Expr` as flat graphs, visiting each node once.
+  #
+  # Loop bodies and branches become closed graphs, which get what they use from outside as
+  # arguments. Blocks are written in line from their default bodies. A node's result is always a
+  # list of values, since Nx's tuples are flat.
+
+  import Rexla.Compat, only: [is_hook: 1]
+  alias Nx.Defn.Expr
+  alias Nx.Tensor, as: T
+  alias Rexla.{Backend, Callback, Compat, Executable, Graph, Lowering, Tree, Value}
+
+  @enforce_keys [:graphs, :inputs, :callbacks]
+  defstruct @enforce_keys
+
+  @typedoc "An input is the position of one of the function's arguments, or a captured tensor."
+  @type t :: %__MODULE__{
+          graphs: [Executable.graph()],
+          inputs: [non_neg_integer() | T.t()],
+          callbacks: %{non_neg_integer() => Callback.t()}
+        }
+
+  @doc """
+  `opts` has the `:precision`, the names of the `:hooks` that the caller gives a callback, and the
+  `:block` that the expression is the body of.
+  """
+  @spec new(term(), keyword()) :: t()
+  def new(container, opts) do
+    roots = leaves(container)
+    nodes = Tree.nodes(roots, :all)
+    captured = Enum.filter(nodes, &match?(%{op: :tensor, args: [%{data: %Backend{}}]}, &1.data))
+    {values, graph} = Enum.map_reduce(captured, %Graph{}, &Graph.parameter(Value.spec(&1), &2))
+
+    state = %{
+      # Of the whole program:
+      graphs: [],
+      inputs: captured |> Enum.map(&hd(&1.data.args)) |> Enum.reverse(),
+      callbacks: %{},
+      captured: Enum.map(captured, &Tree.key/1),
+      hooks?: Enum.any?(nodes, &calls_hook?(&1.data, opts)),
+      # Of the graph or scope that is being written:
+      opts: opts,
+      graph: graph,
+      known: Map.new(Enum.zip_with(captured, values, &{Tree.key(&1), [&2]})),
+      depths: Tree.depths(roots),
+      depth: 0
+    }
+
+    {outputs, state} = walk_all(roots, state)
+
+    %__MODULE__{
+      graphs: Enum.reverse([Graph.finish(state.graph, outputs) | state.graphs]),
+      inputs: Enum.reverse(state.inputs),
+      callbacks: state.callbacks
+    }
+  end
+
+  defp leaves(container), do: container |> Tree.leaves() |> Enum.map(&Expr.tensor/1)
+  defp walk_all(nodes, state), do: Enum.flat_map_reduce(nodes, state, &walk/2)
+
+  defp walk_one(node, state) do
+    {[value], state} = walk(node, state)
+    {value, state}
+  end
+
+  # A constant is written where it is used, so it never crosses into a graph as an argument.
+  defp walk(%T{data: %Expr{op: :constant, args: [number]}} = node, state),
+    do: {[Value.constant(number, Value.spec(node))], state}
+
+  defp walk(%T{data: %Expr{op: op, args: args}} = node, state) do
+    key = Tree.key(node)
+
+    case state.known do
+      %{^key => values} ->
+        {values, state}
+
+      %{} ->
+        {values, state} = write(op, args, node, state)
+        {values, graph} = Enum.map_reduce(values, state.graph, &Graph.add/2)
+        {values, %{state | graph: graph, known: Map.put(state.known, key, values)}}
+    end
+  end
+
+  # Inner scopes know their parameters from the start. The function's own are added on first use,
+  # so that an argument which is not used is never evaluated or copied.
+  defp write(:parameter, [position], node, state),
+    do: {[Value.new(:parameter, [], Value.spec(node))], update_in(state.inputs, &[position | &1])}
+
+  defp write(:tensor, [tensor], node, state),
+    do: {[Value.constant(Nx.to_binary(tensor), Value.spec(node))], state}
+
+  defp write(:metadata, [inner, _metadata], _node, state), do: walk_all(leaves(inner), state)
+  defp write(:cond, [clauses, last], _node, state), do: branch(clauses, last, state)
+
+  defp write(:elem, [tuple, position], _node, state) do
+    {values, state} = walk(tuple, state)
+    {[Enum.at(values, position)], state}
+  end
+
+  defp write(:block, [%block{}, args, body, _fun], _node, outer) do
+    {args, outer} = args |> Enum.take_while(&(not is_list(&1))) |> walk_all(outer)
+    roots = leaves(body)
+    opts = Keyword.update(outer.opts, :block, block, &(&1 || block))
+    known = Map.new(bindings(args, outer))
+    inner = %{outer | opts: opts, known: known, depths: Tree.depths(roots), depth: 0}
+    {values, inner} = walk_all(roots, inner)
+    {values, Map.merge(inner, Map.take(outer, [:opts, :known, :depths, :depth]))}
+  end
+
+  defp write(:while, [initial, _parameters, condition, body], _node, state) do
+    {initial, state} = walk_all(leaves(initial), state)
+    bindings = bindings(initial, state)
+    body = leaves(body)
+
+    {test, _, state} =
+      subgraph(state, bindings, Tree.depths([condition]), 0, fn inner ->
+        {flag, inner} = walk_one(condition, inner)
+        {[Value.truth(flag)], inner}
+      end)
+
+    {body, specs, state} =
+      subgraph(state, bindings, Tree.depths(body), 0, fn inner ->
+        {next, inner} = walk_all(body, inner)
+        {next ++ values(captured(inner)), inner}
+      end)
+
+    {results, state} = control(state, :while, values(bindings), [test: test, body: body], specs)
+    {Enum.take(results, length(initial)), state}
+  end
+
+  defp write(:runtime_call, [data, fun, template, opts], _node, state) do
+    specs = template |> Tree.leaves() |> Enum.map(&Value.spec/1)
+    host_call(state, data, Callback.runtime_call(data, fun, opts, template), specs)
+  end
+
+  defp write(op, _args, node, state) when is_hook(op) do
+    {effects, value, hooks} = Compat.hook_steps(node.data)
+    {_, state} = walk_all(leaves(effects), state)
+    {values, state} = walk_all(leaves(value), state)
+    {values, Enum.reduce(hooks, state, &hook/2)}
+  end
+
+  defp write(op, _args, node, state) do
+    Lowering.ensure_supported!(op, state.opts[:block])
+    {args, state} = Nx.Defn.Tree.apply_args(node, state, &walk_one/2)
+    {[Lowering.lower(op, args, Value.spec(node), state.opts)], state}
+  end
+
+  ## Control flow
+
+  defp branch([], last, state), do: walk_all(leaves(last), state)
+
+  defp branch([{condition, body} | clauses], last, %{depths: depths, depth: depth} = state) do
+    {flag, state} = walk_one(condition, state)
+    outside? = &(&1.data.op == :parameter or depths[Tree.key(&1)] <= depth)
+
+    used =
+      for node <- Tree.nodes(leaves({body, List.to_tuple(clauses), last}), :scope, outside?),
+          node.data.op != :constant and outside?.(node),
+          do: node
+
+    {_, state} = walk_all(Enum.reverse(used), state)
+    keys = Enum.uniq(Enum.map(used, &Tree.key/1) ++ state.captured)
+    bindings = Enum.map(keys, &{&1, state.known[&1]})
+
+    {yes, specs, state} = subgraph(state, bindings, depths, depth + 1, &branch([], body, &1))
+    {no, _, state} = subgraph(state, bindings, depths, depth + 1, &branch(clauses, last, &1))
+    control(state, :cond, [Value.truth(flag) | values(bindings)], [then: yes, else: no], specs)
+  end
+
+  # Writes a closed graph with a parameter for each bound value. Returns its position in the
+  # program and the types of its results.
+  defp subgraph(outer, bindings, depths, depth, write) do
+    {known, graph} =
+      Enum.map_reduce(bindings, %Graph{}, fn {key, values}, graph ->
+        {parameters, graph} = Enum.map_reduce(values, graph, &Graph.parameter(Value.spec(&1), &2))
+        {{key, parameters}, graph}
+      end)
+
+    inner = %{outer | graph: graph, known: Map.new(known), depths: depths, depth: depth}
+    {outputs, inner} = write.(inner)
+    graphs = [Graph.finish(inner.graph, outputs) | inner.graphs]
+    state = %{outer | graphs: graphs, callbacks: inner.callbacks}
+    {length(inner.graphs), Enum.map(outputs, &Value.spec/1), state}
+  end
+
+  # What a new scope starts with: its parameters, then the captured tensors.
+  defp bindings(args, state),
+    do: Enum.with_index(args, &{{:parameter, &2}, [&1]}) ++ captured(state)
+
+  defp captured(state), do: Enum.map(state.captured, &{&1, state.known[&1]})
+  defp values(bindings), do: Enum.flat_map(bindings, &elem(&1, 1))
+
+  defp control(state, op, args, attributes, specs) do
+    {results, graph} = Graph.control(state.graph, op, args, attributes, specs)
+    {results, %{state | graph: graph}}
+  end
+
+  ## Calls to the host
+
+  defp hook({name, default, data} = hook, state) do
+    cond do
+      active?(hook, state.opts) ->
+        state |> host_call(data, Callback.hook(data, name, default), []) |> elem(1)
+
+      # The hook is dropped, but its data may hold another that is not.
+      state.hooks? ->
+        data |> leaves() |> walk_all(state) |> elem(1)
+
+      true ->
+        state
+    end
+  end
+
+  defp calls_hook?(%Expr{op: op} = expr, opts) when is_hook(op),
+    do: expr |> Compat.hook_steps() |> elem(2) |> Enum.any?(&active?(&1, opts))
+
+  defp calls_hook?(%Expr{}, _opts), do: false
+
+  defp active?({name, default, _data}, opts), do: default != nil or name in opts[:hooks]
+
+  defp host_call(state, data, callback, specs) do
+    {args, state} = walk_all(leaves(data), state)
+    id = map_size(state.callbacks)
+
+    control(
+      put_in(state.callbacks[id], callback),
+      :host_call,
+      args,
+      [id: id, results: specs],
+      specs
+    )
+  end
+end

@@ -1,0 +1,21 @@
+defmodule Rexla.Template do
+  @moduledoc false
+  # A container of tensors without their data, and the way back to one with buffers.
+
+  alias Nx.Defn.Composite
+
+  @spec new(term()) :: term()
+  def new(container) do
+    Composite.traverse(container, &%{Nx.Defn.Expr.tensor(&1) | data: %Nx.TemplateBackend{}})
+  end
+
+  @spec fill(term(), [Rexla.Buffer.t()]) :: term()
+  def fill(template, buffers) do
+    {container, []} =
+      Composite.traverse(template, buffers, fn leaf, [buffer | buffers] ->
+        {Rexla.Backend.wrap(leaf, buffer), buffers}
+      end)
+
+    container
+  end
+end

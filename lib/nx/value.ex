@@ -1,0 +1,74 @@
+defmodule Rexla.Value do
+  @moduledoc false
+  # A tensor in a graph that is being written: either a statement that is in the graph already,
+  # and so has an `id`, or a small tree of statements still to be added. The helpers leave out
+  # statements that would change nothing.
+
+  defstruct [:id, :op, :type, :shape, args: [], attributes: []]
+
+  @type t :: %__MODULE__{
+          id: non_neg_integer() | nil,
+          op: atom(),
+          type: Nx.Type.t(),
+          shape: tuple(),
+          args: [t()],
+          attributes: keyword()
+        }
+  @type spec :: {Nx.Type.t(), tuple()}
+
+  @doc "The type and shape of a value or a tensor. Vectorized axes count as leading axes."
+  @spec spec(t() | Nx.Tensor.t()) :: spec()
+  def spec(%Nx.Tensor{vectorized_axes: [_ | _]} = tensor), do: spec(Nx.devectorize(tensor))
+  def spec(%{type: type, shape: shape}), do: {type, shape}
+
+  @spec new(atom(), [t()], keyword(), spec()) :: t()
+  def new(op, args, attributes \\ [], {type, shape}) do
+    %__MODULE__{op: op, args: args, attributes: attributes, type: type, shape: shape}
+  end
+
+  @doc "`value` is a number for every element, or the bytes of all of them."
+  @spec constant(term(), spec()) :: t()
+  def constant(value, spec), do: new(:const, [], [value: value], spec)
+
+  @doc "The integer that fills a constant, or `nil`."
+  @spec integer(t()) :: integer() | nil
+  def integer(%{op: :const, attributes: [value: value], type: type}) when is_integer(value) do
+    if holds?(type, value), do: value
+  end
+
+  def integer(%__MODULE__{}), do: nil
+
+  @doc "Whether `type` represents `integer`, and all between it and 0, exactly."
+  @spec holds?(Nx.Type.t(), integer()) :: boolean()
+  def holds?({:u, bits}, integer), do: integer >= 0 and integer < 2 ** bits
+  def holds?({:s, bits}, integer), do: integer >= -(2 ** (bits - 1)) and integer < 2 ** (bits - 1)
+  def holds?({:f, 64}, integer), do: abs(integer) <= 2 ** 53
+  def holds?({:f, 32}, integer), do: abs(integer) <= 2 ** 24
+  def holds?({:f, 16}, integer), do: abs(integer) <= 2 ** 11
+  def holds?({:bf, 16}, integer), do: abs(integer) <= 2 ** 8
+  def holds?(_type, _integer), do: false
+
+  @spec convert(t(), Nx.Type.t()) :: t()
+  def convert(%{type: type} = value, type), do: value
+  def convert(value, type), do: new(:convert, [value], {type, value.shape})
+
+  @spec reshape(t(), tuple()) :: t()
+  def reshape(%{shape: shape} = value, shape), do: value
+  def reshape(value, shape), do: new(:reshape, [value], {value.type, shape})
+
+  @spec transpose(t(), [non_neg_integer()]) :: t()
+  def transpose(value, axes) do
+    if axes == Enum.sort(axes),
+      do: value,
+      else: new(:transpose, [value], [axes: axes], {value.type, extents(value.shape, axes)})
+  end
+
+  @doc "A `u8` that is not 0 exactly where `value` is not."
+  @spec truth(t()) :: t()
+  def truth(%{type: {:u, 8}} = value), do: value
+  def truth(value), do: new(:nonzero, [value], {{:u, 8}, value.shape})
+
+  @doc "The shape made of these axes of `shape`."
+  @spec extents(tuple(), [non_neg_integer()]) :: tuple()
+  def extents(shape, axes), do: axes |> Enum.map(&elem(shape, &1)) |> List.to_tuple()
+end

@@ -1,0 +1,86 @@
+//! Programs to executables, explanations and PTX. A program crosses in one call.
+
+use std::sync::Arc;
+
+use rexla_ir::plan::{FusedKernel, Tensor};
+use rexla_ptx::Gpu;
+use rexla_runtime::{Executable, Target};
+use rustler::{Env, NifMap, Resource, ResourceArc, Term};
+
+use crate::client::ClientRef;
+use crate::failure::{Result, invalid, on_large_stack, reply};
+use crate::terms;
+
+pub struct ExecutableResource {
+    pub executable: Arc<Executable>,
+    pub client: ClientRef,
+}
+
+#[rustler::resource_impl]
+impl Resource for ExecutableResource {}
+
+// These wait for another thread, so they take an I/O scheduler and leave the few CPU ones to runs.
+
+/// Gives the executable, and the types of its inputs and outputs.
+#[rustler::nif(schedule = "DirtyIo")]
+fn compile<'a>(env: Env<'a>, client: ClientRef, program: Term<'a>) -> Term<'a> {
+    reply(env, || {
+        let module = Arc::new(terms::module(program)?);
+        let executable = match client.0.cached(&module) {
+            Some(executable) => executable,
+            None => on_large_stack(|| Ok(client.0.compile(&module)?))?,
+        };
+        let types = |list: &[Tensor]| terms::encode_types(env, list.iter().map(|item| &item.ty));
+        let (inputs, outputs) =
+            (types(&executable.plan().inputs), types(&executable.plan().outputs));
+        Ok((ResourceArc::new(ExecutableResource { executable, client }), inputs, outputs))
+    })
+}
+
+#[derive(NifMap)]
+struct KernelSummary {
+    skeleton: String,
+    ops: Vec<String>,
+    launches: usize,
+    text: String,
+}
+
+/// Gives the kernels and the peak bytes of the plan. Nothing is loaded on the device.
+#[rustler::nif(schedule = "DirtyIo")]
+fn explain<'a>(env: Env<'a>, client: ClientRef, program: Term<'a>) -> Term<'a> {
+    let summarize = |(fused, launches): (&FusedKernel, usize)| KernelSummary {
+        skeleton: fused.kernel.skeleton.to_string(),
+        ops: fused.ops.iter().map(|op| op.to_string()).collect(),
+        launches,
+        text: fused.kernel.to_string(),
+    };
+    reply(env, || {
+        let module = terms::module(program)?;
+        on_large_stack(|| {
+            let plan = rexla_compile::compile(&module, &client.0.device().target())?;
+            let kernels: Vec<_> = plan.kernels.iter().zip(plan.launches()).map(summarize).collect();
+            Ok((kernels, rexla_compile::peak_bytes(&plan)))
+        })
+    })
+}
+
+#[rustler::nif(schedule = "DirtyIo")]
+fn to_ptx<'a>(
+    env: Env<'a>,
+    program: Term<'a>,
+    capability: (u32, u32),
+    cuda: (u32, u32),
+) -> Term<'a> {
+    let gpu = Gpu { capability, cuda };
+    let emit = |fused: &FusedKernel| match rexla_ptx::emit(&fused.kernel, &gpu) {
+        Ok(emitted) => Ok(emitted.text),
+        Err(error) => Err(invalid(error.to_string())),
+    };
+    reply(env, || {
+        let module = terms::module(program)?;
+        on_large_stack(|| {
+            let plan = rexla_compile::compile(&module, &Target::GPU)?;
+            plan.kernels.iter().map(emit).collect::<Result<Vec<_>>>()
+        })
+    })
+}

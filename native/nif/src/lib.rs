@@ -1,0 +1,26 @@
+//! The NIFs of `Rexla.Native`: the only crate that knows Rustler.
+//!
+//! Every NIF returns `{:ok, value}` or `{:error, reason}`, and none lets a panic out. One that runs
+//! on a normal scheduler never waits for a device or the compiler and does about 200 µs of work at
+//! most. Asked for more, it does nothing and names the dirty scheduler whose twin to call.
+
+#![forbid(unsafe_code)]
+#![allow(unexpected_cfgs, reason = "Rustler's macros name systems that some compilers do not know")]
+
+mod buffer;
+mod client;
+mod compile;
+mod failure;
+mod log;
+mod run;
+mod terms;
+
+mod atoms {
+    rustler::atoms! {
+        ok, error, invalid, out_of_memory, device, unavailable, panic,
+        dirty_cpu, dirty_io, done, call, yield_ = "yield", already_deallocated,
+        log, warning, info, debug,
+    }
+}
+
+rustler::init!("Elixir.Rexla.Native");

@@ -1,0 +1,134 @@
+//! Types and programs as terms. `Rexla.Executable` documents their shapes.
+//!
+//! They come from users, so whatever does not fit is refused with what was expected. Nothing here
+//! recurses deeper than a list inside an attribute.
+
+use rexla_ir::syntax::{self, Attribute, Function, Statement};
+use rexla_ir::{DType, Module, Number, TensorType};
+use rustler::types::tuple::{get_tuple, make_tuple};
+use rustler::{Atom, Binary, Decoder, Encoder, Env, NifResult, Term, TermType};
+
+use crate::failure::{Failure, Result, invalid};
+
+/// The most characters of a refused term that a message shows.
+const SHOWN: usize = 200;
+
+fn refuse(term: Term, wanted: &str) -> Failure {
+    let shown: String = format!("{term:?}").chars().take(SHOWN).collect();
+    invalid(format!("expected {wanted}, got: {shown}"))
+}
+
+fn check<T>(found: NifResult<T>, term: Term, wanted: &str) -> Result<T> {
+    found.map_err(|_| refuse(term, wanted))
+}
+
+pub fn decode<'a, T: Decoder<'a>>(term: Term<'a>, wanted: &str) -> Result<T> {
+    check(term.decode(), term, wanted)
+}
+
+/// The items of a proper list. Rustler's iterator panics on an improper one.
+pub fn list<'a, T>(
+    term: Term<'a>,
+    wanted: &str,
+    item: impl FnMut(Term<'a>) -> Result<T>,
+) -> Result<Vec<T>> {
+    check(term.list_length().and_then(|_| term.into_list_iterator()), term, wanted)?
+        .map(item)
+        .collect()
+}
+
+fn word(term: Term, wanted: &str) -> Result<String> {
+    check(term.atom_to_string(), term, wanted)
+}
+
+pub fn dtype(term: Term) -> Result<DType> {
+    const WANTED: &str = "a type such as {:f, 32}";
+    let (kind, bits): (Term, u32) = decode(term, WANTED)?;
+    let kind = word(kind, WANTED)?;
+    DType::from_name(&format!("{kind}{bits}")).ok_or_else(|| {
+        let known: Vec<_> = DType::ALL.iter().map(|dtype| dtype.name()).collect();
+        let known = known.join(", ");
+        invalid(format!("Rexla does not support the type {{:{kind}, {bits}}} yet; it has {known}"))
+    })
+}
+
+pub fn tensor_type(term: Term) -> Result<TensorType> {
+    let (element, shape): (Term, Term) = decode(term, "{type, shape}")?;
+    let dims = check(get_tuple(shape), shape, "a shape such as {2, 3}")?;
+    let dims = dims.into_iter().map(|dim| decode(dim, "an extent")).collect::<Result<_>>()?;
+    let ty = TensorType { dtype: dtype(element)?, dims };
+    ty.verify()?;
+    Ok(ty)
+}
+
+/// A list of `{type, shape}`.
+pub fn encode_types<'a, 'b>(
+    env: Env<'a>,
+    types: impl IntoIterator<Item = &'b TensorType>,
+) -> Term<'a> {
+    let encode = |ty: &TensorType| {
+        let kind = ty.dtype.name().trim_end_matches(|c: char| c.is_ascii_digit());
+        let kind = Atom::from_str(env, kind).expect("a type's name is a short atom");
+        let dims: Vec<Term> = ty.dims.iter().map(|dim| dim.encode(env)).collect();
+        ((kind, ty.dtype.bits()), make_tuple(env, &dims))
+    };
+    types.into_iter().map(encode).collect::<Vec<_>>().encode(env)
+}
+
+pub fn number(term: Term) -> Result<Number> {
+    match attribute(term)? {
+        Attribute::Number(number) => Ok(number),
+        _ => Err(refuse(term, "a number")),
+    }
+}
+
+/// Builds the module of a text, or of a list of graphs.
+pub fn module(program: Term) -> Result<Module> {
+    if program.is_binary() {
+        return Ok(syntax::parse(decode(program, "a text in UTF-8")?)?);
+    }
+    Ok(syntax::build(&list(program, "a text or a list of graphs", function)?)?)
+}
+
+fn function(term: Term) -> Result<Function> {
+    let (statements, outputs): (Term, Term) = decode(term, "a graph: {statements, outputs}")?;
+    let statements = list(statements, "a list of statements", statement)?;
+    Ok(Function { statements, outputs: positions(outputs)? })
+}
+
+fn positions(term: Term) -> Result<Vec<usize>> {
+    list(term, "a list of positions", |item| decode(item, "a statement's position"))
+}
+
+fn statement(term: Term) -> Result<Statement> {
+    let (op, args, attributes, ty): (Term, Term, Term, Option<Term>) =
+        decode(term, "a statement: {op, operands, attributes, type}")?;
+    // The type comes first, so that a complex constant is refused for its type and not its value.
+    let ty = ty.map(tensor_type).transpose()?;
+    let attributes = list(attributes, "a keyword list", |pair| {
+        let (name, value): (Term, Term) = decode(pair, "an attribute: {name, value}")?;
+        let value = match value.is_list() || value.is_empty_list() {
+            true => Attribute::List(list(value, "a list", attribute)?),
+            false => attribute(value)?,
+        };
+        Ok((word(name, "an attribute's name")?, value))
+    })?;
+    Ok(Statement { op: word(op, "an op's name")?, args: positions(args)?, attributes, ty })
+}
+
+/// Any attribute but a list.
+fn attribute(term: Term) -> Result<Attribute> {
+    let float = |value| Attribute::Number(Number::Float(value));
+    Ok(match term.get_type() {
+        TermType::Integer => Attribute::Number(Number::Int(decode(term, "a 128-bit integer")?)),
+        TermType::Float => float(decode(term, "a float")?),
+        TermType::Binary => Attribute::Bytes(decode::<Binary>(term, "whole bytes")?.to_vec()),
+        TermType::Tuple => Attribute::Type(tensor_type(term)?),
+        _ => match word(term, "a number, an atom, a binary or {type, shape}")?.as_str() {
+            "nan" => float(f64::NAN),
+            "infinity" => float(f64::INFINITY),
+            "neg_infinity" => float(f64::NEG_INFINITY),
+            other => Attribute::Word(other.into()),
+        },
+    })
+}

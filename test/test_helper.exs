@@ -1,0 +1,28 @@
+# The suite runs on the default client, so the same tests cover CUDA where there is a GPU.
+client = Rexla.Client.fetch!()
+profile = System.get_env("REXLA_SIM_PROFILE")
+
+if profile && client.platform != :cuda do
+  raise "REXLA_SIM_PROFILE is #{profile}, but the default client is #{inspect(client)}"
+end
+
+nx? = Code.ensure_loaded?(Rexla.Backend)
+if nx?, do: Nx.global_default_backend(Rexla.Backend)
+
+left_out =
+  for {tag, true, why} <- [
+        {:cuda, client.platform != :cuda, "there is no GPU"},
+        {:host_only, profile != nil, "they are too heavy for the simulator"},
+        {:axon, not Code.ensure_loaded?(Axon), "Axon is absent"},
+        {:bumblebee, not Code.ensure_loaded?(Bumblebee), "Bumblebee is absent"},
+        {:weights, System.get_env("REXLA_MODELS") == nil, "REXLA_MODELS is not set"}
+      ] do
+    {tag, why}
+  end
+
+stack = if nx?, do: "Nx #{Application.spec(:nx, :vsn)}", else: "no Nx"
+IO.puts("Testing on #{client.name} with #{stack}")
+if not nx?, do: IO.puts("Left out: the Nx layer and all tests outside test/core, as Nx is absent")
+for {tag, why} <- left_out, do: IO.puts("Left out: tests tagged #{inspect(tag)}, as #{why}")
+
+ExUnit.start(exclude: Keyword.keys(left_out), assert_receive_timeout: 10_000, timeout: 300_000)
