@@ -38,13 +38,15 @@ struct Step<'a> {
 }
 
 impl<'a> Step<'a> {
-    fn new(target: Term<'a>, sources: Option<Term<'a>>) -> Result<Self> {
+    fn new(target: Term<'a>, sources: Term<'a>) -> Result<Self> {
         let suspended = target.try_get_resource::<RunResource>();
         let code = match suspended {
             Some(suspended) => suspended.code.clone(),
             None => terms::decode(target, "an executable that is alive on this node")?,
         };
-        let sources = sources.map(|list| terms::list(list, "a list", Source::new)).transpose()?;
+        let sources = terms::optional(sources)
+            .map(|list| terms::list(list, "a list", Source::new))
+            .transpose()?;
         Ok(Self { code, suspended, sources })
     }
 
@@ -83,7 +85,7 @@ impl<'a> Step<'a> {
 }
 
 #[rustler::nif]
-fn advance<'a>(env: Env<'a>, target: Term<'a>, sources: Option<Term<'a>>) -> Term<'a> {
+fn advance<'a>(env: Env<'a>, target: Term<'a>, sources: Term<'a>) -> Term<'a> {
     reply(env, || {
         let step = Step::new(target, sources)?;
         if !step.is_brief() {
@@ -99,13 +101,13 @@ fn advance<'a>(env: Env<'a>, target: Term<'a>, sources: Option<Term<'a>>) -> Ter
 }
 
 #[rustler::nif(schedule = "DirtyCpu")]
-fn advance_dirty_cpu<'a>(env: Env<'a>, target: Term<'a>, sources: Option<Term<'a>>) -> Term<'a> {
+fn advance_dirty_cpu<'a>(env: Env<'a>, target: Term<'a>, sources: Term<'a>) -> Term<'a> {
     reply(env, || Step::new(target, sources)?.perform(env))
 }
 
 /// For a GPU, where the thread only enqueues and waits.
 #[rustler::nif(schedule = "DirtyIo")]
-fn advance_dirty_io<'a>(env: Env<'a>, target: Term<'a>, sources: Option<Term<'a>>) -> Term<'a> {
+fn advance_dirty_io<'a>(env: Env<'a>, target: Term<'a>, sources: Term<'a>) -> Term<'a> {
     reply(env, || Step::new(target, sources)?.perform(env))
 }
 

@@ -37,6 +37,11 @@ pub fn list<'a, T>(
         .collect()
 }
 
+/// `None` for `nil`. Rustler would decode that as `Some` term.
+pub fn optional(term: Term) -> Option<Term> {
+    (rustler::types::atom::nil() != term).then_some(term)
+}
+
 fn word(term: Term, wanted: &str) -> Result<String> {
     check(term.atom_to_string(), term, wanted)
 }
@@ -101,10 +106,10 @@ fn positions(term: Term) -> Result<Vec<usize>> {
 }
 
 fn statement(term: Term) -> Result<Statement> {
-    let (op, args, attributes, ty): (Term, Term, Term, Option<Term>) =
+    let (op, args, attributes, ty): (Term, Term, Term, Term) =
         decode(term, "a statement: {op, operands, attributes, type}")?;
     // The type comes first, so that a complex constant is refused for its type and not its value.
-    let ty = ty.map(tensor_type).transpose()?;
+    let ty = optional(ty).map(tensor_type).transpose()?;
     let attributes = list(attributes, "a keyword list", |pair| {
         let (name, value): (Term, Term) = decode(pair, "an attribute: {name, value}")?;
         let value = match value.is_list() || value.is_empty_list() {

@@ -1,0 +1,86 @@
+defmodule Rexla.BackendTest do
+  # One test changes the application's environment, and another counts cache entries.
+  use Rexla.Case, async: false
+
+  defp platform(tensor), do: tensor.data.buffer.client.platform
+
+  test "operands on the binary backend may be in any position" do
+    {a, b} = {plain([1, 2]), Nx.tensor([10, 30])}
+    assert_close(Nx.subtract(a, b), plain([-9, -28]))
+    assert_close(Nx.subtract(b, a), plain([9, 28]))
+    assert_close(Nx.select(plain([1, 0]), a, b), plain([1, 30]))
+    assert_close(Nx.concatenate([a, b, a]), plain([1, 2, 10, 30, 1, 2]))
+    assert_close(Nx.take(a, Nx.tensor([1, 1])), plain([2, 2]))
+    assert_close(Nx.put_slice(b, [plain(1)], plain([7])), plain([10, 7]))
+  end
+
+  test "a tensor stays on the client that it was made on" do
+    a = Nx.iota({3}, backend: {Rexla.Backend, client: :host})
+    assert platform(a |> Nx.exp() |> Nx.cumulative_sum() |> Nx.reshape({3, 1})) == :host
+
+    assert Nx.Defn.to_backend(compiler: Rexla, client: :host) ==
+             {Rexla.Backend, client: :host, device_id: 0}
+  end
+
+  @tag :cuda
+  test "host tensors move to the GPU by themselves" do
+    host = Nx.tensor([1, 2], backend: {Rexla.Backend, client: :host})
+
+    for sum <- [Nx.add(host, Nx.tensor([1, 2])), Rexla.jit_apply(&Nx.add/2, [host, host])] do
+      assert platform(sum) == :cuda
+      assert_close(sum, plain([2, 4]))
+    end
+  end
+
+  test "a transfer frees its source, and leaves reshapes and copies alone" do
+    a = Nx.tensor([1, 2])
+    assert Nx.backend_transfer(a, Rexla.Backend) == a
+    {view, copy} = {Nx.reshape(a, {2, 1}), Nx.backend_copy(a, Rexla.Backend)}
+    assert Nx.backend_transfer(a) == plain([1, 2])
+    assert Nx.backend_deallocate(a) == :already_deallocated
+    assert_raise ArgumentError, ~r/deallocated/, fn -> Nx.add(a, 1) end
+    assert_close({view, copy}, {plain([[1], [2]]), plain([1, 2])})
+  end
+
+  test "scalars and slice starts are not compiled in" do
+    a = Nx.iota({50, 3})
+    use_row = &Nx.put_slice(a, [&1, 0], Nx.multiply(Nx.slice(a, [&1, 0], [1, 3]), &1))
+    use_row.(0)
+    entries = :ets.info(:rexla_eager, :size)
+    assert Nx.to_flat_list(use_row.(7)[7..7]) == [147, 154, 161]
+    assert :ets.info(:rexla_eager, :size) == entries
+  end
+
+  test "inspect honours the limit, and shows the device unless told not to" do
+    a = Nx.iota({1000})
+    assert inspect(a, limit: 2) == "#Nx.Tensor<\n  s32[1000]\n  [0, 1, ...]\n>"
+    assert inspect(a, limit: :infinity) =~ "998, 999]"
+
+    on_exit(fn -> Application.put_env(:rexla, :add_backend_on_inspect, false) end)
+    Application.delete_env(:rexla, :add_backend_on_inspect)
+    assert inspect(a, limit: 2) =~ "s32[1000]\n  Rexla.Backend<#{platform(a)}:0>\n  [0, 1, ...]"
+  end
+
+  test "an op or a type that is missing names itself, eager and jitted" do
+    for {fun, message} <- [
+          {&Nx.sort/1, "does not support Nx.sort yet"},
+          {&Nx.reduce(&1, 0, fn a, b -> Nx.add(a, b) end), "does not support Nx.reduce yet"},
+          {&Nx.indexed_add(&1, Nx.tensor([0]), 1), "does not support Nx.indexed_add yet"},
+          {&Nx.top_k(&1, k: 1), "Nx.argsort yet, which Nx.Block.TopK needs"},
+          {&Nx.as_type(&1, :c64), "does not support the type {:c, 64}"},
+          {&Nx.add(&1, Complex.new(1, 2)), "does not support the type {:c, 64}"},
+          {&Nx.as_type(&1, :f8), "does not support the type {:f, 8}"},
+          {&Nx.as_type(&1, :s4), "does not support the type {:s, 4}"}
+        ],
+        fun <- [fun, Rexla.jit(fun)] do
+      error = assert_raise ArgumentError, fn -> fun.(Nx.tensor([2, 1])) end
+      assert error.message =~ message
+    end
+  end
+
+  test "a mistyped client is refused when the backend is set" do
+    assert_raise ArgumentError, ~r/one of :host, :cuda/, fn ->
+      Nx.default_backend({Rexla.Backend, client: :cpu})
+    end
+  end
+end

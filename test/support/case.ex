@@ -1,0 +1,80 @@
+defmodule Rexla.Case do
+  @moduledoc false
+  # Compares Rexla with `Nx.BinaryBackend`, on whichever client is the default.
+
+  use ExUnit.CaseTemplate
+  import ExUnit.Assertions
+  alias Nx.Defn.Composite
+
+  using do
+    quote do
+      import Rexla.Case
+    end
+  end
+
+  # Two units in the last place for each type, and a little more where f32 and f64 results are
+  # sums. `Nx.BinaryBackend` truncates when it narrows, which alone costs one.
+  @tolerances %{
+    {:bf, 16} => 2 ** -6,
+    {:f, 16} => 2 ** -9,
+    {:f, 32} => 1.0e-6,
+    {:f, 64} => 1.0e-14
+  }
+
+  def integer_types, do: [:s8, :s16, :s32, :s64, :u8, :u16, :u32, :u64]
+  def float_types, do: [:f16, :bf16, :f32, :f64]
+
+  @doc "A tensor on `Nx.BinaryBackend`."
+  def plain(data, type \\ nil), do: Nx.tensor(data, type: type, backend: Nx.BinaryBackend)
+
+  @doc "Small numbers in no order, which every type holds exactly. Floats are quarters."
+  def sample(shape, type, seed \\ 0) do
+    {kind, _} = type = Nx.Type.normalize!(type)
+
+    numbers =
+      for position <- 1..Tuple.product(shape) do
+        number = :erlang.phash2({position, seed}, 13)
+        %{u: number, s: number - 6}[kind] || (number - 6) / 4
+      end
+
+    numbers |> plain(type) |> Nx.reshape(shape)
+  end
+
+  @doc "Checks that `fun` gives the reference's result eagerly and jitted."
+  def assert_agrees(fun, args) do
+    expected = reference(fun, args)
+    assert_gives(fun, args, expected)
+  end
+
+  @doc "Checks that `fun` gives `expected` eagerly and jitted."
+  def assert_gives(fun, args, expected) do
+    moved = Enum.map(args, &Nx.backend_copy(&1, Rexla.Backend))
+    assert_close(apply(fun, moved), expected, {:eager, args})
+    assert_close(Rexla.jit_apply(fun, args), expected, {:jitted, args})
+  end
+
+  def reference(fun, args),
+    do: Nx.with_default_backend(Nx.BinaryBackend, fn -> apply(fun, args) end)
+
+  @doc "Integers and non-finite floats must be equal, and other floats within the type's tolerance."
+  def assert_close(found, expected, context \\ nil) do
+    assert outline(found) == outline(expected)
+    pairs = Enum.zip(Composite.flatten_list([found]), Composite.flatten_list([expected]))
+
+    for {{found, expected}, position} <- Enum.with_index(pairs) do
+      assert %Rexla.Backend{} = found.data
+      numbers = Enum.zip(Nx.to_flat_list(found), Nx.to_flat_list(expected))
+
+      assert Enum.all?(numbers, &close?(&1, @tolerances[found.type])),
+             "result #{position} of #{inspect(context)}\nis #{inspect(found)}\nnot #{inspect(expected)}"
+    end
+  end
+
+  defp outline(container),
+    do: Composite.traverse(container, &{&1.type, &1.shape, &1.names, &1.vectorized_axes})
+
+  defp close?({found, expected}, tolerance) when is_float(found) and is_float(expected),
+    do: abs(found - expected) <= tolerance * abs(expected)
+
+  defp close?({found, expected}, _tolerance), do: found == expected
+end
