@@ -1,17 +1,22 @@
 //! Graph to Plan.
 //!
-//! For each graph of a module: `simplify` rewrites it, `fuse` partitions it into groups, `kernel`
-//! turns each group into a [`rexla_ir::Kernel`], and `plan` orders the launches and gives them
-//! buffers. Every pass is a loop over nodes; only the nesting of loops and branches recurses.
+//! `expand` writes out the routines that the device lacks, `complex` splits complex numbers into
+//! their parts, and `simplify` tidies up. Then, for each graph, `fuse` partitions it into groups,
+//! `kernel` turns each group into a [`rexla_ir::Kernel`], and `plan` orders the launches and gives
+//! them buffers. Every pass is a loop over nodes; only the nesting of loops and branches recurses.
 
 #![forbid(unsafe_code)]
 
 mod axes;
+mod complex;
+mod expand;
 mod fuse;
 mod kernel;
 mod plan;
+mod rewrite;
 mod simplify;
 mod target;
+mod trips;
 
 use rexla_ir::{Error, Module, Plan};
 
@@ -20,5 +25,9 @@ pub use target::Target;
 
 /// Plans `module` for a device with the limits `target`. The same input gives the same plan.
 pub fn compile(module: &Module, target: &Target) -> Result<Plan, Error> {
+    let expanded = expand::expand(module, target)?;
+    let module = expanded.as_ref().unwrap_or(module);
+    let split = complex::split(module)?;
+    let module = split.as_ref().unwrap_or(module);
     plan::plan(&simplify::simplify(module, target)?, target)
 }

@@ -14,6 +14,9 @@ pub struct Target {
     pub parallel_rows: i64,
     /// Such a reduction is done in two stages if its rows are longer than this.
     pub longest_serial_row: i64,
+    /// Whether the device runs every routine itself. If not, all but `Eigh` and `Svd` are expanded
+    /// into ordinary ops.
+    pub has_routines: bool,
 }
 
 impl Target {
@@ -24,6 +27,7 @@ impl Target {
         small_kernel: 1 << 12,
         parallel_rows: 16,
         longest_serial_row: 1 << 18,
+        has_routines: true,
     };
 
     pub const GPU: Self = Self {
@@ -32,6 +36,7 @@ impl Target {
         small_kernel: 1 << 16,
         parallel_rows: 256,
         longest_serial_row: 1 << 16,
+        has_routines: false,
     };
 
     /// The same device with a kernel for each op, to check fusion against.

@@ -1,8 +1,7 @@
-//! Element types, tensor types and single values.
+//! Element types and tensor types.
 
 use std::fmt;
 
-use half::{bf16, f16};
 use smallvec::SmallVec;
 
 use crate::error::{Result, ensure};
@@ -10,7 +9,8 @@ use crate::limits::{MAX_ELEMENTS, MAX_RANK};
 use crate::ops::named_enum;
 
 named_enum! {
-    /// An element type. Truth values are `U8`, as in Nx.
+    /// An element type. Truth values are `U8`, as in Nx. Graphs take all of them; kernels see only
+    /// [`DType::NATIVE`], and the compiler spells out the rest.
     DType {
         S8 = "s8",
         S16 = "s16",
@@ -24,43 +24,92 @@ named_enum! {
         BF16 = "bf16",
         F32 = "f32",
         F64 = "f64",
+        S2 = "s2",
+        S4 = "s4",
+        U2 = "u2",
+        U4 = "u4",
+        /// Five exponent bits, with infinities.
+        F8 = "f8",
+        /// Four exponent bits and no infinity: it saturates at 448.
+        F8E4M3 = "f8_e4m3fn",
+        C64 = "c64",
+        C128 = "c128",
     }
 }
 
 impl DType {
-    pub const fn bytes(self) -> usize {
-        match self {
-            Self::S8 | Self::U8 => 1,
-            Self::S16 | Self::U16 | Self::F16 | Self::BF16 => 2,
-            Self::S32 | Self::U32 | Self::F32 => 4,
-            Self::S64 | Self::U64 | Self::F64 => 8,
-        }
+    /// The types that devices load and store.
+    pub const NATIVE: &[Self] = Self::ALL.split_at(Self::S2 as usize).0;
+
+    pub const fn is_native(self) -> bool {
+        (self as usize) < Self::NATIVE.len()
     }
 
     pub const fn bits(self) -> u32 {
-        self.bytes() as u32 * 8
+        match self {
+            Self::S2 | Self::U2 => 2,
+            Self::S4 | Self::U4 => 4,
+            Self::S8 | Self::U8 | Self::F8 | Self::F8E4M3 => 8,
+            Self::S16 | Self::U16 | Self::F16 | Self::BF16 => 16,
+            Self::S32 | Self::U32 | Self::F32 => 32,
+            Self::S64 | Self::U64 | Self::F64 | Self::C64 => 64,
+            Self::C128 => 128,
+        }
     }
 
+    /// An element's size in a buffer. An integer of under 8 bits has a byte to itself, whose other
+    /// bits are 0. A complex number is its real part and then its imaginary part.
+    pub const fn bytes(self) -> usize {
+        self.bits().div_ceil(8) as usize
+    }
+
+    /// Whether this is a real float.
     pub const fn is_float(self) -> bool {
-        matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64)
+        self.is_narrow_float() || matches!(self, Self::F32 | Self::F64)
     }
 
-    /// Whether this is a float that kernels store but never compute in.
+    /// Whether this is a float that kernels never compute in.
     pub const fn is_narrow_float(self) -> bool {
-        matches!(self, Self::F16 | Self::BF16)
+        matches!(self, Self::F8 | Self::F8E4M3 | Self::F16 | Self::BF16)
+    }
+
+    pub const fn is_complex(self) -> bool {
+        matches!(self, Self::C64 | Self::C128)
+    }
+
+    pub const fn is_int(self) -> bool {
+        !self.is_float() && !self.is_complex()
     }
 
     pub const fn is_signed_int(self) -> bool {
-        matches!(self, Self::S8 | Self::S16 | Self::S32 | Self::S64)
+        matches!(self, Self::S2 | Self::S4 | Self::S8 | Self::S16 | Self::S32 | Self::S64)
+    }
+
+    /// The type of a complex number's parts. Any other type is its own.
+    pub const fn real(self) -> Self {
+        match self {
+            Self::C64 => Self::F32,
+            Self::C128 => Self::F64,
+            real => real,
+        }
+    }
+
+    /// The complex type whose parts have this type.
+    pub const fn complex(self) -> Option<Self> {
+        match self {
+            Self::F32 => Some(Self::C64),
+            Self::F64 => Some(Self::C128),
+            _ => None,
+        }
     }
 
     /// The type in which sums and products of this type accumulate.
     pub const fn accumulator(self) -> Self {
         match self {
-            Self::F16 | Self::BF16 => Self::F32,
-            Self::S8 | Self::S16 => Self::S32,
-            Self::U8 | Self::U16 => Self::U32,
-            wide => wide,
+            _ if self.bits() >= 32 => self,
+            _ if self.is_float() => Self::F32,
+            _ if self.is_signed_int() => Self::S32,
+            _ => Self::U32,
         }
     }
 
@@ -112,6 +161,11 @@ impl TensorType {
         self.elements() as u64 * self.dtype.bytes() as u64
     }
 
+    /// Types with commas between them, for a message.
+    pub(crate) fn list(types: &[&Self]) -> String {
+        types.iter().map(|ty| ty.to_string()).collect::<Vec<_>>().join(", ")
+    }
+
     /// Refuses a type from outside whose size is not positive or is past the limits.
     pub fn verify(&self) -> Result<()> {
         ensure!(self.rank() <= MAX_RANK, "rank {} is past the limit of {MAX_RANK}", self.rank());
@@ -126,105 +180,5 @@ impl fmt::Display for TensorType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let dims: Vec<String> = self.dims.iter().map(i64::to_string).collect();
         write!(f, "{}[{}]", self.dtype, dims.join(","))
-    }
-}
-
-/// A number that has no element type yet.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Number {
-    Int(i128),
-    Float(f64),
-}
-
-impl fmt::Display for Number {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Int(value) => write!(f, "{value}"),
-            Self::Float(value) if value.is_nan() => f.write_str("nan"),
-            Self::Float(value) => write!(f, "{value:?}"),
-        }
-    }
-}
-
-/// One element: its type and its stored bits, zero-extended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Literal {
-    pub dtype: DType,
-    pub bits: u64,
-}
-
-impl Literal {
-    /// Converts a number as every device's `convert` does. To a float: one rounding, to nearest
-    /// even. Float to integer: truncates and saturates, and NaN gives 0. Integer to integer: wraps.
-    pub fn new(dtype: DType, number: Number) -> Self {
-        let bits = match (dtype, number) {
-            (DType::F64, Number::Int(value)) => (value as f64).to_bits(),
-            (DType::F64, Number::Float(value)) => value.to_bits(),
-            (DType::F32, Number::Int(value)) => (value as f32).to_bits().into(),
-            (DType::F32, Number::Float(value)) => (value as f32).to_bits().into(),
-            (DType::F16, _) => f16::from_f32(round_to_odd(number)).to_bits().into(),
-            (DType::BF16, _) => bf16::from_f32(round_to_odd(number)).to_bits().into(),
-            (_, Number::Int(value)) => value as u64,
-            (_, Number::Float(value)) => {
-                let (least, greatest) = dtype.int_range();
-                (value as i128).clamp(least, greatest) as u64
-            }
-        };
-        Self { dtype, bits: bits & (u64::MAX >> (64 - dtype.bits())) }
-    }
-
-    pub fn int(dtype: DType, value: i64) -> Self {
-        Self::new(dtype, Number::Int(value.into()))
-    }
-
-    /// Reads one little-endian element from the start of `bytes`.
-    pub fn from_bytes(dtype: DType, bytes: &[u8]) -> Self {
-        let mut word = [0; 8];
-        word[..dtype.bytes()].copy_from_slice(&bytes[..dtype.bytes()]);
-        Self { dtype, bits: u64::from_le_bytes(word) }
-    }
-
-    pub fn to_bytes(self) -> SmallVec<[u8; 8]> {
-        SmallVec::from_slice(&self.bits.to_le_bytes()[..self.dtype.bytes()])
-    }
-
-    /// The exact value.
-    pub fn number(self) -> Number {
-        match self.dtype {
-            DType::F16 => Number::Float(f16::from_bits(self.bits as u16).to_f64()),
-            DType::BF16 => Number::Float(bf16::from_bits(self.bits as u16).to_f64()),
-            DType::F32 => Number::Float(f32::from_bits(self.bits as u32).into()),
-            DType::F64 => Number::Float(f64::from_bits(self.bits)),
-            signed if signed.is_signed_int() => {
-                let spare = 64 - signed.bits();
-                Number::Int((((self.bits << spare) as i64) >> spare).into())
-            }
-            _ => Number::Int(self.bits.into()),
-        }
-    }
-
-    pub fn convert(self, dtype: DType) -> Self {
-        if dtype == self.dtype { self } else { Self::new(dtype, self.number()) }
-    }
-}
-
-/// Truncates to f32 and sets the last bit if anything was lost. Rounding that to a narrower float
-/// gives what one direct rounding would; rounding to nearest twice does not.
-fn round_to_odd(number: Number) -> f32 {
-    let (nearest, excess) = match number {
-        Number::Int(value) => {
-            let nearest = value as f32;
-            (nearest, (nearest.abs() as u128).partial_cmp(&value.unsigned_abs()))
-        }
-        Number::Float(value) => {
-            let nearest = value as f32;
-            (nearest, f64::from(nearest.abs()).partial_cmp(&value.abs()))
-        }
-    };
-    match excess {
-        Some(order) if order.is_ne() => {
-            f32::from_bits((nearest.to_bits() - u32::from(order.is_gt())) | 1)
-        }
-        _ => nearest,
     }
 }

@@ -37,7 +37,7 @@ named_enum! {
     /// The result has the operand's type. `Round` and all after it are defined by `rexla-math`.
     UnaryOp {
         Negate = "negate",
-        /// The most negative integer is its own absolute value.
+        /// The most negative integer is its own absolute value. A complex number's is real.
         Abs = "abs",
         /// -1, 1, or the operand itself when that is a zero or NaN.
         Sign = "sign",
@@ -77,9 +77,12 @@ named_enum! {
 impl UnaryOp {
     pub fn accepts(self, dtype: DType) -> bool {
         match self {
-            Self::Negate | Self::Abs | Self::Sign => true,
-            Self::Not | Self::PopulationCount | Self::CountLeadingZeros => !dtype.is_float(),
-            _ => dtype.is_float(),
+            Self::Negate | Self::Abs => true,
+            Self::Sign => !dtype.is_complex(),
+            Self::Not | Self::PopulationCount | Self::CountLeadingZeros => dtype.is_int(),
+            Self::Floor | Self::Ceil | Self::Round | Self::Cbrt => dtype.is_float(),
+            Self::Erf | Self::Erfc | Self::ErfInv => dtype.is_float(),
+            _ => !dtype.is_int(),
         }
     }
 }
@@ -116,9 +119,8 @@ impl BinaryOp {
     pub fn accepts(self, dtype: DType) -> bool {
         match self {
             Self::Atan2 => dtype.is_float(),
-            Self::And | Self::Or | Self::Xor | Self::ShiftLeft | Self::ShiftRight => {
-                !dtype.is_float()
-            }
+            Self::And | Self::Or | Self::Xor | Self::ShiftLeft | Self::ShiftRight => dtype.is_int(),
+            Self::Remainder | Self::Min | Self::Max => !dtype.is_complex(),
             _ => true,
         }
     }

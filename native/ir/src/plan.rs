@@ -8,6 +8,7 @@
 
 use std::sync::Arc;
 
+use crate::routine::Call;
 use crate::{Kernel, TensorType};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -36,6 +37,8 @@ pub enum Step {
     Unshare { slot: Slot, bytes: u64 },
     /// Runs one of [`Plan::kernels`], with a slot for each of its buffers.
     Launch { kernel: usize, slots: Vec<Slot> },
+    /// Runs one of [`Plan::routines`], with a slot for each of its buffers.
+    Routine { routine: usize, slots: Vec<Slot> },
     /// Runs `test`, which fills `flag` with a `u8`, and while that is not 0 runs `body` and starts
     /// again. Reading the flag empties it.
     While { test: BlockId, flag: Slot, body: BlockId },
@@ -65,6 +68,8 @@ pub struct FusedKernel {
 pub struct Plan {
     /// The distinct kernels.
     pub kernels: Vec<FusedKernel>,
+    /// The distinct routines.
+    pub routines: Vec<Call>,
     pub constants: Vec<Arc<[u8]>>,
     /// Lists of steps. A run is the last one; the others are loop bodies and branches.
     pub blocks: Vec<Vec<Step>>,
@@ -83,12 +88,15 @@ impl Plan {
         self.blocks.iter().flatten()
     }
 
-    /// For each kernel, the number of steps that launch it. A step inside a loop counts once.
+    /// For each kernel and then each routine, the number of steps that run it. A step inside a loop
+    /// counts once.
     pub fn launches(&self) -> Vec<usize> {
-        let mut counts = vec![0; self.kernels.len()];
+        let mut counts = vec![0; self.kernels.len() + self.routines.len()];
         for step in self.steps() {
-            if let Step::Launch { kernel, .. } = step {
-                counts[*kernel] += 1;
+            match step {
+                Step::Launch { kernel, .. } => counts[*kernel] += 1,
+                Step::Routine { routine, .. } => counts[self.kernels.len() + routine] += 1,
+                _ => {}
             }
         }
         counts

@@ -7,6 +7,7 @@
 use std::sync::Arc;
 
 use rexla_ir::Kernel;
+use rexla_ir::routine::Call;
 
 use crate::{Result, Target};
 
@@ -59,9 +60,14 @@ pub trait Device: Send + Sync {
     /// Makes a program of each kernel, in order. They come together so that they can be compiled
     /// in parallel.
     fn load(&self, kernels: &[Arc<Kernel>]) -> Result<Vec<Box<dyn Program>>>;
+
+    /// Makes a program of a routine that the device's [`Target`] leaves unexpanded.
+    fn load_routine(&self, call: &Call) -> Result<Box<dyn Program>> {
+        Err(crate::Error::Device(format!("TEMPORARY DEFAULT: no {}", call.routine.name())))
+    }
 }
 
-/// A kernel, ready to run. It may be launched from several threads at once. It may be dropped while
+/// A kernel or a routine, ready to run. It may be launched from several threads at once. It may be dropped while
 /// launches are queued and on a thread that must not block.
 pub trait Program: Send + Sync {
     /// # Safety

@@ -16,6 +16,7 @@ pub struct Executable {
     pub(crate) plan: Plan,
     pub(crate) memory: Arc<Memory>,
     pub(crate) programs: Vec<Box<dyn Program>>,
+    pub(crate) routines: Vec<Box<dyn Program>>,
     pub(crate) constants: Vec<Buffer>,
     brief: bool,
 }
@@ -24,10 +25,12 @@ impl Executable {
     pub(crate) fn load(plan: Plan, memory: &Arc<Memory>) -> Result<Self> {
         let kernels: Vec<_> = plan.kernels.iter().map(|fused| fused.kernel.clone()).collect();
         let programs = memory.device.load(&kernels)?;
+        let routines = plan.routines.iter().map(|call| memory.device.load_routine(call));
+        let routines = routines.collect::<Result<_>>()?;
         let constants = plan.constants.iter().map(|data| Buffer::from_bytes(memory, data));
         let constants = constants.collect::<Result<_>>()?;
         let brief = memory.device.is_host() && work(&plan) <= BRIEF_WORK;
-        Ok(Self { plan, memory: memory.clone(), programs, constants, brief })
+        Ok(Self { plan, memory: memory.clone(), programs, routines, constants, brief })
     }
 
     pub fn plan(&self) -> &Plan {
@@ -46,6 +49,7 @@ fn work(plan: &Plan) -> u64 {
     let step_work = |step: &Step| match step {
         Step::While { .. } | Step::Repeat { .. } => u64::MAX,
         Step::Launch { kernel, .. } => plan.kernels[*kernel].kernel.work(),
+        Step::Routine { routine, .. } => plan.routines[*routine].work(),
         Step::Unshare { bytes, .. } => bytes / 4,
         _ => 0,
     };

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use rexla_ir::plan::{BlockId, Slot, Step, Tensor};
 use smallvec::SmallVec;
 
-use crate::{Address, Buffer, Error, Executable, Result};
+use crate::{Address, Buffer, Error, Executable, Program, Result};
 
 /// Why [`Run::advance`] returned.
 pub enum Progress {
@@ -129,7 +129,8 @@ impl Run {
                 let signature = Signature { args: types(args), results: types(results) };
                 return Ok(Progress::Call { id: *id, args: self.shares(args), signature });
             }
-            let took_time = inner.is_some() || matches!(step, Step::Launch { .. });
+            let took_time =
+                inner.is_some() || matches!(step, Step::Launch { .. } | Step::Routine { .. });
             if took_time && deadline.is_some_and(|deadline| Instant::now() >= deadline) {
                 return Ok(Progress::Yield);
             }
@@ -149,13 +150,8 @@ impl Run {
             Step::Unshare { slot, .. } => {
                 self.slots[slot.index()].as_mut().expect(FILLED).unshare()?
             }
-            Step::Launch { kernel, ref slots } => {
-                let addresses: SmallVec<[Address; 8]> =
-                    slots.iter().map(|&slot| self.buffer(slot).address()).collect();
-                // SAFETY: the planner gives each kernel buffers of its sizes, sizes from outside were
-                // checked in `receive`, and a written buffer is new or was just unshared.
-                unsafe { code.programs[kernel].launch(&addresses) }?;
-            }
+            Step::Launch { kernel, ref slots } => self.launch(&*code.programs[kernel], slots)?,
+            Step::Routine { routine, ref slots } => self.launch(&*code.routines[routine], slots)?,
             Step::While { test, .. } if entered.is_multiple_of(2) => return Ok(Some(test)),
             Step::While { flag, body, .. } => return Ok(self.take_flag(flag)?.then_some(body)),
             Step::Repeat { trips, body } => return Ok((entered < trips).then_some(body)),
@@ -165,6 +161,14 @@ impl Run {
             Step::Cond { .. } | Step::HostCall { .. } => {}
         }
         Ok(None)
+    }
+
+    fn launch(&self, program: &dyn Program, slots: &[Slot]) -> Result<()> {
+        let addresses: SmallVec<[Address; 8]> =
+            slots.iter().map(|&slot| self.buffer(slot).address()).collect();
+        // SAFETY: the planner gives each program buffers of its sizes, sizes from outside were checked
+        // in `receive`, and a written buffer is new or was just unshared.
+        unsafe { program.launch(&addresses) }
     }
 
     fn take_flag(&mut self, slot: Slot) -> Result<bool> {

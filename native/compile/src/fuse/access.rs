@@ -90,6 +90,9 @@ pub(crate) fn reads(graph: &Graph, node: &Node, at: &Access, inner: &[Index]) ->
         Op::Iota { .. }
         | Op::Parameter(_)
         | Op::Const(..)
+        | Op::Parts
+        | Op::FromParts
+        | Op::Routine(_)
         | Op::UpdateSlice
         | Op::While { .. }
         | Op::Cond { .. }

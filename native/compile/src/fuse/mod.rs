@@ -50,7 +50,12 @@ pub(crate) fn fuse(graph: &Graph, live: &[bool], target: &Target) -> Vec<Group> 
 
 /// Whether a stored node shares its operand's buffer.
 pub(crate) fn is_alias(node: &Node) -> bool {
-    matches!(node.op, Op::Reshape(_) | Op::Bitcast(_))
+    matches!(node.op, Op::Reshape(_) | Op::Bitcast(_) | Op::Parts | Op::FromParts)
+}
+
+/// Whether a node is done by a step of its own, on its operands' buffers.
+pub(crate) fn is_opaque(node: &Node) -> bool {
+    node.op.is_control() || matches!(node.op, Op::Routine(_))
 }
 
 /// A group's position, and the element of a node that it wants.
@@ -88,7 +93,7 @@ impl Fuser<'_> {
         let mut uses = std::mem::take(&mut self.uses[id.index()]);
         uses.sort_unstable();
         uses.dedup();
-        let must_store = self.must_store[id.index()] || node.op.is_control();
+        let must_store = self.must_store[id.index()] || is_opaque(node);
         if !must_store && (uses.is_empty() || self.try_inline(id, node, &uses)) {
             return;
         }
@@ -114,6 +119,7 @@ impl Fuser<'_> {
         let group = &mut self.groups[group];
         let worthwhile = match node.op {
             Op::Parameter(_) | Op::Const(..) | Op::Result(_) | Op::UpdateSlice => false,
+            Op::Parts | Op::FromParts => false,
             Op::Concat(_) if node.args.len() > MAX_INLINED_PARTS => false,
             Op::Reduce(..) | Op::Dot(_) | Op::Conv(_) => true,
             _ => {
@@ -195,7 +201,7 @@ impl Fuser<'_> {
         let is_large = node.ty.elements() > self.target.small_kernel;
         match node.op {
             Op::Parameter(_) | Op::Const(..) | Op::Result(_) => {}
-            _ if is_alias(node) || node.op.is_control() => {
+            _ if is_alias(node) || is_opaque(node) => {
                 node.args.iter().for_each(|arg| self.must_store[arg.index()] = true);
             }
             Op::UpdateSlice => self.store_update(id, node),

@@ -154,6 +154,9 @@ impl Emitter<'_> {
             }
             Op::Parameter(_)
             | Op::Const(..)
+            | Op::Parts
+            | Op::FromParts
+            | Op::Routine(_)
             | Op::UpdateSlice
             | Op::While { .. }
             | Op::Cond { .. }

@@ -6,20 +6,20 @@
 
 mod peak;
 mod tasks;
-mod trips;
 
 use std::sync::Arc;
 
 use rexla_ir::plan::{BlockId, FusedKernel, Slot, Step, Tensor};
-use rexla_ir::{Error, Graph, GraphId, Kernel, Module, Node, NodeId, Op, Plan, TensorType};
+use rexla_ir::routine::Call;
+use rexla_ir::{Graph, GraphId, Kernel, Module, Node, NodeId, Op, Plan, Routine, TensorType};
 use rustc_hash::FxHashMap;
 
 use crate::Target;
 use crate::kernel::{Input, Launch};
+use crate::rewrite::Result;
+use crate::trips::trip_count;
 pub use peak::peak_bytes;
 use tasks::{Task, loaded};
-
-type Result<T> = std::result::Result<T, Error>;
 
 pub(crate) fn plan(module: &Module, target: &Target) -> Result<Plan> {
     let mut planner = Planner {
@@ -27,6 +27,7 @@ pub(crate) fn plan(module: &Module, target: &Target) -> Result<Plan> {
         target,
         plan: Plan::default(),
         kernels: FxHashMap::default(),
+        routines: FxHashMap::default(),
         constants: FxHashMap::default(),
     };
     let entry = module.entry();
@@ -59,6 +60,7 @@ struct Planner<'a> {
     target: &'a Target,
     plan: Plan,
     kernels: FxHashMap<Arc<Kernel>, usize>,
+    routines: FxHashMap<Call, usize>,
     constants: FxHashMap<Arc<[u8]>, usize>,
 }
 
@@ -90,6 +92,13 @@ impl<'a> Planner<'a> {
         Ok(self.plan.kernels.len() - 1)
     }
 
+    fn routine(&mut self, call: Call) -> usize {
+        *self.routines.entry(call).or_insert_with_key(|call| {
+            self.plan.routines.push(call.clone());
+            self.plan.routines.len() - 1
+        })
+    }
+
     /// A new slot, and the step that fills it with `bytes`.
     fn constant(&mut self, bytes: Arc<[u8]>) -> (Slot, Step) {
         let constant = *self.constants.entry(bytes).or_insert_with_key(|bytes| {
@@ -101,8 +110,7 @@ impl<'a> Planner<'a> {
     }
 
     fn lower(&mut self, graph: &'a Graph, inputs: &[Slot], outputs: &[Slot]) -> Result<Vec<Step>> {
-        let tasks::Tasks { ordered, storage, demand } =
-            tasks::tasks(self.module, graph, self.target)?;
+        let tasks::Tasks { ordered, storage, demand } = tasks::tasks(graph, self.target)?;
         let mut results: FxHashMap<(NodeId, usize), NodeId> = FxHashMap::default();
         for (id, node) in graph.nodes() {
             if let Op::Result(position) = node.op {
@@ -118,6 +126,9 @@ impl<'a> Planner<'a> {
         for task in ordered {
             match graph.node(task.node) {
                 node if node.op.is_control() => block.control(node, &task)?,
+                node @ &Node { op: Op::Routine(routine), .. } => {
+                    block.routine(routine, node, task)?
+                }
                 node => block.launches(node, task)?,
             }
         }
@@ -195,19 +206,52 @@ impl Block<'_, '_> {
         self.steps.extend(shares(&from, to));
     }
 
-    fn launches(&mut self, node: &Node, mut task: Task) -> Result<()> {
-        let (slot, bytes) = (self.planner.slot(), node.ty.bytes());
+    /// A slot with a buffer for the task to write: a new one, or the one that it overwrites, which
+    /// it takes over if nothing else needs that. `reads` are the task's other buffers.
+    fn output(&mut self, task: &mut Task, reads: &[NodeId], ty: &TensorType) -> Slot {
+        let (slot, bytes) = (self.planner.slot(), ty.bytes());
         match task.overwrites {
             None => self.steps.push(Step::Allocate { slot, bytes }),
             Some(old) => {
                 self.share_all(&[old], &[slot]);
-                if !task.launches.iter().flat_map(loaded).any(|buffer| buffer == old) {
+                if !reads.contains(&old) {
                     task.needs.retain(|&buffer| buffer != old);
                     self.satisfy(old);
                 }
                 self.steps.push(Step::Unshare { slot, bytes });
             }
         }
+        slot
+    }
+
+    fn define_results(&mut self, id: NodeId, slots: Vec<Slot>) {
+        if !self.graph.node(id).op.has_several_results() {
+            return self.define(Some(id), slots[0]);
+        }
+        for (position, slot) in slots.into_iter().enumerate() {
+            self.define(self.results.get(&(id, position)).copied(), slot);
+        }
+    }
+
+    fn routine(&mut self, routine: Routine, node: &Node, mut task: Task) -> Result<()> {
+        let args = self.graph.types(&node.args);
+        let results = routine.result_types(&args.iter().collect::<Vec<_>>())?;
+        let call = Call { routine, args, results };
+        let inputs = &node.args[node.args.len() - call.inputs().len()..];
+        let reads: Vec<NodeId> = inputs.iter().map(|id| self.storage[id.index()]).collect();
+        let outputs: Vec<Slot> =
+            call.results.iter().map(|ty| self.output(&mut task, &reads, ty)).collect();
+        let mut slots: Vec<Slot> = reads.iter().map(|&id| self.slot_of(id)).collect();
+        slots.extend(&outputs);
+        self.steps.push(Step::Routine { routine: self.planner.routine(call), slots });
+        task.needs.iter().for_each(|&buffer| self.satisfy(buffer));
+        self.define_results(task.node, outputs);
+        Ok(())
+    }
+
+    fn launches(&mut self, node: &Node, mut task: Task) -> Result<()> {
+        let reads: Vec<NodeId> = task.launches.iter().flat_map(loaded).collect();
+        let slot = self.output(&mut task, &reads, &node.ty);
         task.launches.into_iter().try_for_each(|launch| self.launch(launch, slot))?;
         task.needs.iter().for_each(|&buffer| self.satisfy(buffer));
         self.define(Some(task.node), slot);
@@ -240,7 +284,9 @@ impl Block<'_, '_> {
         task.needs.iter().for_each(|&buffer| self.satisfy(buffer));
         let outputs = match node.op {
             Op::While { test, body } => {
-                let trips = trips::trip_count(self.planner.module, self.graph, node);
+                let module = self.planner.module;
+                let trips =
+                    trip_count(self.graph, &node.args, module.graph(test), module.graph(body));
                 self.steps.push(self.planner.repeat([test, body], trips, &args)?);
                 args
             }
@@ -261,9 +307,7 @@ impl Block<'_, '_> {
             }
             _ => unreachable!("{} is not a control op", node.op.name()),
         };
-        for (position, slot) in outputs.into_iter().enumerate() {
-            self.define(self.results.get(&(task.node, position)).copied(), slot);
-        }
+        self.define_results(task.node, outputs);
         Ok(())
     }
 }

@@ -31,7 +31,7 @@ impl Model<'_> {
         for step in &self.plan.blocks[block] {
             match *step {
                 Step::Allocate { slot, bytes } => self.allocate(slot, bytes),
-                Step::Constant { .. } | Step::Launch { .. } => {}
+                Step::Constant { .. } | Step::Launch { .. } | Step::Routine { .. } => {}
                 Step::Share { from, to } => {
                     self.slots[to.index()] = self.slots[from.index()].clone()
                 }

@@ -6,14 +6,13 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
 
-use rexla_ir::{Error, Graph, Module, NodeId, Op};
+use rexla_ir::{Error, Graph, NodeId, Op, Routine};
 
 use crate::Target;
-use crate::fuse::{fuse, is_alias};
+use crate::fuse::{fuse, is_alias, is_opaque};
 use crate::kernel::{self, Input, Launch};
-use crate::simplify::live_nodes;
 
-/// A control op, or the launches that fill one buffer.
+/// A control op, a routine, or the launches that fill one buffer.
 pub(super) struct Task {
     pub node: NodeId,
     pub launches: Vec<Launch>,
@@ -31,7 +30,7 @@ pub(super) struct Tasks {
     pub demand: Vec<u32>,
 }
 
-pub(super) fn tasks(module: &Module, graph: &Graph, target: &Target) -> Result<Tasks, Error> {
+pub(super) fn tasks(graph: &Graph, target: &Target) -> Result<Tasks, Error> {
     let mut storage: Vec<NodeId> = Vec::with_capacity(graph.node_count());
     for (id, node) in graph.nodes() {
         storage.push(if is_alias(node) { storage[node.args[0].index()] } else { id });
@@ -45,19 +44,21 @@ pub(super) fn tasks(module: &Module, graph: &Graph, target: &Target) -> Result<T
         .outputs()
         .iter()
         .for_each(|&id| is_needed[producer(graph, storage[id.index()]).index()] = true);
-    let mut groups = fuse(graph, &live_nodes(module, graph), target).into_iter().peekable();
+    graph.effects().iter().for_each(|id| is_needed[id.index()] = true);
+    let mut groups = fuse(graph, &graph.live_nodes(), target).into_iter().peekable();
     let mut tasks = Vec::new();
     for (id, node) in graph.nodes().rev() {
         let own: Vec<_> = std::iter::from_fn(|| groups.next_if(|group| group.root == id)).collect();
-        let does_work = !own.is_empty() || node.op.is_control();
-        if !(does_work && (is_needed[id.index()] || module.has_effects(&node.op))) {
+        let does_work = !own.is_empty() || is_opaque(node);
+        if !(does_work && is_needed[id.index()]) {
             continue;
         }
         let launches = own.iter().map(|group| kernel::build(graph, &storage, group));
         let launches = launches.collect::<Result<Vec<_>, _>>()?;
-        let overwrites = (node.op == Op::UpdateSlice).then(|| storage[node.args[0].index()]);
+        let is_update = matches!(node.op, Op::UpdateSlice | Op::Routine(Routine::Scatter { .. }));
+        let overwrites = is_update.then(|| storage[node.args[0].index()]);
         let mut needs: Vec<NodeId> = launches.iter().flat_map(loaded).chain(overwrites).collect();
-        if node.op.is_control() {
+        if is_opaque(node) {
             needs.extend(node.args.iter().map(|arg| storage[arg.index()]));
         }
         needs.sort_unstable();
@@ -69,7 +70,7 @@ pub(super) fn tasks(module: &Module, graph: &Graph, target: &Target) -> Result<T
         tasks.push(Task { node: id, launches, needs, overwrites });
     }
     tasks.reverse();
-    Ok(Tasks { ordered: schedule(module, graph, tasks, demand.clone()), storage, demand })
+    Ok(Tasks { ordered: schedule(graph, tasks, demand.clone()), storage, demand })
 }
 
 /// The buffers of nodes that a launch reads.
@@ -87,7 +88,7 @@ fn producer(graph: &Graph, buffer: NodeId) -> NodeId {
 }
 
 /// List scheduling, over tasks that come in the order of their nodes.
-fn schedule(module: &Module, graph: &Graph, tasks: Vec<Task>, mut demand: Vec<u32>) -> Vec<Task> {
+fn schedule(graph: &Graph, tasks: Vec<Task>, mut demand: Vec<u32>) -> Vec<Task> {
     let mut followers: Vec<Vec<usize>> = vec![Vec::new(); tasks.len()];
     let mut awaited = vec![0usize; tasks.len()];
     let mut last_effect = None;
@@ -95,7 +96,7 @@ fn schedule(module: &Module, graph: &Graph, tasks: Vec<Task>, mut demand: Vec<u3
         let producers = task.needs.iter().filter_map(|&buffer| {
             tasks.binary_search_by_key(&producer(graph, buffer), |task| task.node).ok()
         });
-        let has_effects = module.has_effects(&graph.node(task.node).op);
+        let has_effects = graph.effects().binary_search(&task.node).is_ok();
         for before in producers.chain(has_effects.then(|| last_effect.replace(at)).flatten()) {
             followers[before].push(at);
             awaited[at] += 1;

@@ -1,28 +1,34 @@
-//! Builds one graph, verifying each node and merging equal ones.
+//! Builds a module, verifying each node and merging equal ones.
+//!
+//! One graph is open at a time. [`Builder::subgraph`] sets it aside while it builds another.
 
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::{Graph, GraphId, Node, NodeId, Op, infer};
+use super::{Graph, GraphId, Module, Node, NodeId, Op, infer};
 use crate::error::{Result, bail, ensure};
 use crate::limits::{MAX_NESTING, MAX_NODES};
-use crate::{DType, Dims, Literal, TensorType};
+use crate::{DType, TensorType};
 
-pub struct Builder<'a> {
-    /// The module's finished graphs, which control ops may name.
-    earlier: &'a [Graph],
+#[derive(Default)]
+pub struct Builder {
+    /// The finished graphs, which control ops may name.
+    closed: Vec<Graph>,
     graph: Graph,
     known: FxHashMap<(Op, SmallVec<[NodeId; 3]>), NodeId>,
 }
 
-impl<'a> Builder<'a> {
-    pub fn new(earlier: &'a [Graph]) -> Self {
-        Self { earlier, graph: Graph::default(), known: FxHashMap::default() }
-    }
-
-    /// The nodes added so far.
+impl Builder {
+    /// The open graph, as far as it has come.
     pub fn graph(&self) -> &Graph {
         &self.graph
+    }
+
+    pub fn closed(&self, id: GraphId) -> Result<&Graph> {
+        let Some(graph) = self.closed.get(id.0 as usize) else {
+            bail!("graph {} is not defined before its use", id.0)
+        };
+        Ok(graph)
     }
 
     pub fn ty(&self, id: NodeId) -> &TensorType {
@@ -45,77 +51,62 @@ impl<'a> Builder<'a> {
             return Ok(id);
         }
         let (op, args) = key;
-        let ty = self.infer(&op, &args)?;
+        let ty = match op {
+            Op::Result(position) => self.result_type(position, &args)?,
+            _ => self.infer(&op, &args)?,
+        };
         ty.verify()?;
         let mut has_effects = matches!(op, Op::HostCall { .. });
         for id in op.graphs() {
-            let inner = self.earlier(id)?;
-            has_effects |= inner.has_effects;
-            self.graph.expanded_size += inner.expanded_size;
-            self.graph.nesting = self.graph.nesting.max(inner.nesting + 1);
+            let inner @ &Graph { expanded_size, nesting, .. } = self.closed(id)?;
+            ensure!(nesting < MAX_NESTING, "nesting is past the limit of {MAX_NESTING}");
+            has_effects |= inner.has_effects();
+            self.graph.expanded_size += expanded_size;
+            self.graph.nesting = self.graph.nesting.max(nesting + 1);
         }
-        ensure!(self.graph.nesting <= MAX_NESTING, "nesting is past the limit of {MAX_NESTING}");
         let id = self.push(Node { op: op.clone(), args: args.clone(), ty })?;
         if has_effects {
-            self.graph.has_effects = true;
+            self.graph.effects.push(id);
         } else {
             self.known.insert((op, args), id);
         }
         Ok(id)
     }
 
-    pub fn finish(mut self, outputs: Vec<NodeId>) -> Result<Graph> {
+    /// Closes the open graph, and opens an empty one.
+    pub fn close(&mut self, outputs: Vec<NodeId>) -> Result<GraphId> {
         outputs.iter().try_for_each(|&id| self.tensor(id).map(drop))?;
-        self.graph.outputs = outputs;
-        Ok(self.graph)
+        self.known = FxHashMap::default();
+        self.closed.push(Graph { outputs, ..std::mem::take(&mut self.graph) });
+        Ok(GraphId(self.closed.len() as u32 - 1))
     }
 
-    /// A tensor of the extents `dims` that holds `literal` everywhere.
-    pub fn splat(&mut self, literal: Literal, dims: &[i64]) -> Result<NodeId> {
-        let op = Op::Const(TensorType::scalar(literal.dtype), literal.to_bytes()[..].into());
-        let scalar = self.add(op, &[])?;
-        self.broadcast_to(scalar, dims)
+    /// Builds a closed graph with these parameters. Node ids do not cross into or out of `body`.
+    pub fn subgraph(
+        &mut self,
+        parameters: &[TensorType],
+        body: impl FnOnce(&mut Self, &[NodeId]) -> Result<Vec<NodeId>>,
+    ) -> Result<GraphId> {
+        let outer = (std::mem::take(&mut self.graph), std::mem::take(&mut self.known));
+        let parameters = parameters.iter().map(|ty| self.parameter(ty.clone()));
+        let parameters = parameters.collect::<Result<Vec<_>>>();
+        let id =
+            parameters.and_then(|ids| body(self, &ids)).and_then(|outputs| self.close(outputs));
+        (self.graph, self.known) = outer;
+        id
     }
 
-    pub fn convert(&mut self, id: NodeId, dtype: DType) -> Result<NodeId> {
-        if self.ty(id).dtype == dtype { Ok(id) } else { self.add(Op::Convert(dtype), &[id]) }
+    /// The module whose entry is the graph that was closed last.
+    pub fn finish(self) -> Result<Module> {
+        ensure!(!self.closed.is_empty(), "a module needs a graph");
+        Ok(Module { graphs: self.closed })
     }
 
-    pub fn reshape(&mut self, id: NodeId, dims: &[i64]) -> Result<NodeId> {
-        if self.ty(id).dims[..] == *dims {
-            return Ok(id);
-        }
-        self.add(Op::Reshape(Dims::from_slice(dims)), &[id])
-    }
-
-    /// Broadcasts with the last axes aligned.
-    pub fn broadcast_to(&mut self, id: NodeId, dims: &[i64]) -> Result<NodeId> {
-        let ty = self.ty(id);
-        if ty.dims[..] == *dims {
-            return Ok(id);
-        }
-        let axes = (dims.len().saturating_sub(ty.rank())..dims.len()).collect();
-        self.add(Op::Broadcast { dims: Dims::from_slice(dims), axes }, &[id])
-    }
-
-    /// Adds an elementwise op after broadcasting its operands to common extents.
-    pub fn elementwise(&mut self, op: Op, args: &[NodeId]) -> Result<NodeId> {
-        let rank = args.iter().map(|&id| self.ty(id).rank()).max().unwrap_or(0);
-        let mut dims = Dims::from_elem(1, rank);
-        for &id in args {
-            for (common, &dim) in dims.iter_mut().rev().zip(self.ty(id).dims.iter().rev()) {
-                *common = dim.max(*common);
-            }
-        }
-        let args = args.iter().map(|&id| self.broadcast_to(id, &dims));
-        let args = args.collect::<Result<SmallVec<[NodeId; 3]>>>()?;
-        self.add(op, &args)
-    }
-
-    /// The type of a node, which must exist and must not be a control op.
+    /// The type of a node, which must exist and must have one result.
     pub fn tensor(&self, id: NodeId) -> Result<&TensorType> {
         let Some(node) = self.graph.nodes.get(id.index()) else { bail!("no node {}", id.0) };
-        ensure!(!node.op.is_control(), "the results of {} are taken with `result`", node.op.name());
+        let is_tensor = !node.op.has_several_results();
+        ensure!(is_tensor, "the results of {} are taken with `result`", node.op.name());
         Ok(&node.ty)
     }
 
@@ -126,19 +117,12 @@ impl<'a> Builder<'a> {
         Ok(NodeId(self.graph.nodes.len() as u32 - 1))
     }
 
-    fn earlier(&self, id: GraphId) -> Result<&'a Graph> {
-        let Some(graph) = self.earlier.get(id.0 as usize) else {
-            bail!("graph {} is not defined before its use", id.0)
-        };
-        Ok(graph)
+    fn tensors(&self, ids: &[NodeId]) -> Result<SmallVec<[&TensorType; 4]>> {
+        ids.iter().map(|&id| self.tensor(id)).collect()
     }
 
     fn infer(&self, op: &Op, args: &[NodeId]) -> Result<TensorType> {
-        if let Op::Result(position) = op {
-            return self.infer_result(*position, args);
-        }
-        let types = args.iter().map(|&id| self.tensor(id));
-        let types = types.collect::<Result<SmallVec<[&TensorType; 4]>>>()?;
+        let types = self.tensors(args)?;
         let flag = TensorType::scalar(DType::U8);
         match op {
             Op::While { test, body } => {
@@ -147,42 +131,51 @@ impl<'a> Builder<'a> {
             }
             Op::Cond { then, otherwise } => {
                 ensure!(types.first() == Some(&&flag), "the first operand must be a {flag}");
-                let graph = self.earlier(*then)?;
+                let graph = self.closed(*then)?;
                 let results: Vec<_> = graph.outputs.iter().map(|&id| graph.ty(id)).collect();
                 self.check_signature("then", *then, &types[1..], &results)?;
                 self.check_signature("else", *otherwise, &types[1..], &results)?;
             }
             Op::HostCall { results, .. } => results.iter().try_for_each(TensorType::verify)?,
+            Op::Routine(routine) => {
+                let mut results = routine.result_types(&types)?;
+                results.iter().try_for_each(TensorType::verify)?;
+                return Ok(if routine.has_several_results() { flag } else { results.remove(0) });
+            }
             _ => return infer::result_type(op, &types),
         }
         Ok(flag)
     }
 
-    fn infer_result(&self, position: usize, args: &[NodeId]) -> Result<TensorType> {
+    fn result_type(&self, position: usize, args: &[NodeId]) -> Result<TensorType> {
         let source = match args {
-            [id] => self.graph.nodes.get(id.index()).map(|node| &node.op),
+            [id] => self.graph.nodes.get(id.index()).filter(|node| node.op.has_several_results()),
             _ => None,
         };
-        let ty = match source {
-            Some(Op::While { body: id, .. } | Op::Cond { then: id, .. }) => {
-                let graph = self.earlier(*id)?;
-                graph.outputs.get(position).map(|&id| graph.ty(id))
+        let ty = match source.map(|node| (&node.op, &node.args)) {
+            Some((Op::While { body: id, .. } | Op::Cond { then: id, .. }, _)) => {
+                let graph = self.closed(*id)?;
+                graph.outputs.get(position).map(|&id| graph.ty(id).clone())
             }
-            Some(Op::HostCall { results, .. }) => results.get(position),
-            _ => bail!("takes one while, cond or host_call"),
+            Some((Op::HostCall { results, .. }, _)) => results.get(position).cloned(),
+            Some((Op::Routine(routine), args)) => {
+                routine.result_types(&self.tensors(args)?)?.get(position).cloned()
+            }
+            _ => bail!("takes one op that has several results"),
         };
         let Some(ty) = ty else { bail!("its operand has no result {position}") };
-        Ok(ty.clone())
+        Ok(ty)
     }
 
-    fn check_signature(
+    /// Fails unless a closed graph takes and returns these types. `role` names it in the message.
+    pub fn check_signature(
         &self,
         role: &str,
         id: GraphId,
         takes: &[&TensorType],
         returns: &[&TensorType],
     ) -> Result<()> {
-        let graph = self.earlier(id)?;
+        let graph = self.closed(id)?;
         for (verb, ids, wanted) in
             [("takes", &graph.parameters, takes), ("returns", &graph.outputs, returns)]
         {
@@ -190,8 +183,8 @@ impl<'a> Builder<'a> {
             ensure!(
                 found == wanted,
                 "the {role} graph {verb} ({}), not ({})",
-                infer::list(&found),
-                infer::list(wanted)
+                TensorType::list(&found),
+                TensorType::list(wanted)
             );
         }
         Ok(())

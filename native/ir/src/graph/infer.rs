@@ -5,7 +5,7 @@
 use super::{Conv, Dot, Op, Padding};
 use crate::error::{Result, bail, ensure};
 use crate::limits::MAX_ELEMENTS;
-use crate::{DType, Dims, TensorType};
+use crate::{CompareOp, DType, Dims, TensorType, UnaryOp};
 
 pub(super) fn result_type(op: &Op, args: &[&TensorType]) -> Result<TensorType> {
     let like = |a: &TensorType, dims: Dims| Ok(TensorType { dtype: a.dtype, dims });
@@ -13,26 +13,44 @@ pub(super) fn result_type(op: &Op, args: &[&TensorType]) -> Result<TensorType> {
         (Op::Const(ty, bytes), []) => {
             ty.verify()?;
             ensure!(ty.bytes() == bytes.len() as u64, "{} bytes do not make a {ty}", bytes.len());
+            let fit = ty.dtype.bits() >= 8 || bytes.iter().all(|byte| byte >> ty.dtype.bits() == 0);
+            ensure!(fit, "a byte has more than the {} bits of {}", ty.dtype.bits(), ty.dtype);
             Ok(ty.clone())
         }
         (Op::Iota { ty, axis }, []) => check_axes(&[*axis], ty).map(|()| ty.clone()),
         (Op::Unary(op), &[a]) => {
             ensure!(op.accepts(a.dtype), "is not defined for {}", a.dtype);
-            Ok(a.clone())
+            Ok(a.with_dtype(if *op == UnaryOp::Abs { a.dtype.real() } else { a.dtype }))
         }
         (Op::Binary(op), &[a, b]) => {
             ensure!(op.accepts(a.dtype), "is not defined for {}", a.dtype);
             same(a, b)
         }
-        (Op::Compare(_), &[a, b]) => Ok(same(a, b)?.with_dtype(DType::U8)),
+        (Op::Compare(op), &[a, b]) => {
+            let orders = !matches!(op, CompareOp::Equal | CompareOp::NotEqual);
+            ensure!(!(orders && a.dtype.is_complex()), "is not defined for {}", a.dtype);
+            Ok(same(a, b)?.with_dtype(DType::U8))
+        }
         (Op::Select, &[condition, a, b]) => {
             same(condition, &a.with_dtype(DType::U8))?;
             same(a, b)
         }
         (Op::Convert(dtype), &[a]) => Ok(a.with_dtype(*dtype)),
         (Op::Bitcast(dtype), &[a]) => {
-            ensure!(a.dtype.bytes() == dtype.bytes(), "{} and {dtype} differ in width", a.dtype);
+            ensure!(a.dtype.bits() == dtype.bits(), "{} and {dtype} differ in width", a.dtype);
+            ensure!(
+                !a.dtype.is_complex() && !dtype.is_complex(),
+                "is not defined for complex types"
+            );
             Ok(a.with_dtype(*dtype))
+        }
+        (Op::Parts, &[a]) if a.dtype.is_complex() => {
+            Ok(TensorType::new(a.dtype.real(), &[&a.dims[..], &[2]].concat()))
+        }
+        (Op::FromParts, &[a])
+            if let (Some(dtype), [dims @ .., 2]) = (a.dtype.complex(), &a.dims[..]) =>
+        {
+            Ok(TensorType::new(dtype, dims))
         }
         (Op::Reshape(dims), &[a]) => {
             let result = TensorType::new(a.dtype, dims);
@@ -83,24 +101,21 @@ pub(super) fn result_type(op: &Op, args: &[&TensorType]) -> Result<TensorType> {
         }
         (Op::Gather(axes), &[a, indices]) => {
             check_rising_axes(axes, a)?;
-            ensure!(!indices.dtype.is_float(), "the indices are {indices}, not integers");
+            ensure!(indices.dtype.is_int(), "the indices are {indices}, not integers");
             let fits = indices.dims.last() == Some(&(axes.len() as i64));
             ensure!(fits, "the last axis of {indices} must have {} elements", axes.len());
             let leading = indices.dims[..indices.rank() - 1].iter().copied();
             like(a, leading.chain(other_extents(a, axes)).collect())
         }
-        (Op::Reduce(_, axes), &[a]) => {
+        (Op::Reduce(op, axes), &[a]) => {
+            ensure!(op.combiner().accepts(a.dtype), "is not defined for {}", a.dtype);
             check_rising_axes(axes, a)?;
             like(a, other_extents(a, axes))
         }
         (Op::Dot(spec), &[a, b]) => like(a, dot(spec, a, b)?),
         (Op::Conv(spec), &[input, kernel]) => like(input, conv(spec, input, kernel)?),
-        _ => bail!("cannot take the operands ({})", list(args)),
+        _ => bail!("cannot take the operands ({})", TensorType::list(args)),
     }
-}
-
-pub(super) fn list(types: &[&TensorType]) -> String {
-    types.iter().map(|ty| ty.to_string()).collect::<Vec<_>>().join(", ")
 }
 
 fn concat(axis: usize, first: &TensorType, args: &[&TensorType]) -> Result<TensorType> {
@@ -180,8 +195,8 @@ fn check_part(whole: &TensorType, part: &[i64], starts: &[&TensorType]) -> Resul
     check_sizes("sizes", part, whole.rank(), 1)?;
     check_length("starts", starts.len(), whole.rank())?;
     ensure!(part.iter().zip(&whole.dims).all(|(a, b)| a <= b), "{part:?} does not fit in {whole}");
-    let scalars = starts.iter().all(|start| start.rank() == 0 && !start.dtype.is_float());
-    ensure!(scalars, "the starts ({}) must be integer scalars", list(starts));
+    let scalars = starts.iter().all(|start| start.rank() == 0 && start.dtype.is_int());
+    ensure!(scalars, "the starts ({}) must be integer scalars", TensorType::list(starts));
     Ok(())
 }
 

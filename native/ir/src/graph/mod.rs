@@ -7,13 +7,13 @@
 mod builder;
 mod infer;
 mod op;
+mod shorthand;
 
 use smallvec::SmallVec;
 
 pub use builder::Builder;
 pub use op::{Axes, Conv, Dot, Op, Padding};
 
-use crate::error::{Result, ensure};
 use crate::{Literal, TensorType};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -33,15 +33,15 @@ pub struct GraphId(pub u32);
 pub struct Node {
     pub op: Op,
     pub args: SmallVec<[NodeId; 3]>,
-    /// The result's type. For a control op it means nothing: see its `Result` nodes.
+    /// The result's type. For an op with several results it means nothing: see its `Result` nodes.
     pub ty: TensorType,
 }
 
 impl Node {
-    /// The value, if this is a constant of one element.
+    /// The value, if this is a real constant of one element.
     pub fn as_literal(&self) -> Option<Literal> {
         match &self.op {
-            Op::Const(ty, bytes) if ty.elements() == 1 => {
+            Op::Const(ty, bytes) if ty.elements() == 1 && !ty.dtype.is_complex() => {
                 Some(Literal::from_bytes(ty.dtype, bytes))
             }
             _ => None,
@@ -57,7 +57,7 @@ pub struct Graph {
     /// Nodes, counting those of each graph that this one runs.
     expanded_size: usize,
     nesting: usize,
-    has_effects: bool,
+    effects: Vec<NodeId>,
 }
 
 impl Graph {
@@ -90,9 +90,31 @@ impl Graph {
         ids.iter().map(|&id| self.ty(id).clone()).collect()
     }
 
+    /// The nodes, counting those of each graph that this one runs.
+    pub fn expanded_size(&self) -> usize {
+        self.expanded_size
+    }
+
     /// Whether running the graph can call the host.
     pub fn has_effects(&self) -> bool {
-        self.has_effects
+        !self.effects.is_empty()
+    }
+
+    /// The nodes that can call the host, in their order.
+    pub fn effects(&self) -> &[NodeId] {
+        &self.effects
+    }
+
+    /// For each node, whether an output or a call to the host needs it.
+    pub fn live_nodes(&self) -> Vec<bool> {
+        let mut live = vec![false; self.nodes.len()];
+        self.outputs.iter().chain(&self.effects).for_each(|id| live[id.index()] = true);
+        for (id, node) in self.nodes().rev() {
+            if live[id.index()] {
+                node.args.iter().for_each(|arg| live[arg.index()] = true);
+            }
+        }
+        live
     }
 }
 
@@ -103,12 +125,6 @@ pub struct Module {
 }
 
 impl Module {
-    /// Each graph must have been built with those before it as its [`Builder`]'s context.
-    pub fn new(graphs: Vec<Graph>) -> Result<Self> {
-        ensure!(!graphs.is_empty(), "a module needs a graph");
-        Ok(Self { graphs })
-    }
-
     pub fn graphs(&self) -> &[Graph] {
         &self.graphs
     }
@@ -117,10 +133,9 @@ impl Module {
         &self.graphs[id.0 as usize]
     }
 
-    /// Whether `op`, in one of this module's graphs, can call the host.
-    pub fn has_effects(&self, op: &Op) -> bool {
-        matches!(op, Op::HostCall { .. })
-            || op.graphs().iter().any(|&id| self.graph(id).has_effects)
+    /// The nodes of all graphs.
+    pub fn nodes(&self) -> impl Iterator<Item = &Node> {
+        self.graphs.iter().flat_map(|graph| &graph.nodes)
     }
 
     pub fn entry(&self) -> &Graph {

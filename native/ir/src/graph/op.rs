@@ -7,7 +7,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::GraphId;
-use crate::{BinaryOp, CompareOp, DType, Dims, Precision, ReduceOp, TensorType, UnaryOp};
+use crate::{BinaryOp, CompareOp, DType, Dims, Precision, ReduceOp, Routine, TensorType, UnaryOp};
 
 /// A list of a tensor's axes.
 pub type Axes = SmallVec<[usize; 4]>;
@@ -29,10 +29,14 @@ pub enum Op {
     Compare(CompareOp),
     /// `condition, on_true, on_false`, where the condition is a `u8`.
     Select,
-    /// As [`crate::Literal::new`] converts.
+    /// As [`crate::Literal::new`] converts. A real type takes a complex number's real part.
     Convert(DType),
     /// The same bits as another type of the same width.
     Bitcast(DType),
+    /// A complex tensor's bytes as reals, with a last axis for the real and the imaginary part.
+    Parts,
+    /// The inverse of `Parts`.
+    FromParts,
 
     Reshape(Dims),
     /// Result axis `i` is operand axis `axes[i]`.
@@ -71,6 +75,7 @@ pub enum Op {
     Reduce(ReduceOp, Axes),
     Dot(Box<Dot>),
     Conv(Box<Conv>),
+    Routine(Routine),
 
     /// The operands are the initial state. Both graphs take the state; `test` returns a `u8` scalar
     /// and `body` the next state. The results are the final state.
@@ -88,7 +93,7 @@ pub enum Op {
         id: u32,
         results: Vec<TensorType>,
     },
-    /// One result of a `While`, `Cond` or `HostCall`.
+    /// One result of an op that has several.
     Result(usize),
 }
 
@@ -155,6 +160,9 @@ impl Op {
             Self::Select => "select",
             Self::Convert(_) => "convert",
             Self::Bitcast(_) => "bitcast",
+            Self::Parts => "parts",
+            Self::FromParts => "from_parts",
+            Self::Routine(routine) => routine.name(),
             Self::Reshape(_) => "reshape",
             Self::Transpose(_) => "transpose",
             Self::Broadcast { .. } => "broadcast",
@@ -177,8 +185,23 @@ impl Op {
     }
 
     /// Whether the op yields a list of results, which only `Result` can use.
+    pub fn has_several_results(&self) -> bool {
+        self.is_control() || matches!(self, Self::Routine(routine) if routine.has_several_results())
+    }
+
     pub fn is_control(&self) -> bool {
         matches!(self, Self::While { .. } | Self::Cond { .. } | Self::HostCall { .. })
+    }
+
+    /// The same op over other graphs.
+    pub fn with_graphs(&self, rename: impl Fn(GraphId) -> GraphId) -> Self {
+        match *self {
+            Self::While { test, body } => Self::While { test: rename(test), body: rename(body) },
+            Self::Cond { then, otherwise } => {
+                Self::Cond { then: rename(then), otherwise: rename(otherwise) }
+            }
+            _ => self.clone(),
+        }
     }
 
     /// The graphs that the op runs.

@@ -6,6 +6,7 @@
 //! - Every axis has at least two elements. A role may have no axis, and then counts as one element.
 //! - Axes are sorted by role, and within a role the one that moves fastest in memory is last.
 //!   Axes that all indices treat as one have been merged, so a plain elementwise op has one axis.
+//! - All types are among [`DType::NATIVE`].
 //! - `f16` and `bf16` are only loaded, stored, selected, bit-cast, and converted from or to `f32`.
 //! - `UnaryOp::Sign` does not appear, nor do `Abs` of an unsigned type or a `Convert` that changes
 //!   nothing.

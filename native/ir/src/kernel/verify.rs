@@ -12,6 +12,7 @@ impl Kernel {
         self.indices().try_for_each(|index| self.verify_atoms(index))?;
         for (id, value) in self.value_ids().zip(&self.values) {
             ensure!(value.scalar.operands().iter().all(|&a| a < id), "{id} uses a later value");
+            ensure!(value.dtype.is_native(), "{id} has the type {}", value.dtype);
             ensure!(self.is_well_typed(value), "{id} is ill-typed: {}", value.scalar);
         }
         for store in &self.stores {

@@ -3,16 +3,18 @@
 use super::{Attribute, Statement};
 use crate::error::{Result, bail};
 use crate::graph::{Axes, Padding};
-use crate::{Dims, Error, Number, Precision, TensorType};
+use crate::{Dims, Error, GraphId, Number, Precision, ReduceOp, TensorType};
 
 pub(super) struct Attributes<'a> {
     statement: &'a Statement,
+    /// The graph that each earlier function became.
+    graphs: &'a [GraphId],
     asked: Vec<&'static str>,
 }
 
 impl<'a> Attributes<'a> {
-    pub fn new(statement: &'a Statement) -> Self {
-        Self { statement, asked: Vec::new() }
+    pub fn new(statement: &'a Statement, graphs: &'a [GraphId]) -> Self {
+        Self { statement, graphs, asked: Vec::new() }
     }
 
     /// Fails if the statement has an attribute that was never asked for.
@@ -96,6 +98,23 @@ impl<'a> Attributes<'a> {
             Some(_) => None,
         };
         position.ok_or_else(|| Error(format!("`{name}` must be one of {choices:?}")))
+    }
+
+    /// `true` or `false`, which is the default.
+    pub fn flag(&mut self, name: &'static str) -> Result<bool> {
+        Ok(self.word(name, &["false", "true"])? == 1)
+    }
+
+    pub fn graph(&mut self, name: &'static str) -> Result<GraphId> {
+        let at: usize = self.int(name)?;
+        let id = self.graphs.get(at).copied();
+        id.ok_or_else(|| Error(format!("graph {at} is not defined before its use")))
+    }
+
+    /// The name of a reduction.
+    pub fn reduction(&mut self, name: &'static str) -> Result<ReduceOp> {
+        let names: Vec<_> = ReduceOp::ALL.iter().map(|op| op.name()).collect();
+        Ok(ReduceOp::ALL[self.word(name, &names)?])
     }
 
     pub fn precision(&mut self) -> Result<Precision> {

@@ -17,6 +17,10 @@ pub(super) fn add(
     match (name, args) {
         ("is_nan", &[a]) => is_nan(builder, a),
         ("is_infinity", &[a]) => is_infinity(builder, a),
+        ("real", &[a]) => Ok(builder.split_complex(a)?[0]),
+        ("imag", &[a]) => Ok(builder.split_complex(a)?[1]),
+        ("complex", &[real, imaginary]) => builder.join_complex([real, imaginary]),
+        ("conjugate", &[a]) => builder.conjugate(a),
         ("nonzero", &[a]) => nonzero(builder, a),
         ("logical_and", &[a, b]) => logical(builder, BinaryOp::And, a, b),
         ("logical_or", &[a, b]) => logical(builder, BinaryOp::Or, a, b),
@@ -47,21 +51,10 @@ pub(super) fn iota(builder: &mut Builder, attributes: &mut Attributes) -> Result
 
 fn eye(builder: &mut Builder, ty: &TensorType) -> Result<NodeId> {
     let Some(row_axis) = ty.rank().checked_sub(2) else { bail!("{ty} has under two axes") };
-    let rows = positions(builder, ty, row_axis)?;
-    let columns = positions(builder, ty, row_axis + 1)?;
+    let rows = builder.positions(&ty.dims, row_axis)?;
+    let columns = builder.positions(&ty.dims, row_axis + 1)?;
     let diagonal = builder.add(Op::Compare(CompareOp::Equal), &[rows, columns])?;
     builder.convert(diagonal, ty.dtype)
-}
-
-/// An iota along `axis`, in the narrowest index type that holds any position in `ty`.
-fn positions(builder: &mut Builder, ty: &TensorType, axis: usize) -> Result<NodeId> {
-    let dtype = if ty.elements() <= i32::MAX.into() { DType::S32 } else { DType::S64 };
-    builder.add(Op::Iota { ty: ty.with_dtype(dtype), axis }, &[])
-}
-
-fn compare_with(builder: &mut Builder, op: CompareOp, a: NodeId, number: Number) -> Result<NodeId> {
-    let constant = builder.splat(Literal::new(builder.ty(a).dtype, number), &[])?;
-    builder.elementwise(Op::Compare(op), &[a, constant])
 }
 
 fn is_nan(builder: &mut Builder, a: NodeId) -> Result<NodeId> {
@@ -70,18 +63,25 @@ fn is_nan(builder: &mut Builder, a: NodeId) -> Result<NodeId> {
 
 fn is_infinity(builder: &mut Builder, a: NodeId) -> Result<NodeId> {
     let ty = builder.ty(a).clone();
-    if !ty.dtype.is_float() {
+    if ty.dtype.is_complex() {
+        let [real, imaginary] = builder.split_complex(a)?;
+        let flags = [is_infinity(builder, real)?, is_infinity(builder, imaginary)?];
+        return builder.add(Op::Binary(BinaryOp::Or), &flags);
+    }
+    let infinity = Number::Float(f64::INFINITY);
+    if Literal::new(ty.dtype, infinity).number() != infinity {
         return builder.splat(Literal::int(DType::U8, 0), &ty.dims);
     }
-    let magnitude = builder.add(Op::Unary(UnaryOp::Abs), &[a])?;
-    compare_with(builder, CompareOp::Equal, magnitude, Number::Float(f64::INFINITY))
+    let (magnitude, infinity) =
+        (builder.unary(UnaryOp::Abs, a)?, builder.scalar_like(a, infinity)?);
+    builder.compare(CompareOp::Equal, magnitude, infinity)
 }
 
 fn nonzero(builder: &mut Builder, a: NodeId) -> Result<NodeId> {
     if matches!(builder.graph().node(a).op, Op::Compare(_)) {
         return Ok(a);
     }
-    compare_with(builder, CompareOp::NotEqual, a, Number::Int(0))
+    builder.compare_int(CompareOp::NotEqual, a, 0)
 }
 
 fn logical(builder: &mut Builder, op: BinaryOp, a: NodeId, b: NodeId) -> Result<NodeId> {
@@ -125,7 +125,7 @@ fn position_of(
         let nan = is_nan(builder, a)?;
         found = builder.add(Op::Binary(BinaryOp::Or), &[found, nan])?;
     }
-    let positions = positions(builder, &ty, axis)?;
+    let positions = builder.positions(&ty.dims, axis)?;
     let never = builder.splat(pick.identity(builder.ty(positions).dtype), &ty.dims)?;
     let candidates = builder.add(Op::Select, &[found, positions, never])?;
     let position = builder.add(Op::Reduce(pick, reduced), &[candidates])?;

@@ -13,7 +13,7 @@ pub use parse::parse;
 
 use crate::error::{Result, bail, ensure};
 use crate::graph::Builder;
-use crate::{Graph, Module, NodeId, Number, TensorType};
+use crate::{GraphId, Module, NodeId, Number, TensorType};
 
 /// The value of a statement's attribute.
 #[derive(Clone, Debug, PartialEq)]
@@ -56,12 +56,12 @@ fn build_located(
     functions: &[Function],
     line_of: impl Fn(usize, usize) -> Option<usize>,
 ) -> Result<Module> {
-    let mut graphs: Vec<Graph> = Vec::with_capacity(functions.len());
+    let mut builder = Builder::default();
+    let mut graphs = Vec::with_capacity(functions.len());
     for (position, function) in functions.iter().enumerate() {
-        let mut builder = Builder::new(&graphs);
         let mut ids = Vec::with_capacity(function.statements.len());
         for (at, statement) in function.statements.iter().enumerate() {
-            let id = add(&mut builder, statement, &ids).map_err(|error| {
+            let id = add(&mut builder, statement, &ids, &graphs).map_err(|error| {
                 let error = error.at(&statement.op);
                 match line_of(position, at) {
                     Some(line) => error.at(format_args!("line {line}")),
@@ -70,15 +70,19 @@ fn build_located(
             })?;
             ids.push(id);
         }
-        let graph = builder.finish(resolve(&function.outputs, &ids)?)?;
-        graphs.push(graph);
+        graphs.push(builder.close(resolve(&function.outputs, &ids)?)?);
     }
-    Module::new(graphs)
+    builder.finish()
 }
 
-fn add(builder: &mut Builder, statement: &Statement, ids: &[NodeId]) -> Result<NodeId> {
+fn add(
+    builder: &mut Builder,
+    statement: &Statement,
+    ids: &[NodeId],
+    graphs: &[GraphId],
+) -> Result<NodeId> {
     statement.ty.iter().try_for_each(TensorType::verify)?;
-    let id = statement::add(builder, statement, &resolve(&statement.args, ids)?)?;
+    let id = statement::add(builder, statement, &resolve(&statement.args, ids)?, graphs)?;
     if let Some(declared) = &statement.ty {
         let found = builder.tensor(id)?;
         ensure!(found == declared, "gives {found}, not the declared {declared}");

@@ -4,7 +4,7 @@ use std::fmt::{self, Display, Formatter};
 
 use super::parse::VERSION;
 use crate::graph::Padding;
-use crate::{Graph, Module, Node, NodeId, Number, Op};
+use crate::{Graph, Module, Node, NodeId, Number, Op, Routine};
 
 impl Display for NodeId {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -34,7 +34,7 @@ fn write_graph(f: &mut Formatter<'_>, position: usize, graph: &Graph) -> fmt::Re
             write!(f, " {}", joined(&node.args, ", "))?;
         }
         write_attributes(f, node)?;
-        if !node.op.is_control() {
+        if !node.op.has_several_results() {
             write!(f, " : {}", node.ty)?;
         }
         writeln!(f)?;
@@ -109,7 +109,20 @@ fn write_attributes(f: &mut Formatter<'_>, node: &Node) -> fmt::Result {
             list(f, "results", results)
         }
         Op::Result(index) => write!(f, " index={index}"),
+        Op::Routine(routine) => match routine {
+            Routine::Argsort { count } => write!(f, " count={count}"),
+            Routine::Scan { op, axis } => write!(f, " op={op} axis={axis}"),
+            Routine::Scatter { add } => write!(f, " add={add}"),
+            Routine::Fft { inverse } => write!(f, " inverse={inverse}"),
+            Routine::TriangularSolve { lower } => write!(f, " lower={lower}"),
+            Routine::Qr { complete } | Routine::Svd { complete } => {
+                write!(f, " complete={complete}")
+            }
+            Routine::Cholesky | Routine::Lu | Routine::Eigh => Ok(()),
+        },
         Op::Parameter(_)
+        | Op::Parts
+        | Op::FromParts
         | Op::Unary(_)
         | Op::Binary(_)
         | Op::Compare(_)

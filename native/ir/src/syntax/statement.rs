@@ -4,15 +4,20 @@ use super::attributes::Attributes;
 use super::{Attribute, Statement, composite};
 use crate::error::{Result, bail, ensure};
 use crate::graph::{Builder, Conv, Dot};
-use crate::{BinaryOp, CompareOp, GraphId, Literal, NodeId, Op, ReduceOp, UnaryOp};
+use crate::{BinaryOp, CompareOp, GraphId, Literal, NodeId, Op, ReduceOp, Routine, UnaryOp};
 
-pub(super) fn add(builder: &mut Builder, statement: &Statement, args: &[NodeId]) -> Result<NodeId> {
+pub(super) fn add(
+    builder: &mut Builder,
+    statement: &Statement,
+    args: &[NodeId],
+    graphs: &[GraphId],
+) -> Result<NodeId> {
     let name = statement.op.as_str();
     if name != "result" {
         args.iter().try_for_each(|&id| builder.tensor(id).map(drop))?;
     }
     let rank = args.first().map_or(0, |&id| builder.ty(id).rank());
-    let mut attributes = Attributes::new(statement);
+    let mut attributes = Attributes::new(statement, graphs);
     let id = match (name, args) {
         ("parameter", []) => builder.parameter(attributes.declared_type()?.clone())?,
         ("const", []) => constant(builder, &mut attributes)?,
@@ -33,7 +38,7 @@ fn constant(builder: &mut Builder, attributes: &mut Attributes) -> Result<NodeId
     let ty = attributes.declared_type()?;
     let bytes = match attributes.get("value") {
         Some(Attribute::Number(number)) => {
-            return builder.splat(Literal::new(ty.dtype, *number), &ty.dims);
+            return builder.fill(ty, *number);
         }
         Some(Attribute::Bytes(bytes)) => bytes[..].into(),
         Some(Attribute::List(items)) => {
@@ -46,6 +51,7 @@ fn constant(builder: &mut Builder, attributes: &mut Attributes) -> Result<NodeId
             for item in items {
                 let Attribute::Number(number) = item else { bail!("`value` takes numbers") };
                 bytes.extend(Literal::new(ty.dtype, *number).to_bytes());
+                bytes.resize(bytes.len().next_multiple_of(ty.dtype.bytes()), 0);
             }
             bytes.into()
         }
@@ -68,6 +74,8 @@ fn primitive(name: &str, rank: usize, attributes: &mut Attributes) -> Result<Opt
         "select" => Op::Select,
         "convert" => Op::Convert(attributes.declared_type()?.dtype),
         "bitcast" => Op::Bitcast(attributes.declared_type()?.dtype),
+        "parts" => Op::Parts,
+        "from_parts" => Op::FromParts,
         "reshape" => Op::Reshape(attributes.declared_type()?.dims.clone()),
         "transpose" => Op::Transpose(attributes.axes_or("axes", (0..rank).rev())?),
         "broadcast" => {
@@ -107,14 +115,10 @@ fn primitive(name: &str, rank: usize, attributes: &mut Attributes) -> Result<Opt
                 precision: attributes.precision()?,
             }))
         }
-        "while" => Op::While {
-            test: GraphId(attributes.int("test")?),
-            body: GraphId(attributes.int("body")?),
-        },
-        "cond" => Op::Cond {
-            then: GraphId(attributes.int("then")?),
-            otherwise: GraphId(attributes.int("else")?),
-        },
+        "while" => Op::While { test: attributes.graph("test")?, body: attributes.graph("body")? },
+        "cond" => {
+            Op::Cond { then: attributes.graph("then")?, otherwise: attributes.graph("else")? }
+        }
         "host_call" => {
             let results = attributes.list("results")?.unwrap_or_default().iter();
             let results = results.map(|item| match item {
@@ -124,6 +128,22 @@ fn primitive(name: &str, rank: usize, attributes: &mut Attributes) -> Result<Opt
             Op::HostCall { id: attributes.int("id")?, results: results.collect::<Result<_>>()? }
         }
         "result" => Op::Result(attributes.int("index")?),
-        _ => return Ok(elementwise),
+        _ => return Ok(routine(name, attributes)?.map(Op::Routine).or(elementwise)),
+    }))
+}
+
+fn routine(name: &str, attributes: &mut Attributes) -> Result<Option<Routine>> {
+    Ok(Some(match name {
+        "rank_keys" => Routine::Argsort { count: attributes.int("count")? },
+        "scan" => Routine::Scan { op: attributes.reduction("op")?, axis: attributes.int("axis")? },
+        "scatter_rows" => Routine::Scatter { add: attributes.flag("add")? },
+        "fft" => Routine::Fft { inverse: attributes.flag("inverse")? },
+        "triangular_solve" => Routine::TriangularSolve { lower: attributes.flag("lower")? },
+        "cholesky" => Routine::Cholesky,
+        "lu" => Routine::Lu,
+        "qr" => Routine::Qr { complete: attributes.flag("complete")? },
+        "eigh" => Routine::Eigh,
+        "svd" => Routine::Svd { complete: attributes.flag("complete")? },
+        _ => return Ok(None),
     }))
 }

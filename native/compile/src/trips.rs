@@ -3,16 +3,19 @@
 //! A counted loop compares one integer of its state with a constant, starts that integer at a
 //! constant, and adds a constant to it in each trip without wrapping around.
 
-use rexla_ir::{BinaryOp, CompareOp, Graph, Module, Node, NodeId, Number, Op};
+use rexla_ir::{BinaryOp, CompareOp, Graph, NodeId, Op};
 
-/// The number of trips of `node`, a `While` of `graph`, if it is a counted loop.
-pub(super) fn trip_count(module: &Module, graph: &Graph, node: &Node) -> Option<u64> {
-    let Op::While { test, body } = node.op else { return None };
-    let (test, body) = (module.graph(test), module.graph(body));
+/// The number of trips of a `While` whose operands in `graph` are `args`, if it is a counted loop.
+pub(crate) fn trip_count(
+    graph: &Graph,
+    args: &[NodeId],
+    test: &Graph,
+    body: &Graph,
+) -> Option<u64> {
     // An integer that is the same in every trip: a constant, or state that is passed through.
     let fixed = |inner: &Graph, id: NodeId| match inner.node(id).op {
         Op::Parameter(at) if body.outputs()[at] == body.parameters()[at] => {
-            integer(graph, node.args[at])
+            integer(graph, args[at])
         }
         _ => integer(inner, id),
     };
@@ -22,7 +25,7 @@ pub(super) fn trip_count(module: &Module, graph: &Graph, node: &Node) -> Option<
     let side = (0..2).find(|&side| fixed(test, condition.args[1 - side]).is_some())?;
     let limit = fixed(test, condition.args[1 - side])?;
     let Op::Parameter(at) = test.node(condition.args[side]).op else { return None };
-    let start = integer(graph, node.args[at])?;
+    let start = integer(graph, args[at])?;
 
     let (counter, next) = (body.parameters()[at], body.node(body.outputs()[at]));
     let step = match (&next.op, &next.args[..]) {
@@ -51,8 +54,5 @@ pub(super) fn trip_count(module: &Module, graph: &Graph, node: &Node) -> Option<
 }
 
 fn integer(graph: &Graph, id: NodeId) -> Option<i128> {
-    match graph.node(id).as_literal()?.number() {
-        Number::Int(value) => Some(value),
-        Number::Float(_) => None,
-    }
+    graph.node(id).as_literal()?.as_int()
 }
