@@ -41,10 +41,9 @@ defmodule Rexla.ClientTest do
 
   # Settings are read once, so each case takes a VM of its own.
   describe "in a new VM" do
-    @describetag :host_only
-
     defp elixir(code, env) do
-      args = ["-pa", Application.app_dir(:rexla, "ebin"), "-e", code <> "; Logger.flush()"]
+      paths = Enum.flat_map(:code.get_path(), &["-pz", List.to_string(&1)])
+      args = paths ++ ["-e", code <> "; Logger.flush()"]
       "elixir" |> System.cmd(args, env: env, stderr_to_stdout: true) |> elem(0)
     end
 

@@ -23,6 +23,10 @@ defmodule Rexla.MovementTest do
     end
   end
 
+  test "one broadcast after another" do
+    assert_agrees(&(&1 |> Nx.broadcast({2, 3}) |> Nx.broadcast({4, 2, 3})), [sample({3}, :s32)])
+  end
+
   test "iota, eye and constants" do
     fun = fn ->
       {Nx.iota({}), Nx.iota({2, 3}), Nx.iota({2, 3, 2}, axis: 1, type: :bf16), Nx.eye({2, 3, 4}),

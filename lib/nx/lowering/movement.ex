@@ -31,9 +31,16 @@ defmodule Rexla.Lowering.Movement do
   defp move(:eye, [], out), do: new(:eye, [], out)
   defp move(op, [a | _], {_, shape}) when op in [:reshape, :squeeze], do: reshape(a, shape)
   defp move(:transpose, [a, axes], _out), do: transpose(a, axes)
-  defp move(:broadcast, [a, _shape, axes], out), do: new(:broadcast, [a], [axes: axes], out)
   defp move(:reverse, [a, axes], out), do: new(:reverse, [a], [axes: axes], out)
   defp move(:gather, [a, at, opts], out), do: new(:gather, [a, at], [axes: opts[:axes]], out)
+
+  # When Nx merges two broadcasts that each add leading axes, it keeps the axes of the first. Where
+  # those cannot be right, the last axes are meant, which is the statement's default.
+  defp move(:broadcast, [a, shape, axes], out) do
+    extents = Enum.zip(Tuple.to_list(a.shape), axes)
+    fit? = Enum.all?(extents, fn {extent, axis} -> extent in [1, elem(shape, axis)] end)
+    new(:broadcast, [a], if(fit?, do: [axes: axes], else: []), out)
+  end
 
   defp move(:pad, [a, filler, config], {type, _}),
     do: pad(convert(a, type), convert(filler, type), config)
