@@ -1,7 +1,7 @@
 //! Changes of a domain's axes, and what they do to the indices over it.
 
 use rexla_ir::kernel::Axis;
-use rexla_ir::{Atom, Index};
+use rexla_ir::{Atom, Index, Kernel};
 
 /// A new list of axes, and each old axis as an index over the new ones.
 pub(crate) struct Reindexing {
@@ -15,6 +15,23 @@ impl Reindexing {
             Atom::Axis { axis, .. } => self.old[*axis].clone(),
             other => other.clone().into(),
         })
+    }
+
+    pub fn apply_to(self, kernel: &mut Kernel) {
+        let in_values = kernel.values.iter_mut().flat_map(|value| value.scalar.indices_mut());
+        for index in in_values.chain(kernel.stores.iter_mut().map(|store| &mut store.index)) {
+            *index = self.apply(index);
+        }
+        kernel.axes = self.axes;
+    }
+
+    /// Removes an axis, keeping one position along it.
+    pub fn fixing(axes: &[Axis], axis: usize, position: i64) -> Self {
+        let mut rest = axes.to_vec();
+        rest.remove(axis);
+        let mut old = positions(&rest);
+        old.insert(axis, position.into());
+        Self { axes: rest, old }
     }
 
     /// Cuts one axis in two so that a quotient or remainder in one of `indices` goes away, if there
@@ -56,10 +73,7 @@ impl Reindexing {
         })?;
         let mut merged = axes.to_vec();
         merged[inner].extent *= axes[inner - 1].extent;
-        merged.remove(inner - 1);
-        let mut old = positions(&merged);
-        old.insert(inner - 1, Index::default());
-        Some(Self { axes: merged, old })
+        Some(Self::fixing(&merged, inner - 1, 0))
     }
 
     /// New axis `i` is old axis `order[i]`.

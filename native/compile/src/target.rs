@@ -5,7 +5,7 @@
 pub struct Target {
     /// The most buffers that one kernel reads.
     pub max_inputs: usize,
-    /// The most graph nodes in one kernel. At 1 nothing is fused.
+    /// The most ops in one kernel, which may have about twice as many views. At 1 no two are fused.
     pub max_nodes: usize,
     /// In a kernel of up to this many points, recomputing a broadcast value is cheaper than
     /// launching a kernel of its own for it.

@@ -233,12 +233,35 @@ fn only_loops_that_surely_end_are_counted() {
             _ => None,
         })
     };
-    assert_eq!(trips("s32", 0, "less", 10, 3), Some(4));
-    assert_eq!(trips("s32", 0, "less_equal", 9, 3), Some(4));
-    assert_eq!(trips("s64", 5, "greater", -5, -2), Some(5));
-    assert_eq!(trips("s32", 7, "less", 7, 1), Some(0));
+    assert_eq!(trips("s32", 0, "less", 100, 3), Some(34));
+    assert_eq!(trips("s32", 0, "less_equal", 99, 3), Some(34));
+    assert_eq!(trips("s64", 50, "greater", -50, -2), Some(50));
     assert_eq!(trips("u8", 0, "less_equal", 255, 1), None);
     assert_eq!(trips("s32", 0, "less", 10, -1), None);
+}
+
+#[test]
+fn a_short_loop_is_unrolled() {
+    let has_loop = |plan: Plan| plan.blocks.len() > 1;
+    assert!(!has_loop(recurrence("s32", 0, "less", 8, 1)));
+    assert!(has_loop(recurrence("s32", 0, "less", 9, 1)));
+    assert!(recurrence("s32", 7, "less", 7, 1).kernels.is_empty());
+}
+
+#[test]
+fn parts_that_share_their_work_are_stored_by_one_point() {
+    let kernel = only_kernel(
+        "graph main(%x: f32[50000]) {
+           %e = exp %x
+           %a = sin %e
+           %b = cos %e
+           %c = concatenate %a, %b axis=0
+           %y = tanh %c
+           return %y
+         }",
+    );
+    assert_eq!((kernel.extent(Role::Outer), kernel.stores.len()), (50_000, 2));
+    assert_eq!(kernel.to_string().matches("exp").count(), 1, "{kernel}");
 }
 
 #[test]

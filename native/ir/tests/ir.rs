@@ -66,6 +66,13 @@ fn literals_round_once_and_saturate() {
     assert_eq!(float(DType::BF16, just_over_a_tie), Number::Float(1.0 + 2f64.powi(-7)));
     assert_eq!(float(DType::BF16, 1.0 + 2f64.powi(-8)), Number::Float(1.0));
     assert_eq!(float(DType::F16, 1e300), Number::Float(f64::INFINITY));
+    assert_eq!(float(DType::F8, 61_440.0), Number::Float(f64::INFINITY));
+    assert_eq!(float(DType::F8, 61_439.0), Number::Float(57_344.0));
+    assert_eq!(float(DType::F8, 1.125), Number::Float(1.0));
+    assert_eq!(float(DType::F8E4M3, f64::NEG_INFINITY), Number::Float(-448.0));
+    assert_eq!(float(DType::F8E4M3, 0.003), Number::Float(2f64.powi(-8)));
+    assert_eq!(float(DType::S4, 9.5), Number::Int(7));
+    assert_eq!(Literal::int(DType::S2, 2).number(), Number::Int(-2));
     assert_eq!(float(DType::S8, -1000.5), Number::Int(-128));
     assert_eq!(float(DType::U64, f64::INFINITY), Number::Int(u64::MAX.into()));
     assert_eq!(float(DType::S32, f64::NAN), Number::Int(0));
@@ -77,7 +84,8 @@ fn literals_round_once_and_saturate() {
 #[test]
 fn a_bad_statement_is_refused_with_its_line_and_cause() {
     for (statement, cause) in [
-        ("%y = fft %x", "fft: there is no such op"),
+        ("%y = dct %x", "dct: there is no such op"),
+        ("%y = fft %x", "fft: cannot take the operands (f32[2,3])"),
         ("%y = add %x, %z", "`%z` is not defined"),
         ("%y = add %x, %i", "f32[2,3] and s32[2,3] must have one type"),
         ("%y = exp %i", "exp: is not defined for s32"),
@@ -91,7 +99,7 @@ fn a_bad_statement_is_refused_with_its_line_and_cause() {
         ("%y = pad %x, %x low=[9223372036854775807,0]", "must have one type"),
         ("%y = iota : f32[4294967296,4294967296]", "past the limit"),
         ("%y = const value=[1,2] : f32[3]", "2 values do not make a f32[3]"),
-        ("%y = iota : c64[2]", "`c64` is not an element type"),
+        ("%y = iota : c32[2]", "`c32` is not an element type"),
         ("%y = while %x test=0 body=0", "graph 0 is not defined before its use"),
     ] {
         let text = format!("graph main(%x: f32[2,3], %i: s32[3]) {{\n{statement}\nreturn %y\n}}");

@@ -101,6 +101,24 @@ pub(crate) fn reads(graph: &Graph, node: &Node, at: &Access, inner: &[Index]) ->
     }
 }
 
+/// As [`reads`], for a concatenation of equal parts: every part is read at the same element, so what
+/// they share is computed once, and the guards alone choose between them.
+pub(crate) fn reads_in_step(graph: &Graph, node: &Node, axis: usize, at: &Access) -> Vec<Read> {
+    let reader = Reader { graph, node, at };
+    let length = reader.dims(0)[axis];
+    let mut coordinates = at.coordinates.clone();
+    coordinates[axis] = at.coordinates[axis].modulo(length);
+    let part = |arg: usize| {
+        let chosen =
+            Bound { index: at.coordinates[axis].quotient(length) + -(arg as i64), limit: 1 };
+        (chosen.decided() != Some(false)).then(|| Read {
+            guard: Access { coordinates: Vec::new(), bounds: vec![chosen] },
+            ..reader.read(arg, coordinates.clone())
+        })
+    };
+    (0..node.args.len()).filter_map(part).collect()
+}
+
 /// The extents that a reduction, dot or convolution sums over, in the order that [`reads`] expects.
 pub(crate) fn inner_dims(graph: &Graph, node: &Node) -> Vec<i64> {
     let dims = |arg: usize| &graph.ty(node.args[arg]).dims;

@@ -61,8 +61,10 @@ pub(crate) struct Group {
     pub members: Vec<Member>,
     /// The nodes that the group would load if it took in no more.
     pub inputs: FxHashSet<NodeId>,
-    /// How many members are computed.
-    pub size: usize,
+    /// How many members are computed, other than views, and how many are views.
+    pub size: [usize; 2],
+    /// How many points compute one element of a concatenation's parts, if it is read in step.
+    pub parts_in_step: i64,
     form: Form,
 }
 
@@ -79,7 +81,8 @@ impl Group {
             accesses: vec![Access { coordinates, bounds: Vec::new() }],
             members: Vec::new(),
             inputs: FxHashSet::default(),
-            size: 0,
+            size: [0, 0],
+            parts_in_step: 1,
             form: Form::Map,
         }
     }
@@ -100,11 +103,13 @@ impl Group {
 
     /// Whether computing `node` here would evaluate it markedly more often than it has elements.
     /// Devices hoist what does not depend on the inner axes, and what depends on no axis.
+    /// Parts in step are unrolled in the end, but only around elementwise work.
     pub fn repeats(&self, node: &Node, access: AccessId) -> bool {
+        let is_heavy = matches!(node.op, Op::Reduce(..) | Op::Dot(_) | Op::Conv(_));
         let used = self.accesses[access].axes();
         let inner = self.with_role(Role::Inner);
         let hoisted = if used.intersects(inner) { 1 } else { self.span(inner) };
-        let elements = node.ty.elements();
+        let elements = node.ty.elements() * if is_heavy { 1 } else { self.parts_in_step };
         self.points() / hoisted > elements + elements / 4
     }
 

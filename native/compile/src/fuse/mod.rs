@@ -18,7 +18,7 @@ use smallvec::SmallVec;
 
 use crate::Target;
 pub(crate) use access::{Access, starts};
-use access::{Read, inner_dims, reads};
+use access::{Read, inner_dims, reads, reads_in_step};
 use group::{AccessId, Member};
 pub(crate) use group::{Destination, Element, Group, Operand};
 
@@ -27,6 +27,9 @@ const MAX_ACCESS_SIZE: usize = 96;
 
 /// An inlined concatenation evaluates every operand at every point, so it may have only so many.
 const MAX_INLINED_PARTS: usize = 4;
+
+/// How far to look behind a concatenation's parts for something that they share.
+const NEARBY_NODES: usize = 32;
 
 /// The groups that compute `graph`, ordered by root from last to first. `live` marks the nodes that
 /// are needed.
@@ -56,6 +59,34 @@ pub(crate) fn is_alias(node: &Node) -> bool {
 /// Whether a node is done by a step of its own, on its operands' buffers.
 pub(crate) fn is_opaque(node: &Node) -> bool {
     node.op.is_control() || matches!(node.op, Op::Routine(_))
+}
+
+/// Whether the node is a short concatenation of equal parts that come from a common tensor nearby.
+fn parts_share_work(graph: &Graph, node: &Node) -> bool {
+    let sources = |part: NodeId| {
+        let (mut found, mut next) = (vec![part], 0);
+        while let Some(source) = found.get(next).map(|&id| graph.node(id)) {
+            if found.len() < NEARBY_NODES
+                && !is_opaque(source)
+                && inner_dims(graph, source).is_empty()
+            {
+                let args = source.args.iter().map(|&arg| (arg, graph.node(arg)));
+                found.extend(
+                    args.filter(|(_, arg)| !matches!(arg.op, Op::Broadcast { .. } | Op::Const(..)))
+                        .map(|(id, _)| id),
+                );
+            }
+            next += 1;
+        }
+        found
+    };
+    let (Op::Concat(_), &[first, second, ..]) = (&node.op, &node.args[..]) else { return false };
+    node.args.len() <= MAX_INLINED_PARTS
+        && node.args.iter().all(|&part| graph.ty(part) == graph.ty(first))
+        && {
+            let of_first = sources(first);
+            sources(second).iter().any(|source| of_first.contains(source))
+        }
 }
 
 /// A group's position, and the element of a node that it wants.
@@ -105,15 +136,12 @@ impl Fuser<'_> {
 
     fn try_inline(&mut self, id: NodeId, node: &Node, uses: &[Use]) -> bool {
         if self.is_view(node) {
-            // Views have a budget of their own, or a full kernel would store its broadcast constants.
-            let budget = 2 * self.target.max_nodes - 1;
             let mut by_group = uses.chunk_by(|a, b| a.0 == b.0);
-            let fits =
-                by_group.all(|all| all.iter().all(|&at| self.fits(node, at, budget, all.len())));
+            let fits = by_group.all(|all| all.iter().all(|&at| self.fits(node, at, all.len())));
             return fits && uses.iter().all(|&at| self.try_compute(id, node, at));
         }
         let &[at @ (group, access)] = uses else { return false };
-        if !self.fits(node, at, self.target.max_nodes, 1) {
+        if !self.fits(node, at, 1) {
             return false;
         }
         let group = &mut self.groups[group];
@@ -152,24 +180,36 @@ impl Fuser<'_> {
     }
 
     /// Whether a group has room for `copies` more members like this one.
-    fn fits(&self, node: &Node, (group, access): Use, budget: usize, copies: usize) -> bool {
+    fn fits(&self, node: &Node, (group, access): Use, copies: usize) -> bool {
         let group = &self.groups[group];
         let inputs = node.args.iter().filter(|&&arg| self.needs_buffer(arg)).count();
-        group.size + copies <= budget
+        // Views have a budget of their own, or a full kernel would store its broadcast constants.
+        let [ops, views] = group.size;
+        let has_room = match self.is_view(node) {
+            true => views + copies <= 2 * (self.target.max_nodes - 1),
+            false => ops + copies <= self.target.max_nodes,
+        };
+        has_room
             && (inputs <= 1 || group.inputs.len() + inputs - 1 <= self.target.max_inputs)
             && group.accesses[access].indices().map(Index::size).sum::<usize>() <= MAX_ACCESS_SIZE
     }
 
     /// Makes the node a member of a group. Only a reduction or a product can be refused.
     fn try_compute(&mut self, id: NodeId, node: &Node, (at, access): Use) -> bool {
+        let (is_view, in_step) = (self.is_view(node), parts_share_work(self.graph, node));
         let group = &mut self.groups[at];
         let reads = match node.op {
+            Op::Concat(axis) if in_step => {
+                let reads = reads_in_step(self.graph, node, axis, &group.accesses[access]);
+                group.parts_in_step = group.parts_in_step.max(reads.len() as i64);
+                Some(reads)
+            }
             Op::Reduce(..) => group.try_reduce(self.graph, node, access),
             Op::Dot(_) | Op::Conv(_) => group.try_contract(self.graph, id, access),
             _ => Some(reads(self.graph, node, &group.accesses[access], &[])),
         };
         let Some(reads) = reads else { return false };
-        group.size += 1;
+        group.size[usize::from(is_view)] += 1;
         group.inputs.remove(&id);
         if matches!(node.op, Op::Gather(_) | Op::DynamicSlice(_)) {
             group.inputs.insert(node.args[0]);
@@ -198,14 +238,15 @@ impl Fuser<'_> {
 
     /// Arranges for the node to have a buffer.
     fn store(&mut self, id: NodeId, node: &Node) {
-        let is_large = node.ty.elements() > self.target.small_kernel;
+        let is_large =
+            || node.ty.elements() > self.target.small_kernel && !parts_share_work(self.graph, node);
         match node.op {
             Op::Parameter(_) | Op::Const(..) | Op::Result(_) => {}
             _ if is_alias(node) || is_opaque(node) => {
                 node.args.iter().for_each(|arg| self.must_store[arg.index()] = true);
             }
             Op::UpdateSlice => self.store_update(id, node),
-            Op::Concat(axis) if is_large || node.args.len() > MAX_INLINED_PARTS => {
+            Op::Concat(axis) if is_large() || node.args.len() > MAX_INLINED_PARTS => {
                 let mut start = 0;
                 for &part in &node.args {
                     self.open_copy(id, part, Destination::Part { axis, start });

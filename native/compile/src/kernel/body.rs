@@ -10,10 +10,26 @@ use rexla_ir::{
 
 #[derive(Default)]
 pub(super) struct Body {
-    pub values: Vec<Value>,
+    /// These may still have types that devices lack, where they only move the bits.
+    values: Vec<Value>,
+}
+
+/// The native type that holds the bits of a real type.
+pub(super) fn stored_as(dtype: DType) -> DType {
+    if dtype.is_native() { dtype } else { DType::U8 }
 }
 
 impl Body {
+    pub fn finish(mut self) -> Vec<Value> {
+        for value in &mut self.values {
+            value.dtype = stored_as(value.dtype);
+            if let Scalar::Const(literal) = &mut value.scalar {
+                literal.dtype = value.dtype;
+            }
+        }
+        self.values
+    }
+
     pub fn push(&mut self, dtype: DType, scalar: Scalar) -> ValueId {
         self.values.push(Value { dtype, scalar });
         ValueId(self.values.len() as u32 - 1)
@@ -49,8 +65,13 @@ impl Body {
 
     pub fn unary(&mut self, op: UnaryOp, a: ValueId) -> ValueId {
         let dtype = self.dtype(a);
-        let a = self.widen(a);
+        let counts_bits = matches!(op, UnaryOp::PopulationCount | UnaryOp::CountLeadingZeros);
+        let a = if counts_bits { self.bitcast(a, stored_as(dtype)) } else { self.widen(a) };
         let result = match op {
+            UnaryOp::CountLeadingZeros if dtype.bits() < 8 => {
+                let in_byte = self.push(DType::U8, Scalar::Unary(op, a));
+                self.with_int(BinaryOp::Subtract, in_byte, (8 - dtype.bits()).into())
+            }
             UnaryOp::Abs if !dtype.is_float() && !dtype.is_signed_int() => a,
             UnaryOp::Sign => {
                 let [zero, one, minus_one] = [0, 1, -1].map(|value| self.int(self.dtype(a), value));
@@ -107,24 +128,6 @@ impl Body {
         self.push(dtype, Scalar::Bitcast(a))
     }
 
-    pub fn convert(&mut self, mut a: ValueId, dtype: DType) -> ValueId {
-        if let Scalar::Const(literal) = *self.scalar(a) {
-            return self.constant(literal.convert(dtype));
-        }
-        let from = self.dtype(a);
-        if from == dtype {
-            return a;
-        }
-        if from != DType::F32 && dtype != DType::F32 {
-            if from.is_narrow_float() || (dtype.is_narrow_float() && from.bytes() <= 2) {
-                a = self.convert(a, DType::F32);
-            } else if dtype.is_narrow_float() {
-                a = self.round_to_odd_f32(a);
-            }
-        }
-        self.push(dtype, Scalar::Convert(a))
-    }
-
     pub fn reduce(&mut self, op: ReduceOp, a: ValueId) -> ValueId {
         let dtype = self.dtype(a);
         let a = self.convert(a, dtype.accumulator());
@@ -143,16 +146,16 @@ impl Body {
         self.constant(Literal::int(dtype, value))
     }
 
-    fn with_int(&mut self, op: BinaryOp, a: ValueId, b: i64) -> ValueId {
+    pub fn with_int(&mut self, op: BinaryOp, a: ValueId, b: i64) -> ValueId {
         let b = self.int(self.dtype(a), b);
         self.binary(op, a, b)
     }
 
-    fn dtype(&self, id: ValueId) -> DType {
+    pub fn dtype(&self, id: ValueId) -> DType {
         self.values[id.index()].dtype
     }
 
-    fn scalar(&self, id: ValueId) -> &Scalar {
+    pub fn scalar(&self, id: ValueId) -> &Scalar {
         &self.values[id.index()].scalar
     }
 
@@ -163,11 +166,6 @@ impl Body {
         }
     }
 
-    /// The value in a type that devices compute in.
-    fn widen(&mut self, a: ValueId) -> ValueId {
-        if self.dtype(a).is_narrow_float() { self.convert(a, DType::F32) } else { a }
-    }
-
     /// Whether the value is a load, perhaps converted, that gives zero where one of `bounds` fails.
     fn is_zero_outside(&self, mut id: ValueId, bounds: &[Bound]) -> bool {
         while let Scalar::Convert(operand) = self.scalar(id) {
@@ -175,39 +173,5 @@ impl Body {
         }
         let Scalar::Load { bounds: own, .. } = self.scalar(id) else { return false };
         bounds.iter().all(|bound| own.contains(bound))
-    }
-
-    /// Truncates a wide value to f32 and sets the last bit if anything was lost. Rounding that to a
-    /// 16-bit float gives what one direct rounding would.
-    fn round_to_odd_f32(&mut self, mut a: ValueId) -> ValueId {
-        if matches!(self.dtype(a), DType::S64 | DType::U64) {
-            a = self.round_to_odd_53_bits(a);
-        }
-        let exact = self.convert(a, DType::F64);
-        let nearest = self.convert(exact, DType::F32);
-        let back = self.convert(nearest, DType::F64);
-        let [exact, back] = [exact, back].map(|value| self.unary(UnaryOp::Abs, value));
-        let [went_up, went_down] = [CompareOp::Greater, CompareOp::Less].map(|op| {
-            let flag = self.compare(op, back, exact);
-            self.convert(flag, DType::U32)
-        });
-        let bits = self.bitcast(nearest, DType::U32);
-        let truncated = self.binary(BinaryOp::Subtract, bits, went_up);
-        let inexact = self.binary(BinaryOp::Or, went_up, went_down);
-        let odd = self.binary(BinaryOp::Or, truncated, inexact);
-        self.bitcast(odd, DType::F32)
-    }
-
-    /// Folds the low 11 bits of a 64-bit integer into the next one if f64 could not hold them.
-    fn round_to_odd_53_bits(&mut self, a: ValueId) -> ValueId {
-        const LOW: i64 = (1 << 11) - 1;
-        let low = self.with_int(BinaryOp::And, a, LOW);
-        let carry = self.with_int(BinaryOp::Add, low, LOW);
-        let sticky = self.binary(BinaryOp::Or, a, carry);
-        let folded = self.with_int(BinaryOp::And, sticky, !LOW);
-        let magnitude = self.unary(UnaryOp::Abs, a);
-        let limit = self.int(self.dtype(a), 1 << 53);
-        let is_long = self.compare(CompareOp::Greater, magnitude, limit);
-        self.select(is_long, folded, a)
     }
 }

@@ -1,14 +1,17 @@
 //! Turns a fused group into a kernel and the list of buffers that it reads.
 
 mod body;
+mod convert;
 mod normalize;
+mod renumber;
+mod unroll;
 
 use rexla_ir::kernel::{Buffer, Scalar, Skeleton, Store, ValueId};
 use rexla_ir::{Atom, DType, Error, Graph, Index, Kernel, Node, NodeId, Op};
 use rustc_hash::FxHashMap;
 
 use crate::fuse::{Access, Destination, Element, Group, Operand, starts};
-use body::Body;
+use body::{Body, stored_as};
 
 /// A concatenation of more parts than this gives each part's start at run time, so that parts of
 /// one shape share a kernel.
@@ -60,13 +63,17 @@ pub(crate) fn build(graph: &Graph, storage: &[NodeId], group: &Group) -> Result<
 
     let (index, value) = (emitter.destination(root), emitter.value(group.value));
     let (inputs, mut buffers): (Vec<Input>, Vec<Buffer>) = emitter.inputs.into_iter().unzip();
-    buffers.push(Buffer { dtype: root.ty.dtype, elements: root.ty.elements(), written: true });
+    buffers.push(Buffer {
+        dtype: stored_as(root.ty.dtype),
+        elements: root.ty.elements(),
+        written: true,
+    });
     let mut kernel = Kernel {
         skeleton: Skeleton::Map,
         axes: group.axes.clone(),
         stores: vec![Store { buffer: inputs.len(), index, value }],
         buffers,
-        values: emitter.body.values,
+        values: emitter.body.finish(),
     };
     let kept = normalize::normalize(&mut kernel)?;
     let inputs = kept.into_iter().filter_map(|old| inputs.get(old).copied()).collect();
@@ -91,7 +98,7 @@ impl Emitter<'_> {
     }
 
     fn buffer(&mut self, input: Input, dtype: DType, elements: i64) -> usize {
-        let entry = (input, Buffer { dtype, elements, written: false });
+        let entry = (input, Buffer { dtype: stored_as(dtype), elements, written: false });
         self.inputs.iter().position(|known| *known == entry).unwrap_or_else(|| {
             self.inputs.push(entry);
             self.inputs.len() - 1
