@@ -1,13 +1,88 @@
 //! Complex arithmetic as real arithmetic on the two parts.
 //!
 //! Afterwards a complex node is a parameter, a constant, a routine, a result or a `FromParts`, and
-//! only `Parts`, routines, control ops and outputs use one.
+//! only `Parts`, routines, control ops and outputs use one. Each rule joins its result, and the next
+//! splits it again at no cost, so only what leaves a chain of ops is ever interleaved.
 
-use rexla_ir::Module;
+mod arithmetic;
+mod contraction;
+mod elementwise;
+mod movement;
+mod real;
 
-use crate::rewrite::Result;
+use rexla_ir::graph::Builder;
+use rexla_ir::{Literal, Module, NodeId, Op, ReduceOp, TensorType};
+
+use crate::rewrite::{Result, Rewritten, rewrite};
 
 /// The module in that form, or `None` if it has no complex node.
-pub(crate) fn split(_module: &Module) -> Result<Option<Module>> {
-    Ok(None)
+pub(crate) fn split(module: &Module) -> Result<Option<Module>> {
+    if !module.nodes().any(|node| node.ty.dtype.is_complex()) {
+        return Ok(None);
+    }
+    rewrite(module, &|builder, op, args, ty| rule(builder, op, args, ty).map(Rewritten::Node))
+        .map(Some)
+}
+
+fn rule(builder: &mut Builder, op: &Op, args: &[NodeId], ty: &TensorType) -> Result<NodeId> {
+    let real = ty.dtype.real();
+    let is_complex = |&id: &NodeId| builder.ty(id).dtype.is_complex();
+    if !ty.dtype.is_complex() && !args.iter().any(is_complex) {
+        return builder.add(op.clone(), args);
+    }
+    match op {
+        Op::Const(_, bytes) if ty.elements() == 1 => {
+            let mut part = |at| builder.splat(Literal::from_bytes(real, &bytes[at..]), &ty.dims);
+            let parts = [part(0)?, part(real.bytes())?];
+            builder.join_complex(parts)
+        }
+        Op::Iota { axis, .. } => {
+            let positions = builder.add(Op::Iota { ty: ty.with_dtype(real), axis: *axis }, &[])?;
+            convert(builder, positions, ty)
+        }
+        Op::Convert(_) => convert(builder, args[0], ty),
+        Op::Unary(op) => elementwise::unary(builder, *op, args[0]),
+        Op::Binary(op) => elementwise::binary(builder, *op, [args[0], args[1]]),
+        Op::Compare(op) => elementwise::compare(builder, *op, [args[0], args[1]]),
+        Op::Reduce(ReduceOp::Product, axes) => contraction::product(builder, args[0], axes, ty),
+        Op::Dot(_) | Op::Conv(_) => contraction::bilinear(builder, op, [args[0], args[1]]),
+        Op::Select
+        | Op::Reshape(_)
+        | Op::Transpose(_)
+        | Op::Broadcast { .. }
+        | Op::Slice { .. }
+        | Op::Reverse(_)
+        | Op::Pad(_)
+        | Op::Concat(_)
+        | Op::Window { .. }
+        | Op::DynamicSlice(_)
+        | Op::UpdateSlice
+        | Op::Gather(_)
+        | Op::Reduce(..) => movement::partwise(builder, op, args),
+        Op::Parameter(_)
+        | Op::Const(..)
+        | Op::Bitcast(_)
+        | Op::Parts
+        | Op::FromParts
+        | Op::Routine(_)
+        | Op::While { .. }
+        | Op::Cond { .. }
+        | Op::HostCall { .. }
+        | Op::Result(_) => builder.add(op.clone(), args),
+    }
+}
+
+fn convert(builder: &mut Builder, id: NodeId, to: &TensorType) -> Result<NodeId> {
+    let (from, real) = (builder.ty(id).dtype, to.dtype.real());
+    if from == to.dtype {
+        return Ok(id);
+    }
+    let id = if from.is_complex() { id } else { builder.convert(id, real)? };
+    let [re, im] = builder.split_complex(id)?;
+    let re = builder.convert(re, real)?;
+    if !to.dtype.is_complex() {
+        return Ok(re);
+    }
+    let im = builder.convert(im, real)?;
+    builder.join_complex([re, im])
 }

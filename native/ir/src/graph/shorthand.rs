@@ -139,7 +139,7 @@ impl Builder {
 
     /// The two columns of a tensor that `join_complex` made, so that a chain of complex ops never
     /// interleaves its intermediate results.
-    fn joined_columns(&self, id: NodeId) -> Option<[NodeId; 2]> {
+    pub fn joined_columns(&self, id: NodeId) -> Option<[NodeId; 2]> {
         let node = self.graph().node(id);
         let joined = self.graph().node(*node.args.first().filter(|_| node.op == Op::FromParts)?);
         joined.args[..].try_into().ok().filter(|_| joined.op == Op::Concat(node.ty.rank()))
