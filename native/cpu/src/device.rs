@@ -5,6 +5,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use rexla_ir::Kernel;
+use rexla_ir::routine::Call;
 use rexla_runtime::{Address, Device, Error, Program, Result, Target};
 
 use crate::pool::Pool;
@@ -15,7 +16,7 @@ use crate::{Level, region};
 const MAX_THREADS: usize = 4096;
 
 /// A thread is worth waking for this much of [`Kernel::work`], some microseconds.
-const WORK_PER_THREAD: u64 = 1 << 17;
+pub(crate) const WORK_PER_THREAD: u64 = 1 << 17;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Options {
@@ -107,6 +108,10 @@ impl Device for CpuDevice {
 
     fn synchronize(&self) -> Result<()> {
         Ok(())
+    }
+
+    fn load_routine(&self, call: &Call) -> Result<Box<dyn Program>> {
+        crate::routine::load(call, &self.pool)
     }
 
     fn load(&self, kernels: &[Arc<Kernel>]) -> Result<Vec<Box<dyn Program>>> {

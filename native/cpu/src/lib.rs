@@ -11,6 +11,7 @@ mod device;
 mod level;
 mod pool;
 mod region;
+mod routine;
 mod scratch;
 mod simd;
 mod skeleton;

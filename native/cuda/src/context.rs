@@ -13,7 +13,7 @@ use cudarc::driver::sys::CUdevice_attribute::{
 use cudarc::driver::sys::{CUcontext, CUmodule, CUstream, CUstream_flags};
 use parking_lot::Mutex;
 use rexla_ptx::Gpu;
-use rexla_runtime::{Error, Result};
+use rexla_runtime::{Address, Error, Result};
 
 use crate::api::{Api, text_in};
 use crate::staging::Staging;
@@ -96,6 +96,17 @@ impl Context {
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the stream is never destroyed.
         Ok(unsafe { self.enter()?.cuStreamSynchronize(self.stream.0) }?)
+    }
+
+    /// Waits for earlier work, then fills `data`.
+    ///
+    /// # Safety
+    /// The bytes at `from` are reserved and written, and no other thread is writing them.
+    pub unsafe fn read(&self, from: Address, data: &mut [u8]) -> Result<()> {
+        let (api, stream) = (self.enter()?, self.stream.0);
+        // SAFETY: the caller vouches for the range, and `data` stays borrowed until the copy ends.
+        unsafe { api.cuMemcpyDtoHAsync_v2(data.as_mut_ptr().cast(), from, data.len(), stream) }?;
+        self.synchronize()
     }
 
     /// Leaves a module for [`Context::unload_retired`]. Does not call the driver.

@@ -8,6 +8,7 @@ use cudarc::driver::sys::CUresult;
 use once_cell::sync::OnceCell;
 use rexla_ir::Kernel;
 use rexla_ir::kernel::Skeleton;
+use rexla_ir::routine::Call;
 use rexla_runtime::{Address, Cache, Device, Error, Program, Result, Target};
 
 use crate::Driver;
@@ -120,10 +121,8 @@ impl Device for CudaDevice {
     }
 
     unsafe fn read(&self, from: Address, data: &mut [u8]) -> Result<()> {
-        let (api, stream) = (self.context.enter()?, self.context.stream.0);
-        // SAFETY: the caller vouches for the range, and `data` stays borrowed until the copy ends.
-        unsafe { api.cuMemcpyDtoHAsync_v2(data.as_mut_ptr().cast(), from, data.len(), stream) }?;
-        self.context.synchronize()
+        // SAFETY: the caller vouches for the range.
+        unsafe { self.context.read(from, data) }
     }
 
     unsafe fn copy(&self, from: Address, to: Address, bytes: u64) -> Result<()> {
@@ -134,6 +133,10 @@ impl Device for CudaDevice {
 
     fn synchronize(&self) -> Result<()> {
         self.context.synchronize()
+    }
+
+    fn load_routine(&self, call: &Call) -> Result<Box<dyn Program>> {
+        crate::routine::load(call, &self.context)
     }
 
     fn load(&self, kernels: &[Arc<Kernel>]) -> Result<Vec<Box<dyn Program>>> {

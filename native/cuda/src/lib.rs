@@ -8,6 +8,7 @@ mod context;
 mod device;
 mod driver;
 mod module;
+mod routine;
 mod staging;
 mod status;
 

@@ -1,0 +1,48 @@
+//! Runs a routine in place, on the device's threads.
+
+use std::slice;
+use std::sync::Arc;
+
+use rexla_ir::routine::Call;
+use rexla_routines::{Prepared, Workers};
+use rexla_runtime::{Address, Error, Program, Result};
+use smallvec::SmallVec;
+
+use crate::device::{WORK_PER_THREAD, pointer};
+use crate::pool::Pool;
+
+struct CpuRoutine {
+    prepared: Prepared,
+    threads: usize,
+    pool: Arc<Pool>,
+}
+
+pub(crate) fn load(call: &Call, pool: &Arc<Pool>) -> Result<Box<dyn Program>> {
+    let prepared = Prepared::new(call).map_err(failure)?;
+    let threads = (call.work() / WORK_PER_THREAD).clamp(1, pool.threads() as u64) as usize;
+    Ok(Box::new(CpuRoutine { prepared, threads, pool: pool.clone() }))
+}
+
+fn failure(error: rexla_routines::Error) -> Error {
+    Error::Device(error.to_string())
+}
+
+impl Program for CpuRoutine {
+    unsafe fn launch(&self, buffers: &[Address]) -> Result<()> {
+        let [inputs, results] = self.prepared.split(buffers).map_err(failure)?;
+        let inputs: SmallVec<[&[u8]; 2]> = inputs
+            // SAFETY: the caller vouches for the size, and nothing is writing an input.
+            .map(|(&at, bytes)| unsafe { slice::from_raw_parts(pointer(at), bytes) })
+            .collect();
+        let mut results: SmallVec<[&mut [u8]; 3]> = results
+            // SAFETY: the caller vouches for the size, and nothing else is using a result. Regions
+            // are mapped pages, so even bytes that were never written have a value.
+            .map(|(&at, bytes)| unsafe { slice::from_raw_parts_mut(pointer(at), bytes) })
+            .collect();
+        let run = |tasks, body: &(dyn Fn(usize) + Sync)| {
+            self.pool.run(self.threads, tasks, &|tasks| tasks.for_each(body));
+        };
+        let workers = Workers { threads: self.threads, run: &run };
+        self.prepared.run(&inputs, &mut results, workers).map_err(failure)
+    }
+}

@@ -1,0 +1,76 @@
+//! Runs a routine on the host: waits for its operands, reads them back, and uploads the results.
+
+use std::num::NonZero;
+use std::sync::Arc;
+use std::thread;
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use rexla_ir::routine::Call;
+use rexla_routines::{Prepared, Workers};
+use rexla_runtime::{Address, Error, Program, Result};
+
+use crate::context::Context;
+
+/// A thread is worth starting for this much of [`Call::work`], some hundreds of microseconds.
+const WORK_PER_THREAD: u64 = 1 << 22;
+
+struct HostRoutine {
+    prepared: Prepared,
+    threads: usize,
+    context: Arc<Context>,
+}
+
+pub(crate) fn load(call: &Call, context: &Arc<Context>) -> Result<Box<dyn Program>> {
+    let prepared = Prepared::new(call).map_err(failure)?;
+    let cores = thread::available_parallelism().map_or(1, NonZero::get);
+    let threads = (call.work() / WORK_PER_THREAD).clamp(1, cores as u64) as usize;
+    Ok(Box::new(HostRoutine { prepared, threads, context: context.clone() }))
+}
+
+fn failure(error: rexla_routines::Error) -> Error {
+    Error::Device(error.to_string())
+}
+
+/// A buffer's copy on the host, in words so that it is aligned for any element.
+struct Mirror {
+    address: Address,
+    bytes: usize,
+    words: Vec<u64>,
+}
+
+impl Mirror {
+    fn new((&address, bytes): (&Address, usize)) -> Result<Self> {
+        let words = rexla_routines::zeros(bytes.div_ceil(size_of::<u64>())).map_err(failure)?;
+        Ok(Self { address, bytes, words })
+    }
+
+    fn data(&self) -> &[u8] {
+        &cast_slice(&self.words)[..self.bytes]
+    }
+
+    fn data_mut(&mut self) -> &mut [u8] {
+        &mut cast_slice_mut(&mut self.words)[..self.bytes]
+    }
+}
+
+impl Program for HostRoutine {
+    unsafe fn launch(&self, buffers: &[Address]) -> Result<()> {
+        let [inputs, results] = self.prepared.split(buffers).map_err(failure)?;
+        let mut inputs = inputs.map(Mirror::new).collect::<Result<Vec<_>>>()?;
+        let mut results = results.map(Mirror::new).collect::<Result<Vec<_>>>()?;
+        let call = self.prepared.call();
+        let in_place = call.args.len() - call.inputs().len();
+        for mirror in inputs.iter_mut().chain(&mut results[..in_place]) {
+            // SAFETY: the caller vouches for the buffer, which holds an operand.
+            unsafe { self.context.read(mirror.address, mirror.data_mut()) }?;
+        }
+        let from: Vec<&[u8]> = inputs.iter().map(Mirror::data).collect();
+        let mut to: Vec<&mut [u8]> = results.iter_mut().map(Mirror::data_mut).collect();
+        let workers = Workers::spawned(self.threads);
+        self.prepared.run(&from, &mut to, workers).map_err(failure)?;
+        results.iter().try_for_each(|mirror| {
+            // SAFETY: the caller vouches for the buffer, and nothing else is using a result.
+            unsafe { self.context.staging.write(&self.context, mirror.address, mirror.data()) }
+        })
+    }
+}

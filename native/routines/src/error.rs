@@ -1,0 +1,42 @@
+//! What can go wrong, and allocation that fails with an error instead of ending the process.
+
+use std::fmt;
+
+use bytemuck::Zeroable;
+
+pub(crate) type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Error {
+    /// The types or the buffers do not suit the routine.
+    Invalid(String),
+    /// The host has no room for working memory.
+    OutOfMemory { bytes: usize },
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Invalid(message) => f.write_str(message),
+            Self::OutOfMemory { bytes } => {
+                write!(f, "out of memory: the host has no room for {bytes} bytes of working memory")
+            }
+        }
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Working memory of `length` elements.
+pub fn zeros<T: Zeroable>(length: usize) -> Result<Vec<T>> {
+    bytemuck::try_zeroed_vec(length)
+        .map_err(|()| Error::OutOfMemory { bytes: length.saturating_mul(size_of::<T>()) })
+}
+
+/// The first `length` elements of working memory that a thread keeps from one piece to the next.
+pub(crate) fn at_least<T: Zeroable>(kept: &mut Vec<T>, length: usize) -> Result<&mut [T]> {
+    if kept.len() < length {
+        *kept = zeros(length)?;
+    }
+    Ok(&mut kept[..length])
+}

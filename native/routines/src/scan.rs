@@ -1,0 +1,168 @@
+//! Running reductions along an axis.
+//!
+//! A *step* is the `width` adjacent elements at one position of the axis. Short runs of steps are
+//! scanned on their own, and each run is then joined to the total before it, level upon level. So a
+//! float sum's error grows with the logarithm of the length, and the joins are plain vector loops.
+//! The cuts depend only on the extents. No identity is ever joined in, so a leading -0 stays -0.
+
+use std::marker::PhantomData;
+
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use num_complex::{Complex32, Complex64};
+use rexla_ir::{DType, ReduceOp, TensorType};
+
+use crate::error::zeros;
+use crate::workers::{PIECE, rows_per_piece};
+use crate::{Result, Workers, refused};
+
+/// The runs of one level in a run of the next.
+const FAN: usize = 32;
+
+pub(crate) fn run(
+    op: ReduceOp,
+    ty: &TensorType,
+    axis: usize,
+    input: &[u8],
+    output: &mut [u8],
+    workers: Workers,
+) -> Result<()> {
+    let steps = ty.dims[axis] as usize;
+    let width = ty.dims[axis + 1..].iter().product::<i64>() as usize;
+    macro_rules! scan {
+        ($join:expr) => {
+            Scan { width, join: $join, element: PhantomData }.all(
+                steps,
+                cast_slice(input),
+                cast_slice_mut(output),
+                workers,
+            )
+        };
+    }
+    // Of two equal floats, one may be -0: the least has either sign bit, the greatest needs both.
+    macro_rules! extreme {
+        ($float:ty, $wins:tt, $merge:tt) => {
+            scan!(|a: $float, b: $float| match () {
+                () if a $wins b || a.is_nan() => a,
+                () if a == b => <$float>::from_bits(a.to_bits() $merge b.to_bits()),
+                () => b,
+            })
+        };
+    }
+    use {DType::*, ReduceOp::*};
+    match (op, ty.dtype) {
+        (Sum, S32 | U32) => scan!(u32::wrapping_add),
+        (Sum, S64 | U64) => scan!(u64::wrapping_add),
+        (Sum, F32) => scan!(|a: f32, b| a + b),
+        (Sum, F64) => scan!(|a: f64, b| a + b),
+        (Sum, C64) => scan!(|a: Complex32, b| a + b),
+        (Sum, C128) => scan!(|a: Complex64, b| a + b),
+        (Product, S32 | U32) => scan!(u32::wrapping_mul),
+        (Product, S64 | U64) => scan!(u64::wrapping_mul),
+        (Product, F32) => scan!(|a: f32, b| a * b),
+        (Product, F64) => scan!(|a: f64, b| a * b),
+        (Product, C64) => scan!(|a: Complex32, b| a * b),
+        (Product, C128) => scan!(|a: Complex64, b| a * b),
+        (Min, S32) => scan!(i32::min),
+        (Min, S64) => scan!(i64::min),
+        (Min, U32) => scan!(u32::min),
+        (Min, U64) => scan!(u64::min),
+        (Min, F32) => extreme!(f32, <, |),
+        (Min, F64) => extreme!(f64, <, |),
+        (Max, S32) => scan!(i32::max),
+        (Max, S64) => scan!(i64::max),
+        (Max, U32) => scan!(u32::max),
+        (Max, U64) => scan!(u64::max),
+        (Max, F32) => extreme!(f32, >, &),
+        (Max, F64) => extreme!(f64, >, &),
+        (_, other) => refused(other),
+    }
+}
+
+struct Scan<T, Join> {
+    width: usize,
+    join: Join,
+    element: PhantomData<T>,
+}
+
+impl<T: Pod + Send + Sync, Join: Fn(T, T) -> T + Sync> Scan<T, Join> {
+    /// Scans each series of `steps` steps.
+    fn all(&self, steps: usize, input: &[T], output: &mut [T], workers: Workers) -> Result<()> {
+        let (width, series) = (self.width, steps * self.width);
+        let block = (PIECE / width).max(FAN) * width;
+        if series <= block {
+            let piece = rows_per_piece(series) * series;
+            return workers.each(
+                input.chunks(piece).zip(output.chunks_mut(piece)),
+                |(from, to)| {
+                    let pairs = from.chunks(series).zip(to.chunks_mut(series));
+                    pairs.for_each(|(from, to)| self.block(from, to));
+                },
+            );
+        }
+        // Every block but a series' last gives its total, and the scan of those is what the blocks
+        // after them lack.
+        let carried = series.div_ceil(block) - 1;
+        let length = input.len() / series * carried * width;
+        let (mut totals, mut carries) = (zeros(length)?, zeros(length)?);
+        let blocks = (input.chunks(series).zip(output.chunks_mut(series)))
+            .flat_map(|(from, to)| from.chunks(block).zip(to.chunks_mut(block)));
+        workers.each(blocks, |(from, to)| self.block(from, to))?;
+        let ends = output.chunks(series).flat_map(|series| series.chunks(block).take(carried));
+        for (total, end) in totals.chunks_mut(width).zip(ends) {
+            total.copy_from_slice(&end[block - width..]);
+        }
+        self.all(carried, &totals, &mut carries, workers)?;
+        let later = output.chunks_mut(series).flat_map(|series| series.chunks_mut(block).skip(1));
+        workers.each(carries.chunks(width).zip(later), |(carry, to)| self.carry(carry, to))
+    }
+
+    /// Scans consecutive steps on one thread.
+    fn block(&self, from: &[T], to: &mut [T]) {
+        let width = self.width;
+        if from.len() <= FAN * width {
+            return self.shortest(from, to);
+        }
+        let mut run = FAN * width;
+        while run * FAN < from.len() {
+            run *= FAN;
+        }
+        for (number, from) in from.chunks(run).enumerate() {
+            let (done, rest) = to.split_at_mut(number * run);
+            let to = &mut rest[..from.len()];
+            self.block(from, to);
+            if number > 0 {
+                self.carry(&done[done.len() - width..], to);
+            }
+        }
+    }
+
+    fn shortest(&self, from: &[T], to: &mut [T]) {
+        if self.width == 1 {
+            let mut total = from[0];
+            to[0] = total;
+            for (to, &from) in to[1..].iter_mut().zip(&from[1..]) {
+                total = (self.join)(total, from);
+                *to = total;
+            }
+            return;
+        }
+        let (mut before, rest) = to.split_at_mut(self.width);
+        before.copy_from_slice(&from[..self.width]);
+        for (to, from) in rest.chunks_mut(self.width).zip(from[self.width..].chunks(self.width)) {
+            for ((to, &before), &from) in to.iter_mut().zip(&*before).zip(from) {
+                *to = (self.join)(before, from);
+            }
+            before = to;
+        }
+    }
+
+    /// Joins the total of everything earlier to each step.
+    fn carry(&self, carry: &[T], steps: &mut [T]) {
+        if let &[carry] = carry {
+            return steps.iter_mut().for_each(|to| *to = (self.join)(carry, *to));
+        }
+        for step in steps.chunks_mut(self.width) {
+            step.iter_mut().zip(carry).for_each(|(to, &carry)| *to = (self.join)(carry, *to));
+        }
+    }
+}

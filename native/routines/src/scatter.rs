@@ -1,0 +1,73 @@
+//! Puts or adds rows in place. Each row takes its updates in the order of the list.
+
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use rexla_ir::{DType, TensorType};
+
+use crate::{Result, Workers, last_extent, refused};
+
+/// Each thread owns a range of rows and reads every position, which pays only for rows this wide.
+const SHARED_ROW_BYTES: usize = 128;
+
+struct Scatter<'a> {
+    width: usize,
+    positions: &'a [i64],
+    updates: &'a [u8],
+    target: &'a mut [u8],
+    workers: Workers<'a>,
+}
+
+pub(crate) fn run(
+    add: bool,
+    ty: &TensorType,
+    positions: &[u8],
+    updates: &[u8],
+    target: &mut [u8],
+    workers: Workers,
+) -> Result<()> {
+    let (width, positions) = (last_extent(ty), cast_slice(positions));
+    let scatter = Scatter { width, positions, updates, target, workers };
+    if !add {
+        return match ty.dtype.bytes() {
+            1 => scatter.put::<1>(),
+            2 => scatter.put::<2>(),
+            4 => scatter.put::<4>(),
+            8 => scatter.put::<8>(),
+            _ => scatter.put::<16>(),
+        };
+    }
+    match ty.dtype {
+        DType::S32 | DType::U32 => scatter.join(u32::wrapping_add),
+        DType::S64 | DType::U64 => scatter.join(u64::wrapping_add),
+        DType::F32 => scatter.join(|a: f32, b| a + b),
+        DType::F64 => scatter.join(|a: f64, b| a + b),
+        other => refused(other),
+    }
+}
+
+impl Scatter<'_> {
+    fn put<const BYTES: usize>(self) -> Result<()>
+    where
+        [u8; BYTES]: Pod,
+    {
+        self.join(|_, update: [u8; BYTES]| update)
+    }
+
+    fn join<T: Pod + Send + Sync>(self, join: impl Fn(T, T) -> T + Sync) -> Result<()> {
+        let Self { width, positions, workers, .. } = self;
+        let (updates, target): (&[T], &mut [T]) =
+            (cast_slice(self.updates), cast_slice_mut(self.target));
+        let parts = if width * size_of::<T>() >= SHARED_ROW_BYTES { workers.threads } else { 1 };
+        let share = (target.len() / width).div_ceil(parts);
+        workers.each(target.chunks_mut(share * width).enumerate(), |(part, target)| {
+            let (first, rows) = ((part * share) as u64, (target.len() / width) as u64);
+            for (&position, update) in positions.iter().zip(updates.chunks_exact(width)) {
+                // A position before this part, or a negative one, wraps to far beyond it.
+                let row = (position as u64).wrapping_sub(first);
+                if row < rows {
+                    let row = &mut target[row as usize * width..][..width];
+                    row.iter_mut().zip(update).for_each(|(old, &new)| *old = join(*old, new));
+                }
+            }
+        })
+    }
+}

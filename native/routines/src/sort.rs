@@ -1,0 +1,212 @@
+//! Stable argsort and top-k.
+//!
+//! A key and its position make one integer, an *entry*. No two entries are equal, so there is one
+//! right answer, whichever method finds it and however the row is shared among threads.
+
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use rexla_ir::{DType, TensorType};
+
+use crate::error::at_least;
+use crate::workers::{PIECE, rows_per_piece};
+use crate::{Result, Workers, last_extent};
+
+/// Selection is used when a row is at least this many times as long as the count.
+const SELECTIVE: usize = 16;
+
+/// Keys that selection rules out with one vector comparison.
+const GLANCE: usize = 16;
+
+const DIGITS: usize = 1 << u8::BITS;
+
+/// The radix sort beats comparisons once a row has this many keys for each pass that it needs.
+const KEYS_PER_PASS: usize = 256;
+
+trait Key: Pod + Ord + Into<u64> + Send + Sync {}
+
+impl Key for u32 {}
+impl Key for u64 {}
+
+/// The key in the upper half, and the position in the lower.
+trait Entry: Pod + Ord + Send + Sync {
+    fn new(key: u64, position: usize) -> Self;
+    fn key(self) -> u64;
+    fn position(self) -> usize;
+}
+
+macro_rules! entry {
+    ($entry:ty, $half:ty) => {
+        impl Entry for $entry {
+            fn new(key: u64, position: usize) -> Self {
+                (key as Self) << <$half>::BITS | position as Self
+            }
+
+            fn key(self) -> u64 {
+                (self >> <$half>::BITS) as u64
+            }
+
+            fn position(self) -> usize {
+                self as $half as usize
+            }
+        }
+    };
+}
+entry!(u64, u32);
+entry!(u128, u64);
+
+pub(crate) fn run(
+    keys: &TensorType,
+    positions: &TensorType,
+    input: &[u8],
+    output: &mut [u8],
+    workers: Workers,
+) -> Result<()> {
+    let sort = Sort { length: last_extent(keys), count: last_extent(positions) };
+    let (narrow, wide) = (|at| at as i32, |at| at as i64);
+    match (keys.dtype, positions.dtype) {
+        (DType::U32, DType::S32) => sort.rows::<u32, u64, _>(input, output, narrow, workers),
+        (DType::U32, _) => sort.rows::<u32, u128, _>(input, output, wide, workers),
+        (_, DType::S32) => sort.rows::<u64, u128, _>(input, output, narrow, workers),
+        _ => sort.rows::<u64, u128, _>(input, output, wide, workers),
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Sort {
+    length: usize,
+    count: usize,
+}
+
+impl Sort {
+    fn rows<K: Key, E: Entry, P: Pod + Send>(
+        self,
+        input: &[u8],
+        output: &mut [u8],
+        position: impl Fn(usize) -> P + Sync,
+        workers: Workers,
+    ) -> Result<()> {
+        let Self { length, count } = self;
+        let (keys, output): (&[K], &mut [P]) = (cast_slice(input), cast_slice_mut(output));
+        // Threads share the rows or, if those are few and long, each row in turn.
+        let threads = workers.threads.min(length / PIECE);
+        let (across, within) = if keys.len() / length < threads {
+            (Workers::SERIAL, Workers { threads, ..workers })
+        } else {
+            (workers, Workers::SERIAL)
+        };
+        let rows = rows_per_piece(length);
+        let pieces = keys.chunks(rows * length).zip(output.chunks_mut(rows * count));
+        across.each_with(pieces, |kept: &mut Vec<E>, (keys, output)| {
+            for (keys, output) in keys.chunks(length).zip(output.chunks_mut(count)) {
+                let least = if count <= length / SELECTIVE {
+                    self.select(keys, kept, within)?
+                } else {
+                    sort(keys, kept, within)?
+                };
+                output.iter_mut().zip(least).for_each(|(to, from)| *to = position(from.position()));
+            }
+            Ok(())
+        })
+    }
+
+    /// The row's `count` least entries, in order.
+    fn select<'a, K: Key, E: Entry>(
+        self,
+        keys: &[K],
+        kept: &'a mut Vec<E>,
+        workers: Workers,
+    ) -> Result<&'a [E]> {
+        let Self { length, count } = self;
+        let room = 2 * count + GLANCE;
+        let parts = workers.threads.min(length / room).max(1);
+        let candidates = at_least(kept, parts * room)?;
+        workers.each(candidates.chunks_mut(room).enumerate(), |(part, candidates)| {
+            let start = part * (length / parts);
+            let end = if part + 1 == parts { length } else { start + length / parts };
+            select_part(&keys[start..end], start, count, candidates);
+        })?;
+        for part in 1..parts {
+            candidates.copy_within(part * room..part * room + count, part * count);
+        }
+        candidates[..parts * count].select_nth_unstable(count - 1);
+        candidates[..count].sort_unstable();
+        Ok(&candidates[..count])
+    }
+}
+
+/// Leaves the `count` least entries at the front of `candidates`. Keys below a bound pile up there,
+/// and each time that it fills, the better half stays and the bound falls: linear time for any input.
+fn select_part<K: Key, E: Entry>(keys: &[K], start: usize, count: usize, candidates: &mut [E]) {
+    let prune = |candidates: &mut [E]| {
+        let (_, worst, _) = candidates.select_nth_unstable(count - 1);
+        keys[worst.position() - start]
+    };
+    fill(&keys[..count], start, candidates);
+    let (mut bound, mut held) = (prune(&mut candidates[..count]), count);
+    for (number, glance) in keys[count..].chunks(GLANCE).enumerate() {
+        if !glance.iter().fold(false, |any, &key| any | (key < bound)) {
+            continue;
+        }
+        for (at, &key) in (start + count + number * GLANCE..).zip(glance) {
+            candidates[held] = E::new(key.into(), at);
+            held += usize::from(key < bound);
+        }
+        if held + GLANCE > candidates.len() {
+            (bound, held) = (prune(&mut candidates[..held]), count);
+        }
+    }
+    prune(&mut candidates[..held]);
+}
+
+fn fill<K: Key, E: Entry>(keys: &[K], start: usize, entries: &mut [E]) {
+    for (at, (entry, &key)) in entries.iter_mut().zip(keys).enumerate() {
+        *entry = E::new(key.into(), start + at);
+    }
+}
+
+/// All of the row's entries, in order.
+fn sort<'a, K: Key, E: Entry>(
+    keys: &[K],
+    kept: &'a mut Vec<E>,
+    workers: Workers,
+) -> Result<&'a [E]> {
+    let length = keys.len();
+    // A byte in which all keys agree needs no pass.
+    let varying = keys.iter().fold(0, |bits, &key| bits | (key.into() ^ keys[0].into()));
+    let shifts = (0..u64::BITS).step_by(8).filter(|shift| (varying >> shift) as u8 != 0);
+    if length < KEYS_PER_PASS * shifts.clone().count() {
+        let entries = at_least(kept, length)?;
+        fill(keys, 0, entries);
+        entries.sort_unstable();
+        return Ok(entries);
+    }
+    let (mut from, mut to) = at_least(kept, 2 * length)?.split_at_mut(length);
+    let share = length.div_ceil(workers.threads);
+    let parts = keys.chunks(share).zip(from.chunks_mut(share)).enumerate();
+    workers.each(parts, |(part, (keys, entries))| fill(keys, part * share, entries))?;
+    for shift in shifts {
+        radix_pass(from, to, shift, workers)?;
+        (from, to) = (to, from);
+    }
+    Ok(from)
+}
+
+/// Moves the entries into the order of one byte of their keys, keeping the order within each value.
+fn radix_pass<E: Entry>(from: &[E], mut to: &mut [E], shift: u32, workers: Workers) -> Result<()> {
+    let digit = move |entry: E| usize::from((entry.key() >> shift) as u8);
+    let parts = from.chunks(from.len().div_ceil(workers.threads));
+    let mut counts = vec![[0; DIGITS]; parts.len()];
+    workers.each(parts.clone().zip(&mut counts), |(part, counts)| {
+        part.iter().for_each(|&entry| counts[digit(entry)] += 1);
+    })?;
+    // Each part gets a range of its own for each digit, so no two threads write the same place.
+    let mut places: Vec<[_; DIGITS]> =
+        counts.iter().map(|_| std::array::from_fn(|_| [].iter_mut())).collect();
+    for digit in 0..DIGITS {
+        for (places, counts) in places.iter_mut().zip(&counts) {
+            places[digit] = to.split_off_mut(..counts[digit]).expect("counted").iter_mut();
+        }
+    }
+    workers.each(parts.zip(&mut places), |(part, places)| {
+        part.iter().for_each(|&entry| *places[digit(entry)].next().expect("counted") = entry);
+    })
+}

@@ -1,0 +1,45 @@
+use std::f64::consts::TAU;
+
+use num_complex::Complex64;
+use rexla_ir::routine::Routine;
+use rexla_ir::{DType, TensorType};
+use rexla_routines::{Error, Prepared};
+
+use crate::numbers::{epsilon, random};
+use crate::{Tensor, call, run};
+
+fn plain(row: &[Complex64], bin: usize, inverse: bool) -> Complex64 {
+    let length = row.len() as f64;
+    let (turn, scale) = if inverse { (TAU, length) } else { (-TAU, 1.0) };
+    let term = |(at, z)| z * Complex64::cis(turn * (at * bin % row.len()) as f64 / length);
+    row.iter().enumerate().map(term).sum::<Complex64>() / scale
+}
+
+#[test]
+fn every_length_agrees_with_the_sum() {
+    let mut rng = fastrand::Rng::with_seed(4);
+    let longer = [(600, 64), (2, 257), (1, 1000), (1, 4096), (2, 10_007), (1, 65_537)];
+    for (rows, length) in (1..=40).map(|length| (3, length)).chain(longer) {
+        for (dtype, inverse) in
+            [DType::C64, DType::C128].into_iter().flat_map(|d| [(d, false), (d, true)])
+        {
+            let input = Tensor::rounded(dtype, &[rows, length], &random(&mut rng, rows * length));
+            let output = run(Routine::Fft { inverse }, &[&input])[0].numbers();
+            let typical = (length as f64).powf(if inverse { -0.5 } else { 0.5 });
+            // The plain sum has an error of its own.
+            let bound = typical * (16.0 * epsilon(dtype) + (length as f64).sqrt() * f64::EPSILON);
+            for (row, got) in input.numbers().chunks(length).zip(output.chunks(length)) {
+                for bin in (0..length).step_by(1 + length / 41 * 3) {
+                    let error = (got[bin] - plain(row, bin, inverse)).norm();
+                    assert!(error < bound, "{} at {bin}: {error}", input.ty);
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn a_plan_that_cannot_fit_in_memory_is_an_error() {
+    let call = call(Routine::Fft { inverse: false }, &[&TensorType::new(DType::C128, &[1 << 40])]);
+    assert!(matches!(Prepared::new(&call), Err(Error::OutOfMemory { .. })));
+}

@@ -1,0 +1,89 @@
+//! Each routine against its plain definition. Every call runs on one thread and on three, which
+//! must give the same bits, and from a stack smaller than a dirty scheduler's.
+
+mod fft;
+mod numbers;
+mod scan;
+mod scatter;
+mod sort;
+
+use bytemuck::{Pod, cast_slice, cast_slice_mut, pod_collect_to_vec};
+use rexla_ir::routine::{Call, Routine};
+use rexla_ir::{DType, TensorType};
+use rexla_routines::{Error, Prepared, Workers};
+
+/// Of a dirty scheduler's 328 KiB, this leaves the rest to the VM and the executor.
+const STACK_BYTES: usize = 192 << 10;
+
+struct Tensor {
+    ty: TensorType,
+    words: Vec<u64>,
+}
+
+impl Tensor {
+    fn new<T: Pod>(dtype: DType, dims: &[usize], data: &[T]) -> Self {
+        let dims: Vec<i64> = dims.iter().map(|&dim| dim as i64).collect();
+        let ty = TensorType::new(dtype, &dims);
+        assert_eq!(size_of_val(data) as u64, ty.bytes());
+        Self { ty, words: pod_collect_to_vec(data) }
+    }
+
+    fn data<T: Pod>(&self) -> &[T] {
+        cast_slice(&cast_slice::<_, u8>(&self.words)[..self.ty.bytes() as usize])
+    }
+
+    fn bytes_mut(&mut self) -> &mut [u8] {
+        &mut cast_slice_mut(&mut self.words)[..self.ty.bytes() as usize]
+    }
+}
+
+fn call(routine: Routine, args: &[&TensorType]) -> Call {
+    let results = routine.result_types(args).unwrap();
+    Call { routine, args: args.iter().map(|&ty| ty.clone()).collect(), results }
+}
+
+fn run(routine: Routine, args: &[&Tensor]) -> Vec<Tensor> {
+    let call = call(routine, &args.iter().map(|arg| &arg.ty).collect::<Vec<_>>());
+    let in_place = args.len() - call.inputs().len();
+    // Results start with different leftovers, so an element that is never written shows.
+    let once = |prepared: &Prepared, workers, leftover| {
+        let blank = |ty: &TensorType| Tensor {
+            ty: ty.clone(),
+            words: vec![leftover; ty.bytes().div_ceil(8) as usize],
+        };
+        let mut results: Vec<Tensor> = call.results.iter().map(blank).collect();
+        if in_place > 0 {
+            results[0].words.clone_from(&args[0].words);
+        }
+        let inputs: Vec<&[u8]> = args[in_place..].iter().map(|arg| arg.data()).collect();
+        let mut outputs: Vec<&mut [u8]> = results.iter_mut().map(Tensor::bytes_mut).collect();
+        prepared.run(&inputs, &mut outputs, workers).unwrap();
+        results
+    };
+    let twice = || {
+        let prepared = Prepared::new(&call).unwrap();
+        [once(&prepared, Workers::SERIAL, 1), once(&prepared, Workers::spawned(3), u64::MAX)]
+    };
+    let [alone, shared] = std::thread::scope(|scope| {
+        let builder = std::thread::Builder::new().stack_size(STACK_BYTES);
+        builder.spawn_scoped(scope, twice).unwrap().join().unwrap()
+    });
+    for (alone, shared) in alone.iter().zip(&shared) {
+        assert!(alone.data::<u8>() == shared.data::<u8>(), "threads changed {call:?}");
+    }
+    alone
+}
+
+#[test]
+fn wrong_types_and_buffers_are_errors() {
+    let mut call = call(Routine::Argsort { count: 1 }, &[&TensorType::new(DType::U32, &[2])]);
+    let prepared = Prepared::new(&call).unwrap();
+    let (keys, mut position) = ([0u32; 3], [0i32]);
+    let keys: &[u8] = cast_slice(&keys);
+    for inputs in [&[keys][..], &[&keys[1..9]], &[]] {
+        let outcome = prepared.run(inputs, &mut [cast_slice_mut(&mut position)], Workers::SERIAL);
+        assert_eq!(outcome, Err(Error::Invalid("the buffers do not fit rank_keys".into())));
+    }
+    call.results[0].dims[0] = 2;
+    assert!(matches!(Prepared::new(&call), Err(Error::Invalid(_))));
+}

@@ -1,0 +1,42 @@
+use bytemuck::Pod;
+use rexla_ir::DType;
+use rexla_ir::routine::Routine;
+
+use crate::{Tensor, run};
+
+fn check<K: Pod + Ord>(dtype: DType, keys: &[K], length: usize) {
+    let orders: Vec<Vec<i32>> = (keys.chunks(length))
+        .map(|row| {
+            let mut order: Vec<i32> = (0..length as i32).collect();
+            order.sort_by_key(|&at| row[at as usize]);
+            order
+        })
+        .collect();
+    let keys = Tensor::new(dtype, &[orders.len(), length], keys);
+    for count in [1, 5, length / 16, length / 2, length].map(|count| count.clamp(1, length)) {
+        let expected: Vec<i32> = orders.iter().flat_map(|row| &row[..count]).copied().collect();
+        let results = run(Routine::Argsort { count: count as i64 }, &[&keys]);
+        assert!(results[0].data::<i32>() == expected, "{count} of {}", keys.ty);
+    }
+}
+
+#[test]
+fn positions_are_those_of_a_stable_sort() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    let patterns: [fn(u64, u64) -> u64; 6] = [
+        |random, _| random,
+        |random, _| random & 0x0300_0000_0001_0001,
+        |_, _| 0,
+        |_, _| u64::MAX,
+        |_, at| at / 3,
+        |_, at| u64::MAX - at / 3,
+    ];
+    for (rows, length) in [(1, 1), (3, 2), (2, 16), (700, 33), (3, 257), (9, 2500), (2, 50_257)] {
+        for pattern in patterns {
+            let keys: Vec<u64> = (0..rows * length).map(|at| pattern(rng.u64(..), at)).collect();
+            check(DType::U64, &keys, length as usize);
+            let keys: Vec<u32> = keys.iter().map(|&key| key as u32).collect();
+            check(DType::U32, &keys, length as usize);
+        }
+    }
+}
