@@ -12,9 +12,10 @@ use rexla_ir::{
     BinaryOp, CompareOp, DType, Graph, GraphId, Literal, Module, NodeId, Op, TensorType,
 };
 
+use super::counter::Counter;
 use super::generator::{Dice, Generator, VALID};
 use crate::evaluate::Element;
-use crate::{Case, Outcome, Tensor, scalar};
+use crate::{Case, Outcome, Tensor};
 
 /// The case of one seed, and what it must give.
 pub fn generate(seed: u64) -> (Case, Outcome<Element>) {
@@ -31,7 +32,12 @@ fn module(dice: Dice) -> Case {
     let controls = parts.controls(0);
     let mut entry = Generator::new(&mut parts.dice, &parts.graphs, &[]);
     entry.inputs = Some(Vec::new());
-    let most = if entry.dice.limit > 3000 { 4 } else { entry.dice.pick(&[3, 6, 10, 20]) };
+    let long = entry.dice.chance(10);
+    let most = match entry.dice.limit {
+        ..=40 if long => 100,
+        ..=3000 => entry.dice.pick(&[3, 6, 10, 20]),
+        _ => 4,
+    };
     entry.fill(&controls, most);
 
     let graph = entry.builder.graph();
@@ -54,36 +60,6 @@ struct Control {
     results: usize,
     /// The operands that must have a certain value.
     fixed: Vec<(usize, Literal)>,
-}
-
-/// `for (i = start; i test limit; i += step)`.
-struct Counter {
-    start: Literal,
-    test: CompareOp,
-    limit: Literal,
-    step: Literal,
-}
-
-impl Counter {
-    /// One that ends within `most` trips, perhaps only because it wraps.
-    fn new(dice: &mut Dice, most: usize) -> Self {
-        loop {
-            let dtype = if dice.chance(40) { DType::S32 } else { dice.pick(DType::ALL) };
-            let base = dice.pick(&[0, 0, 0, 0, 124, 252, i32::MAX as i64 - 3, i64::MAX - 50]);
-            let counter = Self {
-                start: Literal::int(dtype, base + dice.pick(&[0, 0, 0, 1, 3, -2])),
-                test: if dice.chance(50) { CompareOp::Less } else { dice.pick(CompareOp::ALL) },
-                limit: Literal::int(dtype, base + dice.rng.i64(-2..=most as i64)),
-                step: Literal::int(dtype, dice.pick(&[1, 1, 1, 1, 2, 3, -1, -2])),
-            };
-            let next = |&i: &Literal| Some(scalar::binary(BinaryOp::Add, i, counter.step));
-            let mut values = std::iter::successors(Some(counter.start), next).take(most + 1);
-            match values.position(|i| scalar::compare(counter.test, i, counter.limit).bits == 0) {
-                Some(trips) if trips > 0 || dice.chance(20) => return counter,
-                _ => {}
-            }
-        }
-    }
 }
 
 struct Parts {
@@ -138,8 +114,12 @@ impl Parts {
         let counter = Counter::new(&mut self.dice, if long { 40 } else { 5 });
         let takes = [vec![TensorType::scalar(counter.start.dtype); 2], self.types()].concat();
         let test = self.graph(&takes, |g, state| {
-            let limit = if g.dice.chance(30) { state[1] } else { g.scalar(counter.limit, true) };
-            let going = g.add(Op::Compare(counter.test), &[state[0], limit]);
+            let carried = counter.limit_moves || g.dice.chance(30);
+            let limit = if carried { state[1] } else { g.scalar(counter.limit, true) };
+            let going = g.add(Op::Compare(counter.test), &counter.compared(state[0], limit));
+            if g.dice.chance(10) {
+                g.host_call(state[0]);
+            }
             if g.dice.chance(75) {
                 return vec![going];
             }
@@ -151,7 +131,14 @@ impl Parts {
         let body = self.graph(&takes, |g, state| {
             g.fill(&controls, 3);
             let step = g.scalar(counter.step, true);
-            let counted = [g.binary(BinaryOp::Add, state[0], step), state[1]];
+            let counted = [
+                g.add(Op::Binary(counter.advance), &counter.advanced(state[0], step)),
+                if counter.limit_moves {
+                    g.binary(BinaryOp::Subtract, state[1], step)
+                } else {
+                    state[1]
+                },
+            ];
             let rest = state[2..].iter().map(|&old| match g.dice.rng.u8(..10) {
                 0..2 => old,
                 2..4 => g.update_slice(old),

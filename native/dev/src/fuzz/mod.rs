@@ -2,6 +2,7 @@
 
 mod compute;
 mod control;
+mod counter;
 mod generator;
 mod movement;
 mod operands;

@@ -101,3 +101,39 @@ fn inexact_sums_repeat_across_runs_and_thread_counts() {
         })
     }));
 }
+
+/// Each graph slices five elements, at positions past 2^32, from a tensor that is never stored.
+#[test]
+fn indices_past_32_bits_do_not_wrap() {
+    const START: i64 = (1 << 32) - 2;
+    const STEP: i64 = 1_000_000_007;
+    let positions = [0, 1, 2, 3, 4].map(|i| START + i * STEP);
+    let counting = "%flat = iota : s64[17179869184]";
+    let repeating = "%wide = broadcast %seven axes=[1] : s64[65537,7,65539]
+        %turned = transpose %wide axes=[2,1,0]
+        %flat = reshape %turned : s64[30066606101]";
+    let padded = "%fill = const value=-1 : s64[]
+        %flat = pad %seven, %fill low=[4294967294] interior=[2000000013]";
+    let sources = [
+        (counting, positions),
+        (repeating, positions.map(|at| 10 + at / 65537 % 7)),
+        (padded, [10, -1, 11, -1, 12]),
+    ];
+    let devices = devices();
+    assert_none(sources.into_iter().filter_map(|(source, wanted)| {
+        let text = format!(
+            "# input 0: 10 11 12 13 14 15 16
+            graph main(%seven: s64[7]) {{
+                {source}
+                %y = slice %flat starts=[{START}] strides=[{STEP}] : s64[5]
+                return %y
+            }}"
+        );
+        let wanted = wanted.map(|x| Element::Exact(Literal::int(DType::S64, x)));
+        let wanted = returning(Tensor::cycling(&TensorType::new(DType::S64, &[5]), &wanted));
+        devices.iter().find_map(|device| {
+            let error = device.check(&case(&text, Values::Small), &wanted).err()?;
+            Some(format!("{}: {error}\n{text}", device.name))
+        })
+    }));
+}

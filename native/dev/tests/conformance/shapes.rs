@@ -138,3 +138,19 @@ fn transposes_and_other_movement() {
         graph(&["f32[70001]"], &["slice %a starts=[3] : f32[69997]", "negate %0"]),
     ]);
 }
+
+/// More inputs and more nodes than one kernel may have.
+#[test]
+fn graphs_past_a_kernels_budgets() {
+    let names = || (0..200).map(|i| format!("%x{i}"));
+    let header = names().map(|name| name + ": s32[3,5]").collect::<Vec<_>>().join(", ");
+    let all = names().collect::<Vec<_>>().join(", ");
+    let link = |i| format!("%t{i} = multiply %y{i}, %x0\n%y{} = add %t{i}, %x{i}\n", i + 1);
+    let chain = format!("%y0 = negate %x1\n{}", (0..200).map(link).collect::<String>());
+    let bodies = [
+        format!("%y = concatenate {all} axis=1"),
+        format!("{chain}%y = sum %y200 axes=[1]"),
+        format!("{chain}%y = dot %y200, %y100 left=[1] right=[1]"),
+    ];
+    check(bodies.map(|body| format!("graph main({header}) {{\n{body}\nreturn %y\n}}")));
+}
