@@ -64,8 +64,10 @@ impl Job {
 
     fn work(&self) {
         let tasks = Tasks { claimed: 0..0, job: Some(self) };
-        if let Err(payload) = panic::catch_unwind(AssertUnwindSafe(|| (self.body)(tasks))) {
-            self.next.store(self.tasks, Relaxed);
+        let outcome = panic::catch_unwind(AssertUnwindSafe(|| (self.body)(tasks)));
+        // However the body ended, no thread is to join again or to start another task.
+        self.next.store(self.tasks, Relaxed);
+        if let Err(payload) = outcome {
             self.panic.lock().get_or_insert(payload);
         }
     }

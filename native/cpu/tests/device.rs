@@ -1,0 +1,225 @@
+//! The device against the naive evaluator, at every level, on shapes that span several tiles,
+//! blocks and threads and end in ragged ones. `rexla-dev` covers each op on small shapes.
+
+use std::sync::Arc;
+
+use rexla_cpu::{CpuDevice, Level, Options};
+use rexla_dev::data::Values;
+use rexla_dev::{Case, Subject, Tensor};
+use rexla_ir::{DType, Literal};
+use rexla_runtime::{Client, Device};
+
+fn subject(level: Level, threads: usize) -> Subject {
+    let device = CpuDevice::new(Options { level: Some(level), threads: Some(threads) }).unwrap();
+    Subject { name: format!("{} x{threads}", level.name()), client: Client::new(Arc::new(device)) }
+}
+
+/// The statements are separated by semicolons, and the result is `%y`.
+fn case(parameters: &str, body: &str, values: Values) -> Case {
+    let text = format!("graph main({parameters}) {{\n{}\nreturn %y\n}}", body.replace(';', "\n"));
+    Case::parse(&text, values).unwrap_or_else(|error| panic!("{error}\n{text}"))
+}
+
+/// Each level agrees with the evaluator, and gives the same bits for any number of threads.
+fn check_case(case: &Case) {
+    let expected = case.expected().unwrap();
+    for level in Level::available() {
+        let [alone, few, many] =
+            [1, 2, 7].map(|threads| subject(level, threads).run(case).unwrap());
+        if let Err(error) = expected.admit(&alone) {
+            panic!("{}: {error}\n{}", level.name(), case.module);
+        }
+        assert!(alone == few && alone == many, "threads change the result of\n{}", case.module);
+    }
+}
+
+fn check(parameters: &str, body: &str) {
+    check_case(&case(parameters, body, Values::Ordinary));
+}
+
+#[test]
+fn broadcasts_over_short_and_long_rows() {
+    for (rows, columns) in [(1500, 3), (700, 32), (90, 50), (37, 130), (3, 2500), (300, 1030)] {
+        check(
+            &format!("%x: f32[2,{rows},{columns}], %row: f32[2,{rows},1], %column: f32[{columns}]"),
+            "%a = multiply %x, %row; %b = add %a, %column; %c = greater %b, %row;
+             %y = select %c, %b, %column",
+        );
+    }
+}
+
+#[test]
+fn moves_elements_of_every_size() {
+    for t in ["u8", "bf16", "f32", "s64"] {
+        check(&format!("%x: {t}[3,70,101]"), "%y = transpose %x axes=[0,2,1]");
+        check(&format!("%x: {t}[5,3,900]"), "%y = transpose %x axes=[2,0,1]");
+        check(&format!("%x: {t}[70,101]"), "%y = reverse %x");
+        check(
+            &format!("%x: {t}[70,99]"),
+            &format!("%t = transpose %x; %y = reshape %t : {t}[63,110]"),
+        );
+        check(
+            &format!("%x: {t}[40,1100], %v: {t}[]"),
+            "%r = reverse %x axes=[1]; %y = pad %r, %v low=[3,-5] high=[30,40]",
+        );
+        check(&format!("%x: {t}[40,50], %v: {t}[]"), "%y = pad %x, %v low=[1,2] interior=[1,2]");
+        check(&format!("%x: {t}[300,7], %z: {t}[300,45]"), "%y = concatenate %x, %z, %x axis=1");
+        check(&format!("%x: {t}[90,100], %at: s32[150,1]"), "%y = gather %x, %at");
+        check(&format!("%x: {t}[90,100], %at: s32[1500,2]"), "%y = gather %x, %at axes=[0,1]");
+    }
+}
+
+#[test]
+fn reduces_along_either_direction() {
+    for (t, op) in [("f32", "sum"), ("s64", "sum"), ("u32", "product"), ("f64", "reduce_max")] {
+        for axes in ["[0]", "[1]", "[2]", "[0,2]", "[0,1,2]"] {
+            for dims in ["[9,70,131]", "[600,33,3]", "[2,3,9001]"] {
+                check(
+                    &format!("%x: {t}{dims}"),
+                    &format!("%n = negate %x; %y = {op} %n axes={axes}"),
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn extremes_keep_nan_and_the_sign_of_zero() {
+    for (op, t) in [("reduce_min", "f32"), ("reduce_max", "f32"), ("reduce_max", "f64")] {
+        for (usual, rare) in [("0.0", "-0.0"), ("-0.0", "0.0"), ("1.0", "nan")] {
+            for axis in [0, 1] {
+                let body = format!(
+                    "%e = eye : u8[41,41]; %a = const value={rare} : {t}[];
+                     %b = const value={usual} : {t}[]; %x = select %e, %a, %b;
+                     %y = {op} %x axes=[{axis}]"
+                );
+                check("", &body);
+            }
+        }
+    }
+}
+
+#[test]
+fn later_passes_see_earlier_values_in_rows_of_any_length() {
+    for (rows, columns) in [(700, 5), (67, 128), (21, 390), (17, 5000), (17, 140_000)] {
+        for (dims, axis) in [([rows, columns], 1), ([columns, rows], 0)] {
+            let back = format!("axes=[{}] : s64{dims:?}", 1 - axis);
+            let body = format!(
+                "%a = multiply %x, %x; %m = reduce_max %a axes=[{axis}]; %mb = broadcast %m {back};
+                 %d = subtract %a, %mb; %s = sum %d axes=[{axis}]; %sb = broadcast %s {back};
+                 %e = bitwise_xor %d, %sb; %y = add %e, %a"
+            );
+            check(&format!("%x: s64{dims:?}"), &body);
+        }
+    }
+}
+
+#[test]
+fn a_long_sum_of_equal_terms_stays_accurate() {
+    for (dims, terms) in [("[16,1000000]", "[1]"), ("[1000000,16]", "[0]")] {
+        let body = format!(
+            "%x = broadcast %v axes=[{}] : f32{dims}; %y = sum %x axes={terms}",
+            if terms == "[1]" { 0 } else { 1 }
+        );
+        let mut case = case("%v: f32[16]", &body, Values::Small);
+        let tenth = Literal { dtype: DType::F32, bits: 0.1f32.to_bits().into() };
+        case.inputs[0] = Tensor::cycling(&case.inputs[0].ty, &[tenth]);
+        for level in Level::available() {
+            for sum in &subject(level, 1).run(&case).unwrap().outputs[0].elements {
+                let sum = f32::from_bits(sum.bits as u32);
+                assert!((sum / 1e5 - 1.0).abs() < 2e-6, "{sum}");
+            }
+        }
+    }
+}
+
+#[test]
+fn multiplies_matrices_in_every_layout() {
+    let thin = [(1, 700, 530), (530, 700, 1), (1, 9000, 1), (40, 1, 50), (3, 500, 3)];
+    let packed = [(55, 70, 41), (29, 1100, 19), (7, 20, 1100), (1100, 9, 35), (64, 64, 64)];
+    for t in ["f32", "f64", "s32", "u64", "bf16", "s8"] {
+        for (m, k, n) in thin.into_iter().chain(packed) {
+            for (left, right) in [(1, 0), (0, 1)] {
+                let a = if left == 1 { [m, k] } else { [k, m] };
+                let b = if right == 0 { [k, n] } else { [n, k] };
+                check(
+                    &format!("%a: {t}{a:?}, %b: {t}{b:?}, %bias: {t}[{n}]"),
+                    &format!("%d = dot %a, %b left=[{left}] right=[{right}]; %y = add %d, %bias"),
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn multiplies_over_groups_of_axes() {
+    check(
+        "%q: f32[2,50,3,20], %k: f32[2,50,3,20]",
+        "%y = dot %q, %k left=[3] right=[3] left_batch=[0,2] right_batch=[0,2]",
+    );
+    check("%x: f32[2,30,29,20], %w: f32[30,20,37]", "%y = dot %x, %w left=[1,3] right=[0,1]");
+    check(
+        "%x: f32[3,35,40], %w: f32[40,5,22]",
+        "%d = dot %x, %w left=[2] right=[0]; %y = transpose %d axes=[0,2,1,3]",
+    );
+    for attributes in [
+        "low=[1,1] high=[1,1]",
+        "strides=[2,2] dilations=[2,2] low=[3,3]",
+        "interior=[1,1] high=[2,2]",
+    ] {
+        check("%x: f32[2,5,19,21], %w: f32[18,5,3,3]", &format!("%y = conv %x, %w {attributes}"));
+        check(
+            "%x: f32[2,11,13,20], %w: f32[3,3,20,18]",
+            &format!(
+                "%a = transpose %x axes=[0,3,1,2]; %b = transpose %w axes=[3,2,0,1];
+                 %c = conv %a, %b {attributes}; %y = transpose %c axes=[0,2,3,1]"
+            ),
+        );
+    }
+    check(
+        "%x: f32[2,8,30,40], %w: f32[8,1,3,3]",
+        "%y = conv %x, %w feature_groups=8 low=[1,1] high=[1,1]",
+    );
+}
+
+#[test]
+fn converts_every_narrow_float_and_the_ties_between_them() {
+    for t in ["f16", "bf16"] {
+        let all = format!("%i = iota : u16[65536]; %h = bitcast %i : {t}[65536]");
+        check("", &format!("{all}; %y = convert %h : f32[65536]"));
+        // Every pattern of the top 20 bits, which holds each tie, and its two neighbours.
+        for nudge in [0, 1, u32::MAX] {
+            let body = format!(
+                "%i = iota : u32[1048576]; %s = const value=12 : u32[]; %n = const value={nudge} : u32[];
+                 %top = left_shift %i, %s; %b = add %top, %n; %f = bitcast %b : f32[1048576];
+                 %y = convert %f : {t}[1048576]"
+            );
+            check("", &body);
+        }
+    }
+}
+
+#[test]
+fn runs_on_a_small_stack() {
+    let case = case(
+        "%a: f64[40,600], %b: f64[600,50]",
+        "%d = dot %a, %b left=[1] right=[0]; %s = sin %d; %p = pow %s, %d; %y = sum %p axes=[1]",
+        Values::Small,
+    );
+    let run = move || Level::available().into_iter().all(|it| subject(it, 1).run(&case).is_ok());
+    assert!(std::thread::Builder::new().stack_size(128 << 10).spawn(run).unwrap().join().unwrap());
+}
+
+#[test]
+fn refuses_what_it_cannot_do() {
+    let refusal = |options| CpuDevice::new(options).err().expect("a refusal").to_string();
+    for threads in [0, usize::MAX] {
+        assert!(refusal(Options { level: None, threads: Some(threads) }).contains("threads"));
+    }
+    let foreign = if cfg!(target_arch = "aarch64") { Level::Avx2 } else { Level::Neon };
+    assert!(refusal(Options { level: Some(foreign), threads: None }).contains(foreign.name()));
+    let device = CpuDevice::new(Options::default()).unwrap();
+    for bytes in [1 << 60, u64::MAX] {
+        assert_eq!(device.reserve(bytes), Ok(None));
+    }
+}
