@@ -19,6 +19,7 @@ macro_rules! entry_points {
         pub(crate) struct Api {
             $($name: unsafe extern "system" fn($($type),*) -> c_uint,)*
             error_name: unsafe extern "system" fn(c_uint, *mut *const c_char) -> c_uint,
+            stream_query: unsafe extern "system" fn(CUstream) -> c_uint,
         }
 
         #[allow(non_snake_case, clippy::too_many_arguments)]
@@ -30,6 +31,7 @@ macro_rules! entry_points {
                     Ok(Self {
                         $($name: symbol(library, stringify!($name))?,)*
                         error_name: symbol(library, "cuGetErrorName")?,
+                        stream_query: symbol(library, "cuStreamQuery")?,
                     })
                 }
             }
@@ -84,7 +86,10 @@ impl Api {
             let known = (self.error_name)(code, &mut name) == 0 && !name.is_null();
             known.then(|| CStr::from_ptr(name).to_string_lossy().into_owned())
         };
-        Failure { call, code, name }
+        // SAFETY: the null stream is the default one, and a query changes nothing.
+        let persists =
+            call != "cuInit" && unsafe { (self.stream_query)(std::ptr::null_mut()) } == code;
+        Failure { call, code, name, persists }
     }
 }
 

@@ -4,7 +4,7 @@ use std::fmt;
 
 use cudarc::driver::sys::CUresult::{self, *};
 
-/// The codes after which every CUDA call in the process fails.
+/// The known codes after which every CUDA call in the process fails.
 const FATAL: &[CUresult] = &[
     CUDA_ERROR_ECC_UNCORRECTABLE,
     CUDA_ERROR_NVLINK_UNCORRECTABLE,
@@ -21,11 +21,7 @@ const FATAL: &[CUresult] = &[
     CUDA_ERROR_EXTERNAL_DEVICE,
 ];
 
-/// The same, among codes newer than CUDA 11.4: a contained fault, leaked tensor memory, and a
-/// client that the MPS server ended.
-const NEWER_FATAL: &[u32] = &[226, 721, 810];
-
-/// `CUDA_ERROR_DEVICE_UNAVAILABLE`, which is also newer.
+/// `CUDA_ERROR_DEVICE_UNAVAILABLE`, which is newer than CUDA 11.4.
 const DEVICE_UNAVAILABLE: u32 = 46;
 
 const CAUSES: &[(u32, &str)] = &[
@@ -75,6 +71,8 @@ pub(crate) struct Failure {
     pub code: u32,
     /// The driver's own name for the code, if it has one.
     pub name: Option<String>,
+    /// Whether a harmless call right after it failed with the same code, as it does after a fault.
+    pub persists: bool,
 }
 
 impl Failure {
@@ -83,7 +81,7 @@ impl Failure {
     }
 
     fn loses_context(&self) -> bool {
-        FATAL.iter().any(|&code| self.is(code)) || NEWER_FATAL.contains(&self.code)
+        FATAL.iter().any(|&code| self.is(code)) || self.persists
     }
 }
 
@@ -114,7 +112,7 @@ mod tests {
     use super::*;
 
     fn message(code: u32) -> String {
-        Failure { call: "cuInit", code, name: None }.to_string()
+        Failure { call: "cuInit", code, name: None, persists: false }.to_string()
     }
 
     #[test]
@@ -124,7 +122,7 @@ mod tests {
 
     #[test]
     fn only_a_fault_asks_for_a_restart() {
-        for code in [214, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719] {
+        for code in [214, 700, 702, 710, 714, 715, 716, 717, 718, 719] {
             assert!(message(code).contains("restart the VM"), "{code}");
         }
         for code in [1, 2, 218, 701] {

@@ -1,0 +1,22 @@
+//! The tests that need a driver, real or simulated. Without one they only say so.
+
+mod device;
+mod refusals;
+mod schedules;
+
+use rexla_cuda::{CudaDevice, Driver, Unavailable};
+
+fn is_simulated() -> bool {
+    std::env::var_os("REXLA_SIM_PROFILE").is_some()
+}
+
+fn open() -> Option<CudaDevice> {
+    match Driver::load() {
+        Ok(driver) => Some(CudaDevice::open(&driver, 0).unwrap()),
+        Err(Unavailable::NoDriver) if !is_simulated() => {
+            eprintln!("skipped: {}", Unavailable::NoDriver);
+            None
+        }
+        Err(error) => panic!("{error}"),
+    }
+}
