@@ -131,6 +131,23 @@ impl<'a> Accesses<'a> {
         self.list.iter().map(|access| access.distance(axis, self.kernel.axes.len())).sum()
     }
 
+    /// `axes`, with the one that coalesces best moving fastest. Within a role that is the last
+    /// already, but the channels of a depthwise convolution are its batch and come first.
+    pub fn coalesced(&self, axes: AxisSet) -> Span {
+        let mut span = Span::new(self.kernel, axes);
+        let role = |at: usize| self.kernel.axes[span.axes[at]].role;
+        let ends = (0..span.axes.len())
+            .rev()
+            .filter(|&at| at + 1 == span.axes.len() || role(at) != role(at + 1));
+        let traffic =
+            |&at: &usize| self.traffic(&Span::new(self.kernel, AxisSet::of(span.axes[at])));
+        if let Some(best) = ends.min_by_key(traffic) {
+            span.axes[best..].rotate_left(1);
+            span.dims[best..].rotate_left(1);
+        }
+        span
+    }
+
     /// An axis along which one of these is contiguous although `axis` scatters it.
     pub fn transposed_to(&self, axis: usize) -> Option<usize> {
         let rank = self.kernel.axes.len();

@@ -76,6 +76,11 @@ fn aligned_accesses_take_sixteen_bytes() {
         ("%x: f32[100,64]", "%y = transpose %x"),
         ("%x: bf16[99,64]", "%y = pad %x, %z low=[1,8] high=[0,16]"),
         ("%x: f32[512,512], %w: f32[512,512]", "%y = dot %x, %w left=[1] right=[1]"),
+        (
+            "%x: f32[2,9,9,64], %w: f32[3,3,1,64]",
+            "%i = transpose %x axes=[0,3,1,2]; %k = transpose %w axes=[3,2,0,1]
+             %c = conv %i, %k feature_groups=64; %y = transpose %c axes=[0,2,3,1]",
+        ),
     ];
     for (parameters, statement) in cases {
         let emitted = ptx(parameters, &format!("%z = const value=0 : bf16[]; {statement}"));

@@ -115,6 +115,26 @@ fn small_products_in_every_layout() {
     });
 }
 
+#[test]
+fn convolutions_with_channels_last() {
+    check_random(16, |rng| {
+        let (t, side, channels) = (dtype(rng), extent(rng, 6), extent(rng, 16));
+        let (groups, features) =
+            if rng.bool() { (channels, channels) } else { (1, extent(rng, 20)) };
+        case(
+            &format!(
+                "%x: {t}[2,{side},7,{channels}], %w: {t}[3,3,{},{features}]",
+                channels / groups
+            ),
+            &format!(
+                "%i = transpose %x axes=[0,3,1,2]; %k = transpose %w axes=[3,2,0,1]
+                 %c = conv %i, %k feature_groups={groups} low=[1,1] high=[1,1]
+                 %y = transpose %c axes=[0,2,3,1]; return %y"
+            ),
+        )
+    });
+}
+
 /// A batch that fills the card gets the tile that fits its matrices. These are too large for the
 /// evaluator, and `tan` makes the epilogue a loop.
 #[test]

@@ -52,7 +52,7 @@ impl Layout {
         };
         let all: AxisSet = (0..kernel.axes.len()).collect();
         let mut layout = Self {
-            outer: Span::new(kernel, all.without(inner | kernel.axes_with(short))),
+            outer: Accesses::all(kernel).coalesced(all.without(inner | kernel.axes_with(short))),
             held: Span::of(kernel, short),
             inner: Span::new(kernel, inner),
             outer_lanes: 1,
@@ -75,9 +75,13 @@ impl Layout {
         let needed = power_above(layout.groups()) * layout.members;
         layout.teams = layout.teams.max(needed.clamp(WARP, USUAL_BLOCK) / layout.members);
         let lanes = layout.outer_lanes * layout.inner_lanes;
-        let resident = layout.steps() * lanes <= copies;
-        layout.unroll =
-            if resident { layout.steps() } else { power_below(copies.min(LOOP_POINTS) / lanes) };
+        if layout.steps() * lanes <= copies {
+            layout.unroll = layout.steps();
+        } else {
+            // Trips of equal length, so that the last one has few idle steps.
+            let trips = div_ceil(layout.steps(), power_below(copies.min(LOOP_POINTS) / lanes));
+            layout.unroll = div_ceil(layout.steps(), trips);
+        }
         layout
     }
 
