@@ -1,0 +1,52 @@
+# Embeds sentences with MiniLM through Bumblebee, and prints how alike they are.
+# Run it with `scripts/demo [SENTENCE...]`.
+
+Code.require_file("support.exs", __DIR__)
+alias Examples.MiniLM
+
+sentences =
+  with [] <- System.argv() do
+    [
+      "The cat sleeps on the sofa.",
+      "A kitten is napping on the couch.",
+      "Interest rates rose again in March.",
+      "The central bank made borrowing dearer."
+    ]
+  end
+
+Nx.global_default_backend(Rexla.Backend)
+client = Rexla.Client.fetch!()
+model = MiniLM.load(client.platform)
+{:ok, tokenizer} = Bumblebee.load_tokenizer(MiniLM.repository())
+
+serving =
+  Bumblebee.Text.text_embedding(model, tokenizer,
+    output_attribute: :hidden_state,
+    output_pool: :mean_pooling,
+    embedding_processor: :l2_norm,
+    defn_options: [compiler: Rexla]
+  )
+
+embed = fn -> serving |> Nx.Serving.run(sentences) |> Enum.map(& &1.embedding) |> Nx.stack() end
+{first, _} = :timer.tc(embed)
+{warm, embeddings} = :timer.tc(embed)
+similarities = embeddings |> Nx.dot([1], embeddings, [1]) |> Nx.to_list()
+
+IO.puts("\nCosine similarities\n")
+
+for {row, sentence} <- Enum.zip(similarities, sentences) do
+  IO.puts([Enum.map(row, &:io_lib.format("~7.3f", [&1])), "   ", sentence])
+end
+
+{inputs, expected} = MiniLM.reference()
+error = MiniLM.relative_error(MiniLM.encoder(model, client.platform).(inputs), expected)
+simulated = if System.get_env("REXLA_SIM_PROFILE"), do: ", simulated: the times are not a card's"
+
+IO.puts("""
+
+Device:  #{client.name}#{simulated}
+Time:    #{div(first, 1000)} ms for the first call, which compiles; #{Float.round(warm / 1000, 1)} ms for the next
+Check:   hidden states differ from PyTorch's by a relative #{:io_lib.format("~.2e", [error])}\
+""")
+
+if error > 1.0e-4, do: raise("the hidden states are more than 1.0e-4 from PyTorch's")
