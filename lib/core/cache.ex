@@ -20,11 +20,11 @@ defmodule Rexla.Cache do
   def member?(table, key), do: :ets.member(table, key)
 
   @spec fetch(table(), term(), (-> value)) :: value when value: term()
-  def fetch(table, key, compute) do
-    lookup(table, key, fn ->
-      Rexla.Lock.hold({table, key}, fn ->
-        lookup(table, key, fn -> insert(table, key, compute.()) end)
-      end)
+  def fetch(table, key, compute), do: lookup(table, key, fn -> miss(table, key, compute) end)
+
+  defp miss(table, key, compute) do
+    Rexla.Lock.hold({table, key}, fn ->
+      lookup(table, key, fn -> insert(table, key, compute.()) end)
     end)
   end
 

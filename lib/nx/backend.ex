@@ -14,6 +14,9 @@ defmodule Rexla.Backend do
 
   @behaviour Nx.Backend
 
+  # No backend can meet the callbacks' types: they allow only tensor data that has no fields.
+  @dialyzer :no_behaviours
+
   alias Nx.Tensor, as: T
   alias Rexla.{Buffer, Client, Eager, Native, Value}
 
@@ -23,11 +26,11 @@ defmodule Rexla.Backend do
   @type t :: %__MODULE__{buffer: Buffer.t()}
 
   @doc false
-  @spec wrap(T.t(), Buffer.t()) :: T.t()
+  @spec wrap(Value.tensor(), Buffer.t()) :: Value.tensor()
   def wrap(%T{} = template, buffer), do: %{template | data: %__MODULE__{buffer: buffer}}
 
   @doc false
-  @spec source(T.t()) :: Rexla.Run.source()
+  @spec source(Value.tensor()) :: Rexla.Run.source()
   def source(%T{data: %__MODULE__{buffer: buffer}}), do: buffer.ref
   def source(%T{} = tensor), do: Nx.to_binary(tensor)
 

@@ -14,7 +14,7 @@ defmodule Rexla.Compat do
   Reads a hook node as three steps, in order: a container to evaluate for its effects, the
   container that is the node's value, and the hooks to call.
   """
-  @spec hook_steps(%Expr{}) :: {term(), term(), [hook()]}
+  @spec hook_steps(struct()) :: {term(), term(), [hook()]}
   def hook_steps(%Expr{op: :attach_token, args: [token, value]}), do: {token, value, []}
 
   def hook_steps(%Expr{op: :token, args: [token]}),

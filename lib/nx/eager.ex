@@ -6,7 +6,7 @@ defmodule Rexla.Eager do
   alias Rexla.{Backend, Buffer, Cache, Client, Executable, Graph, Lowering, Run, Value}
 
   @doc "`client` is where to run. By default that is the first operand's GPU, else the host."
-  @spec run(atom(), Nx.Tensor.t(), [term()], Client.t() | nil) :: Nx.Tensor.t()
+  @spec run(atom(), Value.tensor(), [term()], Client.t() | nil) :: Value.tensor()
   def run(op, out, args, client \\ nil) do
     {args, {reversed, _count}} = parameterize(args, {[], 0})
     tensors = Enum.reverse(reversed)
@@ -25,7 +25,7 @@ defmodule Rexla.Eager do
   end
 
   @doc "The client on which an op with these operands runs."
-  @spec client_of([Nx.Tensor.t()]) :: Client.t()
+  @spec client_of([Value.tensor()]) :: Client.t()
   def client_of(tensors) do
     clients = for %{data: %Backend{buffer: %Buffer{client: client}}} <- tensors, do: client
     Enum.find(clients, &(&1.platform != :host)) || List.first(clients) || Client.fetch!()

@@ -17,7 +17,7 @@ defmodule Rexla.Program do
   @typedoc "An input is the position of one of the function's arguments, or a captured tensor."
   @type t :: %__MODULE__{
           graphs: [Executable.graph()],
-          inputs: [non_neg_integer() | T.t()],
+          inputs: [non_neg_integer() | Value.tensor()],
           callbacks: %{non_neg_integer() => Callback.t()}
         }
 

@@ -2,11 +2,11 @@ defmodule Rexla.Template do
   @moduledoc false
   # A container of tensors without their data, and the way back to one with buffers.
 
-  alias Nx.Defn.Composite
+  alias Nx.Defn.{Composite, Expr}
 
   @spec new(term()) :: term()
   def new(container) do
-    Composite.traverse(container, &%{Nx.Defn.Expr.tensor(&1) | data: %Nx.TemplateBackend{}})
+    Composite.traverse(container, &%{Expr.tensor(&1) | data: %Nx.TemplateBackend{}})
   end
 
   @spec fill(term(), [Rexla.Buffer.t()]) :: term()

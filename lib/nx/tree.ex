@@ -2,11 +2,13 @@ defmodule Rexla.Tree do
   @moduledoc false
   # Questions about an `Nx.Defn.Expr` as a whole. Each visits a shared node once.
 
-  alias Nx.Defn.{Composite, Expr}
+  alias Nx.Defn.{Composite, Expr, Tree}
   alias Nx.Tensor, as: T
 
+  @typep tensor :: Rexla.Value.tensor()
+
   @doc "A node's identity within its scope. Parameters are known by their position."
-  @spec key(T.t()) :: term()
+  @spec key(tensor()) :: term()
   def key(%T{data: %Expr{op: :parameter, args: [position]}}), do: {:parameter, position}
   def key(%T{data: %Expr{id: id}}), do: id
 
@@ -21,7 +23,7 @@ defmodule Rexla.Tree do
   The nodes that `roots` need, each before its operands. `:all` goes into the bodies of loops and
   blocks, and `:scope` does not. The operands of a node for which `stop?` holds are not followed.
   """
-  @spec nodes([T.t()], :all | :scope, (T.t() -> boolean())) :: [T.t()]
+  @spec nodes([tensor()], :all | :scope, (tensor() -> boolean())) :: [tensor()]
   def nodes(roots, mode, stop? \\ fn _ -> false end) do
     roots |> Enum.reduce({[], %{}}, &visit(&1, &2, mode, stop?)) |> elem(0)
   end
@@ -33,7 +35,7 @@ defmodule Rexla.Tree do
   the `else` of those before it. So nothing is computed twice. `Nx.Defn.Tree.scope_ids/2` instead
   leaves a node that both branches use inside each, which doubles the graph for every `if` in a row.
   """
-  @spec depths([T.t()]) :: %{term() => non_neg_integer()}
+  @spec depths([tensor()]) :: %{term() => non_neg_integer()}
   def depths(roots) do
     roots
     |> nodes(:scope)
@@ -57,7 +59,7 @@ defmodule Rexla.Tree do
   end
 
   defp operands(node, mode) do
-    {_, operands} = Nx.Defn.Tree.apply_args(node, mode, [], &{&1, [&1 | &2]})
+    {_, operands} = Tree.apply_args(node, mode, [], &{&1, [&1 | &2]})
     for %T{data: %Expr{}} = operand <- Enum.reverse(operands), do: operand
   end
 

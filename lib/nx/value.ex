@@ -9,15 +9,18 @@ defmodule Rexla.Value do
   @type t :: %__MODULE__{
           id: non_neg_integer() | nil,
           op: atom(),
-          type: Nx.Type.t(),
-          shape: tuple(),
+          type: Nx.Type.t() | nil,
+          shape: tuple() | nil,
           args: [t()],
           attributes: keyword()
         }
+
+  @typedoc "`Nx.Tensor.t()` allows only data that has no fields, which no real tensor is."
+  @type tensor :: %Nx.Tensor{}
   @type spec :: {Nx.Type.t(), tuple()}
 
   @doc "The type and shape of a value or a tensor. Vectorized axes count as leading axes."
-  @spec spec(t() | Nx.Tensor.t()) :: spec()
+  @spec spec(t() | tensor()) :: spec()
   def spec(%Nx.Tensor{vectorized_axes: [_ | _]} = tensor), do: spec(Nx.devectorize(tensor))
   def spec(%{type: type, shape: shape}), do: {type, shape}
 

@@ -1,6 +1,7 @@
 defmodule Rexla.ControlTest do
   use Rexla.Case, async: true
   import Nx.Defn
+  alias Nx.Defn.{Composite, Expr}
 
   defn collatz(n) do
     while {n, steps = 0}, n - 1 do
@@ -76,13 +77,13 @@ defmodule Rexla.ControlTest do
   end
 
   test "a captured tensor stays on its device, in loops and branches too" do
-    weights = Nx.backend_copy(Nx.tensor([1, 2, 3]), Nx.Defn.Expr)
+    weights = Nx.backend_copy(Nx.tensor([1, 2, 3]), Expr)
 
     fun = fn a ->
-      parameter = Nx.Defn.Expr.parameter(a, :loop, 0)
+      parameter = Expr.parameter(a, :loop, 0)
       test = Nx.less(Nx.sum(parameter), 20)
-      body = Nx.Defn.Expr.cond([{Nx.any(parameter), Nx.add(parameter, weights)}], weights)
-      Nx.Defn.Expr.while(a, :loop, parameter, test, body)
+      body = Expr.cond([{Nx.any(parameter), Nx.add(parameter, weights)}], weights)
+      Expr.while(a, :loop, parameter, test, body)
     end
 
     assert_close(Rexla.jit_apply(fun, [plain([0, 0, 0])]), plain([4, 8, 12]))
@@ -102,7 +103,7 @@ defmodule Rexla.ControlTest do
     defn reported(a), do: hook(a * 2, :double, &send(self(), {:default, Nx.to_number(&1)})) + 1
 
     defp reporter(name),
-      do: &send(self(), {name, Nx.Defn.Composite.traverse(&1, fn t -> Nx.to_number(t) end)})
+      do: &send(self(), {name, Composite.traverse(&1, fn t -> Nx.to_number(t) end)})
 
     test "run in order in the caller, only where they are reached" do
       hooks = %{step: reporter(:step), two: reporter(:two)}

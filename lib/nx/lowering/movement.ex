@@ -22,7 +22,8 @@ defmodule Rexla.Lowering.Movement do
     else
       {low, high, interior} = :lists.unzip3(config)
       attributes = [low: low, high: high, interior: interior]
-      new(:pad, [a, filler], attributes, {a.type, Nx.Shape.pad(a.shape, config)})
+      shape = a.shape |> Tuple.to_list() |> Enum.zip_with(config, &padded/2) |> List.to_tuple()
+      new(:pad, [a, filler], attributes, {a.type, shape})
     end
   end
 
@@ -74,6 +75,8 @@ defmodule Rexla.Lowering.Movement do
       if spec(part) == out, do: part, else: new(:slice, [part], [strides: strides], out)
     end
   end
+
+  defp padded(extent, {low, high, interior}), do: low + extent + (extent - 1) * interior + high
 
   defp start(%Value{} = value), do: value
   defp start(integer), do: constant(integer, {{:s, 64}, {}})
