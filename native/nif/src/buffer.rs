@@ -9,7 +9,8 @@ use rexla_runtime::{Buffer, Client};
 use rustler::{Binary, Encoder, Env, NewBinary, OwnedBinary, Resource, ResourceArc, Term};
 
 use crate::client::ClientRef;
-use crate::failure::{Result, invalid, reply};
+use crate::failure::{Result, invalid};
+use crate::reply::reply;
 use crate::{atoms, terms};
 
 /// The most bytes that a normal scheduler copies: about 200 µs when the pages are new.

@@ -8,7 +8,8 @@ use rexla_runtime::{Client, Device, Error, MemoryStatistics};
 use rustler::{Env, NifMap, Resource, ResourceArc, Term};
 
 use crate::atoms;
-use crate::failure::{Failure, Result, invalid, on_large_stack, reply};
+use crate::failure::{Failure, Result, invalid, on_large_stack};
+use crate::reply::reply;
 
 pub struct ClientResource(pub Client);
 

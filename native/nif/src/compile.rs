@@ -8,7 +8,8 @@ use rexla_runtime::{Executable, Target};
 use rustler::{Env, NifMap, Resource, ResourceArc, Term};
 
 use crate::client::ClientRef;
-use crate::failure::{Result, invalid, on_large_stack, reply};
+use crate::failure::{Result, invalid, on_large_stack};
+use crate::reply::reply;
 use crate::terms;
 
 pub struct ExecutableResource {

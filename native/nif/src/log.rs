@@ -15,7 +15,8 @@ use tracing::subscriber::{Interest, Subscriber};
 use tracing::{Event, Level, Metadata, span};
 
 use crate::atoms;
-use crate::failure::{Result, invalid, reply};
+use crate::failure::{Result, invalid};
+use crate::reply::reply;
 
 const QUEUED_EVENTS: usize = 1024;
 

@@ -11,7 +11,8 @@ use rustler::{Encoder, Env, Resource, ResourceArc, Term};
 
 use crate::buffer::{BufferResource, Source};
 use crate::compile::ExecutableResource;
-use crate::failure::{Result, invalid, reply};
+use crate::failure::{Result, invalid};
+use crate::reply::reply;
 use crate::{atoms, terms};
 
 /// How long a run keeps a scheduler before its process can be killed or others get a turn.
