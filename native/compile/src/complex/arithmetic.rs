@@ -1,4 +1,4 @@
-//! Complex tensors in formulas: the four operations and the absolute value.
+//! Complex tensors in formulas: the four operations, the absolute value and the root.
 //!
 //! Zeros have the signs of the schoolbook formulas. An imaginary part of 0 is exact: it stays 0 beside
 //! an infinity, so that a real converted to complex multiplies and divides as the real does.
@@ -28,6 +28,24 @@ impl<'a> Complex<'a> {
         self.re.is_infinite() | self.im.is_infinite()
     }
 
+    /// A real number, of this one's type.
+    pub fn constant(self, value: f64) -> Self {
+        complex(self.re.constant(value), self.re.constant(0.0))
+    }
+
+    pub fn times_i(self) -> Self {
+        complex(-self.im, self.re)
+    }
+
+    pub fn over_i(self) -> Self {
+        complex(self.im, -self.re)
+    }
+
+    /// `other` where the condition holds, and elsewhere this number.
+    pub fn unless(self, condition: Truth<'a>, other: Self) -> Self {
+        complex(condition.select(other.re, self.re), condition.select(other.im, self.im))
+    }
+
     pub fn scaled(self, factor: Real<'a>) -> Self {
         complex(self.re * factor, self.im * factor)
     }
@@ -50,10 +68,22 @@ impl<'a> Complex<'a> {
     }
 
     /// A power of two after which the sum of the parts neither overflows nor is denormal.
-    fn headroom(self) -> Real<'a> {
+    pub fn headroom(self) -> Real<'a> {
         let (extent, top, bits) = (self.extent(), self.re.max_exponent(), self.re.precision());
         let up = extent.lt(two_to(bits - top)).select(two_to(2 * bits), 1.0);
         extent.gt(two_to(top - 2)).select(0.25, up)
+    }
+
+    /// The root with no negative real part. On the cut it lies above the axis, for either zero.
+    pub fn sqrt(self) -> Self {
+        let (Self { re: x, im: y }, scale) = (self, self.safe_scale());
+        let scaled = self.scaled(scale);
+        let larger = (0.5 * (scaled.re.abs() + scaled.norm().sqrt())).sqrt() / scale.sqrt();
+        let smaller = (y / (2.0 * larger)).or_zero(y.eq(0.0), y);
+        let left = complex(smaller, larger);
+        let left = left.unless(y.lt(0.0), -left);
+        let root = complex(larger, smaller).unless(x.lt(0.0), left);
+        root.unless(y.is_infinite(), complex(y.abs(), y))
     }
 }
 

@@ -3,13 +3,14 @@
 use rexla_ir::graph::{Builder, Padding};
 use rexla_ir::{BinaryOp, Literal, NodeId, Op, TensorType};
 
-use super::{elementwise, movement};
+use super::{convert, elementwise, movement, uniform_value};
 use crate::rewrite::Result;
 
 /// A dot or a convolution as four real ones. Three would do, but lose the accuracy of a small part.
 pub(super) fn bilinear(builder: &mut Builder, op: &Op, args: [NodeId; 2]) -> Result<NodeId> {
     let ([a, b], [c, d]) = (builder.split_complex(args[0])?, builder.split_complex(args[1])?);
-    let (left_is_real, right_is_real) = (is_zero(builder, b), is_zero(builder, d));
+    // A real operand that was converted needs only two of them.
+    let [left_is_real, right_is_real] = [b, d].map(|im| uniform_value(builder, im) == Some(0.0));
     let mut product = |left, right| builder.add(op.clone(), &[left, right]);
     let (ac, bd, ad, bc) = (product(a, c)?, product(b, d)?, product(a, d)?, product(b, c)?);
     let parts = match (left_is_real, right_is_real) {
@@ -20,15 +21,6 @@ pub(super) fn bilinear(builder: &mut Builder, op: &Op, args: [NodeId; 2]) -> Res
     builder.join_complex(parts)
 }
 
-/// Whether this is a constant 0, as the imaginary part of a converted real is.
-fn is_zero(builder: &Builder, id: NodeId) -> bool {
-    let mut node = builder.graph().node(id);
-    while matches!(node.op, Op::Broadcast { .. } | Op::Reshape(_) | Op::Transpose(_)) {
-        node = builder.graph().node(node.args[0]);
-    }
-    node.as_literal().is_some_and(|literal| literal.bits == 0)
-}
-
 /// Multiplies one half of each axis by the other until one element is left.
 pub(super) fn product(
     builder: &mut Builder,
@@ -37,7 +29,7 @@ pub(super) fn product(
     result: &TensorType,
 ) -> Result<NodeId> {
     let one = builder.splat(Literal::int(result.dtype, 1), &[])?;
-    let one = super::convert(builder, one, &TensorType::scalar(result.dtype))?;
+    let one = convert(builder, one, &TensorType::scalar(result.dtype))?;
     for &axis in axes {
         while let length @ 2.. = builder.ty(id).dims[axis] {
             let half = (length + 1) / 2;

@@ -4,6 +4,9 @@ use rexla_ir::graph::Builder;
 use rexla_ir::{BinaryOp, CompareOp, Error, NodeId, UnaryOp};
 
 use super::arithmetic::{Complex, complex};
+use super::exponential::{exp, expm1, log, log1p, sigmoid};
+use super::hyperbolic::{cosh, sinh, tanh};
+use super::inverse::{acos, acosh, asin, atanh};
 use super::real::Formula;
 use crate::rewrite::Result;
 
@@ -11,6 +14,25 @@ pub(super) fn unary(builder: &mut Builder, op: UnaryOp, id: NodeId) -> Result<No
     let function: fn(Complex) -> Complex = match op {
         UnaryOp::Abs => return write(builder, [id], |[z]| z.abs().id),
         UnaryOp::Negate => |z| -z,
+        UnaryOp::Sqrt => |z| z.sqrt(),
+        UnaryOp::Rsqrt => |z| z.constant(1.0) / z.sqrt(),
+        UnaryOp::Exp => exp,
+        UnaryOp::Expm1 => expm1,
+        UnaryOp::Log => log,
+        UnaryOp::Log1p => log1p,
+        UnaryOp::Sigmoid => sigmoid,
+        UnaryOp::Sin => |z| sinh(z.times_i()).over_i(),
+        UnaryOp::Cos => |z| cosh(z.times_i()),
+        UnaryOp::Tan => |z| tanh(z.times_i()).over_i(),
+        UnaryOp::Sinh => sinh,
+        UnaryOp::Cosh => cosh,
+        UnaryOp::Tanh => tanh,
+        UnaryOp::Asin => asin,
+        UnaryOp::Acos => acos,
+        UnaryOp::Atan => |z| atanh(z.times_i()).over_i(),
+        UnaryOp::Asinh => |z| asin(z.times_i()).over_i(),
+        UnaryOp::Acosh => acosh,
+        UnaryOp::Atanh => atanh,
         _ => return Err(undefined(op.name())),
     };
     write_complex(builder, [id], |[z]| function(z))
@@ -53,7 +75,8 @@ fn write<const N: usize, T>(
     })
 }
 
-fn write_complex<const N: usize>(
+/// Adds a formula of complex operands, all of one type, that has a complex result.
+pub(super) fn write_complex<const N: usize>(
     builder: &mut Builder,
     args: [NodeId; N],
     function: impl FnOnce([Complex; N]) -> Complex,
@@ -62,5 +85,8 @@ fn write_complex<const N: usize>(
         let Complex { re, im } = function(args);
         [re.id, im.id]
     })?;
+    // A part that is a constant is still a scalar.
+    let dims = builder.ty(args[0]).dims.clone();
+    let parts = [builder.broadcast_to(parts[0], &dims)?, builder.broadcast_to(parts[1], &dims)?];
     builder.join_complex(parts)
 }

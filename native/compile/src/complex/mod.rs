@@ -7,11 +7,15 @@
 mod arithmetic;
 mod contraction;
 mod elementwise;
+mod exponential;
+mod hyperbolic;
+mod inverse;
 mod movement;
+mod power;
 mod real;
 
 use rexla_ir::graph::Builder;
-use rexla_ir::{Literal, Module, NodeId, Op, ReduceOp, TensorType};
+use rexla_ir::{BinaryOp, Literal, Module, NodeId, Number, Op, ReduceOp, TensorType};
 
 use crate::rewrite::{Result, Rewritten, rewrite};
 
@@ -42,6 +46,7 @@ fn rule(builder: &mut Builder, op: &Op, args: &[NodeId], ty: &TensorType) -> Res
         }
         Op::Convert(_) => convert(builder, args[0], ty),
         Op::Unary(op) => elementwise::unary(builder, *op, args[0]),
+        Op::Binary(BinaryOp::Pow) => power::pow(builder, [args[0], args[1]], ty),
         Op::Binary(op) => elementwise::binary(builder, *op, [args[0], args[1]]),
         Op::Compare(op) => elementwise::compare(builder, *op, [args[0], args[1]]),
         Op::Reduce(ReduceOp::Product, axes) => contraction::product(builder, args[0], axes, ty),
@@ -85,4 +90,23 @@ fn convert(builder: &mut Builder, id: NodeId, to: &TensorType) -> Result<NodeId>
     }
     let im = builder.convert(im, real)?;
     builder.join_complex([re, im])
+}
+
+/// The number that a real tensor holds everywhere, if it is plainly a constant.
+fn uniform_value(builder: &Builder, id: NodeId) -> Option<f64> {
+    let (graph, dtype) = (builder.graph(), builder.ty(id).dtype);
+    let mut node = graph.node(id);
+    let mut is_converted = false;
+    loop {
+        match node.op {
+            Op::Broadcast { .. } | Op::Reshape(_) | Op::Transpose(_) => {}
+            Op::Convert(_) if !is_converted => is_converted = true,
+            _ => break,
+        }
+        node = graph.node(node.args[0]);
+    }
+    match node.as_literal()?.convert(dtype).number() {
+        Number::Float(value) => Some(value),
+        Number::Int(_) => None,
+    }
 }

@@ -94,7 +94,8 @@ macro_rules! methods {
 impl<'a> Real<'a> {
     methods!(unary: abs = Abs, sign = Sign, floor = Floor, sqrt = Sqrt);
     methods!(unary: exp = Exp, expm1 = Expm1, log = Log, log1p = Log1p);
-    methods!(unary: sin = Sin, cos = Cos, sinh = Sinh, cosh = Cosh, tanh = Tanh, asinh = Asinh);
+    methods!(unary: sin = Sin, cos = Cos, tan = Tan);
+    methods!(unary: sinh = Sinh, cosh = Cosh, tanh = Tanh, asinh = Asinh);
     methods!(binary: min = Min, max = Max, pow = Pow, atan2 = Atan2);
     methods!(compare: eq = Equal, ne = NotEqual, lt = Less, gt = Greater, ge = GreaterEqual);
 
