@@ -236,16 +236,40 @@ fn only_loops_that_surely_end_are_counted() {
     assert_eq!(trips("s32", 0, "less", 100, 3), Some(34));
     assert_eq!(trips("s32", 0, "less_equal", 99, 3), Some(34));
     assert_eq!(trips("s64", 50, "greater", -50, -2), Some(50));
+    assert_eq!(trips("s32", 7, "less", 7, 1), Some(0));
     assert_eq!(trips("u8", 0, "less_equal", 255, 1), None);
     assert_eq!(trips("s32", 0, "less", 10, -1), None);
 }
 
 #[test]
-fn a_short_loop_is_unrolled() {
+fn a_short_loop_is_unrolled_if_its_trips_fuse() {
+    let series = |trips: i64| {
+        plan(&format!(
+            "graph test(%i: s32[], %terms: f32[20], %x: f32[5000]) {{
+               %limit = const value={trips} : s32[]
+               %go = less %i, %limit
+               return %go
+             }}
+             graph body(%i: s32[], %terms: f32[20], %x: f32[5000]) {{
+               %one = const value=1 : s32[]
+               %next = add %i, %one
+               %term = dynamic_slice %terms, %i : f32[1]
+               %y = multiply %x, %term
+               return %next, %terms, %y
+             }}
+             graph main(%terms: f32[20], %x: f32[5000]) {{
+               %zero = const value=0 : s32[]
+               %loop = while %zero, %terms, %x test=@test body=@body
+               %y = result %loop index=2
+               return %y
+             }}"
+        ))
+    };
     let has_loop = |plan: Plan| plan.blocks.len() > 1;
-    assert!(!has_loop(recurrence("s32", 0, "less", 8, 1)));
-    assert!(has_loop(recurrence("s32", 0, "less", 9, 1)));
-    assert!(recurrence("s32", 7, "less", 7, 1).kernels.is_empty());
+    assert!(series(0).kernels.is_empty());
+    assert_eq!((series(8).launches(), has_loop(series(8))), (vec![1], false));
+    assert!(has_loop(series(9)));
+    assert!(has_loop(recurrence("s32", 0, "less", 3, 1)));
 }
 
 #[test]

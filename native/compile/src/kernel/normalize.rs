@@ -16,6 +16,11 @@ use crate::axes::Reindexing;
 pub(super) fn normalize(kernel: &mut Kernel) -> Result<Vec<usize>, Error> {
     renumber_values(kernel);
     if kernel.passes().is_empty() {
+        // Padding has hidden the reduction, or fusion made rows for one that it then had to store.
+        let unused = kernel.axes_with(Role::Inner).without(kernel.stores[0].index.axes());
+        for axis in unused.iter().rev() {
+            Reindexing::fixing(&kernel.axes, axis, 0).apply_to(kernel);
+        }
         kernel.axes.iter_mut().for_each(|axis| axis.role = Role::Outer);
     }
     loop {

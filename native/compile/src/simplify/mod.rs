@@ -7,9 +7,10 @@
 mod reduction;
 
 use rexla_ir::graph::{Builder, Padding};
-use rexla_ir::{BinaryOp, Dims, GraphId, Literal, Module, NodeId, Number, Op, TensorType};
+use rexla_ir::{BinaryOp, Dims, Graph, GraphId, Literal, Module, NodeId, Number, Op, TensorType};
 
 use crate::Target;
+use crate::fuse::is_opaque;
 use crate::rewrite::{Result, Rewritten, inline, rewrite};
 use crate::trips::trip_count;
 
@@ -106,7 +107,7 @@ impl Simplifier<'_> {
         args[1..].iter().zip(room).map(start).collect()
     }
 
-    /// The final state of a short counted loop with no control inside, written out trip by trip.
+    /// The final state of a short counted loop, written out trip by trip.
     fn unroll(
         &mut self,
         test: GraphId,
@@ -117,7 +118,7 @@ impl Simplifier<'_> {
         let is_short = |&trips: &u64| {
             trips <= MAX_UNROLLED_TRIPS
                 && trips as usize * body.node_count() <= MAX_UNROLLED_NODES
-                && body.nodes().all(|(_, node)| !node.op.is_control())
+                && trips_would_fuse(body)
         };
         let trips = trip_count(self.builder.graph(), args, test, body);
         let Some(trips) = trips.filter(is_short) else { return Ok(None) };
@@ -129,6 +130,19 @@ impl Simplifier<'_> {
         });
         state.map(Some)
     }
+}
+
+/// Whether a loop's body is elementwise work and views. Any other op ends a kernel in each trip, and
+/// unrolling would only turn one kernel into several that differ in their constants.
+fn trips_would_fuse(body: &Graph) -> bool {
+    body.nodes().all(|(_, node)| match node.op {
+        Op::DynamicSlice(_) => match body.node(node.args[0]).op {
+            Op::Parameter(at) => body.outputs()[at] == node.args[0],
+            ref other => matches!(other, Op::Const(..)),
+        },
+        Op::Gather(_) | Op::UpdateSlice | Op::Reduce(..) | Op::Dot(_) | Op::Conv(_) => false,
+        _ => !is_opaque(node),
+    })
 }
 
 /// Whether `op` gives its first operand's elements, all of them, in their order.

@@ -22,6 +22,9 @@ impl Kernel {
                 buffer.written && dtype == Some(buffer.dtype) && greatest < buffer.elements
             });
             ensure!(fits && least >= 0, "the store of {} does not fit its buffer", store.value);
+            let mut idle = (0..self.axes.len()).filter(|&axis| !store.index.axes().contains(axis));
+            let is_once = idle.all(|axis| self.axes[axis].role == Role::Inner);
+            ensure!(is_once, "{} is stored to one element many times", store.value);
         }
         ensure!(self.skeleton == self.derive_skeleton()?, "the body is not a {}", self.skeleton);
         Ok(())
