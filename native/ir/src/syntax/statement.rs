@@ -132,13 +132,12 @@ fn primitive(name: &str, rank: usize, attributes: &mut Attributes) -> Result<Opt
     }))
 }
 
+/// `fft` and `triangular_solve` are composites, whose defaults give the plain routine.
 fn routine(name: &str, attributes: &mut Attributes) -> Result<Option<Routine>> {
     Ok(Some(match name {
         "rank_keys" => Routine::Argsort { count: attributes.int("count")? },
         "scan" => Routine::Scan { op: attributes.reduction("op")?, axis: attributes.int("axis")? },
         "scatter_rows" => Routine::Scatter { add: attributes.flag("add")? },
-        "fft" => Routine::Fft { inverse: attributes.flag("inverse")? },
-        "triangular_solve" => Routine::TriangularSolve { lower: attributes.flag("lower")? },
         "cholesky" => Routine::Cholesky,
         "lu" => Routine::Lu,
         "qr" => Routine::Qr { complete: attributes.flag("complete")? },

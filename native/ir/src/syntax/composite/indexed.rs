@@ -1,0 +1,185 @@
+//! Reads and writes at positions that are known only at run time.
+//!
+//! Each coordinate is clamped or checked on its own before they are joined into one position, so
+//! one that is out of range never lands in another row.
+
+use super::{Attributes, coordinates, predicate};
+use crate::error::{Result, bail, ensure};
+use crate::graph::{Axes, Builder};
+use crate::{BinaryOp, CompareOp, DType, Dims, Literal, NodeId, Op, ReduceOp, Routine, TensorType};
+
+/// `indices` has the extents of `a`, but for `axis`.
+pub(super) fn take_along_axis(
+    builder: &mut Builder,
+    a: NodeId,
+    indices: NodeId,
+    axis: usize,
+) -> Result<NodeId> {
+    let (ty, wanted) = (builder.ty(a).clone(), builder.ty(indices).clone());
+    ensure!(wanted.dtype.is_int(), "the indices are {wanted}, not integers");
+    let fits = wanted.rank() == ty.rank()
+        && (0..ty.rank()).all(|other| other == axis || ty.dims[other] == wanted.dims[other]);
+    ensure!(fits, "{ty} and {wanted} differ beyond axis {axis}");
+    let (outer, inner) = (ty.dims[..axis].iter().product(), ty.dims[axis + 1..].iter().product());
+    let dims = [outer, wanted.dims[axis], inner, 1];
+    // The type holds the greatest position of either tensor.
+    let small = ty.elements().max(wanted.elements()) <= i32::MAX.into();
+    let counter = TensorType::new(if small { DType::S32 } else { DType::S64 }, &dims);
+    let indices = builder.reshape(indices, &dims)?;
+    let along = clamp(builder, indices, ty.dims[axis])?;
+    let at = [
+        builder.add(Op::Iota { ty: counter.clone(), axis: 0 }, &[])?,
+        builder.convert(along, counter.dtype)?,
+        builder.add(Op::Iota { ty: counter, axis: 2 }, &[])?,
+    ];
+    let positions = row_major(builder, &at, &[outer, ty.dims[axis], inner])?;
+    let flat = builder.reshape(a, &[ty.elements()])?;
+    let taken = builder.add(Op::Gather(Axes::from_slice(&[0])), &[flat, positions])?;
+    builder.reshape(taken, &wanted.dims)
+}
+
+/// Clamps to `0..extent`, in a type that holds both the indices and the extent.
+fn clamp(builder: &mut Builder, indices: NodeId, extent: i64) -> Result<NodeId> {
+    let dtype = builder.ty(indices).dtype.accumulator();
+    let dtype = if dtype.int_range().1 >= extent.into() { dtype } else { DType::S64 };
+    let wide = builder.convert(indices, dtype)?;
+    let raised = builder.binary_int(BinaryOp::Max, wide, 0)?;
+    builder.binary_int(BinaryOp::Min, raised, extent - 1)
+}
+
+/// `indices` is `[n, axes]`, and `updates` is `n` times the other axes of `a`, or a leading part of
+/// them. With the indexed axes first, `a` is a table of rows; if they lead, nothing moves.
+pub(super) fn update(
+    builder: &mut Builder,
+    add: bool,
+    [a, indices, updates]: [NodeId; 3],
+    attributes: &mut Attributes,
+) -> Result<NodeId> {
+    let listed = builder.ty(indices).clone();
+    let (true, &[count, depth]) = (listed.dtype.is_int(), &listed.dims[..]) else {
+        bail!("the indices are {listed}, not a matrix of integers")
+    };
+    let rank = builder.ty(a).rank();
+    let mut order = attributes.axes_or("axes", 0..rank.min(depth as usize))?;
+    let depth = depth as usize;
+    ensure!(order.len() == depth, "the last axis of {listed} must have {} elements", order.len());
+    order.extend((0..rank).filter(|axis| !order.contains(axis)).collect::<Axes>());
+    let table = builder.transpose(a, &order)?;
+    let ty = builder.ty(table).clone();
+    let (indexed, given) = (&ty.dims[..depth], builder.ty(updates).clone());
+    let dims: Dims = indexed.iter().chain(given.dims.iter().skip(1)).copied().collect();
+    let fits = given.dims.first() == Some(&count)
+        && given.dtype == ty.dtype
+        && dims.len() == rank
+        && dims.iter().zip(&ty.dims).all(|(part, whole)| part <= whole);
+    ensure!(fits, "the updates {given} do not fit {} and {listed}", builder.ty(a));
+
+    // A `u64` that is too large for an `s64` turns negative, and is dropped as it should be.
+    let wide = builder.convert(indices, DType::S64)?;
+    let at = (0..depth).map(|column| builder.slice_along(wide, 1, column as i64, 1));
+    let at = at.collect::<Result<Vec<_>>>()?;
+    let rows = checked_rows(builder, &at, indexed)?;
+    let height = indexed.iter().product();
+    let table = if dims == ty.dims {
+        scatter(builder, add, table, height, rows, updates)?
+    } else {
+        let (starts, strides) = (Dims::from_elem(0, rank), Dims::from_elem(1, rank));
+        let corner = builder.add(Op::Slice { starts, dims, strides }, &[table])?;
+        let corner = scatter(builder, add, corner, height, rows, updates)?;
+        let origin = vec![builder.splat(Literal::int(DType::S64, 0), &[])?; rank];
+        builder.add(Op::UpdateSlice, &[&[table, corner], &origin[..]].concat())?
+    };
+    let mut back: Axes = (0..rank).collect();
+    back.sort_unstable_by_key(|&axis| order[axis]);
+    builder.transpose(table, &back)
+}
+
+/// Starts from `initial` everywhere, and adds each element of `source` where its window of `a` has
+/// its extreme. The last of equal extremes wins. The padding holds `initial`, and takes part.
+pub(super) fn window_scatter(
+    builder: &mut Builder,
+    op: ReduceOp,
+    [a, source, initial]: [NodeId; 3],
+    attributes: &mut Attributes,
+) -> Result<NodeId> {
+    let ty = builder.ty(a).clone();
+    let rank = ty.rank();
+    let (sizes, strides) = (attributes.dims("sizes")?, attributes.dims_or("strides", 1, rank)?);
+    let padding = attributes.padding(rank)?;
+    ensure!(padding.iter().all(|pad| pad.interior == 0), "takes no interior padding");
+    let filler = builder.convert(initial, ty.dtype)?;
+    let padded = builder.add(Op::Pad(padding.clone()), &[a, filler])?;
+    let dilations = Dims::from_elem(1, rank);
+    let window = Op::Window { dims: sizes.clone(), strides: strides.clone(), dilations };
+    let windows = builder.add(window, &[padded])?;
+    let places = TensorType::new(DType::S64, &builder.ty(windows).dims[..rank]);
+    let wanted = places.with_dtype(builder.ty(initial).dtype);
+    ensure!(*builder.ty(source) == wanted, "the source is {}, not {wanted}", builder.ty(source));
+
+    let windows =
+        builder.reshape(windows, &[&places.dims[..], &[sizes.iter().product()]].concat())?;
+    let chosen = predicate::locate(builder, op, ReduceOp::Max, windows, rank)?;
+    let mut at = coordinates(builder, chosen, &sizes)?;
+    for (axis, at) in at.iter_mut().enumerate() {
+        let place = builder.add(Op::Iota { ty: places.clone(), axis }, &[])?;
+        let start = builder.binary_int(BinaryOp::Multiply, place, strides[axis])?;
+        let start = builder.binary_int(BinaryOp::Subtract, start, padding[axis].low)?;
+        let offset = builder.convert(*at, DType::S64)?;
+        *at = builder.binary(BinaryOp::Add, start, offset)?;
+    }
+    let rows = checked_rows(builder, &at, &ty.dims)?;
+    let table = builder.broadcast_to(initial, &ty.dims)?;
+    scatter(builder, true, table, ty.elements(), rows, source)
+}
+
+/// The position of `s64` coordinates in `dims`, which is out of range if any of them is.
+fn checked_rows(builder: &mut Builder, at: &[NodeId], dims: &[i64]) -> Result<NodeId> {
+    let dropped = builder.splat(Literal::int(DType::S64, -1), &[])?;
+    let mut rows = row_major(builder, at, dims)?;
+    if at.len() > 1 {
+        for (&at, &extent) in at.iter().zip(dims) {
+            let unsigned = builder.add(Op::Bitcast(DType::U64), &[at])?;
+            let inside = builder.compare_int(CompareOp::Less, unsigned, extent)?;
+            rows = builder.select(inside, rows, dropped)?;
+        }
+    }
+    Ok(rows)
+}
+
+fn row_major(builder: &mut Builder, at: &[NodeId], dims: &[i64]) -> Result<NodeId> {
+    let Some((&first, rest)) = at.split_first() else {
+        return builder.splat(Literal::int(DType::S64, 0), &[]);
+    };
+    rest.iter().zip(&dims[1..]).try_fold(first, |position, (&at, &extent)| {
+        let scaled = builder.binary_int(BinaryOp::Multiply, position, extent)?;
+        builder.binary(BinaryOp::Add, scaled, at)
+    })
+}
+
+/// Takes `a` as `height` rows, and has one update for each element of `rows`.
+fn scatter(
+    builder: &mut Builder,
+    add: bool,
+    a: NodeId,
+    height: i64,
+    rows: NodeId,
+    updates: NodeId,
+) -> Result<NodeId> {
+    let ty = builder.ty(a).clone();
+    if add && ty.dtype.is_complex() {
+        let (a, updates) = (builder.add(Op::Parts, &[a])?, builder.add(Op::Parts, &[updates])?);
+        let parts = scatter(builder, add, a, height, rows, updates)?;
+        return builder.add(Op::FromParts, &[parts]);
+    }
+    let dtype = if add { ty.dtype.accumulator() } else { ty.dtype };
+    let (count, width) = (builder.ty(rows).elements(), ty.elements() / height);
+    let (a, updates) = (builder.convert(a, dtype)?, builder.convert(updates, dtype)?);
+    let args = [
+        builder.reshape(a, &[height, width])?,
+        builder.reshape(rows, &[count])?,
+        builder.reshape(updates, &[count, width])?,
+    ];
+    let table = builder.add(Op::Routine(Routine::Scatter { add }), &args)?;
+    let table = builder.reshape(table, &ty.dims)?;
+    builder.convert(table, ty.dtype)
+}

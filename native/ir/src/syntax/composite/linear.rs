@@ -1,0 +1,159 @@
+//! Linear systems and determinants, of batches of square matrices.
+//!
+//! Integers and narrow floats are computed in `f32`. A narrow float's result is rounded back to its
+//! type, and an integer's stays `f32`.
+
+use super::{Attributes, indexed, swap_last};
+use crate::error::{Result, bail, ensure};
+use crate::graph::Builder;
+use crate::{BinaryOp, CompareOp, DType, Dims, NodeId, Op, ReduceOp, Routine, UnaryOp};
+
+/// Up to this order a determinant is written out: one kernel, and exact for small integers.
+const WRITTEN_OUT: i64 = 3;
+
+pub(super) fn triangular_solve(
+    builder: &mut Builder,
+    a: NodeId,
+    b: NodeId,
+    attributes: &mut Attributes,
+) -> Result<NodeId> {
+    let (lower, right) = (attributes.flag("lower")?, attributes.flag("right")?);
+    let (transpose, conjugate) = (attributes.flag("transpose")?, attributes.flag("conjugate")?);
+    // `x a = b` is `a^T x^T = b^T`.
+    let flip = transpose != right;
+    system(builder, a, b, right, |builder, mut a, b| {
+        if conjugate {
+            a = builder.conjugate(a)?;
+        }
+        if flip {
+            a = transposed(builder, a)?;
+        }
+        substitute(builder, lower != flip, a, b)
+    })
+}
+
+pub(super) fn solve(builder: &mut Builder, a: NodeId, b: NodeId) -> Result<NodeId> {
+    system(builder, a, b, false, |builder, a, b| {
+        let [rows, l, u] = factor(builder, a)?;
+        let dims = builder.ty(b).dims.clone();
+        let axes = (0..dims.len() - 1).collect();
+        let rows = builder.add(Op::Broadcast { dims: dims.clone(), axes }, &[rows])?;
+        let permuted = indexed::take_along_axis(builder, b, rows, dims.len() - 2)?;
+        let y = substitute(builder, true, l, permuted)?;
+        substitute(builder, false, u, y)
+    })
+}
+
+pub(super) fn determinant(builder: &mut Builder, a: NodeId) -> Result<NodeId> {
+    let (n, ty) = (order(builder, a)?, builder.ty(a).clone());
+    let a = widen(builder, a)?;
+    let determinant = match n {
+        ..=WRITTEN_OUT => minor(builder, a, &(0..n).collect::<Vec<_>>())?,
+        _ => pivot_product(builder, a, n)?,
+    };
+    let determinant = builder.reshape(determinant, &ty.dims[..ty.rank() - 2])?;
+    narrow(builder, determinant, ty.dtype)
+}
+
+/// Hands `solver` the operands as matrices of the working type. `b` is a batch of vectors if it has
+/// one axis fewer than `a`; otherwise `by_rows` says that its rows are the right-hand sides.
+fn system(
+    builder: &mut Builder,
+    a: NodeId,
+    b: NodeId,
+    by_rows: bool,
+    solver: impl FnOnce(&mut Builder, NodeId, NodeId) -> Result<NodeId>,
+) -> Result<NodeId> {
+    order(builder, a)?;
+    let (left, right) = (builder.ty(a).clone(), builder.ty(b).clone());
+    let vectors = right.rank() + 1 == left.rank();
+    let misfit = || format!("{right} is no right-hand side for {left}");
+    ensure!(left.dtype == right.dtype && (vectors || right.rank() == left.rank()), "{}", misfit());
+    let (a, b) = (widen(builder, a)?, widen(builder, b)?);
+    let b = match (vectors, by_rows) {
+        (true, _) => builder.reshape(b, &[&right.dims[..], &[1]].concat())?,
+        (false, true) => transposed(builder, b)?,
+        (false, false) => b,
+    };
+    let rows = ..left.rank() - 1;
+    ensure!(builder.ty(b).dims[rows] == left.dims[rows], "{}", misfit());
+    let mut x = solver(builder, a, b)?;
+    if by_rows && !vectors {
+        x = transposed(builder, x)?;
+    }
+    let x = builder.reshape(x, &right.dims)?;
+    narrow(builder, x, right.dtype)
+}
+
+/// The determinant of the last rows and these columns, by expansion along the first of those rows.
+fn minor(builder: &mut Builder, a: NodeId, columns: &[i64]) -> Result<NodeId> {
+    let (last, n) = (builder.ty(a).rank() - 1, order(builder, a)?);
+    let row = builder.slice_along(a, last - 1, n - columns.len() as i64, 1)?;
+    let term = |builder: &mut Builder, at: usize| {
+        let element = builder.slice_along(row, last, columns[at], 1)?;
+        let others = [&columns[..at], &columns[at + 1..]].concat();
+        if others.is_empty() {
+            return Ok(element);
+        }
+        let rest = minor(builder, a, &others)?;
+        builder.binary(BinaryOp::Multiply, element, rest)
+    };
+    (1..columns.len()).try_fold(term(builder, 0)?, |sum, at| {
+        let next = term(builder, at)?;
+        builder.binary([BinaryOp::Add, BinaryOp::Subtract][at % 2], sum, next)
+    })
+}
+
+/// The product of the pivots, negated where the rows' permutation has an odd number of inversions.
+fn pivot_product(builder: &mut Builder, a: NodeId, n: i64) -> Result<NodeId> {
+    let [rows, _, u] = factor(builder, a)?;
+    let dims = builder.ty(a).dims.clone();
+    let (batch, axis) = (&dims[..dims.len() - 2], dims.len() - 2);
+    let flat = builder.reshape(u, &[batch, &[n * n]].concat())?;
+    let mut strides = Dims::from_elem(1, axis + 1);
+    strides[axis] = n + 1;
+    let starts = Dims::from_elem(0, axis + 1);
+    let pivots = builder.add(Op::Slice { starts, dims: dims[..=axis].into(), strides }, &[flat])?;
+    let product = builder.reduce(ReduceOp::Product, pivots, &[axis])?;
+
+    let down = builder.reshape(rows, &[batch, &[n, 1]].concat())?;
+    let across = builder.reshape(rows, &[batch, &[1, n]].concat())?;
+    let (i, j) = (builder.positions(&[n, n], 0)?, builder.positions(&[n, n], 1)?);
+    let before = builder.compare(CompareOp::Less, i, j)?;
+    let above = builder.compare(CompareOp::Greater, down, across)?;
+    let inverted = builder.binary(BinaryOp::And, before, above)?;
+    let inversions = builder.reduce(ReduceOp::Sum, inverted, &[axis, axis + 1])?;
+    let odd = builder.binary_int(BinaryOp::And, inversions, 1)?;
+    let negated = builder.unary(UnaryOp::Negate, product)?;
+    builder.select(odd, negated, product)
+}
+
+fn order(builder: &Builder, a: NodeId) -> Result<i64> {
+    match builder.ty(a).dims[..] {
+        [.., m, n] if m == n => Ok(n),
+        _ => bail!("{} is not a square matrix, or a batch of them", builder.ty(a)),
+    }
+}
+
+fn factor(builder: &mut Builder, a: NodeId) -> Result<[NodeId; 3]> {
+    let lu = builder.add(Op::Routine(Routine::Lu), &[a])?;
+    let results = builder.results(lu, 3)?;
+    Ok([results[0], results[1], results[2]])
+}
+
+fn substitute(builder: &mut Builder, lower: bool, a: NodeId, b: NodeId) -> Result<NodeId> {
+    builder.add(Op::Routine(Routine::TriangularSolve { lower }), &[a, b])
+}
+
+fn transposed(builder: &mut Builder, a: NodeId) -> Result<NodeId> {
+    swap_last(builder, a, builder.ty(a).rank() - 2)
+}
+
+fn widen(builder: &mut Builder, a: NodeId) -> Result<NodeId> {
+    let dtype = builder.ty(a).dtype;
+    builder.convert(a, if dtype.is_int() { DType::F32 } else { dtype.accumulator() })
+}
+
+fn narrow(builder: &mut Builder, x: NodeId, dtype: DType) -> Result<NodeId> {
+    if dtype.is_int() { Ok(x) } else { builder.convert(x, dtype) }
+}
