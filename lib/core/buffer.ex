@@ -3,8 +3,8 @@ defmodule Rexla.Buffer do
   A tensor's bytes on a device. They never change.
 
   Elements are little-endian and in row-major order. Types and shapes are written as in Nx:
-  `{:f, 32}` and `{2, 3}`. The memory is freed when the buffer is garbage collected or given to
-  `deallocate/1`.
+  `{:f, 32}` and `{2, 3}`. Integers of 2 and 4 bits come and go as bitstrings, packed high bits
+  first. The memory is freed when the buffer is garbage collected or given to `deallocate/1`.
 
   ## Examples
 
@@ -14,32 +14,39 @@ defmodule Rexla.Buffer do
 
   """
 
-  alias Rexla.{Client, Collector, Native, Options}
+  alias Rexla.{Client, Collector, Native, Options, Packing}
 
   @derive {Inspect, only: [:type, :shape, :client]}
   @enforce_keys [:type, :shape, :client, :ref]
   defstruct @enforce_keys
 
-  @type type :: {:s | :u, 8 | 16 | 32 | 64} | {:f, 16 | 32 | 64} | {:bf, 16}
+  @type type ::
+          {:s | :u, 2 | 4 | 8 | 16 | 32 | 64}
+          | {:f, 8 | 16 | 32 | 64}
+          | {:f8_e4m3fn, 8}
+          | {:bf, 16}
+          | {:c, 64 | 128}
   @type shape :: tuple()
   @type t :: %__MODULE__{type: type(), shape: shape(), client: Client.t(), ref: reference()}
 
   @doc """
   Copies `binary` to the device that `opts` name. See `Rexla.Client` for them.
   """
-  @spec from_binary(binary(), type(), shape(), keyword()) :: t()
+  @spec from_binary(bitstring(), type(), shape(), keyword()) :: t()
   def from_binary(binary, type, shape, opts \\ []) when is_bitstring(binary) do
-    place(binary, {type, shape}, Client.fetch!(opts))
+    spec = {type, shape}
+    place(Packing.to_device(binary, spec), spec, Client.fetch!(opts))
   end
 
   @doc """
-  Returns the bytes, once the device has computed them. On the host this makes no copy.
+  Returns the bytes, once the device has computed them. On the host this makes no copy, unless
+  the elements must be packed.
 
   ## Options
 
     * `:limit` - the most elements to read
   """
-  @spec to_binary(t(), keyword()) :: binary()
+  @spec to_binary(t(), keyword()) :: bitstring()
   def to_binary(%__MODULE__{ref: ref, type: type, shape: shape}, opts \\ []) do
     elements =
       case opts[:limit] do
@@ -48,11 +55,7 @@ defmodule Rexla.Buffer do
         other -> Options.refuse!(other, :limit, "an integer from 0 up")
       end
 
-    bytes = elements * element_bytes(type)
-
-    with :dirty_io <- Native.ok!(Native.buffer_read(ref, bytes)) do
-      Native.ok!(Native.buffer_read_dirty(ref, bytes))
-    end
+    ref |> read(elements * Packing.element_bytes(type)) |> Packing.from_device(type)
   end
 
   @doc """
@@ -89,9 +92,13 @@ defmodule Rexla.Buffer do
   @doc false
   @spec adopt(reference(), {type(), shape()}, Client.t()) :: t()
   def adopt(ref, {type, shape}, client) do
-    Collector.count(Tuple.product(shape) * element_bytes(type))
+    Collector.count(Tuple.product(shape) * Packing.element_bytes(type))
     %__MODULE__{type: type, shape: shape, client: client, ref: ref}
   end
 
-  defp element_bytes({_, bits}), do: div(bits, 8)
+  defp read(ref, bytes) do
+    with :dirty_io <- Native.ok!(Native.buffer_read(ref, bytes)) do
+      Native.ok!(Native.buffer_read_dirty(ref, bytes))
+    end
+  end
 end

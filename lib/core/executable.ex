@@ -19,7 +19,7 @@ defmodule Rexla.Executable do
 
   '''
 
-  alias Rexla.{Buffer, Client, Native, Options, Run}
+  alias Rexla.{Buffer, Client, Native, Options, Packing, Run}
 
   @derive {Inspect, only: [:inputs, :outputs, :client]}
   @enforce_keys [:inputs, :outputs, :client, :ref]
@@ -45,7 +45,7 @@ defmodule Rexla.Executable do
   @type graph :: {[statement()], [non_neg_integer()]}
 
   @typedoc "A buffer on any device, or the bytes of one."
-  @type argument :: Buffer.t() | binary()
+  @type argument :: Buffer.t() | bitstring()
 
   @doc """
   Compiles a program for the client that `opts` name. See `Rexla.Client` for them.
@@ -102,8 +102,8 @@ defmodule Rexla.Executable do
         %Buffer{type: ^type, shape: ^shape, ref: ref} ->
           ref
 
-        binary when is_binary(binary) ->
-          binary
+        data when is_bitstring(data) ->
+          Packing.to_device(data, {type, shape})
 
         other ->
           raise ArgumentError,

@@ -16,6 +16,8 @@ defmodule Rexla.Native do
     client_memory: 1,
     client_synchronize: 1,
     scalar: 2,
+    pack: 2,
+    unpack: 3,
     buffer_place: 3,
     buffer_place_dirty: 3,
     buffer_read: 2,

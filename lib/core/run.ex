@@ -5,7 +5,7 @@ defmodule Rexla.Run do
 
   alias Rexla.{Buffer, Collector, Executable, Native}
 
-  @typedoc "A buffer's reference, or bytes. The native side checks only their size."
+  @typedoc "A buffer's reference, or bytes as a device holds them. The native side checks only their size."
   @type source :: reference() | bitstring()
   @type on_call :: (non_neg_integer(), [Buffer.t()], [Executable.spec()] -> [source()])
 

@@ -6,8 +6,8 @@ defmodule Rexla.Backend do
       Nx.default_backend({Rexla.Backend, client: :host})
 
   It takes the `:client` and `:device_id` options of `Rexla.Client`. An op runs on the GPU if any
-  of its operands is there, and the others are copied to it. An op or a type that Rexla lacks
-  raises `ArgumentError`; nothing falls back to another backend.
+  of its operands is there, and the others are copied to it. Nothing falls back to another
+  backend.
 
   Inspecting a tensor shows its device, unless `config :rexla, add_backend_on_inspect: false`.
   """
@@ -17,8 +17,9 @@ defmodule Rexla.Backend do
   # No backend can meet the callbacks' types: they allow only tensor data that has no fields.
   @dialyzer :no_behaviours
 
+  alias Nx.Defn.Expr
   alias Nx.Tensor, as: T
-  alias Rexla.{Buffer, Client, Eager, Native, Value}
+  alias Rexla.{Buffer, Client, Eager, Lowering, Native, Packing, Value}
 
   @enforce_keys [:buffer]
   defstruct @enforce_keys
@@ -32,7 +33,7 @@ defmodule Rexla.Backend do
   @doc false
   @spec source(Value.tensor()) :: Rexla.Run.source()
   def source(%T{data: %__MODULE__{buffer: buffer}}), do: buffer.ref
-  def source(%T{} = tensor), do: Nx.to_binary(tensor)
+  def source(%T{} = tensor), do: Packing.to_device(Nx.to_binary(tensor), Value.spec(tensor))
 
   @impl true
   def init(opts) do
@@ -43,13 +44,14 @@ defmodule Rexla.Backend do
   ## Making tensors
 
   @impl true
-  def from_binary(out, binary, opts), do: place(out, binary, Client.fetch!(opts))
+  def from_binary(out, binary, opts),
+    do: place(out, Packing.to_device(binary, Value.spec(out)), Client.fetch!(opts))
 
   @impl true
   def constant(out, number, opts) do
     case Value.spec(out) do
       {type, {}} ->
-        from_binary(out, Native.ok!(Native.scalar(type, number)), opts)
+        place(out, element(type, number), Client.fetch!(opts))
 
       {type, shape} ->
         Eager.run(:broadcast, out, [scalar(type, number), shape, []], Client.fetch!(opts))
@@ -87,9 +89,9 @@ defmodule Rexla.Backend do
   def backend_copy(tensor, Nx.Tensor, opts), do: backend_copy(tensor, Nx.BinaryBackend, opts)
 
   # The expression keeps the tensor on its device, and the compiler passes it as an argument.
-  def backend_copy(%T{shape: shape} = tensor, Nx.Defn.Expr, _opts) when shape != {} do
+  def backend_copy(%T{shape: shape} = tensor, Expr, _opts) when shape != {} do
     args = [view(tensor, tensor)]
-    %{tensor | data: %Nx.Defn.Expr{id: make_ref(), op: :tensor, args: args, context: nil}}
+    %{tensor | data: %Expr{id: make_ref(), op: :tensor, args: args, context: nil}}
   end
 
   def backend_copy(tensor, backend, opts),
@@ -127,11 +129,11 @@ defmodule Rexla.Backend do
   @impl true
   @spec from_pointer(term(), term(), term(), term(), term()) :: no_return()
   def from_pointer(_pointer, _type, _shape, _backend_opts, _opts),
-    do: Rexla.Lowering.unsupported!(:from_pointer, nil)
+    do: Lowering.unsupported!(:from_pointer)
 
   @impl true
   @spec to_pointer(term(), term()) :: no_return()
-  def to_pointer(_tensor, _opts), do: Rexla.Lowering.unsupported!(:to_pointer, nil)
+  def to_pointer(_tensor, _opts), do: Lowering.unsupported!(:to_pointer)
 
   ## Ops
 
@@ -160,11 +162,16 @@ defmodule Rexla.Backend do
   @impl true
   def block(struct, _out, args, body) do
     {tensors, rest} = Enum.split_while(args, &(not is_list(&1)))
-    traced = fn tensors -> apply(body, [struct | Tuple.to_list(tensors)] ++ rest) end
-    client = Eager.client_of(tensors)
-    opts = [compiler: Rexla, client: client, on_conflict: :force, block: struct.__struct__]
-    Nx.Defn.jit_apply(traced, [List.to_tuple(tensors)], opts)
+    jit(tensors, &Expr.block(struct, nil, &1 ++ rest, body))
   end
+
+  @impl true
+  def reduce(out, tensor, initial, opts, fun),
+    do: fold(:reduce, out, [tensor, initial], [opts, fun])
+
+  @impl true
+  def window_reduce(out, tensor, initial, window, opts, fun),
+    do: fold(:window_reduce, out, [tensor, initial], [window, opts, fun])
 
   # Every other callback takes `out` and the op's arguments, and goes to its lowering.
   for {op, arity} <- Nx.Backend.behaviour_info(:callbacks),
@@ -176,6 +183,18 @@ defmodule Rexla.Backend do
       do: Eager.run(unquote(op), unquote(out), unquote(args))
   end
 
+  # The closure is the cache key, so it must not hold the data that Nx leaves in `out`.
+  defp fold(op, out, tensors, rest) do
+    out = %{out | data: %Nx.TemplateBackend{}}
+    jit(tensors, &apply(Expr, op, [out | &1] ++ rest))
+  end
+
+  # An op that is given a function has to trace it.
+  defp jit(tensors, fun) do
+    opts = [compiler: Rexla, client: Eager.client_of(tensors), on_conflict: :force]
+    Nx.Defn.jit_apply(&fun.(Tuple.to_list(&1)), [List.to_tuple(tensors)], opts)
+  end
+
   defp client(tensor), do: tensor.data.buffer.client
   defp place(out, source, client), do: wrap(out, Buffer.place(source, Value.spec(out), client))
 
@@ -184,8 +203,16 @@ defmodule Rexla.Backend do
 
   defp scalar(type, number) do
     template = %T{type: type, shape: {}, names: []}
-    Nx.BinaryBackend.from_binary(template, Native.ok!(Native.scalar(type, number)), [])
+    Nx.BinaryBackend.from_binary(template, Packing.from_device(element(type, number), type), [])
   end
+
+  # One element, as a device holds it.
+  defp element({:c, _} = type, %Complex{re: re, im: im}),
+    do: element(Nx.Type.to_real(type), re) <> element(Nx.Type.to_real(type), im)
+
+  defp element({:c, _} = type, number), do: element(type, %Complex{re: number, im: 0})
+  defp element(type, %Complex{re: re}), do: element(type, re)
+  defp element(type, number), do: Native.ok!(Native.scalar(type, number))
 
   # As arguments, starts stay out of the cache key: a loop over rows compiles once.
   defp run_time_starts(tensor, starts, lengths) do

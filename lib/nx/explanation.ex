@@ -3,7 +3,8 @@ defmodule Rexla.Explanation do
   What a function compiles to, as returned by `Rexla.explain/3`.
 
     * `:kernels` - the distinct kernels. Each has its loop structure (`:skeleton`), the `:ops` that
-      were fused into it, the number of places that launch it (`:launches`) and its body (`:text`)
+      were fused into it, the number of places that launch it (`:launches`) and its body (`:text`).
+      A sort or a factorization that the device has code for is listed too, as a `"routine"`
     * `:launches` - the launches of all kernels. One inside a loop counts once
     * `:peak_bytes` - the most memory that a run holds at once, beyond its arguments and constants
 

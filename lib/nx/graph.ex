@@ -11,7 +11,8 @@ defmodule Rexla.Graph do
   @doc "Adds whatever part of `value` is not in the graph yet, and returns it with its `id`."
   @spec add(Value.t(), t()) :: {Value.t(), t()}
   def add(%Value{id: nil} = value, graph) do
-    {id, graph} = push(graph, value.op, value.args, value.attributes, Value.spec(value))
+    spec = value.type && Value.spec(value)
+    {id, graph} = push(graph, value.op, value.args, value.attributes, spec)
     {%{value | id: id, args: []}, graph}
   end
 
@@ -25,9 +26,7 @@ defmodule Rexla.Graph do
   def control(graph, op, args, attributes, specs) do
     {id, graph} = push(graph, op, args, attributes, nil)
 
-    specs
-    |> Enum.with_index(&Value.new(:result, [%Value{id: id}], [index: &2], &1))
-    |> Enum.map_reduce(graph, &add/2)
+    %Value{id: id} |> Value.results(specs) |> Enum.map_reduce(graph, &add/2)
   end
 
   @spec finish(t(), [Value.t()]) :: Executable.graph()

@@ -67,8 +67,7 @@ defmodule Rexla.Jit do
 
     [
       precision: if(precision == :default, do: :default, else: :highest),
-      hooks: Enum.sort(hooks),
-      block: opts[:block]
+      hooks: Enum.sort(hooks)
     ]
   end
 

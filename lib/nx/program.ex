@@ -3,8 +3,8 @@ defmodule Rexla.Program do
   # Writes an `Nx.Defn.Expr` as flat graphs, visiting each node once.
   #
   # Loop bodies and branches become closed graphs, which get what they use from outside as
-  # arguments. Blocks are written in line from their default bodies. A node's result is always a
-  # list of values, since Nx's tuples are flat.
+  # arguments. A block with no native form is written in line from its default body. A node's
+  # result is always a list of values, since Nx's tuples are flat.
 
   import Rexla.Compat, only: [is_hook: 1]
   alias Nx.Defn.Expr
@@ -22,8 +22,7 @@ defmodule Rexla.Program do
         }
 
   @doc """
-  `opts` has the `:precision`, the names of the `:hooks` that the caller gives a callback, and the
-  `:block` that the expression is the body of.
+  `opts` has the `:precision`, and the names of the `:hooks` that the caller gives a callback.
   """
   @spec new(term(), keyword()) :: t()
   def new(container, opts) do
@@ -34,13 +33,14 @@ defmodule Rexla.Program do
 
     state = %{
       # Of the whole program:
+      opts: opts,
       graphs: [],
       inputs: captured |> Enum.map(&hd(&1.data.args)) |> Enum.reverse(),
       callbacks: %{},
       captured: Enum.map(captured, &Tree.key/1),
       hooks?: Enum.any?(nodes, &calls_hook?(&1.data, opts)),
+      gradient?: Enum.any?(nodes, &gradient_input?(&1.data)),
       # Of the graph or scope that is being written:
-      opts: opts,
       graph: graph,
       known: Map.new(Enum.zip_with(captured, values, &{Tree.key(&1), [&2]})),
       depths: Tree.depths(roots),
@@ -88,7 +88,7 @@ defmodule Rexla.Program do
     do: {[Value.new(:parameter, [], Value.spec(node))], update_in(state.inputs, &[position | &1])}
 
   defp write(:tensor, [tensor], node, state),
-    do: {[Value.constant(Nx.to_binary(tensor), Value.spec(node))], state}
+    do: {[Value.constant(Backend.source(tensor), Value.spec(node))], state}
 
   defp write(:metadata, [inner, _metadata], _node, state), do: walk_all(leaves(inner), state)
   defp write(:cond, [clauses, last], _node, state), do: branch(clauses, last, state)
@@ -98,14 +98,18 @@ defmodule Rexla.Program do
     {[Enum.at(values, position)], state}
   end
 
-  defp write(:block, [%block{}, args, body, _fun], _node, outer) do
+  defp write(:block, [block, args, body, _fun], _node, outer) do
     {args, outer} = args |> Enum.take_while(&(not is_list(&1))) |> walk_all(outer)
     roots = leaves(body)
-    opts = Keyword.update(outer.opts, :block, block, &(&1 || block))
-    known = Map.new(bindings(args, outer))
-    inner = %{outer | opts: opts, known: known, depths: Tree.depths(roots), depth: 0}
-    {values, inner} = walk_all(roots, inner)
-    {values, Map.merge(inner, Map.take(outer, [:opts, :known, :depths, :depth]))}
+
+    if Lowering.Block.native?(block, outer.gradient?) do
+      {Lowering.Block.lower(block, args, Enum.map(roots, &Value.spec/1)), outer}
+    else
+      known = Map.new(bindings(args, outer))
+      inner = %{outer | known: known, depths: Tree.depths(roots), depth: 0}
+      {values, inner} = walk_all(roots, inner)
+      {values, Map.merge(inner, Map.take(outer, [:known, :depths, :depth]))}
+    end
   end
 
   defp write(:while, [initial, _parameters, condition, body], _node, state) do
@@ -142,10 +146,27 @@ defmodule Rexla.Program do
   end
 
   defp write(op, _args, node, state) do
-    Lowering.ensure_supported!(op, state.opts[:block])
-    {args, state} = Nx.Defn.Tree.apply_args(node, state, &walk_one/2)
+    {args, state} = Nx.Defn.Tree.apply_args(node, state, &operand/2)
     {[Lowering.lower(op, args, Value.spec(node), state.opts)], state}
   end
+
+  # The function of a reduction is a graph, which is given the captured tensors too.
+  defp operand(%T{data: %Expr{op: :fun, args: [parameters, body, _]}, type: type}, state) do
+    parameters = Enum.map(parameters, &Value.new(:parameter, [], Value.spec(&1)))
+
+    {function, _, state} =
+      subgraph(state, bindings(parameters, state), Tree.depths([body]), 0, fn inner ->
+        {result, inner} = walk_one(body, inner)
+        {[Value.convert(result, type)], inner}
+      end)
+
+    {{function, values(captured(state))}, state}
+  end
+
+  defp operand(node, state), do: walk_one(node, state)
+
+  defp gradient_input?(%Expr{op: op, args: args}),
+    do: op == :metadata and match?([_, %{Nx.Defn.Grad => :to_grad}], args)
 
   ## Control flow
 

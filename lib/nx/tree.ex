@@ -60,7 +60,11 @@ defmodule Rexla.Tree do
 
   defp operands(node, mode) do
     {_, operands} = Tree.apply_args(node, mode, [], &{&1, [&1 | &2]})
-    for %T{data: %Expr{}} = operand <- Enum.reverse(operands), do: operand
+
+    # A function's parameters are not those of the scope around it.
+    for %T{data: %Expr{op: op}} = operand <- Enum.reverse(operands),
+        op != :fun or mode == :all,
+        do: operand
   end
 
   # A place is the list of branches around it, outermost first.

@@ -29,8 +29,22 @@ defmodule Rexla.Value do
     %__MODULE__{op: op, args: args, attributes: attributes, type: type, shape: shape}
   end
 
-  @doc "`value` is a number for every element, or the bytes of all of them."
+  @doc "The results of an op that has several and calls no host, so that Rust merges its copies."
+  @spec several(atom(), [t()], keyword(), [spec()]) :: [t()]
+  def several(op, args, attributes, specs),
+    do: results(%__MODULE__{op: op, args: args, attributes: attributes}, specs)
+
+  @spec results(t(), [spec()]) :: [t()]
+  def results(source, specs), do: Enum.with_index(specs, &new(:result, [source], [index: &2], &1))
+
+  @doc "`value` is a number for every element, or the bytes of all of them on a device."
   @spec constant(term(), spec()) :: t()
+  def constant(%Complex{re: re, im: im}, {{:c, _} = type, shape} = spec) do
+    part = {Nx.Type.to_real(type), shape}
+    new(:complex, [constant(re, part), constant(im, part)], spec)
+  end
+
+  def constant(%Complex{re: re}, spec), do: constant(re, spec)
   def constant(value, spec), do: new(:const, [], [value: value], spec)
 
   @doc "The integer that fills a constant, or `nil`."

@@ -6,11 +6,11 @@ defmodule Rexla.Lowering.Elementwise do
   import Rexla.Value
   alias Rexla.Value
 
-  @arithmetic ~w(negate abs sign bitwise_not population_count count_leading_zeros sqrt rsqrt cbrt
-                 exp expm1 log log1p sigmoid sin cos tan asin acos atan sinh cosh tanh asinh acosh
-                 atanh erf erfc erf_inv floor ceil round add subtract multiply divide remainder pow
-                 atan2 min max bitwise_and bitwise_or bitwise_xor left_shift right_shift clip)a
-  @uncast ~w(is_nan is_infinity logical_and logical_or logical_xor bitcast)a
+  @arithmetic ~w(negate conjugate sign bitwise_not population_count count_leading_zeros sqrt rsqrt
+                 cbrt exp expm1 log log1p sigmoid sin cos tan asin acos atan sinh cosh tanh asinh
+                 acosh atanh erf erfc erf_inv floor ceil round add subtract multiply divide remainder
+                 pow atan2 min max bitwise_and bitwise_or bitwise_xor left_shift right_shift clip)a
+  @uncast ~w(abs real imag is_nan is_infinity logical_and logical_or logical_xor bitcast)a
   @comparisons ~w(equal not_equal less less_equal greater greater_equal)a
 
   @spec ops() :: [atom()]
@@ -21,6 +21,9 @@ defmodule Rexla.Lowering.Elementwise do
   def lower(:quotient, args, out, opts), do: lower(:divide, args, out, opts)
   def lower(op, args, out, _opts) when op in @uncast, do: map(op, args, out)
   def lower(op, [a, b], out, _opts) when op in @comparisons, do: compare(op, a, b, out)
+
+  def lower(:cbrt, [a], {{:c, _} = type, _} = out, opts),
+    do: lower(:pow, [a, constant(1 / 3, {type, {}})], out, opts)
 
   def lower(op, args, {type, _} = out, _opts) when op in @arithmetic,
     do: map(op, Enum.map(args, &convert(&1, type)), out)
@@ -58,6 +61,11 @@ defmodule Rexla.Lowering.Elementwise do
   end
 
   defp common_type(%{type: type}, %{type: type}), do: type
+
+  defp common_type(%{type: {left, _}} = a, %{type: {right, _}} = b) when :c in [left, right] do
+    single? = &(&1.type == {:c, 64} or fits?(&1, {:f, 32}))
+    if single?.(a) and single?.(b), do: {:c, 64}, else: {:c, 128}
+  end
 
   defp common_type(a, b) do
     floats? = Nx.Type.float?(a.type) or Nx.Type.float?(b.type)

@@ -84,7 +84,7 @@ impl<'a> Source<'a> {
     }
 }
 
-/// The bytes of one element, rounded as a device would.
+/// The bytes of one real element, rounded as a device would.
 #[rustler::nif]
 fn scalar<'a>(env: Env<'a>, dtype: Term<'a>, number: Term<'a>) -> Term<'a> {
     reply(env, || {

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
+use rexla_ir::TensorType;
 use rexla_ir::plan::{FusedKernel, Tensor};
+use rexla_ir::routine::Call;
 use rexla_ptx::Gpu;
 use rexla_runtime::{Executable, Target};
 use rustler::{Env, NifMap, Resource, ResourceArc, Term};
@@ -46,20 +48,40 @@ struct KernelSummary {
     text: String,
 }
 
-/// Gives the kernels and the peak bytes of the plan. Nothing is loaded on the device.
+impl KernelSummary {
+    fn of_kernel(fused: &FusedKernel) -> Self {
+        Self {
+            skeleton: fused.kernel.skeleton.to_string(),
+            ops: fused.ops.iter().map(|op| op.to_string()).collect(),
+            launches: 0,
+            text: fused.kernel.to_string(),
+        }
+    }
+
+    fn of_routine(call: &Call) -> Self {
+        let list = |types: &[TensorType]| {
+            types.iter().map(TensorType::to_string).collect::<Vec<_>>().join(", ")
+        };
+        Self {
+            skeleton: "routine".into(),
+            ops: vec![call.routine.name().into()],
+            launches: 0,
+            text: format!("{:?} ({}) -> ({})", call.routine, list(&call.args), list(&call.results)),
+        }
+    }
+}
+
+/// Gives the kernels, routines among them, and the peak bytes of the plan. Nothing is loaded on the device.
 #[rustler::nif(schedule = "DirtyIo")]
 fn explain<'a>(env: Env<'a>, client: ClientRef, program: Term<'a>) -> Term<'a> {
-    let summarize = |(fused, launches): (&FusedKernel, usize)| KernelSummary {
-        skeleton: fused.kernel.skeleton.to_string(),
-        ops: fused.ops.iter().map(|op| op.to_string()).collect(),
-        launches,
-        text: fused.kernel.to_string(),
-    };
     reply(env, || {
         let module = terms::module(program)?;
         on_large_stack(|| {
             let plan = rexla_compile::compile(&module, &client.0.device().target())?;
-            let kernels: Vec<_> = plan.kernels.iter().zip(plan.launches()).map(summarize).collect();
+            let kernels = plan.kernels.iter().map(KernelSummary::of_kernel);
+            let all = kernels.chain(plan.routines.iter().map(KernelSummary::of_routine));
+            let counted = |(summary, launches)| KernelSummary { launches, ..summary };
+            let kernels: Vec<_> = all.zip(plan.launches()).map(counted).collect();
             Ok((kernels, rexla_compile::peak_bytes(&plan)))
         })
     })

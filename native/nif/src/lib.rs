@@ -12,6 +12,7 @@ mod client;
 mod compile;
 mod failure;
 mod log;
+mod packing;
 mod reply;
 mod run;
 mod terms;

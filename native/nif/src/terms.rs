@@ -50,11 +50,13 @@ pub fn dtype(term: Term) -> Result<DType> {
     const WANTED: &str = "a type such as {:f, 32}";
     let (kind, bits): (Term, u32) = decode(term, WANTED)?;
     let kind = word(kind, WANTED)?;
-    DType::from_name(&format!("{kind}{bits}")).ok_or_else(|| {
-        let known: Vec<_> = DType::ALL.iter().map(|dtype| dtype.name()).collect();
-        let known = known.join(", ");
-        invalid(format!("Rexla does not support the type {{:{kind}, {bits}}} yet; it has {known}"))
-    })
+    let named = |dtype: &&DType| (kind_of(**dtype), dtype.bits()) == (&kind, bits);
+    DType::ALL.iter().find(named).copied().ok_or_else(|| refuse(term, WANTED))
+}
+
+/// The first half of a type as Nx writes it: `{:f, 8}`, `{:f8_e4m3fn, 8}` or `{:c, 64}`.
+fn kind_of(dtype: DType) -> &'static str {
+    dtype.name().trim_end_matches(|c: char| c.is_ascii_digit())
 }
 
 pub fn tensor_type(term: Term) -> Result<TensorType> {
@@ -72,8 +74,7 @@ pub fn encode_types<'a, 'b>(
     types: impl IntoIterator<Item = &'b TensorType>,
 ) -> Term<'a> {
     let encode = |ty: &TensorType| {
-        let kind = ty.dtype.name().trim_end_matches(|c: char| c.is_ascii_digit());
-        let kind = Atom::from_str(env, kind).expect("a type's name is a short atom");
+        let kind = Atom::from_str(env, kind_of(ty.dtype)).expect("a type's name is a short atom");
         let dims: Vec<Term> = ty.dims.iter().map(|dim| dim.encode(env)).collect();
         ((kind, ty.dtype.bits()), make_tuple(env, &dims))
     };
@@ -108,7 +109,6 @@ fn positions(term: Term) -> Result<Vec<usize>> {
 fn statement(term: Term) -> Result<Statement> {
     let (op, args, attributes, ty): (Term, Term, Term, Term) =
         decode(term, "a statement: {op, operands, attributes, type}")?;
-    // The type comes first, so that a complex constant is refused for its type and not its value.
     let ty = optional(ty).map(tensor_type).transpose()?;
     let attributes = list(attributes, "a keyword list", |pair| {
         let (name, value): (Term, Term) = decode(pair, "an attribute: {name, value}")?;

@@ -1,0 +1,81 @@
+defmodule Rexla.Lowering.General do
+  @moduledoc false
+  # Ops that are algorithms of their own: sorts, scatters, transforms, solves, and reductions with a
+  # user's function. Their statements take any axis and type, so little but the names changes here.
+
+  import Rexla.Value
+  alias Rexla.Lowering.Movement
+  alias Rexla.Value
+
+  @spec ops() :: [atom()]
+  def ops do
+    ~w(sort argsort indexed_add indexed_put window_scatter_max window_scatter_min fft ifft
+       triangular_solve reduce window_reduce)a
+  end
+
+  @doc """
+  The function of a reduction arrives as `{position, extra}`: its graph, which computes in the
+  result's type, and the values that it takes after the element and the accumulator.
+  """
+  @spec lower(atom(), [term()], Value.spec(), keyword()) :: Value.t()
+  def lower(op, [a, opts], out, _opts) when op in [:sort, :argsort],
+    do: new(op, [a], [axis: opts[:axis], descending: opts[:direction] == :desc], out)
+
+  def lower(op, [a, opts], {type, _} = out, _opts) when op in [:fft, :ifft] do
+    attributes = [axis: opts[:axis], length: opts[:length], inverse: op == :ifft]
+    new(:fft, [convert(a, type)], attributes, out)
+  end
+
+  def lower(op, [a, indices, updates, opts], {type, _} = out, _opts)
+      when op in [:indexed_add, :indexed_put] do
+    updates = updates |> convert(type) |> unflatten(a, indices, opts[:axes])
+    new(op, [convert(a, type), indices, updates], [axes: opts[:axes]], out)
+  end
+
+  def lower(op, [a, source, initial, window, opts], {type, _} = out, _opts)
+      when op in [:window_scatter_max, :window_scatter_min] do
+    {low, high} = Enum.unzip(opts[:padding])
+    attributes = [sizes: Tuple.to_list(window), strides: opts[:strides], low: low, high: high]
+    new(op, [a, convert(source, type), convert(initial, type)], attributes, out)
+  end
+
+  def lower(:triangular_solve, [a, b, opts], {type, _} = out, _opts) do
+    attributes = [
+      lower: !!opts[:lower],
+      right: !opts[:left_side],
+      transpose: opts[:transform_a] == :transpose,
+      conjugate: opts[:transform_a] == :conjugate
+    ]
+
+    new(:triangular_solve, [convert(a, type), convert(b, type)], attributes, out)
+  end
+
+  def lower(:reduce, [a, initial, opts, {function, extra}], {type, shape}, _opts) do
+    axes = opts[:axes] || Nx.axes(a.shape)
+    kept = extents(a.shape, Nx.axes(a.shape) -- axes)
+    args = [convert(a, type), convert(initial, type) | extra]
+    :reduce |> new(args, [axes: axes, function: function], {type, kept}) |> reshape(shape)
+  end
+
+  def lower(:window_reduce, [a, initial, window, opts, {function, extra}], {type, _} = out, _) do
+    initial = convert(initial, type)
+    padding = for {low, high} <- opts[:padding], do: {low, high, 0}
+
+    attributes = [
+      sizes: Tuple.to_list(window),
+      strides: opts[:strides],
+      dilations: opts[:window_dilations],
+      function: function
+    ]
+
+    padded = Movement.pad(convert(a, type), initial, padding)
+    new(:window_reduce, [padded, initial | extra], attributes, out)
+  end
+
+  # Nx flattens the updates of a vectorized tensor, even where each is a whole slice.
+  defp unflatten(%{shape: {_}} = updates, a, %{shape: {count, _}}, axes),
+    do:
+      reshape(updates, a.shape |> extents(Nx.axes(a.shape) -- axes) |> Tuple.insert_at(0, count))
+
+  defp unflatten(updates, _a, _indices, _axes), do: updates
+end

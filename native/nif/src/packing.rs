@@ -1,0 +1,46 @@
+//! Integers of 2 and 4 bits. Outside they are packed, high bits first; a device gives each a byte.
+//!
+//! NIFs see only whole bytes, so Elixir fills the last one with zeros and cuts it off again.
+
+use rustler::{Binary, Env, OwnedBinary, Term};
+
+use crate::failure::{Result, invalid};
+use crate::reply::reply;
+
+fn per_byte(bits: usize) -> Result<usize> {
+    match bits {
+        2 | 4 => Ok(8 / bits),
+        _ => Err(invalid(format!("elements of {bits} bits are not packed"))),
+    }
+}
+
+/// The first `count` elements, a byte each.
+#[rustler::nif(schedule = "DirtyCpu")]
+fn unpack<'a>(env: Env<'a>, packed: Binary<'a>, bits: usize, count: usize) -> Term<'a> {
+    reply(env, || {
+        let per_byte = per_byte(bits)?;
+        if count.div_ceil(per_byte) > packed.len() {
+            return Err(invalid(format!("{} bytes do not hold {count} elements", packed.len())));
+        }
+        let mut bytes = OwnedBinary::new(count);
+        for (elements, byte) in bytes.chunks_mut(per_byte).zip(packed.iter()) {
+            for (at, element) in elements.iter_mut().enumerate() {
+                *element = byte << (at * bits) >> (8 - bits);
+            }
+        }
+        Ok(bytes.release(env))
+    })
+}
+
+#[rustler::nif(schedule = "DirtyCpu")]
+fn pack<'a>(env: Env<'a>, bytes: Binary<'a>, bits: usize) -> Term<'a> {
+    reply(env, || {
+        let per_byte = per_byte(bits)?;
+        let mut packed = OwnedBinary::new(bytes.len().div_ceil(per_byte));
+        for (byte, elements) in packed.iter_mut().zip(bytes.chunks(per_byte)) {
+            let placed = |(at, element): (usize, &u8)| element << (8 - bits) >> (at * bits);
+            *byte = elements.iter().enumerate().map(placed).sum();
+        }
+        Ok(packed.release(env))
+    })
+}
