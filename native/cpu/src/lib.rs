@@ -12,6 +12,7 @@ mod level;
 mod pool;
 mod region;
 mod scratch;
+#[macro_use]
 mod simd;
 mod skeleton;
 mod tile;

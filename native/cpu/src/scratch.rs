@@ -7,8 +7,7 @@ use std::cell::Cell;
 use std::ptr::NonNull;
 
 use crate::region;
-
-const CACHE_LINE: usize = 64;
+use crate::simd::CACHE_LINE;
 
 /// Pages cost nothing until they are touched, so the first block suits nearly every kernel.
 const FIRST_BLOCK: usize = 1 << 20;

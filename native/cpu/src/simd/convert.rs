@@ -1,10 +1,20 @@
 //! Elementwise operations whose operands and result differ in type: conversions, comparisons and
 //! selection.
 
+use fearless_simd::prelude::*;
+use fearless_simd::{f32x16, i32x16};
 use rexla_ir::{CompareOp, DType};
 
-use super::Routine;
+use super::{Routine, load, store, sweep};
 use crate::level::Isa;
+
+/// `if`, as arithmetic: a branch would keep the lanes from becoming a vector.
+macro_rules! choose {
+    ($type:ty, $test:expr, $yes:expr, $no:expr) => {{
+        let mask = <$type>::from($test).wrapping_neg();
+        $yes & mask | $no & !mask
+    }};
+}
 
 /// `Greater` and `GreaterEqual` have no loops: lowering swaps their operands.
 pub(super) fn compare<S: Isa>(op: CompareOp, dtype: DType) -> Routine {
@@ -19,14 +29,27 @@ pub(super) fn compare<S: Isa>(op: CompareOp, dtype: DType) -> Routine {
 
 pub(super) fn select<S: Isa>(dtype: DType) -> Routine {
     for_width!(dtype.bytes(), U => lanewise!(S, |test: u8, yes: U, no: U| -> U {
-        let mask = U::from(test == 0).wrapping_sub(1);
-        yes & mask | no & !mask
+        choose!(U, test != 0, yes, no)
     }))
 }
 
 /// Rust's `as` has the semantics of [`rexla_ir::Literal::new`] for every pair of native types.
 #[allow(clippy::unnecessary_cast, reason = "the table's diagonal casts a type to itself")]
 pub(super) fn convert<S: Isa>(from: DType, to: DType) -> Routine {
+    // The compiler leaves a saturating `as` scalar, so types that fit go by way of an `i32` vector.
+    macro_rules! truncate {
+        ($type:ty) => {
+            compiled!(S, |_, call| sweep(
+                call,
+                #[inline(always)]
+                |out, [x]| {
+                    let whole: i32x16<S> = load::<f32x16<S>>(x, 0).to_int_precise();
+                    let whole = whole.max(<$type>::MIN as i32).min(<$type>::MAX as i32);
+                    store(out, 0, whole.to_array().map(|lane| lane as $type));
+                }
+            ))
+        };
+    }
     match (from, to) {
         #[cfg(target_arch = "x86_64")]
         (DType::F16, _) | (_, DType::F16) if S::FUSED => f16c(from),
@@ -36,7 +59,14 @@ pub(super) fn convert<S: Isa>(from: DType, to: DType) -> Routine {
         (_, DType::BF16) => lanewise!(S, |x: f32| -> u16 { narrow_bf16(x) }),
         (_, DType::F32) => for_number!(from, T => lanewise!(S, |x: T| -> f32 { x as f32 })),
         (_, DType::F64) => for_number!(from, T => lanewise!(S, |x: T| -> f64 { x as f64 })),
-        (DType::F32, _) => for_integer!(to, T => lanewise!(S, |x: f32| -> T { x as T })),
+        (DType::F32, DType::U32 | DType::S64 | DType::U64) => for_type!(
+            to, T => lanewise!(S, |x: f32| -> T { x as T }),
+            DType::U32 => u32, DType::S64 => i64, DType::U64 => u64
+        ),
+        (DType::F32, _) => for_type!(
+            to, T => truncate!(T),
+            DType::S8 => i8, DType::S16 => i16, DType::S32 => i32, DType::U8 => u8, DType::U16 => u16
+        ),
         (DType::F64, _) => for_integer!(to, T => lanewise!(S, |x: f64| -> T { x as T })),
         _ => for_integer!(from, T => {
             for_width!(to.bytes(), U => lanewise!(S, |x: T| -> U { x as U }))
@@ -49,7 +79,7 @@ pub(super) fn convert<S: Isa>(from: DType, to: DType) -> Routine {
 fn f16c(from: DType) -> Routine {
     use std::arch::x86_64::{_MM_FROUND_TO_NEAREST_INT, _mm256_cvtph_ps, _mm256_cvtps_ph};
 
-    use super::{CHUNK, load, store, sweep};
+    use super::CHUNK;
 
     macro_rules! by_eights {
         ($convert:expr) => {
@@ -80,8 +110,8 @@ const DENORMAL_BASE: f32 = 0.5;
 fn widen_f16(half: u16) -> f32 {
     let (sign, magnitude) = (u32::from(half & 0x8000) << 16, u32::from(half & 0x7fff));
     let denormal = f32::from_bits(DENORMAL_BASE.to_bits() + magnitude) - DENORMAL_BASE;
-    let normal = (magnitude << 13) + if magnitude >= 0x7c00 { 2 * REBIAS } else { REBIAS };
-    f32::from_bits(sign | if magnitude < 0x400 { denormal.to_bits() } else { normal })
+    let normal = (magnitude << 13) + choose!(u32, magnitude >= 0x7c00, 2 * REBIAS, REBIAS);
+    f32::from_bits(sign | choose!(u32, magnitude < 0x400, denormal.to_bits(), normal))
 }
 
 #[inline(always)]
@@ -89,13 +119,13 @@ fn narrow_f16(x: f32) -> u16 {
     let (sign, magnitude) = (x.to_bits() >> 16 & 0x8000, x.abs().to_bits());
     let denormal = (x.abs() + DENORMAL_BASE).to_bits().wrapping_sub(DENORMAL_BASE.to_bits());
     let normal = shift_to_even(magnitude.wrapping_sub(REBIAS), 13).min(0x7c00);
-    let number = if magnitude < REBIAS + (1 << 23) { denormal } else { normal };
-    (sign | if x.is_nan() { 0x7e00 } else { number }) as u16
+    let number = choose!(u32, magnitude < REBIAS + (1 << 23), denormal, normal);
+    (sign | choose!(u32, x.is_nan(), 0x7e00, number)) as u16
 }
 
 #[inline(always)]
 fn narrow_bf16(x: f32) -> u16 {
-    (if x.is_nan() { x.to_bits() >> 16 | 0x40 } else { shift_to_even(x.to_bits(), 16) }) as u16
+    choose!(u32, x.is_nan(), x.to_bits() >> 16 | 0x40, shift_to_even(x.to_bits(), 16)) as u16
 }
 
 /// A right shift that rounds to nearest, ties to even.

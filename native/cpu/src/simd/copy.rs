@@ -4,7 +4,7 @@
 use fearless_simd::prelude::*;
 use fearless_simd::u32x4;
 
-use super::{CHUNK, View, load, store};
+use super::{CACHE_LINE, CHUNK, View, load, store};
 use crate::Level;
 use crate::level::{Isa, at_level};
 
@@ -21,14 +21,14 @@ pub(crate) type Copier = unsafe fn(&Transfer);
 /// The loop for elements of a size.
 pub(crate) fn copier(level: Level, bytes: usize) -> Copier {
     at_level!(level, S => for_width!(bytes, T => {
-        compiled!(S, |simd, transfer| copy::<S, T>(simd, transfer))
+        compiled!(S, |_, transfer| copy::<S, T>(transfer))
     }))
 }
 
 /// # Safety
 /// As for [`Copier`].
 #[inline(always)]
-unsafe fn copy<S: Isa, T: Copy>(simd: S, transfer: &Transfer) {
+unsafe fn copy<S: Isa, T: Copy>(transfer: &Transfer) {
     let Transfer { mut to, mut from, mut rows, mut lanes } = *transfer;
     let size = size_of::<T>() as isize;
     if rows > 1 && to.lane != size && to.row == size {
@@ -47,7 +47,11 @@ unsafe fn copy<S: Isa, T: Copy>(simd: S, transfer: &Transfer) {
             }
         } else if size == 4 && to.lane == size && from.row == size {
             let (whole_rows, whole_lanes) = (rows & !3, lanes & !3);
-            transpose(simd, to, from, whole_rows, whole_lanes);
+            // Tiles advance along the lanes, so the next one's source is a new set of rows.
+            if from.lane > CACHE_LINE as isize {
+                from.from(0, lanes).transposed().prefetch(lanes, rows);
+            }
+            transpose::<S>(to, from, whole_rows, whole_lanes);
             let (right, below) = (lanes - whole_lanes, rows - whole_rows);
             singly::<T>(to.from(0, whole_lanes), from.from(0, whole_lanes), whole_rows, right);
             singly::<T>(to.from(whole_rows, 0), from.from(whole_rows, 0), below, lanes);
@@ -90,7 +94,7 @@ unsafe fn in_pieces<T: Copy, const N: usize>(to: View, from: View, rows: usize, 
 /// As for [`Copier`]; the lanes of `to` and the rows of `from` are adjacent, and both counts are
 /// multiples of four.
 #[inline(always)]
-unsafe fn transpose<S: Isa>(_: S, to: View, from: View, rows: usize, lanes: usize) {
+unsafe fn transpose<S: Isa>(to: View, from: View, rows: usize, lanes: usize) {
     for lane in (0..lanes / 4).map(|square| square * 4) {
         for row in (0..rows / 4).map(|square| square * 4) {
             let (to, from) = (to.from(row, lane), from.from(row, lane));

@@ -1,5 +1,6 @@
 //! Elementwise arithmetic on `f32` and `f64`.
 
+use fearless_simd::f32x16;
 use fearless_simd::prelude::*;
 use rexla_ir::{BinaryOp, DType, UnaryOp};
 
@@ -43,15 +44,33 @@ pub(super) fn maximum<S: Isa, V: SimdFloat<S>>(x: V, y: V) -> V {
 }
 
 pub(super) fn unary<S: Isa>(op: UnaryOp, dtype: DType) -> Routine {
-    if dtype == DType::F32 { unary_on::<S, S::f32s>(op) } else { unary_on::<S, S::f64s>(op) }
+    if dtype == DType::F32 {
+        unary_on::<S, S::f32s, f32x16<S>>(op)
+    } else {
+        unary_on::<S, S::f64s, S::f64s>(op)
+    }
 }
 
 pub(super) fn binary<S: Isa>(op: BinaryOp, dtype: DType) -> Routine {
     if dtype == DType::F32 { binary_on::<S, S::f32s>(op) } else { binary_on::<S, S::f64s>(op) }
 }
 
-fn unary_on<S: Isa, V: SimdFloat<S, Element: Real>>(op: UnaryOp) -> Routine {
+/// The functions that models spend their time in are one long chain of multiply-adds, and so run on
+/// `Several` registers at once, whose chains overlap.
+fn unary_on<S, V, Several>(op: UnaryOp) -> Routine
+where
+    S: Isa,
+    V: SimdFloat<S, Element: Real>,
+    Several: SimdFloat<S, Element: Real>,
+{
     match op {
+        UnaryOp::Exp | UnaryOp::Sigmoid | UnaryOp::Tanh | UnaryOp::Erf => {
+            if const { S::FUSED } {
+                activation::<S, Several>(op)
+            } else {
+                activation::<S, V>(op)
+            }
+        }
         UnaryOp::Negate => vectorwise!(|_, x| -x),
         UnaryOp::Abs => vectorwise!(|_, x| x.abs()),
         UnaryOp::Floor => vectorwise!(|_, x| x.floor()),
@@ -60,11 +79,9 @@ fn unary_on<S: Isa, V: SimdFloat<S, Element: Real>>(op: UnaryOp) -> Routine {
         UnaryOp::Round => math!(round(x)),
         UnaryOp::Rsqrt => math!(rsqrt(x)),
         UnaryOp::Cbrt => math!(cbrt(x)),
-        UnaryOp::Exp => math!(exp(x)),
         UnaryOp::Expm1 => math!(expm1(x)),
         UnaryOp::Log => math!(log(x)),
         UnaryOp::Log1p => math!(log1p(x)),
-        UnaryOp::Sigmoid => math!(sigmoid(x)),
         UnaryOp::Sin => math!(sin(x)),
         UnaryOp::Cos => math!(cos(x)),
         UnaryOp::Tan => math!(tan(x)),
@@ -73,16 +90,24 @@ fn unary_on<S: Isa, V: SimdFloat<S, Element: Real>>(op: UnaryOp) -> Routine {
         UnaryOp::Atan => math!(atan(x)),
         UnaryOp::Sinh => math!(sinh(x)),
         UnaryOp::Cosh => math!(cosh(x)),
-        UnaryOp::Tanh => math!(tanh(x)),
         UnaryOp::Asinh => math!(asinh(x)),
         UnaryOp::Acosh => math!(acosh(x)),
         UnaryOp::Atanh => math!(atanh(x)),
-        UnaryOp::Erf => math!(erf(x)),
         UnaryOp::Erfc => math!(erfc(x)),
         UnaryOp::ErfInv => math!(erf_inv(x)),
         UnaryOp::Sign | UnaryOp::Not | UnaryOp::PopulationCount | UnaryOp::CountLeadingZeros => {
             unreachable!("no kernel holds {op} of a float")
         }
+    }
+}
+
+fn activation<S: Isa, V: SimdFloat<S, Element: Real>>(op: UnaryOp) -> Routine {
+    match op {
+        UnaryOp::Exp => math!(exp(x)),
+        UnaryOp::Sigmoid => math!(sigmoid(x)),
+        UnaryOp::Tanh => math!(tanh(x)),
+        UnaryOp::Erf => math!(erf(x)),
+        _ => unreachable!("{op} is not an activation"),
     }
 }
 

@@ -16,6 +16,7 @@ pub(crate) enum Direction {
     Down,
 }
 
+#[derive(Clone, Copy)]
 pub(crate) struct Fold {
     pub direction: Direction,
     /// Where the results go, side by side.
@@ -37,25 +38,52 @@ pub(crate) fn folder(level: Level, op: Option<ReduceOp>, dtype: DType) -> Folder
 }
 
 fn folder_of<S: Isa, T: Accumulator<S>>(op: Option<ReduceOp>) -> Folder {
-    macro_rules! folder {
-        ($identity:expr, |$x:ident, $y:ident| $term:expr, $join:expr, $across:expr) => {
-            compiled!(S, |simd, fold| run::<S, T::Wide>(
-                fold,
-                T::Wide::splat(simd, $identity),
+    macro_rules! run {
+        ($simd:expr, $fold:expr, $identity:expr, |$x:ident, $y:ident| $term:expr, $join:expr, $across:expr) => {
+            run::<S, T::Wide>(
+                $fold,
+                T::Wide::splat($simd, $identity),
                 #[inline(always)]
                 |$x, $y| $term,
                 #[inline(always)]
                 |$x, $y| $join,
                 #[inline(always)]
                 |$x| $across,
-            ))
+            )
         };
+    }
+    macro_rules! folder {
         ($identity:expr, |$x:ident, $y:ident| $join:expr, $across:expr) => {
-            folder!($identity, |$x, $y| ($x, $y).0, $join, $across)
+            compiled!(S, |simd, fold| run!(
+                simd,
+                *fold,
+                $identity,
+                |$x, $y| ($x, $y).0,
+                $join,
+                $across
+            ))
         };
     }
     match op {
-        None => folder!(T::from(false), |x, y| x * y, x + y, x.reduce_sum()),
+        // A product with a vector has to keep up with memory, so it is compiled for the steps of
+        // its operands: addresses then cost nothing, and a repeated operand is loaded once.
+        None => compiled!(S, |simd, fold| {
+            let [x, y] = fold.operands;
+            let (x, y) = if x.lane <= y.lane { (x, y) } else { (y, x) };
+            let size = size_of::<T>() as isize;
+            macro_rules! with_steps {
+                ($x:expr, $y:expr) => {{
+                    let operands = [View { lane: $x, ..x }, View { lane: $y, ..y }];
+                    let fold = Fold { operands, ..*fold };
+                    run!(simd, fold, T::from(false), |x, y| x * y, x + y, x.reduce_sum())
+                }};
+            }
+            match (x.lane, y.lane) {
+                (0, 0) => with_steps!(0, 0),
+                (0, _) => with_steps!(0, size),
+                _ => with_steps!(size, size),
+            }
+        }),
         Some(ReduceOp::Sum) => folder!(T::from(false), |x, y| x + y, x.reduce_sum()),
         Some(ReduceOp::Product) => folder!(T::from(true), |x, y| x * y, x.reduce_product()),
         Some(ReduceOp::Min) => folder!(T::GREATEST, |x, y| T::min(x, y), T::min_across(x)),
@@ -66,15 +94,16 @@ fn folder_of<S: Isa, T: Accumulator<S>>(op: Option<ReduceOp>) -> Folder {
 /// # Safety
 /// As for [`Folder`].
 #[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "constant indices keep the arrays in registers")]
 unsafe fn run<S: Isa, V: SimdBase<S>>(
-    fold: &Fold,
+    fold: Fold,
     identity: V,
     term: impl Fn(V, V) -> V,
     join: impl Fn(V, V) -> V,
     across: impl Fn(V) -> V::Element,
 ) {
     const { assert!(CHUNK.is_multiple_of(V::LEN)) };
-    let Fold { direction, out, operands: [x, y], rows, lanes } = *fold;
+    let Fold { direction, out, operands: [x, y], rows, lanes } = fold;
     macro_rules! term {
         ($row:expr, $vector:expr) => {{
             let (x, y) = (x.at($row, $vector * V::LEN), y.at($row, $vector * V::LEN));
@@ -83,13 +112,24 @@ unsafe fn run<S: Isa, V: SimdBase<S>>(
         }};
     }
     if direction == Direction::Down {
-        for vector in 0..lanes.div_ceil(V::LEN) {
-            let mut total = identity;
-            for row in 0..rows {
-                total = join(total, term!(row, vector));
-            }
-            // SAFETY: the results are padded to whole chunks.
-            unsafe { store(out, vector, total) };
+        let vectors = lanes.div_ceil(V::LEN);
+        macro_rules! down {
+            ($first:expr, $count:literal) => {
+                let mut totals = [identity; $count];
+                for row in 0..rows {
+                    for at in 0..$count {
+                        totals[at] = join(totals[at], term!(row, $first + at));
+                    }
+                }
+                // SAFETY: the results are padded to whole chunks.
+                unsafe { store(out.add($first * size_of::<V>()), 0, totals) };
+            };
+        }
+        for four in 0..vectors / 4 {
+            down!(4 * four, 4);
+        }
+        for last in vectors & !3..vectors {
+            down!(last, 1);
         }
         return;
     }

@@ -106,6 +106,8 @@ use crate::level::{Isa, at_level};
 /// Lanes in a chunk. It is the same at every level, and so is the order of a reduction.
 pub(crate) const CHUNK: usize = 16;
 
+pub(crate) const CACHE_LINE: usize = 64;
+
 /// Rows of lanes in memory. Steps are in bytes, and a step of 0 repeats.
 ///
 /// Arithmetic needs `lane` to be the element's size, or else 0 with a whole chunk of equal lanes at
@@ -131,6 +133,15 @@ impl View {
     #[inline(always)]
     pub fn from(self, row: usize, lane: usize) -> Self {
         Self { start: self.at(row, lane), ..self }
+    }
+
+    /// Starts to fetch rows of adjacent lanes, in the order of memory.
+    pub fn prefetch(self, rows: usize, lanes: usize) {
+        for row in 0..rows {
+            for line in 0..(lanes * self.lane as usize).div_ceil(CACHE_LINE) {
+                prefetch(self.at(row, 0).wrapping_add(line * CACHE_LINE));
+            }
+        }
     }
 
     #[inline(always)]
@@ -196,6 +207,17 @@ fn sweep<const N: usize>(call: &Call, body: impl Fn(*mut u8, [*mut u8; N])) {
                 from[operand] = from[operand].wrapping_offset(step);
             }
         }
+    }
+}
+
+/// Starts to bring a cache line near. Any address will do.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+fn prefetch(address: *const u8) {
+    // SAFETY: a prefetch never faults, and every x86-64 processor has it.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
     }
 }
 

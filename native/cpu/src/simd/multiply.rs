@@ -8,7 +8,7 @@ use fearless_simd::prelude::*;
 use rexla_ir::DType;
 
 use super::number::Accumulator;
-use super::{View, load, store};
+use super::{CACHE_LINE, View, load, prefetch, store};
 use crate::Level;
 use crate::level::{Isa, at_level};
 
@@ -21,7 +21,7 @@ pub(crate) struct Strip {
     pub left: View,
     /// Panels one after another, each `depth` by [`Multiplier::panel`].
     pub right: *mut u8,
-    /// `rows` by `columns` with adjacent lanes, and room for an even count of rows of whole panels.
+    /// `rows` by `columns` with adjacent lanes, and room for an even count of rows of half panels.
     pub out: View,
     pub rows: usize,
     pub columns: usize,
@@ -72,8 +72,18 @@ unsafe fn run<S: Isa, T: Accumulator<S>, const VECTORS: usize, const HALF: usize
     strip: Strip,
 ) {
     let panel = VECTORS * T::Native::LEN;
+    let panels = strip.columns.div_ceil(panel);
+    let lines = (strip.depth * size_of::<T>()).div_ceil(CACHE_LINE);
+    let share = lines.div_ceil(panels);
     for row in (0..strip.rows).step_by(STRIP_ROWS) {
-        for column in (0..strip.columns).step_by(panel) {
+        for number in 0..panels {
+            // The next rows are too short a stream for the hardware to notice in time.
+            for line in number * share..lines.min((number + 1) * share) {
+                for next in row + STRIP_ROWS..row + 2 * STRIP_ROWS {
+                    prefetch(strip.left.at(next, 0).wrapping_add(line * CACHE_LINE));
+                }
+            }
+            let column = number * panel;
             let part = Strip {
                 left: strip.left.from(row, 0),
                 right: strip.right.wrapping_add(column * strip.depth * size_of::<T>()),
@@ -122,17 +132,29 @@ unsafe fn block<
     // SAFETY: reads stay within the depth of the left rows and of the panel, and writes within
     // the padded output.
     unsafe {
-        for step in 0..strip.depth {
-            let mut right = [zero; VECTORS];
-            for at in 0..VECTORS {
-                right[at] = load(strip.right, step * PANEL + at);
-            }
-            for row in 0..ROWS {
-                let factor = T::Native::splat(simd, load::<T>(left[row], step));
+        macro_rules! step {
+            ($step:expr) => {
+                let mut right = [zero; VECTORS];
                 for at in 0..VECTORS {
-                    sums[row][at] = T::multiply_add(factor, right[at], sums[row][at]);
+                    right[at] = load(strip.right, $step * PANEL + at);
                 }
-            }
+                for row in 0..ROWS {
+                    let factor = T::Native::splat(simd, load::<T>(left[row], $step));
+                    for at in 0..VECTORS {
+                        sums[row][at] = T::multiply_add(factor, right[at], sums[row][at]);
+                    }
+                }
+            };
+        }
+        // Four steps share the upkeep of the loop and of the rows' addresses.
+        for four in 0..strip.depth / 4 {
+            step!(4 * four);
+            step!(4 * four + 1);
+            step!(4 * four + 2);
+            step!(4 * four + 3);
+        }
+        for last in strip.depth & !3..strip.depth {
+            step!(last);
         }
         for row in 0..ROWS {
             let out = strip.out.at(row, 0);

@@ -60,6 +60,11 @@ impl Grid {
         self.dimensions.last().map_or(Side::NONE, side)
     }
 
+    /// For a grid of single points: whether only the last axis moves within `range`.
+    pub fn is_one_run(&self, range: &Range<usize>) -> bool {
+        self.runs(range.clone(), self.side(usize::MAX)).next().as_ref() == Some(range)
+    }
+
     /// For a grid of single points: cuts `range` into runs that each fit [`Grid::side`].
     pub fn runs(&self, mut range: Range<usize>, side: Side) -> impl Iterator<Item = Range<usize>> {
         let extent = self.dimensions.last().map_or(1, |last| last.extent);

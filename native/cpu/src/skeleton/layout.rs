@@ -1,6 +1,6 @@
 //! Chooses the axes and the size of a tile from the way a kernel walks memory.
 //!
-//! The choice fixes the order of reductions, so it depends on nothing but the kernel.
+//! The reduced side fixes the order of a reduction, so it depends on nothing but the kernel.
 
 use rexla_ir::index::AxisSet;
 use rexla_ir::kernel::{Role, Scalar};
@@ -16,8 +16,12 @@ const TRANSPOSING_COLUMNS: usize = 32;
 /// Rows up to this long are packed densely, if padding them to chunks would waste lanes.
 const DENSE_COLUMNS: usize = 64;
 
-/// The fewest rows that a tile folds downwards, since each fold writes one more.
-const FOLDED_ROWS: usize = 4;
+/// Rows that a large tile folds downwards. Each fold writes one more, and more than this many
+/// streams can collide in the first cache.
+const FOLDED_ROWS: usize = 8;
+
+/// The longest row that is folded in one piece, which bounds the chains of a sum.
+const FOLDED_COLUMNS: usize = 2048;
 
 /// The loads and stores of a kernel.
 pub(super) struct Traffic<'a> {
@@ -104,20 +108,25 @@ impl<'a> Traffic<'a> {
         shape
     }
 
-    /// One side is reduced and the other is not. A tile of `lanes` must be allowed for.
-    pub fn reduce_shape(&self, lanes: usize) -> (Direction, Shape) {
+    /// A tile of about `lanes`, one side of which is reduced and the other kept. Only the kept
+    /// side depends on `threads`.
+    pub fn reduce_shape(&self, lanes: usize, threads: usize) -> (Direction, Shape) {
         let inner = self.kernel.axes_with(Role::Inner);
         let all: AxisSet = (0..self.kernel.axes.len()).collect();
-        let (outer, shortest) = (all.without(inner), lanes / LANES);
+        let outer = all.without(inner);
         match self.lane_axis(all) {
             None => (Direction::Down, Shape::new(Side::NONE, Side::NONE)),
-            Some(axis) if inner.contains(axis) => (
-                Direction::Across,
-                self.shape(axis, outer, lanes, lanes / shortest.min(FOLDED_ROWS)),
-            ),
+            Some(axis) if inner.contains(axis) => {
+                (Direction::Across, self.shape(axis, outer, lanes, lanes.min(FOLDED_COLUMNS)))
+            }
             Some(axis) => {
-                let widest = LANES / FOLDED_ROWS * shortest.min(2);
-                (Direction::Down, self.shape(axis, inner, lanes, widest))
+                let widest = (lanes / FOLDED_ROWS).max(LANES / 4);
+                let mut shape = self.shape(axis, inner, lanes, widest);
+                let others = outer.without(AxisSet::of(axis)).iter().map(|it| self.extent(it));
+                let (extent, cuts) = (self.extent(axis), threads.div_ceil(others.product()));
+                let tiles = extent.div_ceil(shape.columns.length).next_multiple_of(cuts);
+                shape.columns.length = extent.div_ceil(tiles).next_multiple_of(CHUNK).min(extent);
+                (Direction::Down, shape)
             }
         }
     }

@@ -34,7 +34,7 @@ impl Schedule {
                 Self::Product(product::Product::new(kernel, level, threads).into())
             }
             Skeleton::Reduce | Skeleton::Rows | Skeleton::Contract => {
-                Self::Reduce(reduce::Reduce::new(kernel, level).into())
+                Self::Reduce(reduce::Reduce::new(kernel, level, threads).into())
             }
         }
     }

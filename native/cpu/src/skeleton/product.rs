@@ -13,13 +13,14 @@ use std::ops::Range;
 
 use rexla_ir::Kernel;
 use rexla_ir::index::AxisSet;
-use rexla_ir::kernel::{Role, ValueId};
+use rexla_ir::kernel::{Role, Store, ValueId, values_in};
 use rexla_runtime::Address;
 
 use super::Point;
 use super::grid::{Grid, even_piece};
 use super::layout::Traffic;
 use crate::Level;
+use crate::device::pointer;
 use crate::pool::Tasks;
 use crate::scratch::Scratch;
 use crate::simd::{self, CHUNK, Copier, Multiplier, STRIP_ROWS, Strip, Transfer, View};
@@ -38,7 +39,7 @@ const BLOCK: (usize, usize) = (1056, 512);
 const BAND: usize = 4 * STRIP_ROWS;
 
 /// Rows of the right operand that are fetched together.
-const PACKED_ROWS: usize = 32;
+const PACKED_ROWS: usize = 16;
 
 /// Packing pays when each packed element is used several times.
 pub(super) fn is_worth_packing(kernel: &Kernel) -> bool {
@@ -60,6 +61,8 @@ pub(crate) struct Product {
     right: Code,
     epilogue: Code,
     dot: ValueId,
+    /// The only store, if it is of the sums themselves along adjacent columns, and its row stride.
+    plain_store: Option<(Store, i64)>,
     bytes: usize,
     multiplier: Multiplier,
     copier: Copier,
@@ -95,7 +98,18 @@ impl Product {
         };
         let across = columns.side(width);
         let down = rows.side(even_piece(BAND, LANES / across.length, 1));
+        let plain_store = match (&kernel.stores[..], down.axis, across.axis) {
+            ([store], Some(down), Some(across))
+                if store.value == dot
+                    && store.index.stride(across) == Some(1)
+                    && values_in(&store.index).is_empty() =>
+            {
+                store.index.stride(down).map(|stride| (store.clone(), stride))
+            }
+            _ => None,
+        };
         Self {
+            plain_store,
             axes: kernel.axes.len(),
             left: fetch(operands[0], Shape::new(rows.side(BAND), depth.side(slice))),
             right: fetch(operands[1], Shape::new(depth.side(PACKED_ROWS), across)),
@@ -133,6 +147,7 @@ impl Product {
         let sums = scratch.take(((waiting + 1) * padded + CHUNK) * bytes);
         let mut worker = Worker {
             product: self,
+            buffers,
             point: Point::from_elem(0, self.axes),
             left: Frame::new(&self.left, buffers, scratch),
             right: Frame::new(&self.right, buffers, scratch),
@@ -194,6 +209,7 @@ fn block(
 /// the domain and, for the epilogue, this thread's own.
 struct Worker<'a> {
     product: &'a Product,
+    buffers: &'a [Address],
     point: Point,
     left: Frame<'a>,
     right: Frame<'a>,
@@ -213,7 +229,9 @@ impl Worker<'_> {
                 self.pack(&slice, &columns);
                 for band in pieces(rows.clone(), BAND) {
                     let waits = slice.len() < depth.count;
-                    let out = self.sums.from(if waits { band.start - rows.start } else { 0 }, 0);
+                    let stored = self.destination(&band, &columns);
+                    let row = if waits { band.start - rows.start } else { 0 };
+                    let out = stored.unwrap_or(self.sums.from(row, 0));
                     (multiplier.run)(&Strip {
                         left: self.fetch(&band, &slice),
                         right: self.panels,
@@ -223,12 +241,27 @@ impl Worker<'_> {
                         depth: slice.len(),
                         adds: slice.start > 0,
                     });
-                    if slice.end == depth.count {
+                    if slice.end == depth.count && stored.is_none() {
                         self.finish(out, &band, &columns);
                     }
                 }
             }
         }
+    }
+
+    /// A band's place in the output, if the register kernel can write exactly that and be done.
+    fn destination(&mut self, band: &Range<usize>, block: &Range<usize>) -> Option<View> {
+        let Product { rows, columns, bytes, multiplier, plain_store, .. } = self.product;
+        let (store, stride) = plain_store.as_ref()?;
+        let is_whole =
+            band.len().is_multiple_of(2) && block.len().is_multiple_of(multiplier.panel / 2);
+        (is_whole && rows.is_one_run(band) && columns.is_one_run(block)).then(|| {
+            rows.place(band.start, &mut self.point);
+            columns.place(block.start, &mut self.point);
+            let first = store.index.evaluate(&self.point, &|_| 0) as usize;
+            let start = pointer(self.buffers[store.buffer]).wrapping_add(first * bytes);
+            View { start, row: *stride as isize * *bytes as isize, lane: *bytes as isize }
+        })
     }
 
     /// Fills the panels with part of the right operand.
@@ -250,12 +283,17 @@ impl Worker<'_> {
             columns.place(across.start, &mut self.point);
             // SAFETY: runs fit the code's shape.
             unsafe { self.right.run(&self.point, down.len(), across.len()) };
+            // Panels cut across the rows, in an order that the hardware cannot foresee.
+            let tile = self.right.result(0);
+            if tile.row > (right.shape().pitch() * bytes) as isize {
+                tile.from(down.len(), 0).prefetch(down.len(), across.len());
+            }
             let mut done = 0;
             while done < across.len() {
                 let column = across.start - block.start + done;
                 let lanes = (across.len() - done).min(width - column % width);
                 let to = panel(column).from(down.start - slice.start, 0);
-                let from = self.right.result(0).from(0, done);
+                let from = tile.from(0, done);
                 // SAFETY: the piece is inside both the tile and one panel.
                 unsafe { copier(&Transfer { to, from, rows: down.len(), lanes }) };
                 done += lanes;

@@ -17,14 +17,11 @@ use super::partials::Partials;
 use crate::Level;
 use crate::pool::Tasks;
 use crate::scratch::Scratch;
-use crate::simd::{self, Direction, Fold, Folder};
+use crate::simd::{self, CACHE_LINE, Direction, Fold, Folder};
 use crate::tile::{Code, Frame, LANES, Request, Shape, Side, Span};
 
 /// The most that a task keeps between passes.
 const KEPT_BYTES: usize = 1 << 20;
-
-/// Lanes in the tiles of a pass that only folds what it loads, and so fills no register.
-const STREAMED_LANES: usize = 8 * LANES;
 
 struct Reduction {
     value: ValueId,
@@ -56,7 +53,7 @@ pub(crate) struct Reduce {
 }
 
 impl Reduce {
-    pub fn new(kernel: &Kernel, level: Level) -> Self {
+    pub fn new(kernel: &Kernel, level: Level, threads: usize) -> Self {
         let inner_axes = kernel.axes_with(Role::Inner);
         let all: AxisSet = (0..kernel.axes.len()).collect();
         let outer_axes = all.without(inner_axes);
@@ -67,10 +64,8 @@ impl Reduce {
             requests.push(Request { stores: row_stores, ..Request::default() });
         }
 
-        let is_load = |id: &ValueId| matches!(kernel.value(*id).scalar, Scalar::Load { .. });
-        let streams = matches!(&requests[..], [only] if only.results.iter().all(is_load));
         let (direction, shape) =
-            Traffic::new(kernel).reduce_shape(if streams { STREAMED_LANES } else { LANES });
+            Traffic::new(kernel).reduce_shape(lanes(kernel, &requests), threads);
         let (outer, inner, span) = match direction {
             Direction::Across => (shape.rows, shape.columns, Span::Rows),
             Direction::Down => (shape.columns, shape.rows, Span::Columns),
@@ -150,6 +145,18 @@ impl Reduce {
     }
 }
 
+/// A lone pass that folds what it loads, or at most widens it, fills few registers or none. It can
+/// have larger tiles, which make for longer streams from memory.
+fn lanes(kernel: &Kernel, requests: &[Request]) -> usize {
+    let [only] = requests else { return LANES };
+    let limit = |id| match kernel.value(id).scalar {
+        Scalar::Load { .. } => 8 * LANES,
+        Scalar::Convert(_) => 4 * LANES,
+        _ => LANES,
+    };
+    only.needs(kernel, |_| false).into_iter().map(limit).min().unwrap_or(LANES)
+}
+
 /// The kernel's reductions, and for each pass over the reduced axes a request for their operands.
 fn passes(kernel: &Kernel, level: Level) -> (Vec<Reduction>, Vec<Request<'_>>) {
     let (mut reductions, mut requests) = (Vec::new(), Vec::new());
@@ -202,7 +209,7 @@ fn keep(
             let offset = *offset.get_or_insert_with(|| {
                 kept[*source].push((id, bytes));
                 let size = shape.lanes() * kernel.value(id).dtype.bytes();
-                let end = bytes + size.next_multiple_of(64);
+                let end = bytes + size.next_multiple_of(CACHE_LINE);
                 std::mem::replace(&mut bytes, end)
             });
             kept[pass].push((id, offset));

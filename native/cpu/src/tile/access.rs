@@ -40,15 +40,15 @@ impl Position {
         self.origin + row as i64 * self.row_stride + entry
     }
 
+    /// The index of a lane, given its row's [`Position::row_start`].
+    ///
     /// # Safety
     /// The lane is in the tile.
     #[inline(always)]
-    unsafe fn at(&self, row: usize, lane: usize) -> i64 {
+    unsafe fn at(&self, start: i64, row: usize, lane: usize) -> i64 {
         // SAFETY: a table has an entry for each lane.
-        unsafe {
-            let entry = self.by_lane.at(row, lane).cast::<i64>().read();
-            self.row_start(row) + lane as i64 * self.lane_stride + entry
-        }
+        let entry = unsafe { self.by_lane.at(row, lane).cast::<i64>().read() };
+        start + lane as i64 * self.lane_stride + entry
     }
 
     /// The least and greatest index over a block, apart from the tables.
@@ -80,33 +80,45 @@ fn narrow(lanes: Range<usize>, start: i64, stride: i64, limit: i64) -> Range<usi
     first..first_to_reach(limit).clamp(first, lanes.end)
 }
 
-/// Copies one element of a size known only at run time.
+/// For each of `lanes`, copies an element between the addresses `(to, from)` that `pair` gives.
 ///
 /// # Safety
-/// Both addresses are valid and aligned for an element of that size.
+/// Those addresses are valid and aligned for an element of `bytes`.
 #[inline(always)]
-unsafe fn copy_element(bytes: usize, to: *mut u8, from: *const u8) {
-    // SAFETY: the caller's promise.
-    unsafe {
-        match bytes {
-            1 => to.write(from.read()),
-            2 => to.cast::<u16>().write(from.cast::<u16>().read()),
-            4 => to.cast::<u32>().write(from.cast::<u32>().read()),
-            _ => to.cast::<u64>().write(from.cast::<u64>().read()),
+unsafe fn copy_lanes(
+    bytes: usize,
+    lanes: Range<usize>,
+    pair: impl Fn(usize) -> Option<(*mut u8, *mut u8)>,
+) {
+    for_width!(bytes, T => for lane in lanes {
+        if let Some((to, from)) = pair(lane) {
+            // SAFETY: the caller's promise.
+            unsafe { to.cast::<T>().write(from.cast::<T>().read()) }
         }
-    }
+    })
+}
+
+/// A bound that may fail somewhere in the current tile.
+struct Limit {
+    index: Position,
+    limit: i64,
+    /// Whether it must be tested lane by lane.
+    by_lane: bool,
 }
 
 impl Frame<'_> {
     #[inline(always)]
     unsafe fn locate(&self, access: &Access) -> Position {
-        // SAFETY: the values of an origin are `s64` slots that have been computed.
+        // SAFETY: the values of the fixed part are `s64` slots that have been computed.
         let value_of =
             |value| unsafe { self.places[self.slot_of(value)].view.start.cast::<i64>().read() };
         let nothing = View::new((&raw const NOTHING).cast_mut().cast(), 0, 0);
         let table = |slot: Option<SlotId>| slot.map_or(nothing, |slot| self.places[slot].view);
+        let fixed = &access.fixed;
+        let fixed = fixed.as_constant().unwrap_or_else(|| fixed.evaluate(&self.point, &value_of));
+        let strides = access.strides.iter();
         Position {
-            origin: access.origin.evaluate(&self.point, &value_of),
+            origin: strides.fold(fixed, |sum, &(axis, stride)| sum + self.point[axis] * stride),
             row_stride: access.row_stride,
             lane_stride: access.lane_stride,
             by_row: table(access.by_row),
@@ -151,12 +163,16 @@ impl Frame<'_> {
         unsafe {
             let at = self.locate(&load.at);
             // Bounds that hold all over this tile, as most do, need no more thought.
-            let mut bounds: SmallVec<[(Position, i64, bool); 4]> = SmallVec::new();
+            let mut bounds: SmallVec<[Limit; 4]> = SmallVec::new();
             for (bound, limit) in &load.bounds {
                 let position = self.locate(bound);
                 let (least, greatest) = position.range(extent);
                 if !bound.is_strided() || least < 0 || greatest >= *limit {
-                    bounds.push((position, *limit, bound.by_lane.is_some()));
+                    bounds.push(Limit {
+                        index: position,
+                        limit: *limit,
+                        by_lane: bound.by_lane.is_some(),
+                    });
                 }
             }
             if bounds.is_empty() && load.at.is_strided() {
@@ -170,25 +186,28 @@ impl Frame<'_> {
                 return;
             }
             let bytes = to.lane as usize;
-            let by_lane = load.at.by_lane.is_some() || bounds.iter().any(|bound| bound.2);
+            let bounds = &bounds[..];
+            let tests_lanes = bounds.iter().any(|bound| bound.by_lane);
             for row in 0..rows {
-                let valid =
-                    bounds.iter().filter(|bound| !bound.2).fold(0..lanes, |valid, bound| {
-                        narrow(valid, bound.0.row_start(row), bound.0.lane_stride, bound.1)
-                    });
-                if by_lane || valid.len() < lanes {
-                    to.at(row, 0).write_bytes(0, lanes * bytes);
+                let valid = bounds.iter().filter(|it| !it.by_lane).fold(0..lanes, |valid, it| {
+                    narrow(valid, it.index.row_start(row), it.index.lane_stride, it.limit)
+                });
+                let gaps =
+                    if tests_lanes { [0..lanes, 0..0] } else { [0..valid.start, valid.end..lanes] };
+                for gap in gaps.into_iter().filter(|gap| !gap.is_empty()) {
+                    to.at(row, gap.start).write_bytes(0, gap.len() * bytes);
                 }
-                if by_lane {
-                    for lane in valid {
-                        if bounds.iter().all(|bound| (0..bound.1).contains(&bound.0.at(row, lane)))
-                        {
-                            let from = buffer.at(0, at.at(row, lane) as usize);
-                            copy_element(bytes, to.at(row, lane), from);
-                        }
-                    }
+                let start = at.row_start(row);
+                if tests_lanes || load.at.by_lane.is_some() {
+                    copy_lanes(bytes, valid, |lane| {
+                        let holds = |Limit { index, limit, .. }: &Limit| {
+                            (0..*limit).contains(&index.at(index.row_start(row), row, lane))
+                        };
+                        let from = buffer.at(0, at.at(start, row, lane) as usize);
+                        (!tests_lanes || bounds.iter().all(holds)).then(|| (to.at(row, lane), from))
+                    });
                 } else if !valid.is_empty() {
-                    let from = at.view(buffer, at.at(row, valid.start));
+                    let from = at.view(buffer, at.at(start, row, valid.start));
                     self.copy(slot, to.from(row, valid.start), from, (1, valid.len()));
                 }
             }
@@ -220,14 +239,13 @@ impl Frame<'_> {
                 return;
             }
             for row in 0..self.rows {
+                let start = at.row_start(row);
                 if access.by_lane.is_none() {
-                    let to = at.view(buffer, at.row_start(row));
-                    self.copy(slot, to, from.from(row, 0), (1, self.columns));
-                    continue;
-                }
-                for lane in 0..self.columns {
-                    let to = buffer.at(0, at.at(row, lane) as usize);
-                    copy_element(buffer.lane as usize, to, from.at(row, lane));
+                    self.copy(slot, at.view(buffer, start), from.from(row, 0), (1, self.columns));
+                } else {
+                    copy_lanes(buffer.lane as usize, 0..self.columns, |lane| {
+                        Some((buffer.at(0, at.at(start, row, lane) as usize), from.at(row, lane)))
+                    });
                 }
             }
         }

@@ -6,11 +6,14 @@
 
 use rexla_ir::index::AxisSet;
 use rexla_ir::kernel::{Scalar, Store, ValueId, values_in};
-use rexla_ir::{Atom, BinaryOp, Bound, CompareOp, DType, Index, Kernel};
+use rexla_ir::{Atom, BinaryOp, Bound, CompareOp, DType, Index, Kernel, Literal, Number};
 use smallvec::SmallVec;
 
 use super::{Access, Instruction, Load, Program, Shape, Slot, SlotId, Span, Step, registers};
 use crate::simd::Operation;
+
+/// Rows that are a multiple of this apart share a few sets of the first cache.
+const COLLIDING_BYTES: i64 = 1024;
 
 /// What a program is to do for each tile.
 #[derive(Default)]
@@ -28,9 +31,8 @@ impl Request<'_> {
     /// of values that are `known` are not followed.
     pub fn needs(&self, kernel: &Kernel, known: impl Fn(ValueId) -> bool) -> Vec<ValueId> {
         let mut needed = vec![false; kernel.values.len()];
-        let stored = self.stores.iter().map(|store| store.value);
-        let indexing = self.stores.iter().flat_map(|store| values_in(&store.index));
-        for root in self.results.iter().copied().chain(stored).chain(indexing) {
+        let stored = self.stores.iter().flat_map(|store| store.operands());
+        for root in self.results.iter().copied().chain(stored) {
             needed[root.index()] = true;
         }
         for id in kernel.value_ids().rev() {
@@ -64,6 +66,16 @@ pub(super) fn lower(kernel: &Kernel, shape: Shape, request: &Request) -> Program
     request.stores.iter().for_each(|store| lowering.store(store));
     registers::assign(&mut lowering.program);
     lowering.program
+}
+
+/// The reciprocal of a constant power of two, multiplying by which gives the bits of a division.
+fn exact_reciprocal(divisor: &Scalar) -> Option<Literal> {
+    let Scalar::Const(literal) = divisor else { return None };
+    let Number::Float(value) = literal.number() else { return None };
+    let is_power_of_two = value.is_normal() && value.to_bits().trailing_zeros() >= 52;
+    let exact = Number::Float(value.recip());
+    let reciprocal = Literal::new(literal.dtype, exact);
+    (is_power_of_two && reciprocal.number() == exact).then_some(reciprocal)
 }
 
 struct Lowering<'a> {
@@ -119,6 +131,19 @@ impl Lowering<'_> {
             }
             Scalar::Bitcast(a) => return self.of(a),
             Scalar::Unary(op, a) => (Operation::Unary(op, dtype), &[a]),
+            Scalar::Binary(BinaryOp::Divide, a, b) => {
+                match exact_reciprocal(&kernel.value(b).scalar) {
+                    Some(reciprocal) => {
+                        let operands = [self.of(a), self.constant(dtype, reciprocal.bits)];
+                        return self.apply(
+                            Operation::Binary(BinaryOp::Multiply, dtype),
+                            dtype,
+                            operands,
+                        );
+                    }
+                    None => (Operation::Binary(BinaryOp::Divide, dtype), &[a, b]),
+                }
+            }
             Scalar::Binary(op, a, b) => (Operation::Binary(op, dtype), &[a, b]),
             Scalar::Compare(CompareOp::Greater, a, b) => {
                 (Operation::Compare(CompareOp::Less, type_of(a)), &[b, a])
@@ -161,8 +186,6 @@ impl Lowering<'_> {
         if let Some(&(_, done)) = self.spreads.iter().find(|(source, _)| *source == slot) {
             return done;
         }
-        // The tile's height belongs to the result, even if the source ignores the row axis.
-        let axes = axes | self.program.shape.rows.axis.into_iter().collect();
         let done = self.emit(bytes, (spread, axes), Step::Spread(slot));
         self.spreads.push((slot, done));
         done
@@ -184,12 +207,19 @@ impl Lowering<'_> {
     fn store(&mut self, store: &Store) {
         let (buffer, slot) = (store.buffer, self.fit(self.of(store.value), Span::Full));
         let at = self.access(&store.index, Span::Full);
+        let rows_collide =
+            at.row_stride * self.program.slots[slot].bytes as i64 % COLLIDING_BYTES == 0;
         let instructions = &mut self.program.instructions;
         // The first instruction to name a slot computes it, unless it has been aimed or is given.
         let can_aim = instructions.iter().find(|it| it.slot == slot).is_some_and(|first| {
-            !first.hoisted && !matches!(first.step, Step::Aim { .. } | Step::Store { .. })
+            match &first.step {
+                Step::Aim { .. } | Step::Store { .. } => false,
+                // A transpose fills many rows bit by bit, and these would evict each other.
+                Step::Load(load) if load.at.row_stride == 1 && rows_collide => false,
+                _ => !first.hoisted,
+            }
         });
-        if can_aim && at.is_strided() && at.lane_stride == 1 && values_in(&at.origin).is_empty() {
+        if can_aim && at.is_strided() && at.lane_stride == 1 && values_in(&at.fixed).is_empty() {
             let step = Step::Aim { buffer, at: at.clone() };
             instructions.insert(0, Instruction { step, slot, hoisted: false });
         }
@@ -199,7 +229,7 @@ impl Lowering<'_> {
     /// Splits an index for an instruction of the given span.
     fn access(&mut self, index: &Index, span: Span) -> Access {
         let Shape { rows, columns, .. } = self.program.shape;
-        let mut access = Access { origin: index.offset().into(), ..Access::default() };
+        let mut access = Access { fixed: index.offset().into(), ..Access::default() };
         for (atom, scale) in index.terms() {
             let term = Index::from(atom.clone());
             let varies = self.index_variation(&term).0;
@@ -209,7 +239,10 @@ impl Lowering<'_> {
                 } else if Some(axis) == rows.axis {
                     access.row_stride = *scale;
                 }
-            } else if varies != Span::One {
+                access.strides.push((axis, *scale));
+            } else if varies == Span::One {
+                access.fixed = access.fixed + term * *scale;
+            } else {
                 let by_row = varies == Span::Rows && span != Span::Rows;
                 let table = if by_row { &mut access.by_row } else { &mut access.by_lane };
                 let mut sum = self.atom(atom);
@@ -217,9 +250,7 @@ impl Lowering<'_> {
                     sum = self.with_constant(BinaryOp::Multiply, sum, *scale);
                 }
                 *table = Some(table.map_or(sum, |before| self.add(before, sum)));
-                continue;
             }
-            access.origin = access.origin + term * *scale;
         }
         access
     }
@@ -245,8 +276,11 @@ impl Lowering<'_> {
     /// The index as an `s64` slot.
     fn index(&mut self, index: &Index) -> SlotId {
         let split = self.access(index, Span::Full);
-        let (span, axes) = self.index_variation(&split.origin);
-        let strided = self.access(&split.origin, span);
+        let linear = split.strides.iter().fold(split.fixed.clone(), |sum, &(axis, stride)| {
+            sum + Index::axis(axis, self.kernel.axes[axis].extent) * stride
+        });
+        let (span, axes) = self.index_variation(&linear);
+        let strided = self.access(&linear, span);
         let ramp = self.emit(DType::S64.bytes(), (span, axes), Step::Ramp(strided));
         split.tables().fold(ramp, |sum, table| self.add(sum, table))
     }

@@ -117,8 +117,10 @@ struct Slot {
 /// An index over the rows and lanes of the slot that an instruction works on: the sum of all parts.
 #[derive(Clone, Debug, Default)]
 struct Access {
-    /// Evaluated at the tile's first point. Its values have the span `One`.
-    origin: Index,
+    /// Axes with their strides, to be taken at the tile's first point.
+    strides: SmallVec<[(usize, i64); 4]>,
+    /// The other terms that are fixed within a tile. Its values have the span `One`.
+    fixed: Index,
     row_stride: i64,
     lane_stride: i64,
     /// An `s64` for each row.

@@ -6,7 +6,7 @@
 use smallvec::SmallVec;
 
 use super::{Instruction, Program, Shape, Slot, SlotId, Span, Step};
-use crate::simd::{CHUNK, View};
+use crate::simd::{CACHE_LINE, CHUNK, View};
 
 impl Slot {
     fn lanes(self, shape: Shape) -> usize {
@@ -36,7 +36,7 @@ impl Instruction {
         !matches!(self.step, Step::Aim { .. } | Step::Store { .. })
     }
 
-    /// The slots that it reads, but for those in an access's origin, which are all hoisted.
+    /// The slots that it reads, but for those in an access's fixed part, which are all hoisted.
     fn reads(&self) -> SmallVec<[SlotId; 4]> {
         match &self.step {
             Step::Const(_) | Step::Ramp(_) | Step::Aim { .. } => SmallVec::new(),
@@ -80,7 +80,7 @@ pub(super) fn assign(program: &mut Program) {
             slot.offset = match free.iter().rposition(fits) {
                 Some(found) => free.remove(found).offset,
                 None => {
-                    let size = (slot.lanes(*shape) * slot.bytes).next_multiple_of(64);
+                    let size = (slot.lanes(*shape) * slot.bytes).next_multiple_of(CACHE_LINE);
                     std::mem::replace(bytes, *bytes + size)
                 }
             };
