@@ -13,6 +13,7 @@ mod pool;
 mod region;
 mod routine;
 mod scratch;
+#[macro_use]
 mod simd;
 mod skeleton;
 mod tile;
