@@ -19,7 +19,7 @@ defmodule Rexla.Backend do
 
   alias Nx.Defn.Expr
   alias Nx.Tensor, as: T
-  alias Rexla.{Buffer, Client, Eager, Lowering, Native, Packing, Value}
+  alias Rexla.{Buffer, Client, Eager, Lowering, Native, Packing, Program, Stepwise, Value}
 
   @enforce_keys [:buffer]
   defstruct @enforce_keys
@@ -72,7 +72,7 @@ defmodule Rexla.Backend do
   @impl true
   def inspect(tensor, opts) do
     limit = if opts.limit == :infinity, do: Nx.size(tensor), else: opts.limit + 1
-    data = Nx.Backend.inspect(tensor, to_binary(tensor, limit), opts)
+    data = format(tensor, to_binary(tensor, limit), opts)
 
     if Application.get_env(:rexla, :add_backend_on_inspect, true) do
       %{platform: platform, device_id: device_id} = client(tensor)
@@ -160,9 +160,13 @@ defmodule Rexla.Backend do
   end
 
   @impl true
-  def block(struct, _out, args, body) do
+  def block(struct, out, args, body) do
     {tensors, rest} = Enum.split_while(args, &(not is_list(&1)))
-    jit(tensors, &Expr.block(struct, nil, &1 ++ rest, body))
+
+    # Only `Nx.Defn.Evaluator` passes expressions as `out`, and it may be running a gradient.
+    if expression?(out),
+      do: jit(tensors, &Expr.block(struct, nil, Program.differentiated(&1) ++ rest, body)),
+      else: jit(tensors, &Expr.block(struct, nil, &1 ++ rest, body))
   end
 
   @impl true
@@ -183,10 +187,18 @@ defmodule Rexla.Backend do
       do: Eager.run(unquote(op), unquote(out), unquote(args))
   end
 
-  # The closure is the cache key, so it must not hold the data that Nx leaves in `out`.
+  defp expression?(out) when tuple_size(out) > 0, do: expression?(elem(out, 0))
+  defp expression?(out), do: match?(%T{data: %Expr{}}, out)
+
   defp fold(op, out, tensors, rest) do
-    out = %{out | data: %Nx.TemplateBackend{}}
-    jit(tensors, &apply(Expr, op, [out | &1] ++ rest))
+    if Stepwise.needed?(List.last(rest)) do
+      client = Eager.client_of(tensors)
+      Stepwise.run(op, out, Enum.map(tensors, &place(&1, source(&1), client)), rest)
+    else
+      # The closure is the cache key, so it must not hold the data that Nx leaves in `out`.
+      out = %{out | data: %Nx.TemplateBackend{}}
+      jit(tensors, &apply(Expr, op, [out | &1] ++ rest))
+    end
   end
 
   # An op that is given a function has to trace it.
@@ -194,6 +206,18 @@ defmodule Rexla.Backend do
     opts = [compiler: Rexla, client: Eager.client_of(tensors), on_conflict: :force]
     Nx.Defn.jit_apply(&fun.(Tuple.to_list(&1)), [List.to_tuple(tensors)], opts)
   end
+
+  # Nx formats only integers that fill whole bytes.
+  defp format(%T{type: {kind, bits}} = tensor, data, opts) when bits < 8 do
+    bytes =
+      if kind == :s,
+        do: for(<<element::signed-size(^bits) <- data>>, into: <<>>, do: <<element>>),
+        else: for(<<element::size(^bits) <- data>>, into: <<>>, do: <<element>>)
+
+    format(%{tensor | type: {kind, 8}}, bytes, opts)
+  end
+
+  defp format(tensor, data, opts), do: Nx.Backend.inspect(tensor, data, opts)
 
   defp client(tensor), do: tensor.data.buffer.client
   defp place(out, source, client), do: wrap(out, Buffer.place(source, Value.spec(out), client))

@@ -56,6 +56,10 @@ defmodule Rexla.Program do
     }
   end
 
+  @doc "Marks expressions as Nx marks those that it takes a gradient for."
+  @spec differentiated([Value.tensor()]) :: [Value.tensor()]
+  def differentiated(nodes), do: Enum.map(nodes, &Expr.metadata(&1, %{Nx.Defn.Grad => :to_grad}))
+
   defp leaves(container), do: container |> Tree.leaves() |> Enum.map(&Expr.tensor/1)
   defp walk_all(nodes, state), do: Enum.flat_map_reduce(nodes, state, &walk/2)
 

@@ -38,6 +38,27 @@ defmodule Rexla.BufferTest do
     Enum.each(others, &Buffer.deallocate/1)
   end
 
+  test "small integers are packed in buffers, arguments, callbacks and limited reads" do
+    data = <<1::2, 3::2, 0::2, 2::2, 3::2>>
+    buffer = Buffer.from_binary(data, {:u, 2}, {5})
+    assert Buffer.to_binary(buffer) == data
+    assert Buffer.to_binary(buffer, limit: 3) == <<1::2, 3::2, 0::2>>
+
+    executable =
+      Rexla.Executable.compile("""
+      graph main(%x: s4[3]) {
+        %call = host_call %x id=0 results=[s4[3]]
+        %y = result %call index=0
+        %sum = add %x, %y
+        return %sum
+      }
+      """)
+
+    answer = fn [x] -> [<<Buffer.to_binary(x, limit: 2)::bitstring, -8::4>>] end
+    [sum] = Rexla.Executable.run(executable, [<<-1::4, 5::4, 3::4>>], callbacks: %{0 => answer})
+    assert Buffer.to_binary(sum) == <<-2::4, -6::4, -5::4>>
+  end
+
   test "wrong sizes, shapes and types are named" do
     for {data, type, shape, message} <- [
           {<<1, 2, 3>>, {:f, 32}, {1}, "a f32[1] has 4 bytes, not 3"},
@@ -45,8 +66,8 @@ defmodule Rexla.BufferTest do
           {<<1>>, {:u, 8}, [1], "expected a shape such as {2, 3}"},
           {<<1>>, :u8, {1}, "expected a type such as {:f, 32}"},
           {<<1::4>>, {:u, 8}, {1}, "expected"},
-          {<<1::4>>, {:u, 4}, {1}, "does not support the type {:u, 4}"},
-          {<<0::64>>, {:c, 64}, {}, "does not support the type {:c, 64}"}
+          {<<1::4>>, {:u, 4}, {2}, "has 8 bits, not 4"},
+          {<<0::32>>, {:c, 32}, {}, "expected a type such as {:f, 32}"}
         ] do
       error = assert_raise ArgumentError, fn -> Buffer.from_binary(data, type, shape) end
       assert error.message =~ message

@@ -61,20 +61,21 @@ defmodule Rexla.BackendTest do
     assert inspect(a, limit: 2) =~ "s32[1000]\n  Rexla.Backend<#{platform(a)}:0>\n  [0, 1, ...]"
   end
 
-  test "an op or a type that is missing names itself, eager and jitted" do
-    for {fun, message} <- [
-          {&Nx.sort/1, "does not support Nx.sort yet"},
-          {&Nx.reduce(&1, 0, fn a, b -> Nx.add(a, b) end), "does not support Nx.reduce yet"},
-          {&Nx.indexed_add(&1, Nx.tensor([0]), 1), "does not support Nx.indexed_add yet"},
-          {&Nx.top_k(&1, k: 1), "Nx.argsort yet, which Nx.Block.TopK needs"},
-          {&Nx.as_type(&1, :c64), "does not support the type {:c, 64}"},
-          {&Nx.add(&1, Complex.new(1, 2)), "does not support the type {:c, 64}"},
-          {&Nx.as_type(&1, :f8), "does not support the type {:f, 8}"},
-          {&Nx.as_type(&1, :s4), "does not support the type {:s, 4}"}
-        ],
-        fun <- [fun, Rexla.jit(fun)] do
-      error = assert_raise ArgumentError, fn -> fun.(Nx.tensor([2, 1])) end
-      assert error.message =~ message
+  test "every callback that computes has a lowering" do
+    own = ~w(init constant from_binary to_binary inspect backend_copy backend_transfer
+             backend_deallocate to_batched from_pointer to_pointer block)a
+
+    lowered =
+      for module <- [Elementwise, Movement, Contraction, General],
+          op <- Module.concat(Rexla.Lowering, module).ops(),
+          do: op
+
+    assert Keyword.keys(Nx.Backend.behaviour_info(:callbacks)) -- (own ++ lowered) == []
+  end
+
+  test "pointers are refused by name" do
+    assert_raise ArgumentError, ~r/does not support Nx.to_pointer/, fn ->
+      Nx.to_pointer(Nx.tensor([2, 1]))
     end
   end
 

@@ -132,11 +132,32 @@ defmodule Rexla.ControlTest do
       refute_received _
     end
 
+    defn printed(a), do: print_value(a + 1, label: "next") * 2
+
+    test "print_value prints each time it runs" do
+      run = fn -> assert_close(Rexla.jit_apply(&printed/1, [20]), plain(42)) end
+      for _ <- 1..2, do: assert(ExUnit.CaptureIO.capture_io(run) =~ ~r/next: .*21/s)
+    end
+
     test "raise in the caller" do
       assert_raise RuntimeError, "mine", fn ->
         Rexla.jit_apply(&counted/1, [3], hooks: %{step: fn _ -> raise "mine" end})
       end
     end
+  end
+
+  test "a callback may compile and run on the same device, and its exception reaches the caller" do
+    negated = fn a, _ -> Rexla.jit_apply(&Nx.negate/1, [a]) end
+    assert_close(Rexla.jit_apply(&Nx.runtime_call(&1, &1, negated), [3]), plain(-3))
+
+    assert_raise RuntimeError, "mine", fn ->
+      Rexla.jit_apply(&Nx.runtime_call(&1, &1, fn _, _ -> raise "mine" end), [3])
+    end
+  end
+
+  test "a user's own block runs its default body" do
+    body = fn %URI{port: port}, a, opts -> {Nx.add(a, port), Nx.multiply(a, opts[:by])} end
+    assert_agrees(&Nx.block(%URI{port: 2}, [&1, [by: 3]], {&1, &1}, body), [plain([1, 2])])
   end
 
   test "runtime_call takes and gives containers, and has its result checked" do

@@ -18,7 +18,11 @@ defmodule Rexla.Case do
     {:bf, 16} => 2 ** -6,
     {:f, 16} => 2 ** -9,
     {:f, 32} => 1.0e-6,
-    {:f, 64} => 1.0e-14
+    {:f, 64} => 1.0e-14,
+    {:c, 64} => 1.0e-6,
+    {:c, 128} => 1.0e-14,
+    {:f, 8} => 0,
+    {:f8_e4m3fn, 8} => 0
   }
 
   def integer_types, do: [:s8, :s16, :s32, :s64, :u8, :u16, :u32, :u64]
@@ -70,11 +74,43 @@ defmodule Rexla.Case do
     end
   end
 
+  @doc """
+  Checks that `fun` is within `bound` of `expected` eagerly and jitted, for results whose small
+  elements are differences of large ones.
+  """
+  def assert_near(fun, args, expected, bound) do
+    moved = Enum.map(args, &Nx.backend_copy(&1, Rexla.Backend))
+
+    for found <- [apply(fun, moved), Rexla.jit_apply(fun, args)] do
+      assert outline(found) == outline(expected)
+
+      for {a, b} <- Enum.zip(Composite.flatten_list([found]), Composite.flatten_list([expected])) do
+        errors = Enum.zip_with(Nx.to_flat_list(a), Nx.to_flat_list(b), &Complex.subtract/2)
+
+        assert Enum.all?(errors, &(Complex.abs(&1) <= bound)),
+               "#{inspect(a)}\nis not within #{bound} of #{inspect(b)}"
+      end
+    end
+  end
+
+  @doc "As `assert_near/4`, with the reference's result."
+  def assert_near(fun, args, bound), do: assert_near(fun, args, reference(fun, args), bound)
+
+  @doc "Complex numbers whose parts are those of `sample/3`."
+  def complex_sample(shape, type, seed \\ 0) do
+    real = type |> Nx.Type.normalize!() |> Nx.Type.to_real()
+    reference(&Nx.complex/2, [sample(shape, real, seed), sample(shape, real, seed + 100)])
+  end
+
   defp outline(container),
     do: Composite.traverse(container, &{&1.type, &1.shape, &1.names, &1.vectorized_axes})
 
   defp close?({found, expected}, tolerance) when is_float(found) and is_float(expected),
     do: abs(found - expected) <= tolerance * abs(expected)
+
+  defp close?({%Complex{} = found, %Complex{re: re, im: im} = expected}, tolerance)
+       when is_float(re) and is_float(im),
+       do: Complex.abs(Complex.subtract(found, expected)) <= tolerance * Complex.abs(expected)
 
   defp close?({found, expected}, _tolerance), do: found == expected
 end
