@@ -61,11 +61,8 @@ defmodule Rexla.Client do
     end
   end
 
-  @doc """
-  Returns the state of the client's allocator, in bytes.
-
-  `:reserved` is what has been taken from the system, whether in use or not.
-  """
+  # The state of the allocator, in bytes.
+  @doc false
   @spec memory(t()) :: %{
           in_use: non_neg_integer(),
           peak_in_use: non_neg_integer(),

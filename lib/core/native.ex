@@ -45,7 +45,7 @@ defmodule Rexla.Native do
   def ok!({:error, {:invalid, message}}), do: raise(ArgumentError, message)
 
   def ok!({:error, {:out_of_memory, message, details}}),
-    do: raise(Rexla.Error, reason: :out_of_memory, message: message, details: details)
+    do: raise(Rexla.OutOfMemoryError, [message: message] ++ Map.to_list(details))
 
   def ok!({:error, {reason, message}}), do: raise(Rexla.Error, reason: reason, message: message)
 
