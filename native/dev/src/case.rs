@@ -10,7 +10,7 @@ use rexla_ir::{Literal, Module, TensorType};
 
 use crate::data::{self, Values};
 use crate::evaluate::{Element, evaluate};
-use crate::tensor::point_at;
+use crate::tensor::{point_at, stored_dims};
 use crate::{Subject, Tensor};
 
 #[derive(Clone)]
@@ -136,7 +136,7 @@ fn admit_all(kind: &str, wanted: &[Tensor<Element>], found: &[Tensor]) -> Result
         if let Some(first) = wrong.next() {
             return Err(format!(
                 "{kind} {at} at {:?} is {}, not {} ({} of {ty} wrong)",
-                point_at(first as i64, &ty.dims),
+                point_at(first as i64, &stored_dims(ty)),
                 found.elements[first].number(),
                 wanted.elements[first],
                 wrong.count() + 1,

@@ -17,7 +17,7 @@ pub enum Values {
 }
 
 pub fn tensor(rng: &mut Rng, ty: &TensorType, values: Values) -> Tensor {
-    let dtype = ty.dtype;
+    let dtype = ty.dtype.real();
     let edges = if values == Values::Special { edges(dtype) } else { Vec::new() };
     let signed = dtype.is_float() || dtype.is_signed_int();
     let int =
@@ -43,6 +43,7 @@ pub fn parse(dtype: DType, text: &str) -> Option<Vec<Literal>> {
 
 /// The values at which operations on `dtype`, and conversions from it, tend to go wrong.
 pub fn edges(dtype: DType) -> Vec<Literal> {
+    let dtype = dtype.real();
     let mut edges = if dtype.is_float() { float_edges(dtype) } else { int_edges(dtype) };
     edges.sort_by_key(|edge| edge.bits);
     edges.dedup();
@@ -50,6 +51,9 @@ pub fn edges(dtype: DType) -> Vec<Literal> {
 }
 
 fn int_edges(dtype: DType) -> Vec<Literal> {
+    if dtype.bits() < 8 {
+        return (0..1 << dtype.bits()).map(|bits| Literal { dtype, bits }).collect();
+    }
     let limits = [7, 8, 15, 16, 31, 32, 63].into_iter().flat_map(|bit| [(1 << bit) - 1, 1 << bit]);
     // Just past a tie of f16, bf16, f32 or f64, where rounding twice gives another result.
     let ties = [2049, 2051, 65519, 65520, (1 << 24) + 1, (1 << 30) + (1 << 22) + 1];

@@ -1,6 +1,6 @@
 //! The scalar operations on single literals, as the comments of `rexla-ir` define them.
 //!
-//! Integers are computed exactly and then wrapped. `f16` and `bf16` are computed in `f32` and then
+//! Integers are computed exactly and then wrapped. Narrower floats are computed in `f32` and then
 //! rounded.
 
 use std::cmp::Ordering;

@@ -12,12 +12,14 @@ use crate::evaluate::Element;
 use crate::{Call, Case, Interpreter, Outcome, Tensor};
 
 /// Budgets and thresholds that small graphs exceed, so that they take the paths of large ones.
+/// Routines are expanded, as for a GPU.
 const TINY: Target = Target {
     max_inputs: 4,
     max_nodes: 6,
     small_kernel: 4,
     parallel_rows: 8,
     longest_serial_row: 8,
+    has_routines: false,
 };
 
 /// After this, a run is taken to be in a loop that was compiled never to end.
@@ -51,6 +53,16 @@ pub fn subjects() -> Vec<Subject> {
     subjects
 }
 
+/// The GPU, if there is one, made to index in 64 bits as it does for huge tensors.
+pub fn gpu_with_wide_indices() -> Option<Subject> {
+    let (name, device) = gpu(true)?;
+    Some(Subject { name: format!("{name}, wide indices"), client: Client::new(device) })
+}
+
+pub fn is_simulated() -> bool {
+    std::env::var_os("REXLA_SIM_PROFILE").is_some()
+}
+
 fn open() -> Vec<Named> {
     let asked = std::env::var("REXLA_FUZZ_DEVICES").ok();
     let kinds = asked.as_deref().unwrap_or("interpreter,cpu,cuda").split(',');
@@ -58,10 +70,10 @@ fn open() -> Vec<Named> {
         let found: Vec<Named> = match kind {
             "interpreter" => vec![(kind.into(), Arc::new(Interpreter::default()))],
             "cpu" => cpus(),
-            "cuda" => gpu().into_iter().collect(),
+            "cuda" => gpu(false).into_iter().collect(),
             _ => panic!("REXLA_FUZZ_DEVICES takes interpreter, cpu and cuda, not `{kind}`"),
         };
-        let simulated = kind == "cuda" && std::env::var_os("REXLA_SIM_PROFILE").is_some();
+        let simulated = kind == "cuda" && is_simulated();
         let needed = asked.is_some() || simulated;
         assert!(!found.is_empty() || !needed, "{kind} is asked for, but there is no such device");
         found
@@ -84,13 +96,15 @@ fn cpus() -> Vec<Named> {
     }
 }
 
-fn gpu() -> Option<Named> {
+#[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+fn gpu(wide_indices: bool) -> Option<Named> {
     #[cfg(not(feature = "cuda"))]
     return None;
     #[cfg(feature = "cuda")]
     match rexla_cuda::Driver::load() {
         Ok(driver) => {
             let device = rexla_cuda::CudaDevice::open(&driver, 0).expect("the first GPU opens");
+            let device = if wide_indices { device.with_wide_indices() } else { device };
             Some(("cuda".into(), Arc::new(device)))
         }
         Err(rexla_cuda::Unavailable::NoDriver) => None,
@@ -160,9 +174,12 @@ impl Subject {
 }
 
 fn download(types: &[TensorType], buffers: &[Buffer]) -> Result<Vec<Tensor>> {
-    types
-        .iter()
-        .zip(buffers)
-        .map(|(ty, buffer)| Ok(Tensor::from_bytes(ty, &buffer.to_vec()?)))
-        .collect()
+    let read = |(ty, buffer): (&TensorType, &Buffer)| {
+        let bytes = buffer.to_vec()?;
+        if ty.dtype.bits() < 8 && bytes.iter().any(|byte| byte >> ty.dtype.bits() != 0) {
+            return Err(Error::Device(format!("a {ty} has bits set beyond its width")));
+        }
+        Ok(Tensor::from_bytes(ty, &bytes))
+    };
+    types.iter().zip(buffers).map(read).collect()
 }

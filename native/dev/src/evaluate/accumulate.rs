@@ -4,7 +4,7 @@
 //! otherwise a range from the usual bound: `n` roundings of unit `u` err by at most `nu / (1 - nu)`
 //! times the sum of the terms' magnitudes.
 
-use rexla_ir::{BinaryOp, DType, Literal, ReduceOp};
+use rexla_ir::{BinaryOp, DType, ReduceOp};
 
 use super::Element;
 use crate::scalar::{float, to_f64};
@@ -36,89 +36,173 @@ impl Format {
     }
 }
 
-pub(super) fn reduce(op: ReduceOp, dtype: DType, terms: &[Element]) -> Element {
-    match op {
-        ReduceOp::Sum if dtype.is_float() => {
-            let one = Element::Exact(Literal::int(dtype, 1));
-            dot(dtype, &terms.iter().map(|&term| (term, one)).collect::<Vec<_>>())
-        }
-        ReduceOp::Product if dtype.is_float() => float_product(dtype, terms),
-        // Wrapping early gives the low bits that a wider accumulator would.
-        _ => {
-            let identity = Element::Exact(op.identity(dtype));
-            terms.iter().fold(identity, |all, &term| all.binary(op.combiner(), term))
-        }
-    }
+pub(super) fn reduce(op: ReduceOp, dtype: DType, terms: impl Iterator<Item = Element>) -> Element {
+    let mut all = Accumulator::new(op, dtype);
+    terms.for_each(|term| all.push(term));
+    all.value()
 }
 
 /// The sum of each pair's product.
-pub(super) fn dot(dtype: DType, pairs: &[(Element, Element)]) -> Element {
+pub(super) fn dot(dtype: DType, pairs: impl Iterator<Item = (Element, Element)>) -> Element {
     if !dtype.is_float() {
-        let products = pairs.iter().map(|(a, b)| a.binary(BinaryOp::Multiply, *b));
-        return reduce(ReduceOp::Sum, dtype, &products.collect::<Vec<_>>());
+        return reduce(ReduceOp::Sum, dtype, pairs.map(|(a, b)| a.binary(BinaryOp::Multiply, b)));
     }
-    let (mut low, mut high, mut magnitude, mut not_finite) = (-0.0, -0.0, 0.0, 0.0);
-    // Every product is a multiple of two to this power.
-    let mut quantum = f64::MAX_EXP;
-    let mut exact = true;
-    for &(a, b) in pairs {
-        if let (Element::Exact(a), Element::Exact(b)) = (a, b) {
-            let (a, b) = (to_f64(a), to_f64(b));
-            if !a.is_finite() || !b.is_finite() {
-                not_finite += a * b;
-                continue;
-            }
-            (low, high, magnitude) = (low + a * b, high + a * b, magnitude + (a * b).abs());
-            if a != 0.0 && b != 0.0 {
-                quantum = quantum.min(factors(a).1 + factors(b).1);
-            }
-            continue;
+    let mut sum = Sum::new(dtype);
+    pairs.for_each(|(a, b)| sum.push(a, b));
+    sum.value()
+}
+
+/// A reduction of the terms so far.
+pub(super) enum Accumulator {
+    Sum(Sum),
+    Product(Product),
+    /// Every order gives the same. Wrapping early gives the low bits that a wider type would.
+    Fold(BinaryOp, Element),
+}
+
+impl Accumulator {
+    pub fn new(op: ReduceOp, dtype: DType) -> Self {
+        match op {
+            ReduceOp::Sum if dtype.is_float() => Self::Sum(Sum::new(dtype)),
+            ReduceOp::Product if dtype.is_float() => Self::Product(Product::new(dtype)),
+            _ => Self::Fold(op.combiner(), Element::Exact(op.identity(dtype))),
         }
-        let products: Vec<f64> = a.corner_pairs(b).map(|(a, b)| to_f64(a) * to_f64(b)).collect();
-        if products.is_empty() || products.iter().any(|product| !product.is_finite()) {
-            return Element::Unknown;
-        }
-        let least = products.iter().copied().fold(f64::INFINITY, f64::min);
-        let greatest = products.iter().copied().fold(f64::NEG_INFINITY, f64::max);
-        (low, high, magnitude) = (low + least, high + greatest, magnitude + greatest.max(-least));
-        exact = false;
     }
-    let format = Format::of(dtype);
-    let underflow = pairs.len() as f64 * format.least_normal * 2f64.powi(2 - format.digits);
-    let error = magnitude * format.error(pairs.len()) + underflow;
-    let may_overflow = magnitude + error >= format.greatest;
-    exact &= quantum >= format.least_exponent && magnitude < 2f64.powi(quantum + format.digits);
-    if not_finite.is_nan() || (not_finite != 0.0 && !may_overflow) {
-        Element::Exact(float(dtype, not_finite))
-    } else if may_overflow {
-        Element::Unknown
-    } else if exact {
-        // If every term is -0, the sign depends on whether the identity is really added.
-        Element::covering([float(dtype, low), float(dtype, low + 0.0)])
-    } else {
-        Element::covering([float(dtype, low - error), float(dtype, high + error)])
+
+    pub fn push(&mut self, term: Element) {
+        match self {
+            Self::Sum(sum) => sum.push(term, Element::Exact(float(DType::F64, 1.0))),
+            Self::Product(product) => product.push(term),
+            Self::Fold(op, all) => *all = all.binary(*op, term),
+        }
+    }
+
+    pub fn value(&self) -> Element {
+        match self {
+            Self::Sum(sum) => sum.value(),
+            Self::Product(product) => product.value(),
+            Self::Fold(_, all) => *all,
+        }
     }
 }
 
-fn float_product(dtype: DType, terms: &[Element]) -> Element {
-    if let Some(nan) = terms.iter().find(|term| term.is_nan()) {
-        return *nan;
+pub(super) struct Sum {
+    dtype: DType,
+    count: usize,
+    low: f64,
+    high: f64,
+    magnitude: f64,
+    not_finite: f64,
+    /// Every product is a multiple of two to this power.
+    quantum: i32,
+    has_range: bool,
+    has_unknown: bool,
+}
+
+impl Sum {
+    fn new(dtype: DType) -> Self {
+        let (low, high, magnitude, not_finite) = (-0.0, -0.0, 0.0, 0.0);
+        let (count, quantum, has_range, has_unknown) = (0, f64::MAX_EXP, false, false);
+        Self { dtype, count, low, high, magnitude, not_finite, quantum, has_range, has_unknown }
     }
-    let values: Option<Vec<f64>> = terms.iter().map(|term| term.exact().map(to_f64)).collect();
-    let Some(values) = values else { return Element::Unknown };
-    let format = Format::of(dtype);
-    let ordinary = || values.iter().filter(|x| x.is_finite() && **x != 0.0).map(|x| x.abs());
-    let greatest: f64 = ordinary().map(|x| x.max(1.0)).product();
-    let least: f64 = ordinary().map(|x| x.min(1.0)).product();
-    let odd: f64 = ordinary().map(|x| factors(x).0 as f64).product();
-    let product: f64 = values.iter().product();
-    if greatest > format.greatest / 2.0 || least < format.least_normal * 2.0 {
-        Element::Unknown
-    } else if odd < 2f64.powi(format.digits) || !product.is_normal() {
-        Element::Exact(float(dtype, product))
-    } else {
-        let error = product * format.error(values.len());
-        Element::covering([float(dtype, product - error), float(dtype, product + error)])
+
+    fn push(&mut self, a: Element, b: Element) {
+        self.count += 1;
+        let (mut least, mut greatest) = (f64::INFINITY, f64::NEG_INFINITY);
+        if let (Element::Exact(a), Element::Exact(b)) = (a, b) {
+            let (a, b) = (to_f64(a), to_f64(b));
+            if !a.is_finite() || !b.is_finite() {
+                self.not_finite += a * b;
+                return;
+            } else if a != 0.0 && b != 0.0 {
+                self.quantum = self.quantum.min(factors(a).1 + factors(b).1);
+            }
+            (least, greatest) = (a * b, a * b);
+        } else {
+            for product in a.corner_pairs(b).map(|(a, b)| to_f64(a) * to_f64(b)) {
+                self.has_unknown |= !product.is_finite();
+                (least, greatest) = (least.min(product), greatest.max(product));
+            }
+            self.has_unknown |= least > greatest;
+            self.has_range |= least != 0.0 || greatest != 0.0;
+            least = if least == 0.0 { -0.0 } else { least };
+        }
+        self.low += least;
+        self.high += greatest;
+        self.magnitude += greatest.max(-least);
+    }
+
+    fn value(&self) -> Element {
+        let Self { dtype, count, low, high, magnitude, not_finite, quantum, .. } = *self;
+        let format = Format::of(dtype);
+        let error = || {
+            let underflow = count as f64 * format.least_normal * 2f64.powi(2 - format.digits);
+            magnitude * format.error(count) + underflow
+        };
+        let exact = !self.has_range
+            && quantum >= format.least_exponent
+            && magnitude < 2f64.powi(quantum + format.digits);
+        let may_overflow = magnitude + error() >= format.greatest;
+        if self.has_unknown {
+            Element::Unknown
+        } else if not_finite.is_nan() || (not_finite != 0.0 && !may_overflow) {
+            Element::Exact(float(dtype, not_finite))
+        } else if may_overflow {
+            Element::Unknown
+        } else if exact {
+            // If every term is -0, the sign depends on whether the identity is really added.
+            Element::covering([float(dtype, low), float(dtype, low + 0.0)])
+        } else {
+            Element::covering([float(dtype, low - error()), float(dtype, high + error())])
+        }
+    }
+}
+
+pub(super) struct Product {
+    dtype: DType,
+    count: usize,
+    product: f64,
+    /// The least and the greatest that the finite factors other than 0 give, in any order.
+    least: f64,
+    greatest: f64,
+    /// The product of their odd parts.
+    odd: f64,
+    has_nan: bool,
+    has_unknown: bool,
+}
+
+impl Product {
+    fn new(dtype: DType) -> Self {
+        let ([product, least, greatest, odd], count) = ([1.0; 4], 0);
+        Self { dtype, count, product, least, greatest, odd, has_nan: false, has_unknown: false }
+    }
+
+    fn push(&mut self, term: Element) {
+        self.has_nan |= term.is_nan();
+        self.has_unknown |= term.exact().is_none();
+        let x = term.exact().map_or(1.0, to_f64);
+        (self.count, self.product) = (self.count + 1, self.product * x);
+        if x.is_finite() && x != 0.0 {
+            self.least *= x.abs().min(1.0);
+            self.greatest *= x.abs().max(1.0);
+            self.odd *= factors(x).0 as f64;
+        }
+    }
+
+    fn value(&self) -> Element {
+        let Self { dtype, count, product, least, greatest, odd, .. } = *self;
+        let format = Format::of(dtype);
+        let may_leave = greatest > format.greatest / 2.0 || least < format.least_normal * 2.0;
+        if self.has_nan {
+            Element::Exact(float(dtype, f64::NAN))
+        } else if self.has_unknown || may_leave {
+            Element::Unknown
+        } else if odd < 2f64.powi(format.digits) || !product.is_normal() {
+            Element::Exact(float(dtype, product))
+        } else {
+            let error = product * format.error(count);
+            Element::covering([float(dtype, product - error), float(dtype, product + error)])
+        }
     }
 }
 

@@ -2,8 +2,7 @@
 //!
 //! A device may add floats in any order, so some elements are only known to lie in a range. Rounded
 //! arithmetic is monotonic on each side of zero, so the results at the corners of the operands'
-//! ranges bound every result. No tolerance is ever guessed: where nothing can be proven, the element
-//! is `Unknown`.
+//! ranges bound every result. Where nothing can be proven, the element is `Unknown`.
 
 use std::fmt;
 
@@ -62,6 +61,28 @@ impl Element {
             (Some(&low), Some(&high)) if finite(low) && finite(high) => Self::Between(low, high),
             _ => Self::Unknown,
         }
+    }
+
+    /// `value`, give or take one rounding of a number of the size `error`. A zero has either sign.
+    pub(super) fn around(dtype: DType, value: f64, error: f64) -> Self {
+        let epsilon = if dtype.real() == DType::F64 { f64::EPSILON } else { f32::EPSILON.into() };
+        let ends = [-0.5, 0.5].map(|side| float(dtype, value + side * epsilon * error));
+        Self::covering(ends).up_to_specials()
+    }
+
+    /// For formulas that differ only in the sign of a zero, and in where they give NaN.
+    pub(super) fn up_to_specials(self) -> Self {
+        let signs = |end: Literal| {
+            let other = if to_f64(end) == 0.0 { scalar::unary(UnaryOp::Negate, end) } else { end };
+            [end, other]
+        };
+        Self::covering(self.corners().into_iter().flat_map(signs))
+    }
+
+    /// One value that this admits, unless nothing is known.
+    pub(crate) fn middle(self) -> Option<Literal> {
+        let Self::Between(low, high) = self else { return self.exact() };
+        Some(float(low.dtype, to_f64(low).midpoint(to_f64(high))))
     }
 
     /// Makes room for a function that is monotonic only within its error: that at the corner and

@@ -1,12 +1,15 @@
 //! The meaning of a graph: every node, used or not, in order, one element at a time.
 
 mod accumulate;
+mod complex;
 mod element;
 mod ops;
+mod routine;
 
 use rexla_ir::{Graph, Module, Op};
 
 pub use element::Element;
+pub(crate) use ops::apply;
 
 use crate::case::host_results;
 use crate::{Call, Outcome, Tensor};
@@ -36,7 +39,7 @@ type Values = Vec<Tensor<Element>>;
 
 impl Evaluator<'_> {
     fn graph(&mut self, graph: &Graph, inputs: &[Tensor<Element>]) -> Result<Values, String> {
-        // A control op has a list of results; any other node has one.
+        // Most nodes have one result.
         let mut results: Vec<Values> = Vec::new();
         for (_, node) in graph.nodes() {
             let args = || node.args.iter().map(|arg| &results[arg.index()][0]);
@@ -44,7 +47,13 @@ impl Evaluator<'_> {
                 Op::Parameter(position) => vec![inputs[*position].clone()],
                 Op::Result(position) => vec![results[node.args[0].index()][*position].clone()],
                 op if op.is_control() => self.control(op, args().cloned().collect())?,
-                op => vec![ops::apply(op, &node.ty, &args().collect::<Vec<_>>())],
+                Op::Routine(routine) if routine.has_several_results() => {
+                    let types =
+                        routine.result_types(&args().map(|arg| &arg.ty).collect::<Vec<_>>());
+                    let unknown = |ty| Tensor::cycling(ty, &[Element::Unknown]);
+                    types.map_err(|error| error.0)?.iter().map(unknown).collect()
+                }
+                op => vec![apply(op, &node.ty, &args().collect::<Vec<_>>())],
             });
         }
         Ok(graph.outputs().iter().map(|id| results[id.index()][0].clone()).collect())

@@ -3,31 +3,46 @@
 use rexla_ir::graph::{Conv, Dot, Padding};
 use rexla_ir::{Dims, Literal, Op, TensorType};
 
-use super::{Element, accumulate};
+use super::{Element, accumulate, complex, routine};
 use crate::scalar::to_int;
 use crate::tensor::points;
 
-type Tensor = crate::Tensor<Element>;
+pub(super) type Tensor = crate::Tensor<Element>;
 
-pub(super) fn apply(op: &Op, ty: &TensorType, args: &[&Tensor]) -> Tensor {
+/// The result, of the type `ty`, of an op that has one.
+pub(crate) fn apply(op: &Op, ty: &TensorType, args: &[&Tensor]) -> Tensor {
+    let is_complex = ty.dtype.is_complex() || args.iter().any(|arg| arg.ty.dtype.is_complex());
     match op {
         Op::Const(_, bytes) => crate::Tensor::from_bytes(ty, bytes).map(Element::Exact),
-        Op::Reshape(_) => Tensor { ty: ty.clone(), elements: args[0].elements.clone() },
+        Op::Reshape(_) | Op::Parts | Op::FromParts => {
+            Tensor { ty: ty.clone(), elements: args[0].elements.clone() }
+        }
+        _ if is_complex => complex::apply(op, ty, args),
+        _ => apply_real(op, ty, args),
+    }
+}
+
+pub(super) fn apply_real(op: &Op, ty: &TensorType, args: &[&Tensor]) -> Tensor {
+    let each = |rule: &dyn Fn(Element, usize) -> Element| {
+        let elements = args[0].elements.iter().enumerate().map(|(at, &a)| rule(a, at)).collect();
+        Tensor { ty: ty.clone(), elements }
+    };
+    match *op {
+        Op::Unary(op) => each(&|a, _| a.unary(op)),
+        Op::Binary(op) => each(&|a, at| a.binary(op, args[1].elements[at])),
+        Op::Compare(op) => each(&|a, at| a.compare(op, args[1].elements[at])),
+        Op::Select => each(&|a, at| a.select(args[1].elements[at], args[2].elements[at])),
+        Op::Convert(dtype) => each(&|a, _| a.convert(dtype)),
+        Op::Bitcast(dtype) => each(&|a, _| a.bitcast(dtype)),
+        Op::Routine(routine) => routine::apply(routine, ty, args),
         _ => Tensor::from_fn(ty, |point| element(op, ty, args, point).unwrap_or(Element::Unknown)),
     }
 }
 
 /// `None` where an index is not known.
 fn element(op: &Op, ty: &TensorType, args: &[&Tensor], point: &[i64]) -> Option<Element> {
-    let here = |arg: usize| args[arg].at(point);
     Some(match (op, args) {
         (Op::Iota { axis, .. }, _) => Element::Exact(Literal::int(ty.dtype, point[*axis])),
-        (Op::Unary(op), _) => here(0).unary(*op),
-        (Op::Binary(op), _) => here(0).binary(*op, here(1)),
-        (Op::Compare(op), _) => here(0).compare(*op, here(1)),
-        (Op::Select, _) => here(0).select(here(1), here(2)),
-        (Op::Convert(dtype), _) => here(0).convert(*dtype),
-        (Op::Bitcast(dtype), _) => here(0).bitcast(*dtype),
         (Op::Transpose(axes), [a]) => a.at(&assemble(a, axes, point, &[])),
         (Op::Broadcast { axes, .. }, [a]) => {
             a.at(&each_axis(a, |i| if a.ty.dims[i] == 1 { 0 } else { point[axes[i]] }))
@@ -59,7 +74,7 @@ fn element(op: &Op, ty: &TensorType, args: &[&Tensor], point: &[i64]) -> Option<
         }
         (Op::UpdateSlice, [a, update, starts @ ..]) => {
             let starts = clamped_starts(a, &update.ty.dims, starts)?;
-            update.get(&each_axis(a, |i| point[i] - starts[i])).unwrap_or(here(0))
+            update.get(&each_axis(a, |i| point[i] - starts[i])).unwrap_or(a.at(point))
         }
         (Op::Gather(axes), [a, indices]) => {
             let (entry, rest) = point.split_at(indices.ty.rank() - 1);
@@ -71,7 +86,7 @@ fn element(op: &Op, ty: &TensorType, args: &[&Tensor], point: &[i64]) -> Option<
         (Op::Reduce(op, axes), [a]) => {
             let dims = extents(a, axes);
             let terms = points(&dims).map(|inner| a.at(&assemble(a, axes, &inner, point)));
-            accumulate::reduce(*op, ty.dtype, &terms.collect::<Vec<_>>())
+            accumulate::reduce(*op, ty.dtype, terms)
         }
         (Op::Dot(spec), [a, b]) => dot(spec, [a, b], point),
         (Op::Conv(spec), [input, kernel]) => conv(spec, input, kernel, point),
@@ -120,7 +135,7 @@ fn dot(spec: &Dot, sides: [&Tensor; 2], point: &[i64]) -> Element {
         let named: Dims = batch.iter().copied().chain(inner).collect();
         [0, 1].map(|i| sides[i].at(&assemble(sides[i], &axes[i], &named, free[i]))).into()
     });
-    accumulate::dot(sides[0].ty.dtype, &pairs.collect::<Vec<_>>())
+    accumulate::dot(sides[0].ty.dtype, pairs)
 }
 
 fn conv(spec: &Conv, input: &Tensor, kernel: &Tensor, point: &[i64]) -> Element {
@@ -139,5 +154,5 @@ fn conv(spec: &Conv, input: &Tensor, kernel: &Tensor, point: &[i64]) -> Element 
         });
         (input.get(&source).unwrap_or(zero), kernel.at(&assemble(kernel, &[0], &[feature], &tap)))
     });
-    accumulate::dot(input.ty.dtype, &pairs.collect::<Vec<_>>())
+    accumulate::dot(input.ty.dtype, pairs)
 }

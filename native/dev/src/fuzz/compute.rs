@@ -8,7 +8,8 @@ use rexla_ir::{
     BinaryOp, CompareOp, DType, Dims, NodeId, Op, Precision, ReduceOp, TensorType, UnaryOp,
 };
 
-use super::generator::Generator;
+use super::generator::{Generator, VALID};
+use super::movement::MAX_RANK;
 
 /// These lose little of their operands, so a fault before them stays visible.
 const PLAIN: &[BinaryOp] = &[BinaryOp::Add, BinaryOp::Subtract, BinaryOp::Multiply];
@@ -17,14 +18,20 @@ impl Generator<'_> {
     pub fn elementwise(&mut self, a: NodeId) -> NodeId {
         let ty = self.ty(a);
         match self.dice.rng.u8(..20) {
+            0..5 if ty.dtype.is_complex() => {
+                let op = self.dice.pick(&[UnaryOp::Negate, UnaryOp::Negate, UnaryOp::Abs]);
+                self.add(Op::Unary(op), &[a])
+            }
             0..5 => {
                 let op = self.dice.pick_where(UnaryOp::ALL, |op| op.accepts(ty.dtype));
                 self.add(Op::Unary(op), &[a])
             }
             5..10 => self.combine(PLAIN, a),
+            10 if ty.dtype.is_complex() => self.combine(&[BinaryOp::Divide], a),
+            11..14 if ty.dtype.is_complex() => self.parts(a),
             10..14 => self.combine(BinaryOp::ALL, a),
             14..17 => {
-                let (op, b) = (self.dice.pick(CompareOp::ALL), self.operand(&ty, false));
+                let (op, b) = (self.dice.comparison(ty.dtype), self.operand(&ty, false));
                 let flag = match self.dice.rng.u8(..5) {
                     0 => return self.add(Op::Compare(op), &[a, b]),
                     1 => self.operand(&ty.with_dtype(DType::U8), false),
@@ -38,11 +45,63 @@ impl Generator<'_> {
                 let converted = self.add(Op::Convert(dtype), &[a]);
                 if self.dice.chance(40) { self.convert(converted, ty.dtype) } else { converted }
             }
+            _ if ty.dtype.is_complex() => self.parts(a),
+            _ if ty.dtype.complex().is_some() && self.dice.chance(30) => {
+                let imaginary = self.operand(&ty, false);
+                self.builder.join_complex([a, imaginary]).expect(VALID)
+            }
             _ => {
-                let dtype = self.dice.pick_where(DType::ALL, |to| to.bytes() == ty.dtype.bytes());
+                let fits = |to: DType| to.bits() == ty.dtype.bits() && !to.is_complex();
+                let dtype = self.dice.pick_where(DType::ALL, fits);
                 self.add(Op::Bitcast(dtype), &[a])
             }
         }
+    }
+
+    /// One part of a complex value, its conjugate, or its interleaved parts after a real op.
+    fn parts(&mut self, a: NodeId) -> NodeId {
+        match self.dice.rng.usize(..5) {
+            part @ 0..2 => self.builder.split_complex(a).expect(VALID)[part],
+            2 => self.builder.conjugate(a).expect(VALID),
+            _ => {
+                let pairs = self.add(Op::Parts, &[a]);
+                let other = self.fit(a, &self.ty(pairs));
+                let pairs = self.join(PLAIN, pairs, other);
+                self.add(Op::FromParts, &[pairs])
+            }
+        }
+    }
+
+    /// A concatenation of equal parts that share their producers, and some work after it.
+    pub fn siblings(&mut self, a: NodeId) -> NodeId {
+        let mut ty = self.ty(a);
+        let (count, axis) =
+            (self.dice.pick(&[2, 2, 2, 3, 4, 5]), self.dice.rng.usize(..=ty.rank()));
+        if self.room(&ty) < 2 || ty.rank() >= MAX_RANK {
+            return self.elementwise(a);
+        } else if axis == ty.rank() || self.dice.chance(60) {
+            ty.dims.insert(axis, 1);
+        }
+        let mut shared = vec![a, self.combine(PLAIN, a)];
+        for _ in 0..count {
+            let [x, y] = [(); 2].map(|()| self.dice.pick(&shared));
+            shared.push(if self.dice.chance(60) {
+                self.join(PLAIN, x, y)
+            } else {
+                self.elementwise(x)
+            });
+            let last = shared.len() - 1;
+            shared[last] = self.convert(shared[last], ty.dtype);
+        }
+        if self.dice.chance(20) {
+            self.pool.push(self.dice.pick(&shared));
+        }
+        let parts: Vec<_> = shared[2..].iter().map(|&part| self.reshape(part, &ty.dims)).collect();
+        let mut joined = self.add(Op::Concat(axis), &parts);
+        if self.dice.chance(35) {
+            joined = self.movement(joined);
+        }
+        self.epilogue(joined)
     }
 
     /// One of `ops` on `a` and another value, which may be a constant that invites a rewrite.
@@ -79,25 +138,40 @@ impl Generator<'_> {
         reduced
     }
 
-    fn reduce_over(&mut self, mut a: NodeId, axes: &Axes) -> NodeId {
-        let op = if self.dice.chance(35) { ReduceOp::Sum } else { self.dice.pick(ReduceOp::ALL) };
-        if op == ReduceOp::Sum && self.dice.chance(85) {
-            a = self.tame(a);
-        } else if op == ReduceOp::Product && self.dice.chance(85) {
-            a = self.factors(a);
-        }
-        self.add(Op::Reduce(op, axes.clone()), &[a])
+    fn reduce_over(&mut self, a: NodeId, axes: &Axes) -> NodeId {
+        let (op, terms) = self.reduction(a);
+        self.add(Op::Reduce(op, axes.clone()), &[terms])
     }
 
-    /// Values whose long products neither vanish nor overflow: odd integers, or floats of ±1.
+    /// An operation that the type of `a` has, and terms on which it is mostly exact.
+    pub fn reduction(&mut self, a: NodeId) -> (ReduceOp, NodeId) {
+        let dtype = self.ty(a).dtype;
+        let op = match self.dice.chance(35) {
+            true => ReduceOp::Sum,
+            false => self.dice.pick_where(ReduceOp::ALL, |op| op.combiner().accepts(dtype)),
+        };
+        let terms = match op {
+            ReduceOp::Sum if self.dice.chance(85) => self.tame(a),
+            ReduceOp::Product if dtype.is_complex() || self.dice.chance(85) => self.factors(a),
+            _ => a,
+        };
+        (op, terms)
+    }
+
+    /// Values whose long products neither vanish nor overflow: odd integers, ±1, or i and -1.
     fn factors(&mut self, a: NodeId) -> NodeId {
-        let one = self.splat(a, 1.0);
-        if !self.ty(a).dtype.is_float() {
+        let dtype = self.ty(a).dtype;
+        let real = self.convert(a, dtype.real());
+        let [zero, one, minus] = [0.0, 1.0, -1.0].map(|value| self.splat(real, value));
+        if dtype.is_int() {
             return self.binary(BinaryOp::Or, a, one);
         }
-        let (flag, minus) =
-            (self.add(Op::Compare(CompareOp::Less), &[a, one]), self.splat(a, -1.0));
-        self.add(Op::Select, &[flag, minus, one])
+        let flag = self.add(Op::Compare(CompareOp::Less), &[real, one]);
+        if dtype.is_float() {
+            return self.add(Op::Select, &[flag, minus, one]);
+        }
+        let parts = [[minus, zero], [zero, one]].map(|[x, y]| self.add(Op::Select, &[flag, x, y]));
+        self.builder.join_complex(parts).expect(VALID)
     }
 
     /// Reductions that are broadcast back, as in softmax and the norms.

@@ -8,9 +8,8 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use fastrand::Rng;
-use rexla_ir::{
-    BinaryOp, CompareOp, DType, Graph, GraphId, Literal, Module, NodeId, Op, TensorType,
-};
+use rexla_ir::graph::Builder;
+use rexla_ir::{BinaryOp, DType, GraphId, Literal, NodeId, Op, TensorType};
 
 use super::counter::Counter;
 use super::generator::{Dice, Generator, VALID};
@@ -28,9 +27,9 @@ pub fn generate(seed: u64) -> (Case, Outcome<Element>) {
 }
 
 fn module(dice: Dice) -> Case {
-    let mut parts = Parts { dice, graphs: Vec::new() };
+    let mut parts = Parts { dice, builder: Builder::default() };
     let controls = parts.controls(0);
-    let mut entry = Generator::new(&mut parts.dice, &parts.graphs, &[]);
+    let mut entry = Generator::new(&mut parts.dice, &mut parts.builder, &[]);
     entry.inputs = Some(Vec::new());
     let long = entry.dice.chance(10);
     let most = match entry.dice.limit {
@@ -48,9 +47,8 @@ fn module(dice: Dice) -> Case {
         outputs.push(entry.pick());
     }
     let inputs = entry.inputs.take().unwrap_or_default();
-    let graph = entry.builder.finish(outputs).expect(VALID);
-    parts.graphs.push(graph);
-    Case { module: Arc::new(Module::new(parts.graphs).expect(VALID)), inputs }
+    entry.builder.close(outputs).expect(VALID);
+    Case { module: Arc::new(parts.builder.finish().expect(VALID)), inputs }
 }
 
 /// A `while` or `cond` whose graphs exist.
@@ -64,7 +62,7 @@ struct Control {
 
 struct Parts {
     dice: Dice,
-    graphs: Vec<Graph>,
+    builder: Builder,
 }
 
 impl Parts {
@@ -100,18 +98,23 @@ impl Parts {
         takes: &[TensorType],
         body: impl FnOnce(&mut Generator, &[NodeId]) -> Vec<NodeId>,
     ) -> GraphId {
-        let mut generator = Generator::new(&mut self.dice, &self.graphs, takes);
+        let mut generator = Generator::new(&mut self.dice, &mut self.builder, takes);
         let parameters = generator.pool.clone();
         let outputs = body(&mut generator, &parameters);
-        let graph = generator.builder.finish(outputs).expect(VALID);
-        self.graphs.push(graph);
-        GraphId(self.graphs.len() as u32 - 1)
+        self.builder.close(outputs).expect(VALID)
     }
 
     /// The state is the counter, its limit, and then anything.
     fn repeat(&mut self, depth: usize) -> Control {
-        let long = depth == 0 && self.dice.limit <= 40 && self.dice.chance(30);
-        let counter = Counter::new(&mut self.dice, if long { 40 } else { 5 });
+        // The compiler unrolls a counted loop of up to 8 trips.
+        let limit = self.dice.limit;
+        let trips = match limit {
+            ..=40 if depth == 0 && self.dice.chance(20) => 9..=40,
+            ..=400 if depth == 0 && self.dice.chance(50) => 9..=11,
+            _ if self.dice.chance(10) => 0..=1,
+            _ => 2..=5,
+        };
+        let counter = Counter::new(&mut self.dice, trips);
         let takes = [vec![TensorType::scalar(counter.start.dtype); 2], self.types()].concat();
         let test = self.graph(&takes, |g, state| {
             let carried = counter.limit_moves || g.dice.chance(30);
@@ -230,7 +233,7 @@ impl Generator<'_> {
         let a = self.pick();
         let ty = TensorType::scalar(self.ty(a).dtype);
         let args = [self.fit(a, &ty), self.operand(&ty, false)];
-        let op = self.dice.pick(CompareOp::ALL);
+        let op = self.dice.comparison(ty.dtype);
         self.add(Op::Compare(op), &args)
     }
 

@@ -1,5 +1,7 @@
 //! Loop counters, in the forms that a compiler may recognise and in some that only look like them.
 
+use std::ops::RangeInclusive;
+
 use rexla_ir::{BinaryOp, CompareOp, DType, Literal};
 
 use super::generator::Dice;
@@ -19,11 +21,12 @@ pub(super) struct Counter {
 }
 
 impl Counter {
-    /// One that ends within `most` trips, perhaps only because it wraps.
-    pub fn new(dice: &mut Dice, most: usize) -> Self {
+    /// One that ends after so many trips, perhaps only because it wraps.
+    pub fn new(dice: &mut Dice, trips: RangeInclusive<usize>) -> Self {
+        let most = *trips.end();
         use BinaryOp::{Add, Multiply, Subtract};
         loop {
-            let dtype = if dice.chance(40) { DType::S32 } else { dice.pick(DType::ALL) };
+            let dtype = if dice.chance(40) { DType::S32 } else { dice.pick(DType::ALL).real() };
             let base = dice.pick(&[0, 0, 0, 0, 124, 252, i32::MAX as i64 - 3, i64::MAX - 50]);
             let counter = Self {
                 start: Literal::int(dtype, base + dice.pick(&[0, 0, 0, 1, 3, -2])),
@@ -35,7 +38,7 @@ impl Counter {
                 limit_first: dice.chance(35),
                 step_first: dice.chance(35),
             };
-            if counter.trips(most).is_some_and(|trips| trips > 1 || dice.chance(10)) {
+            if counter.trips(most).is_some_and(|count| trips.contains(&count)) {
                 return counter;
             }
         }

@@ -7,7 +7,7 @@ use std::collections::HashSet;
 
 use fastrand::Rng;
 use rexla_ir::graph::{Axes, Builder};
-use rexla_ir::{BinaryOp, DType, Dims, Graph, NodeId, Op, ReduceOp, TensorType, UnaryOp};
+use rexla_ir::{BinaryOp, CompareOp, DType, Dims, NodeId, Op, ReduceOp, TensorType, UnaryOp};
 
 use crate::Tensor;
 
@@ -34,7 +34,7 @@ impl Dice {
             _ => 40,
         };
         let mut dice = Self { rng, limit, favourite: DType::F32 };
-        if dice.chance(65) {
+        if dice.chance(75) {
             dice.favourite = dice.pick(DType::ALL);
         }
         dice
@@ -58,7 +58,12 @@ impl Dice {
     }
 
     pub fn int_dtype(&mut self) -> DType {
-        self.pick_where(DType::ALL, |dtype| !dtype.is_float())
+        self.pick_where(DType::ALL, DType::is_int)
+    }
+
+    pub fn comparison(&mut self, dtype: DType) -> CompareOp {
+        let is_defined = |op| !dtype.is_complex() || op <= CompareOp::NotEqual;
+        self.pick_where(CompareOp::ALL, is_defined)
     }
 
     /// `rank` extents whose product is at most `room`.
@@ -107,7 +112,7 @@ impl Dice {
 
 pub(super) struct Generator<'a> {
     pub dice: &'a mut Dice,
-    pub builder: Builder<'a>,
+    pub builder: &'a mut Builder,
     /// The values that later steps may use.
     pub pool: Vec<NodeId>,
     /// The values of the parameters. Only the entry has these, and only it can gain parameters.
@@ -117,8 +122,7 @@ pub(super) struct Generator<'a> {
 }
 
 impl<'a> Generator<'a> {
-    pub fn new(dice: &'a mut Dice, earlier: &'a [Graph], parameters: &[TensorType]) -> Self {
-        let mut builder = Builder::new(earlier);
+    pub fn new(dice: &'a mut Dice, builder: &'a mut Builder, parameters: &[TensorType]) -> Self {
         let pool =
             parameters.iter().map(|ty| builder.parameter(ty.clone()).expect(VALID)).collect();
         Self { dice, builder, pool, inputs: None, small: HashSet::new() }
@@ -173,8 +177,10 @@ impl<'a> Generator<'a> {
         for _ in 0..count {
             let a = self.pick();
             let result = match self.dice.rng.u8(..100) {
-                0..34 => self.elementwise(a),
-                34..50 => self.movement(a),
+                0..27 => self.elementwise(a),
+                27..31 => self.siblings(a),
+                31..37 => self.routine(a),
+                37..50 => self.movement(a),
                 50..56 => (0..self.dice.rng.u8(2..9)).fold(a, |a, _| self.movement(a)),
                 56..65 => self.reduce(a),
                 65..73 => self.normalize(a),
@@ -197,7 +203,7 @@ fn keeps_small(op: &Op) -> bool {
     match op {
         Op::Unary(op) => matches!(op, UnaryOp::Negate | UnaryOp::Abs | UnaryOp::Sign),
         Op::Binary(op) => matches!(op, Add | Subtract | Multiply | Min | Max),
-        Op::Const(..) | Op::Bitcast(_) | Op::Reduce(ReduceOp::Product, _) => false,
+        Op::Const(..) | Op::Bitcast(_) | Op::Routine(_) | Op::Reduce(ReduceOp::Product, _) => false,
         _ => !op.is_control(),
     }
 }

@@ -6,6 +6,7 @@ mod counter;
 mod generator;
 mod movement;
 mod operands;
+mod routine;
 mod shrink;
 
 use std::fmt;

@@ -5,7 +5,7 @@ use rexla_ir::{BinaryOp, Dims, NodeId, Op, TensorType};
 
 use super::generator::Generator;
 
-const MAX_RANK: usize = 6;
+pub(super) const MAX_RANK: usize = 6;
 
 impl Generator<'_> {
     pub fn movement(&mut self, a: NodeId) -> NodeId {

@@ -1,12 +1,11 @@
 //! Finds or makes a value of a wanted type: from the pool, as a new input, or by reworking another.
 
 use rexla_ir::graph::Axes;
-use rexla_ir::{BinaryOp, DType, Dims, Literal, NodeId, Op, TensorType};
+use rexla_ir::{BinaryOp, DType, Dims, Literal, NodeId, Number, Op, TensorType};
 
 use super::generator::{Generator, VALID};
 use crate::Tensor;
 use crate::data::{self, Values};
-use crate::scalar::float;
 
 impl Generator<'_> {
     /// A value of the type `ty`, which with `small` holds small integers.
@@ -85,7 +84,7 @@ impl Generator<'_> {
     /// `value` everywhere, in the type of `like`.
     pub fn splat(&mut self, like: NodeId, value: f64) -> NodeId {
         let ty = self.ty(like);
-        self.builder.splat(float(ty.dtype, value), &ty.dims).expect(VALID)
+        self.builder.fill(&ty, Number::Float(value)).expect(VALID)
     }
 
     /// Integers from 0 to `last`, with some beyond each end and some at the limits of their type.
@@ -93,7 +92,7 @@ impl Generator<'_> {
         let ty = TensorType::new(self.dice.int_dtype(), dims);
         let is_like = |id: &NodeId| {
             let found = self.builder.ty(*id);
-            found.dims[..] == *dims && !found.dtype.is_float()
+            found.dims[..] == *dims && found.dtype.is_int()
         };
         let alike: Vec<_> = self.pool.iter().copied().filter(is_like).collect();
         if !alike.is_empty() && self.dice.chance(50) {
@@ -113,8 +112,12 @@ impl Generator<'_> {
     /// Turns floats into small integers that still depend on them, so that their sums are exact.
     pub fn tame(&mut self, id: NodeId) -> NodeId {
         let dtype = self.ty(id).dtype;
-        if !dtype.is_float() || self.small.contains(&id) {
+        if dtype.is_int() || self.small.contains(&id) {
             return id;
+        } else if dtype.is_complex() {
+            let pairs = self.add(Op::Parts, &[id]);
+            let pairs = self.tame(pairs);
+            return self.add(Op::FromParts, &[pairs]);
         }
         let scale = self.splat(id, 16.0);
         let scaled = self.binary(BinaryOp::Multiply, id, scale);

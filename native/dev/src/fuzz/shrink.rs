@@ -50,7 +50,8 @@ fn size(case: &Case) -> usize {
 /// The edits to try, those that remove most first.
 fn edits(module: &Module) -> Vec<Edit> {
     let entry = module.entry();
-    let tensors = || entry.nodes().filter(|(_, node)| !node.op.is_control()).map(|(id, _)| id);
+    let tensors =
+        || entry.nodes().filter(|(_, node)| !node.op.has_several_results()).map(|(id, _)| id);
     let mut edits: Vec<_> = (0..module.graphs().len() - 1).map(Edit::Enter).collect();
     edits.extend(tensors().map(|id| Edit::Return(vec![id])));
     let outputs = entry.outputs();
@@ -59,7 +60,7 @@ fn edits(module: &Module) -> Vec<Edit> {
     edits.extend(tensors().rev().map(Edit::Cut));
     for (at, graph) in module.graphs().iter().enumerate() {
         for (id, node) in graph.nodes().rev() {
-            if node.op.is_control() {
+            if node.op.has_several_results() {
                 edits.push(Edit::Silence(at, id));
             } else if !matches!(node.op, Op::Result(_)) {
                 let alike = node.args.iter().filter(|&&arg| *graph.ty(arg) == node.ty);
@@ -71,18 +72,18 @@ fn edits(module: &Module) -> Vec<Edit> {
 }
 
 fn apply(case: &Case, edit: &Edit) -> Option<Case> {
-    let graphs = case.module.graphs();
     let cut = match *edit {
-        Edit::Enter(at) => {
-            return Some(Case::new(Module::new(graphs[..=at].to_vec()).ok()?, Values::Small));
-        }
         Edit::Cut(id) => Some(value_of(case, id)?),
         _ => None,
     };
-    let mut copy =
-        Rewrite { case, edit, cut, graphs: Vec::new(), ids: HashMap::new(), inputs: Vec::new() };
-    copy.graph(graphs.len() - 1)?;
-    Some(Case { module: Arc::new(Module::new(copy.graphs).ok()?), inputs: copy.inputs })
+    let builder = Builder::default();
+    let mut copy = Rewrite { case, edit, cut, builder, ids: HashMap::new(), inputs: Vec::new() };
+    if let Edit::Enter(at) = *edit {
+        copy.graph(at)?;
+        return Some(Case::new(copy.builder.finish().ok()?, Values::Small));
+    }
+    copy.graph(case.module.graphs().len() - 1)?;
+    Some(Case { module: Arc::new(copy.builder.finish().ok()?), inputs: copy.inputs })
 }
 
 /// A value that a node of the entry may have.
@@ -97,7 +98,7 @@ struct Rewrite<'a> {
     case: &'a Case,
     edit: &'a Edit,
     cut: Option<Tensor>,
-    graphs: Vec<Graph>,
+    builder: Builder,
     ids: HashMap<usize, GraphId>,
     inputs: Vec<Tensor>,
 }
@@ -138,7 +139,7 @@ impl Rewrite<'_> {
             }
         }
 
-        let mut builder = Builder::new(&self.graphs);
+        let builder = &mut self.builder;
         let mut new = HashMap::new();
         for (id, node, op) in kept.into_iter().rev() {
             let input = match op {
@@ -154,9 +155,7 @@ impl Rewrite<'_> {
             self.inputs.extend(input);
             new.insert(id, added.ok()?);
         }
-        let graph = builder.finish(outputs.iter().map(|id| new[id]).collect()).ok()?;
-        let id = GraphId(self.graphs.len() as u32);
-        self.graphs.push(graph);
+        let id = builder.close(outputs.iter().map(|id| new[id]).collect()).ok()?;
         self.ids.insert(at, id);
         Some(id)
     }

@@ -5,12 +5,14 @@
 
 mod launch;
 mod memory;
+mod routine;
 
 use std::collections::HashSet;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rexla_ir::kernel::{Scalar, values_in};
+use rexla_ir::routine::Call;
 use rexla_ir::{Kernel, UnaryOp};
 use rexla_runtime::{Address, Device, Error, Program, Result, Target};
 
@@ -67,6 +69,10 @@ impl Device for Interpreter {
             Ok(Box::new(Loaded { kernel: kernel.clone(), memory: self.memory.clone() }))
         };
         kernels.iter().map(load).collect()
+    }
+
+    fn load_routine(&self, call: &Call) -> Result<Box<dyn Program>> {
+        routine::load(call, &self.memory)
     }
 }
 

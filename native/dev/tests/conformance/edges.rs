@@ -1,6 +1,7 @@
-//! Every elementwise op and conversion over the edge values of every type.
+//! Every elementwise op and conversion over the edge values of every real type.
 
 use rexla_dev::data::{self, Values};
+use rexla_dev::scalar::float;
 use rexla_dev::{Subject, Tensor, devices};
 use rexla_ir::{BinaryOp, CompareOp, DType, Literal, UnaryOp};
 
@@ -32,9 +33,13 @@ fn check(devices: &[Subject], inputs: &[Vec<Literal>], statements: &[String]) ->
     devices.iter().flat_map(on).collect()
 }
 
+fn real_types() -> impl Iterator<Item = DType> {
+    DType::ALL.iter().copied().filter(|dtype| !dtype.is_complex())
+}
+
 fn for_each_type(test: impl Fn(&[Subject], DType) -> Vec<String>) {
     let devices = devices();
-    assert_none(DType::ALL.iter().flat_map(|&dtype| test(&devices, dtype)));
+    assert_none(real_types().flat_map(|dtype| test(&devices, dtype)));
 }
 
 fn binary_ops(dtype: DType) -> impl Iterator<Item = &'static str> {
@@ -93,8 +98,8 @@ fn conversions_between_every_pair_of_types() {
     for_each_type(|devices, from| {
         let samples = samples(from);
         let to = |op, dtype| format!("{op} %a : {dtype}[{}]", samples.len());
-        let alike = DType::ALL.iter().filter(|dtype| dtype.bytes() == from.bytes());
-        let converts = DType::ALL.iter().map(|dtype| to("convert", dtype));
+        let alike = real_types().filter(|dtype| dtype.bits() == from.bits());
+        let converts = real_types().map(|dtype| to("convert", dtype));
         let statements: Vec<_> = converts.chain(alike.map(|dtype| to("bitcast", dtype))).collect();
         check(devices, std::slice::from_ref(&samples), &statements)
     });
@@ -114,5 +119,23 @@ fn narrow_floats_widen_and_round() {
         let narrow = format!("convert %a : {dtype}[{}]", near.len());
         let widen = format!("convert %a : f32[{}]", all.len());
         [check(&devices, &[all], &[widen]), check(&devices, &[near], &[narrow])].concat()
+    }));
+}
+
+/// Each device has the bits of the scalar functions, and so the CPU and the GPU have each other's.
+#[test]
+fn functions_have_the_same_bits_at_ordinary_arguments() {
+    let (devices, mut rng) = (devices(), fastrand::Rng::with_seed(2));
+    assert_none([DType::F32, DType::F64].into_iter().flat_map(|dtype| {
+        let mut sample = |_| {
+            let size = (rng.f64() * 4.0 - 2.0) * 2f64.powi(rng.i32(-10..10));
+            let size = if rng.u8(..4) == 0 { 1.0 + size / 1024.0 } else { size };
+            float(dtype, size)
+        };
+        let inputs = [(); 2].map(|()| (0..4096).map(&mut sample).collect::<Vec<_>>());
+        let unary =
+            UnaryOp::ALL.iter().filter(|&&op| op >= UnaryOp::Sqrt).map(|op| format!("{op} %a"));
+        let binary = ["abs %a", "pow %0, %b", "atan2 %a, %b", "remainder %a, %b"].map(String::from);
+        check(&devices, &inputs, &binary.into_iter().chain(unary).collect::<Vec<_>>())
     }));
 }

@@ -4,7 +4,10 @@ use std::collections::BTreeSet;
 
 use rexla_dev::evaluate::Element;
 use rexla_dev::{Case, fuzz, subjects};
+use rexla_ir::kernel::Store;
+use rexla_ir::plan::Step;
 use rexla_ir::{BinaryOp, CompareOp, DType, Op, ReduceOp, UnaryOp};
+use rexla_runtime::Target;
 
 const DEFAULT_GRAPHS: u64 = 300;
 const MOST_FAILURES: usize = 5;
@@ -44,6 +47,7 @@ fn random_graphs_cover_every_op_and_are_mostly_exact() {
     }
     let others = "const iota select convert bitcast reshape transpose broadcast slice reverse pad \
         concatenate window dynamic_slice update_slice gather dot conv while cond host_call result \
+        parts from_parts rank_keys scan scatter_rows fft triangular_solve \
         rank0 rank1 rank2 rank3 rank4 rank5 rank6";
     let missing: Vec<_> = (others.split_whitespace())
         .chain(UnaryOp::ALL.iter().map(|op| op.name()))
@@ -57,6 +61,25 @@ fn random_graphs_cover_every_op_and_are_mostly_exact() {
     let (exact, unknown) = (exact / GRAPHS as f64, unknown / GRAPHS as f64);
     println!("{exact:.3} of the elements are exact numbers, and {unknown:.3} are unchecked");
     assert!(exact > 0.85 && unknown < 0.02);
+}
+
+/// The compiler unrolls short loops and short concatenations, and both sides of that need cases.
+#[test]
+fn random_graphs_reach_each_kind_of_loop_and_unrolled_kernels() {
+    let mut counts = [0; 3];
+    for seed in 0..DEFAULT_GRAPHS {
+        let plan = rexla_compile::compile(&fuzz::generate(seed).0.module, &Target::CPU).unwrap();
+        let is_unrolled =
+            |stores: &[Store]| stores.iter().skip(1).any(|s| s.buffer == stores[0].buffer);
+        let reached = [
+            plan.steps().any(|step| matches!(step, Step::Repeat { .. })),
+            plan.steps().any(|step| matches!(step, Step::While { .. })),
+            plan.kernels.iter().any(|fused| is_unrolled(&fused.kernel.stores)),
+        ];
+        counts.iter_mut().zip(reached).for_each(|(count, reached)| *count += u32::from(reached));
+    }
+    println!("counted loops, other loops, unrolled kernels: {counts:?}");
+    assert!(counts.iter().all(|&count| count >= 5), "{counts:?}");
 }
 
 #[test]

@@ -6,14 +6,10 @@ use std::collections::HashMap;
 use rexla_dev::data::Values;
 use rexla_dev::evaluate::Element;
 use rexla_dev::scalar::{float, to_f64};
-use rexla_dev::{Outcome, Subject, Tensor, devices};
+use rexla_dev::{Outcome, Subject, Tensor, devices, gpu_with_wide_indices, is_simulated};
 use rexla_ir::{DType, Literal, TensorType};
 
-use crate::{assert_none, case, graph};
-
-fn fast_devices() -> Vec<Subject> {
-    devices().into_iter().filter(|device| device.name != "interpreter").collect()
-}
+use crate::{assert_none, case, fast_devices, graph};
 
 fn returning(output: Tensor<Element>) -> Outcome<Element> {
     Outcome { outputs: vec![output], calls: Vec::new() }
@@ -136,4 +132,27 @@ fn indices_past_32_bits_do_not_wrap() {
             Some(format!("{}: {error}\n{text}", device.name))
         })
     }));
+}
+
+/// Sums 0, 1, 2 and so on, which are never stored.
+fn sum_positions(device: &Subject, dims: &[i64]) {
+    let (ty, count) = (TensorType::new(DType::U64, dims), i128::from(dims.iter().product::<i64>()));
+    let text = format!("graph main() {{\n %all = iota : {ty}\n %y = sum %all\n return %y\n}}");
+    let found = device.run(&case(&text, Values::Small)).unwrap().outputs[0].elements[0];
+    assert_eq!(found.as_int(), Some(count * (count - 1) / 2), "{ty} on {}", device.name);
+}
+
+/// Only the fastest CPU and a real GPU have the time for all of it.
+#[test]
+fn a_sum_of_more_than_2_to_the_32_elements_is_right() {
+    let devices = devices();
+    let cpu = devices.iter().rfind(|device| device.name.starts_with("cpu"));
+    let is_real = |device: &&Subject| device.name == "cuda" && !is_simulated();
+    for device in cpu.into_iter().chain(devices.iter().find(is_real)) {
+        sum_positions(device, &[(1 << 32) + 15]);
+    }
+    for device in devices.iter().chain(&gpu_with_wide_indices()) {
+        sum_positions(device, &[(1 << 18) + 3]);
+        sum_positions(device, &[257, 1031]);
+    }
 }

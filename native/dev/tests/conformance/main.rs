@@ -9,10 +9,16 @@ mod fuzz;
 mod large;
 mod oracles;
 mod rules;
+mod scale;
 mod shapes;
+mod small_types;
 
-use rexla_dev::Case;
 use rexla_dev::data::Values;
+use rexla_dev::{Case, Subject, devices};
+
+fn fast_devices() -> Vec<Subject> {
+    devices().into_iter().filter(|device| device.name != "interpreter").collect()
+}
 
 fn case(text: &str, values: Values) -> Case {
     Case::parse(text, values).unwrap_or_else(|error| panic!("{error}\n{text}"))

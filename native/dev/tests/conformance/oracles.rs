@@ -32,6 +32,19 @@ fn an_inexact_sum_admits_every_order_and_little_else() {
 }
 
 #[test]
+fn inexact_complex_results_have_narrow_ranges() {
+    let inputs = "# input 0: 3 4 1 -2 0.5 1 2 0\n# input 1: 1 2";
+    let statements = ["abs %a", "divide %a, %b", "fft %a inverse=false", "fft %a inverse=true"];
+    let case = case(&(graph(&["c64[4]", "c64[4]"], &statements) + inputs), Values::Small);
+    let outputs = case.expected().unwrap().outputs;
+    for (output, at, value) in [(0, 0, 5.0), (1, 0, 2.2), (1, 1, -0.4), (2, 3, 4.0), (3, 3, 0.5)] {
+        let element = outputs[output].elements[at];
+        let admitted = [-2e-5, 0.0, 2e-5].map(|x| element.admits(float(DType::F32, value + x)));
+        assert_eq!(admitted, [false, true, false], "{value} against {element}");
+    }
+}
+
+#[test]
 fn what_devices_may_vary_is_not_checked() {
     let statements = ["sum %a", "const value=1 : f32[]", "less %0, %1", "bitcast %b : u32[]"];
     let inputs = "# input 0: 1e8 1.5 -1e8\n# input 1: nan";

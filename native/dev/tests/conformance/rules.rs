@@ -12,11 +12,12 @@ fn tensor(text: &str) -> Tensor {
     let (dtype, dims) = ty.split_once('[').map_or((ty, None), |(dtype, dims)| (dtype, Some(dims)));
     let dtype = DType::from_name(dtype).unwrap();
     let elements = data::parse(dtype, numbers).unwrap();
-    let dims = dims.map_or(vec![elements.len() as i64], |dims| {
+    let count = (elements.len() * dtype.real().bytes() / dtype.bytes()) as i64;
+    let dims = dims.map_or(vec![count], |dims| {
         dims.trim_end_matches(']').split_terminator(',').map(|dim| dim.parse().unwrap()).collect()
     });
     let ty = TensorType::new(dtype, &dims);
-    assert_eq!(ty.elements(), elements.len() as i64, "{text}");
+    assert_eq!(ty.elements(), count, "{text}");
     Tensor { ty, elements }
 }
 
