@@ -6,11 +6,12 @@ use fastrand::Rng;
 
 use crate::catalogue::{DOUBLE, FUNCTIONS, Function, SINGLE, Width};
 
-const SINGLE_BOUND: f64 = 2.0;
+pub const SINGLE_BOUND: f64 = 2.0;
 const DOUBLE_BOUND: f64 = 4.0;
+const SAMPLES: usize = 50_000;
 
 /// The greatest error, with its operands.
-type Worst = (f64, (f64, f64));
+pub type Worst = (f64, (f64, f64));
 
 fn worst(errors: impl Iterator<Item = Worst>) -> Worst {
     errors.max_by(|a, b| a.0.total_cmp(&b.0)).expect("a function has no test cases")
@@ -27,7 +28,7 @@ fn sampled(width: Width, function: &Function, count: usize) -> Worst {
     )
 }
 
-fn check<'a>(
+pub fn check<'a>(
     functions: impl IntoIterator<Item = &'a Function>,
     bound: f64,
     measure: impl Fn(&Function) -> Worst,
@@ -45,16 +46,20 @@ fn check<'a>(
     assert!(failed.is_empty(), "over the bound:\n{}", failed.join("\n"));
 }
 
+/// `REXLA_MATH_PAIRS` is the number of samples for each binary function.
 #[test]
 fn f32_samples_are_within_the_bound() {
-    check(FUNCTIONS, SINGLE_BOUND, |function| sampled(SINGLE, function, 50_000));
+    let pairs = env::var("REXLA_MATH_PAIRS").map_or(SAMPLES, |text| text.parse().unwrap());
+    check(FUNCTIONS, SINGLE_BOUND, |function| {
+        sampled(SINGLE, function, if function.binary { pairs } else { SAMPLES })
+    });
 }
 
 /// The reference has an error of its own here, so this finds gaps between the cases of the precise
 /// table and does not measure the bound.
 #[test]
 fn f64_samples_agree_with_libm() {
-    check(FUNCTIONS, DOUBLE_BOUND, |function| sampled(DOUBLE, function, 50_000));
+    check(FUNCTIONS, DOUBLE_BOUND, |function| sampled(DOUBLE, function, SAMPLES));
 }
 
 /// `REXLA_MATH_TABLE` names a larger table from `tools/reference.py` to use instead.
@@ -92,33 +97,4 @@ fn the_f64_angle_nearest_a_quarter_turn_is_within_the_bound() {
     let x = libm::ldexp(6_381_956_970_095_103.0, 797);
     let circular = FUNCTIONS.iter().filter(|f| matches!(f.name, "sin" | "cos" | "tan"));
     check(circular, DOUBLE_BOUND, |function| against_reference(DOUBLE, function, (x, 0.0)));
-}
-
-/// Takes every `REXLA_MATH_STRIDE`th f32 (1 is exhaustive), or as many random pairs of operands.
-/// `REXLA_MATH_ONLY` is a comma-separated list of functions.
-#[test]
-#[ignore = "takes about a minute; run it with --release"]
-fn f32_sweep_is_within_the_bound() {
-    let stride = env::var("REXLA_MATH_STRIDE").map_or(251, |text| text.parse().unwrap());
-    let only = env::var("REXLA_MATH_ONLY").ok();
-    let chosen = |f: &&Function| only.as_ref().is_none_or(|o| o.split(',').any(|n| n == f.name));
-    check(FUNCTIONS.iter().filter(chosen), SINGLE_BOUND, |function| {
-        if function.binary {
-            return sampled(SINGLE, function, u32::MAX as usize / stride);
-        }
-        let floats = (0..=u32::MAX).step_by(stride).map(|bits| f64::from(f32::from_bits(bits)));
-        worst(floats.map(|x| against_reference(SINGLE, function, (x, 0.0))))
-    });
-}
-
-/// These five trade margin for speed, so a stride could miss an input over the bound.
-#[test]
-#[ignore = "takes about a minute; run it with --release"]
-fn f32_hot_functions_are_within_the_bound_on_every_ordinary_input() {
-    let hot = |f: &&Function| matches!(f.name, "exp" | "log" | "sigmoid" | "tanh" | "erf");
-    check(FUNCTIONS.iter().filter(hot), SINGLE_BOUND, |function| {
-        let magnitudes = (0.0625f32.to_bits()..128f32.to_bits()).map(f32::from_bits).map(f64::from);
-        let floats = magnitudes.flat_map(|x| [x, -x]);
-        worst(floats.map(|x| against_reference(SINGLE, function, (x, 0.0))))
-    });
 }

@@ -2,5 +2,7 @@
 
 mod accuracy;
 mod catalogue;
+mod exhaustive;
 mod lanes;
+mod runs;
 mod special_values;
