@@ -15,6 +15,13 @@ defmodule Rexla.ComplexTest do
     assert_agrees(fun, [plain([Complex.new(1.5, 2), Complex.new(-3, 0.25)]), plain([2, -1])])
   end
 
+  test "sign is the direction, and atan2 is NaN off the real line" do
+    a = plain([Complex.new(3, -4), 0, -2])
+    assert_gives(&Nx.sign/1, [a], plain([Complex.new(0.6, -0.8), 0, -1]))
+    expected = plain([Complex.new(:nan, 0), 0, -:math.pi() / 4])
+    assert_gives(&Nx.atan2(&1, 2), [a], expected)
+  end
+
   test "tests of complex values" do
     a = plain([Complex.new(0, 1), 0, 2 ** 24, Complex.new(1, :nan), Complex.new(0, :infinity)])
     b = plain([0, 0, 2 ** 24 + 1, 1, 0])

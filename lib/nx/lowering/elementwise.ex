@@ -25,6 +25,22 @@ defmodule Rexla.Lowering.Elementwise do
   def lower(:cbrt, [a], {{:c, _} = type, _} = out, opts),
     do: lower(:pow, [a, constant(1 / 3, {type, {}})], out, opts)
 
+  def lower(:sign, [a], {{:c, _} = type, shape} = out, _opts) do
+    real = {Nx.Type.to_real(type), shape}
+    length = new(:abs, [a], real)
+    parts = for part <- [:real, :imag], do: new(:divide, [new(part, [a], real), length], real)
+    new(:select, [truth(length), new(:complex, parts, out), a], out)
+  end
+
+  # Nx defines it only on the real line.
+  def lower(:atan2, args, {{:c, _} = type, shape} = out, _opts) do
+    real = Nx.Type.to_real(type)
+    parts = &for(a <- args, do: new(&1, [convert(a, type)], {real, a.shape}))
+    off_line = map(:logical_or, parts.(:imag), {{:u, 8}, shape})
+    angle = convert(map(:atan2, parts.(:real), {real, shape}), type)
+    new(:select, [off_line, constant(:nan, {type, {}}), angle], out)
+  end
+
   def lower(op, args, {type, _} = out, _opts) when op in @arithmetic,
     do: map(op, Enum.map(args, &convert(&1, type)), out)
 

@@ -85,7 +85,7 @@ fn literals_round_once_and_saturate() {
 fn a_bad_statement_is_refused_with_its_line_and_cause() {
     for (statement, cause) in [
         ("%y = dct %x", "dct: there is no such op"),
-        ("%y = fft %x", "fft: cannot take the operands (f32[2,3])"),
+        ("%y = cholesky %x", "cholesky: cannot take the operands (f32[2,3])"),
         ("%y = add %x, %z", "`%z` is not defined"),
         ("%y = add %x, %i", "f32[2,3] and s32[2,3] must have one type"),
         ("%y = exp %i", "exp: is not defined for s32"),
