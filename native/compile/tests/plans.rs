@@ -289,6 +289,24 @@ fn parts_that_share_their_work_are_stored_by_one_point() {
 }
 
 #[test]
+fn a_concatenation_that_is_only_cut_up_again_is_not_stored() {
+    for other in ["%b = exp %x", "%b = const value=7 : f32[5000]"] {
+        let kernel = only_kernel(&format!(
+            "graph main(%x: f32[5000]) {{
+               %a = sin %x
+               {other}
+               %c = concatenate %a, %b axis=0
+               %front = slice %c : f32[5000]
+               %back = slice %c starts=[5000] : f32[5000]
+               %y = add %front, %back
+               return %y
+             }}"
+        ));
+        assert_eq!(kernel.extent(Role::Outer), 5000);
+    }
+}
+
+#[test]
 fn an_update_waits_for_the_other_readers_of_its_buffer() {
     let plan = plan(
         "graph main(%x: f32[10000], %patch: f32[2], %at: s32[]) {

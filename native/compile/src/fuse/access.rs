@@ -37,7 +37,7 @@ pub(crate) struct Read {
 
 /// The elements that `node` needs for the element `at`. `inner` holds a position along each axis
 /// that the node reduces. The operand of a gather or dynamic slice is not listed, since its position
-/// depends on data; nor are parts of a concatenation that `at` never reaches.
+/// depends on data; nor are parts of a pad or a concatenation that `at` never reaches.
 pub(crate) fn reads(graph: &Graph, node: &Node, at: &Access, inner: &[Index]) -> Vec<Read> {
     let reader = Reader { graph, node, at };
     let here = &at.coordinates;
@@ -70,7 +70,9 @@ pub(crate) fn reads(graph: &Graph, node: &Node, at: &Access, inner: &[Index]) ->
         }
         Op::Pad(padding) => {
             let (coordinates, guard) = unpad(here, reader.dims(0), padding);
-            vec![reader.guarded(0, coordinates, guard), reader.read(1, Vec::new())]
+            let is_reached = guard.iter().all(|bound| bound.decided() != Some(false));
+            let inside = is_reached.then(|| reader.guarded(0, coordinates, guard));
+            inside.into_iter().chain([reader.read(1, Vec::new())]).collect()
         }
         Op::Concat(axis) => reader.concat(*axis),
         Op::DynamicSlice(dims) => {

@@ -135,7 +135,7 @@ impl Fuser<'_> {
     }
 
     fn try_inline(&mut self, id: NodeId, node: &Node, uses: &[Use]) -> bool {
-        if self.is_view(node) {
+        if self.is_view(node) || uses.iter().all(|&at| self.selects_one_part(node, at)) {
             let mut by_group = uses.chunk_by(|a, b| a.0 == b.0);
             let fits = by_group.all(|all| all.iter().all(|&at| self.fits(node, at, all.len())));
             return fits && uses.iter().all(|&at| self.try_compute(id, node, at));
@@ -177,6 +177,13 @@ impl Fuser<'_> {
             Op::Convert(dtype) => dtype.bytes() >= self.graph.ty(node.args[0]).dtype.bytes(),
             _ => false,
         }
+    }
+
+    /// Whether the node is a short concatenation of which this use reaches one part, as a view would.
+    fn selects_one_part(&self, node: &Node, (group, access): Use) -> bool {
+        matches!(node.op, Op::Concat(_))
+            && node.args.len() <= MAX_INLINED_PARTS
+            && reads(self.graph, node, &self.groups[group].accesses[access], &[]).len() == 1
     }
 
     /// Whether a group has room for `copies` more members like this one.

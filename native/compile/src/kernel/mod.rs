@@ -131,8 +131,7 @@ impl Emitter<'_> {
             | Op::Slice { .. }
             | Op::Reverse(_)
             | Op::Window { .. } => args[0],
-            Op::Pad(_) => self.body.guard(guard(0), args[0], args[1]),
-            Op::Concat(_) => match args.split_last() {
+            Op::Pad(_) | Op::Concat(_) => match args.split_last() {
                 Some((&last, others)) => (others.iter().enumerate().rev())
                     .fold(last, |rest, (part, &value)| self.body.guard(guard(part), value, rest)),
                 // Only padding around the concatenation is ever reached.

@@ -53,6 +53,10 @@ impl Simplifier<'_> {
                 let strides = Dims::from_elem(1, dims.len());
                 self.builder.add(Op::Slice { starts, dims: dims.clone(), strides }, &[first])
             }
+            Op::Concat(axis) if let Some((part, fill, edges)) = self.as_padding(*axis, args) => {
+                let fill = self.builder.splat(fill, &[])?;
+                self.builder.add(Op::Pad(edges), &[part, fill])
+            }
             Op::Reduce(op, axes) => {
                 let reduced = self.reduce(*op, first, axes.clone())?;
                 self.builder.convert(reduced, ty.dtype)
@@ -86,7 +90,7 @@ impl Simplifier<'_> {
         }
     }
 
-    /// The value of a constant of one element, of any rank.
+    /// The value of a constant of one element, or of a broadcast of one.
     fn literal(&self, id: NodeId) -> Option<Literal> {
         let node = self.builder.graph().node(id);
         match node.op {
@@ -97,6 +101,20 @@ impl Simplifier<'_> {
 
     fn integer(&self, id: NodeId) -> Option<i128> {
         self.literal(id)?.as_int()
+    }
+
+    /// A concatenation with one repeated constant, as the other part, that constant and a padding.
+    /// Unlike a concatenation, a pad is a view that any number of kernels can share.
+    fn as_padding(&self, axis: usize, args: &[NodeId]) -> Option<(NodeId, Literal, Vec<Padding>)> {
+        let &[first, second] = args else { return None };
+        let extent = |id| self.builder.ty(id).dims[axis];
+        let mut edges = vec![Padding::default(); self.builder.ty(first).rank()];
+        if let Some(fill) = self.literal(second) {
+            edges[axis].high = extent(second);
+            return Some((first, fill, edges));
+        }
+        edges[axis].low = extent(first);
+        Some((second, self.literal(first)?, edges))
     }
 
     /// A dynamic slice's clamped starts, if all are constants.
