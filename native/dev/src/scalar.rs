@@ -16,7 +16,8 @@ pub fn float(dtype: DType, value: f64) -> Literal {
 /// The nearest `f64`, which for a float is the value itself.
 pub fn to_f64(a: Literal) -> f64 {
     match a.number() {
-        Number::Int(value) => value as f64,
+        Number::Int(value) if a.dtype.is_signed_int() => value as i64 as f64,
+        Number::Int(value) => value as u64 as f64,
         Number::Float(value) => value,
     }
 }
@@ -58,8 +59,11 @@ pub fn unary(op: UnaryOp, a: Literal) -> Literal {
 pub fn binary(op: BinaryOp, a: Literal, b: Literal) -> Literal {
     let result = match (a.number(), b.number()) {
         (Number::Int(x), Number::Int(y)) => Number::Int(binary_int(op, x, y, a.dtype.bits())),
-        _ if a.dtype == DType::F64 => Number::Float(binary_f64(op, to_f64(a), to_f64(b))),
-        _ => Number::Float(binary_f32(op, to_f64(a) as f32, to_f64(b) as f32).into()),
+        (Number::Float(x), Number::Float(y)) => Number::Float(match a.dtype {
+            DType::F64 => binary_f64(op, x, y),
+            _ => binary_f32(op, x as f32, y as f32).into(),
+        }),
+        _ => panic!("{op} takes one type, not {} and {}", a.dtype, b.dtype),
     };
     Literal::new(a.dtype, result)
 }

@@ -38,12 +38,15 @@ pub fn devices() -> Vec<Subject> {
 }
 
 /// Each of [`devices`] fused, unfused and with tiny budgets. The interpreter comes first, and also
-/// runs what is compiled for a GPU.
+/// runs what is compiled for a GPU. Each CPU level runs each target once, on 1 thread or on 3.
 pub fn subjects() -> Vec<Subject> {
     let mut subjects = Vec::new();
     for (name, device) in open() {
         let own = device.target();
         let mut targets = vec![("unfused", own.unfused()), ("fused", own), ("tiny budgets", TINY)];
+        if name.starts_with("cpu") {
+            targets.retain(|&(_, target)| (target == TINY) == name.ends_with("x1"));
+        }
         targets.extend((name == "interpreter").then_some(("fused for a GPU", Target::GPU)));
         subjects.extend(targets.into_iter().map(|(label, target)| Subject {
             name: format!("{name}, {label}"),

@@ -16,11 +16,12 @@ use super::generator::{Dice, Generator, VALID};
 use crate::evaluate::Element;
 use crate::{Case, Outcome, Tensor};
 
-/// The case of one seed, and what it must give.
+/// The case of one seed, and what it must give. `REXLA_FUZZ_ELEMENTS` keeps its shapes small.
 pub fn generate(seed: u64) -> (Case, Outcome<Element>) {
     let mut rng = Rng::with_seed(seed);
+    let most = super::setting("REXLA_FUZZ_ELEMENTS", u32::MAX.into()).clamp(40, 1 << 32) as i64;
     let attempt = |_| {
-        let case = module(Dice::new(rng.fork()));
+        let case = module(Dice::new(rng.fork(), most));
         case.expected().ok().map(|expected| (case, expected))
     };
     (0..100).find_map(attempt).expect("few modules branch on a value that devices may vary")

@@ -26,14 +26,14 @@ pub(super) struct Dice {
 }
 
 impl Dice {
-    pub fn new(mut rng: Rng) -> Self {
-        let limit = match rng.u8(..100) {
+    pub fn new(mut rng: Rng, most: i64) -> Self {
+        let limit: i64 = match rng.u8(..100) {
             0..2 => 40_000,
             2..20 => 3000,
             20..65 => 400,
             _ => 40,
         };
-        let mut dice = Self { rng, limit, favourite: DType::F32 };
+        let mut dice = Self { rng, limit: most.min(limit), favourite: DType::F32 };
         if dice.chance(75) {
             dice.favourite = dice.pick(DType::ALL);
         }

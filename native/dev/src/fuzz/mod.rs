@@ -30,6 +30,12 @@ impl fmt::Display for Failure {
     }
 }
 
+/// A number from the environment.
+pub fn setting(name: &str, default: u64) -> u64 {
+    let number = |text: String| text.parse().unwrap_or_else(|_| panic!("{name} must be a number"));
+    std::env::var(name).map_or(default, number)
+}
+
 /// Checks the case of one seed, and gives the failure on the first subject that has one.
 pub fn check(seed: u64, subjects: &[Subject]) -> Option<Failure> {
     let (case, expected) = generate(seed);

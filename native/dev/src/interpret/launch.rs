@@ -6,7 +6,7 @@ use rexla_runtime::Address;
 
 use super::memory::Memory;
 use crate::scalar;
-use crate::tensor::points;
+use crate::tensor::advance;
 
 type Result<T> = std::result::Result<T, String>;
 
@@ -35,17 +35,18 @@ pub(super) fn run(kernel: &Kernel, addresses: &[Address], memory: &mut Memory) -
         values: vec![Literal::int(DType::U8, 0); kernel.values.len()],
         stored: kernel.buffers.iter().map(|buffer| flags(buffer.elements)).collect(),
     };
-    for row in points(outer) {
-        launch.point[..outer.len()].copy_from_slice(&row);
+    for _ in 0..outer.iter().product() {
         for (reductions, body) in passes.iter().zip(&bodies) {
             launch.pass(reductions, body, inner)?;
         }
         for (body, stores, dims) in stores.iter().filter(|(_, stores, _)| !stores.is_empty()) {
-            for place in points(dims) {
-                launch.compute(body, &place)?;
+            for _ in 0..dims.iter().product() {
+                launch.compute(body)?;
                 stores.iter().try_for_each(|store| launch.store(store))?;
+                launch.step(dims);
             }
         }
+        advance(&mut launch.point[..outer.len()], outer);
     }
     Ok(())
 }
@@ -77,11 +78,12 @@ struct Launch<'a> {
 impl Launch<'_> {
     fn pass(&mut self, reductions: &[ValueId], body: &[ValueId], inner: &[i64]) -> Result<()> {
         let mut terms = vec![Vec::new(); reductions.len()];
-        for place in points(inner) {
-            self.compute(body, &place)?;
+        for _ in 0..inner.iter().product() {
+            self.compute(body)?;
             for (&id, terms) in reductions.iter().zip(&mut terms) {
                 terms.push(self.term(id).1);
             }
+            self.step(inner);
         }
         for (&id, terms) in reductions.iter().zip(&terms) {
             let (op, term) = self.term(id);
@@ -103,10 +105,13 @@ impl Launch<'_> {
         }
     }
 
-    /// Moves to `place` along the inner axes and computes `body` there.
-    fn compute(&mut self, body: &[ValueId], place: &[i64]) -> Result<()> {
-        let first = self.point.len() - place.len();
-        self.point[first..].copy_from_slice(place);
+    /// Moves along the last axes, which have these extents, and from their end back to their start.
+    fn step(&mut self, extents: &[i64]) {
+        let first = self.point.len() - extents.len();
+        advance(&mut self.point[first..], extents);
+    }
+
+    fn compute(&mut self, body: &[ValueId]) -> Result<()> {
         for &id in body {
             let value = self.value(id);
             self.values[id.index()] =
@@ -127,7 +132,7 @@ impl Launch<'_> {
                 let mut bytes = [0; 8];
                 let address = self.address(*buffer, self.index(index)?)?;
                 self.memory.read(address, &mut bytes[..dtype.bytes()])?;
-                Literal::from_bytes(dtype, &bytes)
+                Literal { dtype, bits: u64::from_le_bytes(bytes) }
             }
             Scalar::Unary(op, a) => scalar::unary(*op, of(a)),
             Scalar::Binary(op, a, b) => scalar::binary(*op, of(a), of(b)),
@@ -145,7 +150,8 @@ impl Launch<'_> {
         if std::mem::replace(&mut self.stored[store.buffer][element as usize], true) {
             return Err(format!("b{}[{element}] is stored twice", store.buffer));
         }
-        self.memory.write(address, &self.values[store.value.index()].to_bytes())
+        let Literal { dtype, bits } = self.values[store.value.index()];
+        self.memory.write(address, &bits.to_le_bytes()[..dtype.bytes()])
     }
 
     fn index(&self, index: &Index) -> Result<i64> {

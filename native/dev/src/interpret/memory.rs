@@ -1,14 +1,13 @@
 //! The interpreter's memory, in which a byte that was never written cannot be read.
 
-use std::collections::BTreeMap;
-
 use rexla_runtime::{ALIGNMENT, Address};
 
 const LARGEST_REGION: u64 = 1 << 28;
 
 #[derive(Default)]
 pub(super) struct Memory {
-    regions: BTreeMap<Address, Vec<Option<u8>>>,
+    /// In the order of their addresses.
+    regions: Vec<(Address, Vec<Option<u8>>)>,
     /// Addresses are never used again, so a stale one is always refused.
     end: Address,
 }
@@ -17,23 +16,25 @@ impl Memory {
     pub fn reserve(&mut self, bytes: u64) -> Option<Address> {
         (bytes <= LARGEST_REGION).then(|| {
             let start = self.end.next_multiple_of(ALIGNMENT) + ALIGNMENT;
-            self.regions.insert(start, vec![None; bytes as usize]);
+            self.regions.push((start, vec![None; bytes as usize]));
             self.end = start + bytes;
             start
         })
     }
 
     pub fn release(&mut self, start: Address, bytes: u64) {
-        let released = self.regions.remove(&start).map(|region| region.len() as u64);
+        let found = self.regions.binary_search_by_key(&start, |region| region.0).ok();
+        let released = found.map(|at| self.regions.remove(at).1.len() as u64);
         assert_eq!(released, Some(bytes), "the region at {start:#x} was not reserved so");
     }
 
     /// The `count` bytes at `address`, which must lie in one region.
     pub fn bytes(&mut self, address: Address, count: usize) -> Result<&mut [Option<u8>], String> {
-        let region = self.regions.range_mut(..=address).next_back();
-        region
+        let after = self.regions.partition_point(|region| region.0 <= address);
+        self.regions[..after]
+            .last_mut()
             .and_then(|(start, bytes)| {
-                bytes.get_mut((address - start) as usize..)?.get_mut(..count)
+                bytes.get_mut((address - *start) as usize..)?.get_mut(..count)
             })
             .ok_or_else(|| format!("{count} bytes at {address:#x} are not in one region"))
     }

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use rexla_dev::evaluate::Element;
+use rexla_dev::fuzz::setting;
 use rexla_dev::{Case, fuzz, subjects};
 use rexla_ir::kernel::Store;
 use rexla_ir::plan::Step;
@@ -11,18 +12,21 @@ use rexla_runtime::Target;
 
 const DEFAULT_GRAPHS: u64 = 300;
 const MOST_FAILURES: usize = 5;
-
-fn setting(name: &str, default: u64) -> u64 {
-    let number = |text: String| text.parse().unwrap_or_else(|_| panic!("{name} must be a number"));
-    std::env::var(name).map_or(default, number)
-}
+/// A client keeps what it has compiled, which only slows a long search.
+const GRAPHS_PER_CLIENT: usize = 50;
 
 #[test]
 fn random_graphs_agree_with_the_evaluator() {
-    let subjects = subjects();
     let first = setting("REXLA_FUZZ_SEED", 0);
     let seeds = (0..setting("REXLA_FUZZ_GRAPHS", DEFAULT_GRAPHS)).map(|n| first.wrapping_add(n));
-    let failures = seeds.filter_map(|seed| fuzz::check(seed, &subjects)).take(MOST_FAILURES);
+    let mut present = Vec::new();
+    let check = |(count, seed)| {
+        if count % GRAPHS_PER_CLIENT == 0 {
+            present = subjects();
+        }
+        fuzz::check(seed, &present)
+    };
+    let failures = seeds.enumerate().filter_map(check).take(MOST_FAILURES);
     let report = |failure: fuzz::Failure| {
         let path = std::env::temp_dir().join(format!("rexla-fuzz-{}.graph", failure.seed));
         let saved = std::fs::write(&path, failure.case.to_string());
