@@ -136,7 +136,9 @@ defmodule Rexla.LinearAlgebraTest do
   test "gradients of solves and of unique factors" do
     a = reference(&gram/1, [dominant(sample({3, 3}, :f64))])
 
-    for fun <- [&LinAlg.solve(&1, &1[0]), &LinAlg.cholesky/1, &elem(LinAlg.lu(&1), 2)] do
+    lu = fn a -> then(LinAlg.lu(a), fn {_p, l, u} -> Nx.add(l, u) end) end
+
+    for fun <- [&LinAlg.solve(&1, &1[0]), &LinAlg.cholesky/1, lu] do
       assert_near(&Nx.Defn.grad(&1, fn a -> Nx.sum(Nx.sin(fun.(a))) end), [a], 1.0e-6)
     end
   end
