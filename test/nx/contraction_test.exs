@@ -32,6 +32,11 @@ defmodule Rexla.ContractionTest do
     end
   end
 
+  test "argmax over a whole vectorized matrix keeps its axes" do
+    a = Nx.vectorize(plain([[[1, 2], [9, 4]], [[1, 9], [3, 4]]]), :x)
+    assert_gives(&Nx.argmax(&1, keep_axis: true), [a], Nx.vectorize(plain([[[2]], [[1]]]), :x))
+  end
+
   test "reductions of a scalar" do
     assert_agrees(&{Nx.sum(&1), Nx.all(&1), Nx.argmax(&1), Nx.reduce_max(&1)}, [plain(3, :s8)])
   end

@@ -27,6 +27,12 @@ defmodule Rexla.MovementTest do
     assert_agrees(&(&1 |> Nx.broadcast({2, 3}) |> Nx.broadcast({4, 2, 3})), [sample({3}, :s32)])
   end
 
+  test "a vectorized tensor broadcasts along given axes" do
+    a = Nx.vectorize(plain([[1, 2], [3, 4]]), :x)
+    expected = Nx.vectorize(plain([[[1, 1], [2, 2]], [[3, 3], [4, 4]]]), :x)
+    assert_gives(&Nx.broadcast(&1, {2, 2}, axes: [0]), [a], expected)
+  end
+
   test "iota, eye and constants" do
     fun = fn ->
       {Nx.iota({}), Nx.iota({2, 3}), Nx.iota({2, 3, 2}, axis: 1, type: :bf16), Nx.eye({2, 3, 4}),

@@ -32,7 +32,7 @@ defmodule Rexla.Lowering.Contraction do
     {axis, kept} =
       case opts[:axis] do
         nil -> {[], {}}
-        axis -> {[axis: axis], Tuple.delete_at(a.shape, axis)}
+        axis -> searched(a, axis, shape)
       end
 
     op |> new([a], [tie_break: opts[:tie_break]] ++ axis, {type, kept}) |> reshape(shape)
@@ -77,6 +77,13 @@ defmodule Rexla.Lowering.Contraction do
     :conv
     |> new([input, kernel], attributes ++ precision(opts), {type, extents(shape, order)})
     |> transpose(inverse)
+  end
+
+  # To keep every axis of a vectorized tensor, Nx flattens them into the last but names the first.
+  defp searched(a, axis, shape) do
+    fits? = Nx.size(Tuple.delete_at(a.shape, axis)) == Nx.size(shape)
+    axis = if fits?, do: axis, else: tuple_size(a.shape) - 1
+    {[axis: axis], Tuple.delete_at(a.shape, axis)}
   end
 
   # The reshape puts back the axes that `keep_axes` asks for.

@@ -36,11 +36,17 @@ defmodule Rexla.Lowering.Movement do
   defp move(:gather, [a, at, opts], out), do: new(:gather, [a, at], [axes: opts[:axes]], out)
 
   # When Nx merges two broadcasts that each add leading axes, it keeps the axes of the first. Where
-  # those cannot be right, the last axes are meant, which is the statement's default.
+  # those cannot be right, the last axes are meant, which is the statement's default. To a
+  # vectorized tensor it adds axes of extent 1, whose places may repeat those of the others.
   defp move(:broadcast, [a, shape, axes], out) do
-    extents = Enum.zip(Tuple.to_list(a.shape), axes)
-    fit? = Enum.all?(extents, fn {extent, axis} -> extent in [1, elem(shape, axis)] end)
-    new(:broadcast, [a], if(fit?, do: [axes: axes], else: []), out)
+    long = a.shape |> Tuple.to_list() |> Enum.zip(axes) |> Enum.reject(&match?({1, _}, &1))
+    {sizes, places} = Enum.unzip(long)
+
+    cond do
+      extents(shape, places) != List.to_tuple(sizes) -> new(:broadcast, [a], out)
+      axes == Enum.sort(Enum.uniq(axes)) -> new(:broadcast, [a], [axes: axes], out)
+      true -> new(:broadcast, [reshape(a, List.to_tuple(sizes))], [axes: places], out)
+    end
   end
 
   defp move(:pad, [a, filler, config], {type, _}),
