@@ -19,7 +19,7 @@ defmodule Rexla.Backend do
 
   alias Nx.Defn.Expr
   alias Nx.Tensor, as: T
-  alias Rexla.{Buffer, Client, Eager, Lowering, Native, Packing, Program, Stepwise, Value}
+  alias Rexla.{Buffer, Client, Compat, Eager, Lowering, Native, Packing, Program, Stepwise, Value}
 
   @enforce_keys [:buffer]
   defstruct @enforce_keys
@@ -236,7 +236,7 @@ defmodule Rexla.Backend do
 
   defp element({:c, _} = type, number), do: element(type, %Complex{re: number, im: 0})
   defp element(type, %Complex{re: re}), do: element(type, re)
-  defp element(type, number), do: Native.ok!(Native.scalar(type, number))
+  defp element(type, number), do: Native.ok!(Native.scalar(type, Compat.constant(number, type)))
 
   # As arguments, starts stay out of the cache key: a loop over rows compiles once.
   defp run_time_starts(tensor, starts, lengths) do

@@ -1,7 +1,7 @@
 defmodule Rexla.Compat do
   @moduledoc false
-  # Where the supported versions of Nx differ. Hooks are `:token` and `:attach_token` nodes in
-  # Nx 0.12, and `:hook` nodes in 0.13.
+  # What is peculiar to the supported versions of Nx. Hooks are `:token` and `:attach_token` nodes
+  # in Nx 0.12, and `:hook` nodes in 0.13.
 
   alias Nx.Defn.Expr
 
@@ -9,6 +9,16 @@ defmodule Rexla.Compat do
   @type hook :: {atom(), function() | nil, term()}
 
   defguard is_hook(op) when op in [:token, :attach_token, :hook]
+
+  @doc """
+  The number that Nx means by a constant of this type.
+
+  `Nx.Random.normal` takes the float after -1 from f16's format for bf16 too, and counts on its being
+  truncated. Rounded, it is -1, and one draw in 128 is `erf_inv(-1)`, an infinity.
+  """
+  @spec constant(term(), Nx.Type.t()) :: term()
+  def constant(-0.99951171875, {:bf, 16}), do: -0.99609375
+  def constant(number, _type), do: number
 
   @doc """
   Reads a hook node as three steps, in order: a container to evaluate for its effects, the

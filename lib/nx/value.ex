@@ -45,7 +45,9 @@ defmodule Rexla.Value do
   end
 
   def constant(%Complex{re: re}, spec), do: constant(re, spec)
-  def constant(value, spec), do: new(:const, [], [value: value], spec)
+
+  def constant(value, {type, _} = spec),
+    do: new(:const, [], [value: Rexla.Compat.constant(value, type)], spec)
 
   @doc "The integer that fills a constant, or `nil`."
   @spec integer(t()) :: integer() | nil
