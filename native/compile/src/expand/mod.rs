@@ -1,11 +1,92 @@
 //! Routines as ordinary ops, for a device that has no code of its own for them.
+//!
+//! Each becomes a parallel algorithm whose loops the host counts, so a run never waits for the
+//! device. No op writes to a position that depends on data, but for one slice: each element of a
+//! result finds its own sources instead. That needs no atomics, and so every run gives the same bits.
+//!
+//! A distinct kernel costs far more to compile than to launch. So passes that differ only in a stride
+//! are trips of one loop. Indices are often computed at the full extents of their kernel, although
+//! fewer would do, because fusion gives a broadcast computation a kernel of its own.
 
-use rexla_ir::Module;
+mod argsort;
+mod cholesky;
+mod fft;
+mod lu;
+mod matrix;
+mod qr;
+mod scan;
+mod scatter;
+mod tensor;
+mod triangular_solve;
+
+use rexla_ir::graph::Builder;
+use rexla_ir::{Module, NodeId, Op, Routine, TensorType};
 
 use crate::Target;
-use crate::rewrite::Result;
+use crate::rewrite::{Result, Rewritten, rewrite};
+use tensor::{Tensor, build};
 
 /// The module with those routines expanded, or `None` if it has none.
-pub(crate) fn expand(_module: &Module, _target: &Target) -> Result<Option<Module>> {
-    Ok(None)
+pub(crate) fn expand(module: &Module, target: &Target) -> Result<Option<Module>> {
+    let mut nodes = module.graphs().iter().flat_map(|graph| graph.nodes());
+    if target.has_routines || !nodes.any(|(_, node)| expandable(&node.op).is_some()) {
+        return Ok(None);
+    }
+    let expanded = rewrite(module, &|builder, op, args, _| match expandable(op) {
+        Some(routine) => expand_routine(builder, routine, args),
+        None => builder.add(op.clone(), args).map(Rewritten::Node),
+    });
+    expanded.map(Some)
+}
+
+fn expandable(op: &Op) -> Option<Routine> {
+    match *op {
+        Op::Routine(Routine::Eigh | Routine::Svd { .. }) => None,
+        Op::Routine(routine) => Some(routine),
+        _ => None,
+    }
+}
+
+/// The algorithms see the axes that they do not work along as one.
+fn expand_routine(builder: &mut Builder, routine: Routine, args: &[NodeId]) -> Result<Rewritten> {
+    let types = builder.graph().types(args);
+    let result_types = routine.result_types(&types.iter().collect::<Vec<_>>())?;
+    let results = build(builder, args, |args| {
+        let batched = |at: usize, rank: usize| args[at].reshape(&with_batch(&types[at], rank));
+        let results = match routine {
+            Routine::Argsort { count } => vec![argsort::argsort(batched(0, 1), count)],
+            Routine::Scan { op, axis } => {
+                let (outer, rest) = types[0].dims.split_at(axis);
+                let dims = [outer.iter().product(), rest[0], rest[1..].iter().product()];
+                vec![scan::scan(op, args[0].reshape(&dims))]
+            }
+            Routine::Scatter { add } => vec![scatter::scatter(args[0], args[1], args[2], add)],
+            Routine::Fft { inverse } => vec![fft::fft(batched(0, 1), inverse)],
+            Routine::TriangularSolve { lower } => {
+                vec![triangular_solve::solve(batched(0, 2), batched(1, 2), lower)]
+            }
+            Routine::Cholesky => vec![cholesky::cholesky(batched(0, 2))],
+            Routine::Lu => lu::lu(batched(0, 2)).into(),
+            Routine::Qr { complete } => qr::qr(batched(0, 2), complete).into(),
+            Routine::Eigh | Routine::Svd { .. } => unreachable!("{routine:?} is not expandable"),
+        };
+        let typed = results.into_iter().zip(&result_types);
+        typed.map(|(result, ty): (Tensor, _)| result.convert(ty.dtype).reshape(&ty.dims)).collect()
+    })
+    .map_err(|error| error.at(routine.name()))?;
+    Ok(match routine.has_several_results() {
+        true => Rewritten::Results(results),
+        false => Rewritten::Node(results[0]),
+    })
+}
+
+/// The last `rank` extents, after one for all the others.
+fn with_batch(ty: &TensorType, rank: usize) -> Vec<i64> {
+    let (batch, own) = ty.dims.split_at(ty.rank() - rank);
+    [&[batch.iter().product()], own].concat()
+}
+
+/// 1, `base`, `base²` and so on, while they are below `limit`.
+fn powers_below(base: i64, limit: i64) -> Vec<i64> {
+    std::iter::successors(Some(1), |power| Some(power * base)).take_while(|&p| p < limit).collect()
 }

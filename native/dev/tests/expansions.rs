@@ -1,0 +1,406 @@
+//! The routines as a GPU runs them, held to their definitions. They run on the CPU, and on CUDA too
+//! where there is a driver.
+
+#![cfg(all(feature = "cpu", feature = "cuda"))]
+
+use std::f64::consts::TAU;
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use fastrand::Rng;
+use num_complex::Complex64 as C;
+use rexla_cpu::{CpuDevice, Options};
+use rexla_cuda::{CudaDevice, Driver};
+use rexla_ir::graph::Builder;
+use rexla_ir::plan::Step;
+use rexla_ir::{DType, Literal, Module, Number, Op, ReduceOp, Routine, TensorType};
+use rexla_runtime::{Client, Progress, Run, Target};
+
+const MATRIX_TYPES: [DType; 4] = [DType::F32, DType::F64, DType::C64, DType::C128];
+
+static CLIENTS: LazyLock<Vec<Client>> = LazyLock::new(|| {
+    let cpu = Arc::new(CpuDevice::new(Options::default()).unwrap());
+    let gpu = Driver::load().ok().map(|driver| CudaDevice::open(&driver, 0).unwrap());
+    let gpu = gpu.map(|device| Client::new(Arc::new(device)));
+    std::iter::once(Client::with_target(Target::GPU, cpu)).chain(gpu).collect()
+});
+
+#[derive(Clone, PartialEq)]
+struct Data {
+    ty: TensorType,
+    bytes: Vec<u8>,
+}
+
+impl Data {
+    fn new(dtype: DType, dims: &[i64], mut element: impl FnMut(usize) -> C) -> Self {
+        let ty = TensorType::new(dtype, dims);
+        let parts = |z: C| [z.re, z.im].into_iter().take(1 + usize::from(dtype.is_complex()));
+        let parts = (0..ty.elements() as usize).flat_map(|at| parts(element(at)));
+        let bytes = parts.flat_map(|x| Literal::new(dtype, Number::Float(x)).to_bytes()).collect();
+        Self { ty, bytes }
+    }
+
+    fn ints(dtype: DType, dims: &[i64], values: &[i64]) -> Self {
+        let bytes = values.iter().flat_map(|&x| Literal::int(dtype, x).to_bytes()).collect();
+        Self { ty: TensorType::new(dtype, dims), bytes }
+    }
+
+    fn values(&self) -> Vec<C> {
+        let real = self.ty.dtype.real();
+        let part = |bytes: &[u8]| match Literal::from_bytes(real, bytes).number() {
+            Number::Float(x) => x,
+            Number::Int(x) => x as f64,
+        };
+        let element =
+            |bytes: &[u8]| C::new(part(bytes), bytes.chunks(real.bytes()).nth(1).map_or(0.0, part));
+        self.bytes.chunks(self.ty.dtype.bytes()).map(element).collect()
+    }
+
+    fn matrices(&self) -> Vec<Matrix> {
+        let &[m, n] = self.ty.dims.last_chunk().unwrap();
+        let matrix = |all: &[C]| all.chunks(n as usize).map(<[C]>::to_vec).collect();
+        self.values().chunks((m * n) as usize).map(matrix).collect()
+    }
+}
+
+type Matrix = Vec<Vec<C>>;
+
+fn product(a: &Matrix, b: &Matrix) -> Matrix {
+    let element = |row: &[C], j: usize| row.iter().zip(b).map(|(x, b)| x * b[j]).sum();
+    a.iter().map(|row| (0..b[0].len()).map(|j| element(row, j)).collect()).collect()
+}
+
+fn adjoint(a: &Matrix) -> Matrix {
+    (0..a[0].len()).map(|j| a.iter().map(|row| row[j].conj()).collect()).collect()
+}
+
+fn entries(a: &Matrix) -> impl Iterator<Item = (usize, usize, C)> {
+    a.iter().enumerate().flat_map(|(i, row)| row.iter().enumerate().map(move |(j, &x)| (i, j, x)))
+}
+
+fn random(rng: &mut Rng) -> C {
+    C::new(rng.f64() * 2.0 - 1.0, rng.f64() * 2.0 - 1.0)
+}
+
+/// No element may be off by more than `ulps` roundings of the largest expected one.
+#[track_caller]
+fn assert_close(found: &[C], expected: &[C], ty: &TensorType, ulps: f64) {
+    let epsilon = if ty.dtype.real() == DType::F32 { f32::EPSILON.into() } else { f64::EPSILON };
+    let bound = ulps * epsilon * expected.iter().fold(0.0, |most, x| x.l1_norm().max(most));
+    assert_eq!(found.len(), expected.len());
+    for (at, (found, expected)) in found.iter().zip(expected).enumerate() {
+        assert!((found - expected).l1_norm() <= bound, "{ty} at {at}: {found}, not {expected}");
+    }
+}
+
+fn module(routine: Routine, types: &[&TensorType]) -> Module {
+    let mut builder = Builder::default();
+    let args: Vec<_> = types.iter().map(|&ty| builder.parameter(ty.clone()).unwrap()).collect();
+    let id = builder.add(Op::Routine(routine), &args).unwrap();
+    let outputs = match routine.result_types(types).unwrap().len() {
+        1 => vec![id],
+        count => builder.results(id, count).unwrap(),
+    };
+    builder.close(outputs).unwrap();
+    builder.finish().unwrap()
+}
+
+/// The results on each device. No plan may leave a step to the host or wait for the device.
+fn run<const N: usize>(routine: Routine, args: &[&Data]) -> Vec<[Data; N]> {
+    let module = Arc::new(module(routine, &args.iter().map(|arg| &arg.ty).collect::<Vec<_>>()));
+    let on = |client: &Client| {
+        let executable = client.compile(&module).unwrap();
+        let waits = |step: &Step| {
+            matches!(step, Step::Routine { .. } | Step::While { .. } | Step::Cond { .. })
+        };
+        assert!(!executable.plan().steps().any(waits), "{routine:?}");
+        let inputs = args.iter().map(|arg| client.upload(&arg.bytes).unwrap()).collect();
+        let mut run = Run::new(executable.clone(), inputs).unwrap();
+        let Progress::Done(outputs) = run.advance(Duration::from_secs(600)).unwrap() else {
+            panic!("{routine:?} does not end")
+        };
+        std::array::from_fn(|at| Data {
+            ty: executable.plan().outputs[at].ty.clone(),
+            bytes: outputs[at].to_vec().unwrap(),
+        })
+    };
+    CLIENTS.iter().map(on).collect()
+}
+
+#[test]
+fn argsort_is_stable_at_any_length() {
+    let mut rng = Rng::with_seed(1);
+    let counted = [(1, 1), (3, 2), (2, 31), (5, 33), (1, 257)];
+    let merged = [(1, 2053), (1, 4096), (65, 257), (27, 400), (1, 9001)];
+    for (rows, n) in counted.into_iter().chain(merged) {
+        // Keys from -3 up wrap around to the greatest of the type, which also fills a short run.
+        for (dtype, spread, count) in [(DType::U32, 3, n), (DType::U64, 1 << 40, (n + 2) / 3)] {
+            let keys: Vec<i64> = (0..rows * n).map(|_| rng.i64(-spread..spread)).collect();
+            let least = |row: &[i64]| {
+                let mut order: Vec<i64> = (0..n).collect();
+                order.sort_by_key(|&at| row[at as usize] as u64);
+                order.into_iter().take(count as usize)
+            };
+            let expected: Vec<i64> = keys.chunks(n as usize).flat_map(least).collect();
+            let expected = Data::ints(DType::S32, &[rows, count], &expected);
+            let keys = Data::ints(dtype, &[rows, n], &keys);
+            for [found] in run(Routine::Argsort { count }, &[&keys]) {
+                assert!(found == expected, "{}", keys.ty);
+            }
+        }
+    }
+}
+
+#[test]
+fn scans_run_along_any_axis() {
+    let mut rng = Rng::with_seed(2);
+    let shapes: [(&[i64], usize); 6] =
+        [(&[1], 0), (&[2, 31], 0), (&[3, 33], 1), (&[3, 257, 7], 1), (&[7, 400], 1), (&[1031], 0)];
+    let kinds = [
+        (ReduceOp::Sum, DType::S32),
+        (ReduceOp::Sum, DType::C64),
+        (ReduceOp::Product, DType::F64),
+        (ReduceOp::Product, DType::C64),
+        (ReduceOp::Min, DType::F32),
+        (ReduceOp::Max, DType::S64),
+    ];
+    for ((dims, axis), (op, dtype)) in shapes.into_iter().flat_map(|s| kinds.map(|k| (s, k))) {
+        let a = Data::new(dtype, dims, |_| match op {
+            ReduceOp::Product if dtype.is_complex() => C::I.powi(rng.i32(0..4)),
+            ReduceOp::Product => rng.choice([-2.0, -0.5, 0.5, 2.0]).unwrap().into(),
+            _ => C::new(rng.i32(-999..999).into(), rng.i32(-9..9).into()),
+        });
+        let (n, inner) = (dims[axis] as usize, dims[axis + 1..].iter().product::<i64>() as usize);
+        let mut expected = a.values();
+        for at in (0..expected.len()).filter(|at| !(at / inner).is_multiple_of(n)) {
+            let (before, own) = (expected[at - inner], expected[at]);
+            expected[at] = match op {
+                ReduceOp::Sum => before + own,
+                ReduceOp::Product => before * own,
+                ReduceOp::Min => before.re.min(own.re).into(),
+                ReduceOp::Max => before.re.max(own.re).into(),
+            };
+        }
+        for [found] in run(Routine::Scan { op, axis }, &[&a]) {
+            assert!(found.values() == expected, "{op} of {}", a.ty);
+        }
+    }
+}
+
+#[test]
+fn a_long_sum_is_accurate_and_special_values_only_reach_forwards() {
+    let (n, infinity, nan) = (40_009, 39_001, 39_990);
+    let special = [(infinity, f64::INFINITY), (nan, f64::NAN)];
+    let a = Data::new(DType::F32, &[n], |at| {
+        special.iter().find(|special| special.0 == at).map_or(0.1, |special| special.1).into()
+    });
+    for [found] in run(Routine::Scan { op: ReduceOp::Sum, axis: 0 }, &[&a]) {
+        let found = found.values();
+        for (at, &sum) in found[..infinity].iter().enumerate() {
+            assert_close(&[sum], &[(f64::from(0.1f32) * (at + 1) as f64).into()], &a.ty, 8.0);
+        }
+        assert!(found[infinity..nan].iter().all(|sum| sum.re == f64::INFINITY));
+        assert!(found[nan..].iter().all(|sum| sum.re.is_nan()));
+    }
+}
+
+#[test]
+fn scatter_drops_what_is_outside_and_the_last_put_wins() {
+    let mut rng = Rng::with_seed(3);
+    let in_place = [[1, 1, 1], [31, 2, 1], [3, 1 << 17, 3]];
+    let looked_for = [[2, 1, 2], [33, 3, 31], [31, 1, 400]];
+    let sorted = [[40_009, 2, 421], [4099, 1, 4111]];
+    for [rows, width, n] in in_place.into_iter().chain(looked_for).chain(sorted) {
+        for (add, dtype) in [(true, DType::F32), (false, DType::U8), (false, DType::C64)] {
+            let position = |_| match rng.u8(..8) {
+                0 => rng.choice([-1, rows, i64::MIN, i64::MAX, 1 << 32]).unwrap(),
+                1..4 => rng.choice([0, rows - 1]).unwrap(),
+                _ => rng.i64(0..rows),
+            };
+            let positions: Vec<i64> = (0..n).map(position).collect();
+            let a = Data::new(dtype, &[rows, width], |at| C::new(-((at % 3) as f64), 1.0));
+            let updates = Data::new(dtype, &[n, width], |at| C::new((at % 251 + 1) as f64, 2.0));
+            let mut expected = a.values();
+            for (&row, update) in positions.iter().zip(updates.values().chunks(width as usize)) {
+                if (0..rows).contains(&row) {
+                    for (old, &new) in expected[(row * width) as usize..].iter_mut().zip(update) {
+                        *old = if add { *old + new } else { new };
+                    }
+                }
+            }
+            // Bytes are compared, so that an untouched -0 must stay one.
+            let expected = Data::new(dtype, &[rows, width], |at| expected[at]);
+            let positions = Data::ints(DType::S64, &[n], &positions);
+            for [found] in run(Routine::Scatter { add }, &[&a, &positions, &updates]) {
+                assert!(found == expected, "{} into {}", updates.ty, a.ty);
+            }
+        }
+    }
+}
+
+#[test]
+fn few_updates_make_no_pass_over_a_large_buffer() {
+    let [a, updates] = [1 << 20, 16].map(|rows| TensorType::new(DType::F32, &[rows, 8]));
+    let positions = TensorType::new(DType::S64, &[16]);
+    let module = module(Routine::Scatter { add: true }, &[&a, &positions, &updates]);
+    let plan = rexla_compile::compile(&module, &Target::GPU).unwrap();
+    assert!(plan.kernels.iter().all(|fused| fused.kernel.work() < 1 << 12));
+    assert!(rexla_compile::peak_bytes(&plan) < 2 * a.bytes() + (1 << 12));
+}
+
+#[test]
+fn fft_matches_the_sum_that_defines_it() {
+    let mut rng = Rng::with_seed(4);
+    for n in [1, 2, 8, 31, 33, 67, 243, 257, 400, 1024] {
+        for (dtype, inverse) in [(DType::C64, n % 3 == 0), (DType::C128, n % 3 != 0)] {
+            let a = Data::new(dtype, &[2, n as i64], |_| random(&mut rng));
+            let (sign, scale) = if inverse { (TAU, n as f64) } else { (-TAU, 1.0) };
+            let turn = |at: usize| (at as f64 - if 2 * at > n { n as f64 } else { 0.0 }) / n as f64;
+            let roots: Vec<C> = (0..n).map(|at| C::cis(sign * turn(at))).collect();
+            let (values, roots) = (a.values(), &roots);
+            let expected: Vec<C> = (values.chunks(n))
+                .flat_map(|row| {
+                    (0..n)
+                        .map(move |k| (0..n).map(|j| row[j] * roots[j * k % n]).sum::<C>() / scale)
+                })
+                .collect();
+            // In f64 most of the error is that of the plain sum above.
+            let ulps = if dtype == DType::C64 { 4.0 } else { 16.0 };
+            for [found] in run(Routine::Fft { inverse }, &[&a]) {
+                assert_close(&found.values(), &expected, &a.ty, ulps);
+            }
+        }
+    }
+}
+
+#[test]
+fn fft_of_exact_inputs_has_exact_zeros() {
+    let step = Data::new(DType::C64, &[4], |at| f64::from(at < 2).into());
+    for [found] in run(Routine::Fft { inverse: false }, &[&step]) {
+        assert_eq!(found.values(), [2.0.into(), 1.0 - C::I, C::ZERO, 1.0 + C::I]);
+    }
+    let ones = Data::new(DType::C64, &[32], |_| C::ONE);
+    for [found] in run(Routine::Fft { inverse: true }, &[&ones]) {
+        assert_eq!(found.values(), [vec![C::ONE], vec![C::ZERO; 31]].concat());
+    }
+}
+
+/// Each type at each small size, and a size past where fusion stops recomputing.
+fn square_cases() -> impl Iterator<Item = (DType, usize)> {
+    let small = [1, 2, 5, 33].into_iter().flat_map(|n| MATRIX_TYPES.map(|dtype| (dtype, n)));
+    small.chain([(DType::F32, 151)])
+}
+
+#[test]
+fn triangular_solve_reads_one_triangle() {
+    let mut rng = Rng::with_seed(5);
+    for ((dtype, n), lower) in square_cases().flat_map(|case| [(case, true), (case, false)]) {
+        let is_read = |at: usize| if lower { at / n % n >= at % n } else { at / n % n <= at % n };
+        let dims = [3, n as i64, n as i64];
+        let clean = Data::new(dtype, &dims, |at| match at / n % n == at % n {
+            true => random(&mut rng) + 2.0,
+            false => random(&mut rng) * f64::from(is_read(at)) / n as f64,
+        });
+        let values = clean.values();
+        let a =
+            Data::new(dtype, &dims, |at| if is_read(at) { values[at] } else { C::ONE * f64::NAN });
+        let b = Data::new(dtype, &[3, n as i64, if lower { 1 } else { 3 }], |_| random(&mut rng));
+        for [x] in run(Routine::TriangularSolve { lower }, &[&a, &b]) {
+            for ((a, x), b) in clean.matrices().iter().zip(x.matrices()).zip(b.matrices()) {
+                assert_close(&product(a, &x).concat(), &b.concat(), &clean.ty, 16.0);
+            }
+        }
+    }
+}
+
+#[test]
+fn cholesky_reads_the_lower_triangle() {
+    let mut rng = Rng::with_seed(6);
+    for (dtype, n) in square_cases() {
+        let dims = [3, n as i64, n as i64];
+        let factors = Data::new(dtype, &dims, |at| {
+            random(&mut rng) + f64::from(at / n % n == at % n) * (2 * n) as f64
+        });
+        let squares = factors.matrices().into_iter().map(|f| product(&f, &adjoint(&f)).concat());
+        let whole: Vec<C> = squares.flatten().collect();
+        let a = Data::new(dtype, &dims, |at| {
+            whole[at] * if at / n % n < at % n { f64::NAN } else { 1.0 }
+        });
+        for [l] in run(Routine::Cholesky, &[&a]) {
+            for (l, whole) in l.matrices().iter().zip(whole.chunks(n * n)) {
+                assert!(entries(l).all(|(i, j, x)| i >= j || x == C::ZERO), "{}", a.ty);
+                assert!((0..n).all(|i| l[i][i].re > 0.0 && l[i][i].im == 0.0), "{}", a.ty);
+                assert_close(&product(l, &adjoint(l)).concat(), whole, &a.ty, 16.0);
+            }
+        }
+    }
+    let not_definite = Data::ints(DType::F32, &[2, 2, 2], &[1, 2, 2, 1, 1, 1, 1, 1]);
+    for [l] in run(Routine::Cholesky, &[&not_definite]) {
+        assert!(l.matrices().iter().all(|l| l[1][1].is_nan()));
+    }
+}
+
+/// An ordinary matrix, one with a column of zeros and equal rows, and one of zeros.
+fn of_every_rank(rng: &mut Rng, dtype: DType, [m, n]: [usize; 2]) -> Data {
+    let values: Vec<C> = (0..m * n).map(|_| random(rng)).collect();
+    Data::new(dtype, &[3, m as i64, n as i64], |at| match (at / (m * n), at / n % m, at % n) {
+        (0, ..) => values[at],
+        (1, i, j) if j != n / 2 => values[i / 2 * n + j],
+        _ => C::ZERO,
+    })
+}
+
+#[test]
+fn lu_pivots_and_takes_singular_matrices() {
+    let mut rng = Rng::with_seed(7);
+    for (dtype, n) in square_cases() {
+        let a = of_every_rank(&mut rng, dtype, [n, n]);
+        for [rows, l, u] in run(Routine::Lu, &[&a]) {
+            let (rows, l, u) = (rows.values(), l.matrices(), u.matrices());
+            for (((whole, rows), l), u) in a.matrices().iter().zip(rows.chunks(n)).zip(&l).zip(&u) {
+                assert!((0..n).all(|row| rows.contains(&(row as f64).into())), "{}", a.ty);
+                assert!(entries(l).all(|(i, j, x)| match i > j {
+                    true => x.norm() <= 1.0 + 1e-6,
+                    false => x == f64::from(i == j).into(),
+                }));
+                assert!(entries(u).all(|(i, j, x)| i <= j || x == C::ZERO), "{}", a.ty);
+                let ordered: Matrix =
+                    rows.iter().map(|row| whole[row.re as usize].clone()).collect();
+                assert_close(&product(l, u).concat(), &ordered.concat(), &a.ty, 2.0 * n as f64);
+            }
+        }
+    }
+    let ties = Data::ints(DType::F32, &[3, 3], &[1, 0, 0, -2, 0, 1, 2, 0, 3]);
+    let nan = Data::new(DType::F32, &[3, 3], |_| f64::NAN.into());
+    for (a, expected) in [(ties, [1, 0, 2]), (nan, [0, 1, 2])] {
+        for [rows, _, _] in run(Routine::Lu, &[&a]) {
+            assert!(rows == Data::ints(DType::S32, &[3], &expected), "{:?}", rows.values());
+        }
+    }
+}
+
+#[test]
+fn qr_is_orthonormal_at_any_shape_rank_and_scale() {
+    let mut rng = Rng::with_seed(8);
+    let shapes = [[1, 1], [1, 3], [2, 1], [5, 3], [12, 31], [33, 33]];
+    let small = shapes.into_iter().flat_map(|dims| MATRIX_TYPES.map(|dtype| (dtype, dims, 1.0)));
+    let others = [(DType::F32, [257, 11], 1e30), (DType::C64, [13, 11], 1e-30)];
+    for (dtype, dims @ [m, n], scale) in small.chain(others) {
+        let a = of_every_rank(&mut rng, dtype, dims);
+        let values = a.values();
+        let a = Data::new(dtype, &a.ty.dims, |at| values[at] * scale);
+        for complete in [false, true].into_iter().take(1 + usize::from(m > n)) {
+            for [q, r] in run(Routine::Qr { complete }, &[&a]) {
+                for ((whole, q), r) in a.matrices().iter().zip(q.matrices()).zip(r.matrices()) {
+                    assert!(entries(&r).all(|(i, j, x)| i <= j || x == C::ZERO), "{}", a.ty);
+                    assert!(entries(&r).all(|(i, j, x)| i != j || (x.re >= 0.0 && x.im == 0.0)));
+                    assert_close(&product(&q, &r).concat(), &whole.concat(), &a.ty, 32.0);
+                    let gram = product(&adjoint(&q), &q);
+                    let eye: Vec<C> =
+                        entries(&gram).map(|(i, j, _)| f64::from(i == j).into()).collect();
+                    assert_close(&gram.concat(), &eye, &a.ty, 32.0);
+                }
+            }
+        }
+    }
+}
