@@ -307,6 +307,23 @@ fn a_concatenation_that_is_only_cut_up_again_is_not_stored() {
 }
 
 #[test]
+fn parts_that_share_their_work_stay_together_for_separate_readers() {
+    let plan = plan(
+        "graph main(%x: f32[8]) {
+           %e = exp %x
+           %t = tanh %e
+           %a = add %e, %t
+           %b = multiply %e, %t
+           %c = concatenate %a, %b axis=0
+           %front = slice %c : f32[8]
+           %back = slice %c starts=[8] : f32[8]
+           return %front, %back
+         }",
+    );
+    assert_eq!(plan.launches(), [1, 1, 1]);
+}
+
+#[test]
 fn an_update_waits_for_the_other_readers_of_its_buffer() {
     let plan = plan(
         "graph main(%x: f32[10000], %patch: f32[2], %at: s32[]) {

@@ -135,7 +135,7 @@ impl Fuser<'_> {
     }
 
     fn try_inline(&mut self, id: NodeId, node: &Node, uses: &[Use]) -> bool {
-        if self.is_view(node) || uses.iter().all(|&at| self.selects_one_part(node, at)) {
+        if self.is_view(node) || self.only_selects_parts(node, uses) {
             let mut by_group = uses.chunk_by(|a, b| a.0 == b.0);
             let fits = by_group.all(|all| all.iter().all(|&at| self.fits(node, at, all.len())));
             return fits && uses.iter().all(|&at| self.try_compute(id, node, at));
@@ -179,11 +179,20 @@ impl Fuser<'_> {
         }
     }
 
-    /// Whether the node is a short concatenation of which this use reaches one part, as a view would.
-    fn selects_one_part(&self, node: &Node, (group, access): Use) -> bool {
-        matches!(node.op, Op::Concat(_))
-            && node.args.len() <= MAX_INLINED_PARTS
-            && reads(self.graph, node, &self.groups[group].accesses[access], &[]).len() == 1
+    /// Whether the node is a short concatenation of which each use reaches one part, as a view
+    /// would. Parts that share work must still meet in one kernel, or all they share would be stored.
+    fn only_selects_parts(&self, node: &Node, uses: &[Use]) -> bool {
+        if !matches!(node.op, Op::Concat(_)) || node.args.len() > MAX_INLINED_PARTS {
+            return false;
+        }
+        let selection = |&(group, access): &Use| {
+            let parts = reads(self.graph, node, &self.groups[group].accesses[access], &[]);
+            <[Read; 1]>::try_from(parts).ok().map(|[part]| (group, part.access))
+        };
+        let Some(all) = uses.iter().map(selection).collect::<Option<Vec<_>>>() else {
+            return false;
+        };
+        all.iter().all(|one| *one == all[0]) || !parts_share_work(self.graph, node)
     }
 
     /// Whether a group has room for `copies` more members like this one.
