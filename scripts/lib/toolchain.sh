@@ -16,8 +16,10 @@ at_least() { [[ $1 && $(printf '%s\n' "$1" "$2" | sort -V | head -n 1) == "$2" ]
 
 # Prints the name of a program that installs conda packages, fetching micromamba if there is none.
 conda_program() {
-  local own=$cache/tools/micromamba platform
-  PATH=$PATH:${own%/*} type -P micromamba mamba conda | grep -m 1 . && return
+  local own=$cache/tools/micromamba program platform
+  for program in micromamba mamba conda "$own"; do
+    type -P "$program" && return
+  done
   case $(uname -sm) in
     'Linux x86_64') platform=linux-64 ;;
     'Linux aarch64') platform=linux-aarch64 ;;
