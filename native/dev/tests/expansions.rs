@@ -21,6 +21,7 @@ const MATRIX_TYPES: [DType; 4] = [DType::F32, DType::F64, DType::C64, DType::C12
 static CLIENTS: LazyLock<Vec<Client>> = LazyLock::new(|| {
     let cpu = Arc::new(CpuDevice::new(Options::default()).unwrap());
     let gpu = Driver::load().ok().map(|driver| CudaDevice::open(&driver, 0).unwrap());
+    assert!(gpu.is_some() || std::env::var_os("REXLA_SIM_PROFILE").is_none(), "no simulator");
     let gpu = gpu.map(|device| Client::new(Arc::new(device)));
     std::iter::once(Client::with_target(Target::GPU, cpu)).chain(gpu).collect()
 });
