@@ -14,6 +14,7 @@ mod fuse;
 mod kernel;
 mod plan;
 mod rewrite;
+mod scope;
 mod simplify;
 mod target;
 mod trips;

@@ -1,54 +1,42 @@
 //! Real tensors with operators, so that a formula reads like its mathematics.
-//!
-//! Each operator adds a node. The builder's first error is kept until the formula is finished, and
-//! the nodes of a formula that has failed mean nothing.
 
-use std::cell::RefCell;
 use std::ops::{Add, BitAnd, BitOr, Div, Mul, Neg, Sub};
 
 use rexla_ir::graph::Builder;
 use rexla_ir::{BinaryOp, CompareOp, DType, Literal, NodeId, Number, Op, UnaryOp};
 
 use crate::rewrite::Result;
+use crate::scope::Scope;
 
 /// Where a formula's nodes go, and the type of its numbers: `f32` or `f64`.
-pub(super) struct Formula {
-    state: RefCell<(Builder, Result<()>)>,
+#[derive(Clone, Copy)]
+pub(super) struct Formula<'a> {
+    scope: &'a Scope,
     dtype: DType,
 }
 
-impl Formula {
+impl<'a> Formula<'a> {
     /// Adds the nodes that `write` makes, and gives what it returns.
     pub fn write<T>(
         builder: &mut Builder,
         dtype: DType,
-        write: impl FnOnce(&Self) -> T,
+        write: impl FnOnce(Formula) -> T,
     ) -> Result<T> {
-        // Owning the builder for the while spares every value a second lifetime.
-        let formula = Self { state: RefCell::new((std::mem::take(builder), Ok(()))), dtype };
-        let result = write(&formula);
-        let status;
-        (*builder, status) = formula.state.into_inner();
-        status.map(|()| result)
+        Scope::write(builder, |scope| write(Formula { scope, dtype }))
     }
 
-    pub fn real(&self, id: NodeId) -> Real<'_> {
+    pub fn real(self, id: NodeId) -> Real<'a> {
         Real { formula: self, id }
     }
 
-    fn build(&self, add: impl FnOnce(&mut Builder) -> Result<NodeId>) -> Real<'_> {
-        let (builder, status) = &mut *self.state.borrow_mut();
-        let id = status.clone().and_then(|()| add(builder));
-        self.real(id.unwrap_or_else(|error| {
-            *status = Err(error);
-            NodeId(0)
-        }))
+    fn build(self, add: impl FnOnce(&mut Builder) -> Result<NodeId>) -> Real<'a> {
+        self.real(self.scope.node_id(add))
     }
 }
 
 #[derive(Clone, Copy)]
 pub(super) struct Real<'a> {
-    formula: &'a Formula,
+    formula: Formula<'a>,
     pub id: NodeId,
 }
 

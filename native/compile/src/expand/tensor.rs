@@ -1,23 +1,15 @@
 //! Nodes with operators, so that an algorithm reads as its formulas.
 //!
-//! Elementwise ops broadcast, and a number takes the type of the tensor beside it. The first error
-//! is kept for [`build`] to return. After it no op does anything and every extent reads as 1.
-
-use std::cell::{OnceCell, RefCell};
+//! Elementwise ops broadcast, and a number takes the type of the tensor beside it. After an error,
+//! which [`build`] returns, every extent reads as 1.
 
 use rexla_ir::graph::{Axes, Builder, Padding};
 use rexla_ir::{
-    BinaryOp, CompareOp, DType, Dims, Error, Literal, NodeId, Number, Op, ReduceOp, TensorType,
-    UnaryOp,
+    BinaryOp, CompareOp, DType, Dims, Literal, NodeId, Number, Op, ReduceOp, TensorType, UnaryOp,
 };
 
 use crate::rewrite::Result;
-
-/// The open graph.
-pub(super) struct Scope {
-    builder: RefCell<Builder>,
-    error: OnceCell<Error>,
-}
+use crate::scope::Scope;
 
 #[derive(Clone, Copy)]
 pub(super) struct Tensor<'s> {
@@ -36,11 +28,10 @@ pub(super) fn build(
     args: &[NodeId],
     body: impl for<'s> FnOnce(&[Tensor<'s>]) -> Vec<Tensor<'s>>,
 ) -> Result<Vec<NodeId>> {
-    let scope = Scope { builder: RefCell::new(std::mem::take(builder)), error: OnceCell::new() };
-    let args: Vec<_> = args.iter().map(|&id| Tensor { scope: &scope, id }).collect();
-    let results = body(&args).iter().map(|result| result.id).collect();
-    *builder = scope.builder.into_inner();
-    scope.error.into_inner().map_or(Ok(results), Err)
+    Scope::write(builder, |scope| {
+        let args: Vec<_> = args.iter().map(|&id| Tensor { scope, id }).collect();
+        body(&args).iter().map(|result| result.id).collect()
+    })
 }
 
 /// A loop with a trip for each of `steps`. `body` gets the step, an `s64` scalar, and the state.
@@ -82,34 +73,27 @@ pub(super) fn index_type(limit: i64) -> DType {
 }
 
 impl Scope {
-    pub fn iota(&self, dtype: DType, dims: &[i64], axis: usize) -> Tensor<'_> {
+    pub(super) fn iota(&self, dtype: DType, dims: &[i64], axis: usize) -> Tensor<'_> {
         self.add(Op::Iota { ty: TensorType::new(dtype, dims), axis }, &[])
     }
 
-    pub fn fill(&self, dtype: DType, dims: &[i64], number: Number) -> Tensor<'_> {
+    pub(super) fn fill(&self, dtype: DType, dims: &[i64], number: Number) -> Tensor<'_> {
         self.node(|builder| builder.fill(&TensorType::new(dtype, dims), number))
     }
 
-    pub fn add(&self, op: Op, args: &[Tensor]) -> Tensor<'_> {
+    pub(super) fn add(&self, op: Op, args: &[Tensor]) -> Tensor<'_> {
         let args: Vec<_> = args.iter().map(|arg| arg.id).collect();
         self.node(|builder| builder.add(op, &args))
     }
 
     fn node(&self, make: impl FnOnce(&mut Builder) -> Result<NodeId>) -> Tensor<'_> {
-        Tensor { scope: self, id: self.attempt(make).unwrap_or(NodeId(0)) }
-    }
-
-    fn attempt<T>(&self, work: impl FnOnce(&mut Builder) -> Result<T>) -> Option<T> {
-        if self.error.get().is_some() {
-            return None;
-        }
-        work(&mut self.builder.borrow_mut()).map_err(|error| self.error.set(error)).ok()
+        Tensor { scope: self, id: self.node_id(make) }
     }
 }
 
 impl<'s> Tensor<'s> {
     pub fn dtype(self) -> DType {
-        self.scope.builder.borrow().ty(self.id).dtype
+        self.scope.dtype(self.id)
     }
 
     /// The first `N` extents.
