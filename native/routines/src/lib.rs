@@ -7,6 +7,7 @@
 
 mod error;
 mod fft;
+mod linalg;
 mod scan;
 mod scatter;
 mod sort;
@@ -14,6 +15,7 @@ mod workers;
 
 use rexla_ir::routine::{Call, Routine};
 use rexla_ir::{DType, TensorType};
+use rexla_linalg::Operation;
 
 use error::Result;
 pub use error::{Error, zeros};
@@ -71,6 +73,8 @@ impl Prepared {
             return Err(self.misfit());
         }
         let a = &args[0];
+        let factor =
+            |operation, results| linalg::run(operation, &self.call, inputs, results, workers);
         match *routine {
             Routine::Argsort { .. } => {
                 sort::run(a, &self.call.results[0], inputs[0], results[0], workers)
@@ -83,7 +87,14 @@ impl Prepared {
                 let transform = self.transform.as_ref().expect("planned in `new`");
                 transform.run(inputs[0], results[0], workers)
             }
-            _ => Err(Error::Invalid(format!("{} does not run on the host yet", routine.name()))),
+            Routine::TriangularSolve { lower } => {
+                factor(Operation::TriangularSolve { lower }, results)
+            }
+            Routine::Cholesky => factor(Operation::Cholesky, results),
+            Routine::Lu => factor(Operation::Lu, results),
+            Routine::Qr { complete } => factor(Operation::Qr { complete }, results),
+            Routine::Eigh => factor(Operation::Eigh, results),
+            Routine::Svd { complete } => factor(Operation::Svd { complete }, results),
         }
     }
 }

@@ -2,6 +2,8 @@
 //! must give the same bits, and from a stack smaller than a dirty scheduler's.
 
 mod fft;
+mod linalg;
+mod matrix;
 mod numbers;
 mod scan;
 mod scatter;

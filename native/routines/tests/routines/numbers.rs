@@ -27,6 +27,7 @@ impl Tensor {
     pub fn numbers(&self) -> Vec<Complex64> {
         let widen = |z: &Complex32| Complex64::new(z.re.into(), z.im.into());
         match self.ty.dtype {
+            DType::S32 => self.data::<i32>().iter().map(|&x| f64::from(x).into()).collect(),
             DType::F32 => self.data::<f32>().iter().map(|&x| f64::from(x).into()).collect(),
             DType::F64 => self.data::<f64>().iter().map(Complex64::from).collect(),
             DType::C64 => self.data().iter().map(widen).collect(),

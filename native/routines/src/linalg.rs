@@ -1,0 +1,55 @@
+//! Linear algebra across a batch: threads share the matrices, and each matrix has one thread.
+
+use rexla_ir::routine::Call;
+use rexla_ir::{DType, TensorType};
+use rexla_linalg::{Operation, OutOfMemory, Problem};
+use smallvec::SmallVec;
+
+use crate::workers::rows_per_piece;
+use crate::{Error, Result, Workers};
+
+/// What any matrix costs, in elements, beyond its own.
+const OVERHEAD: usize = 256;
+
+pub(crate) fn run(
+    operation: Operation,
+    call: &Call,
+    inputs: &[&[u8]],
+    results: &mut [&mut [u8]],
+    workers: Workers,
+) -> Result<()> {
+    let TensorType { dtype, dims } = &call.args[call.args.len() - 1];
+    let (batch, &[rows, columns]) = dims.split_last_chunk().expect("a checked call");
+    let problem = Problem {
+        operation,
+        complex: dtype.is_complex(),
+        single: dtype.real() == DType::F32,
+        rows: rows as usize,
+        columns: columns as usize,
+    };
+    let count = batch.iter().product::<i64>() as usize;
+    let group =
+        rows_per_piece(OVERHEAD + (rows * columns).saturating_mul(rows.min(columns)) as usize);
+    let mut rest: SmallVec<[_; 3]> =
+        results.iter_mut().map(|result| (result.len() / count, &mut **result)).collect();
+    let pieces = (0..count).step_by(group).map(|first| {
+        let numbers = first..count.min(first + group);
+        let results: SmallVec<[_; 3]> = (rest.iter_mut())
+            .map(|(bytes, rest)| {
+                rest.split_off_mut(..*bytes * numbers.len()).expect("counted").chunks_mut(*bytes)
+            })
+            .collect();
+        (numbers, results)
+    });
+    workers.each_with(pieces, |(), (numbers, mut results)| {
+        numbers.into_iter().try_for_each(|number| {
+            let from: SmallVec<[&[u8]; 2]> = (inputs.iter())
+                .filter_map(|input| input.chunks(input.len() / count).nth(number))
+                .collect();
+            let mut to: SmallVec<[_; 3]> = results.iter_mut().filter_map(Iterator::next).collect();
+            problem
+                .run(&from, &mut to)
+                .map_err(|OutOfMemory { bytes }| Error::OutOfMemory { bytes })
+        })
+    })
+}

@@ -1,0 +1,254 @@
+//! Factors must have their form and multiply back to the operand, on awkward matrices too.
+
+use num_complex::Complex64;
+use rexla_ir::DType;
+use rexla_ir::routine::Routine;
+
+use crate::matrix::{Matrix, awkward};
+use crate::numbers::epsilon;
+use crate::{Tensor, run};
+
+const DTYPES: [DType; 4] = [DType::F32, DType::F64, DType::C64, DType::C128];
+
+/// The last is past the size at which the eigenvalue and singular value methods change.
+const SQUARES: [(usize, usize); 7] =
+    [(1, 1), (2, 2), (3, 3), (9, 9), (17, 17), (33, 33), (131, 131)];
+const OBLONGS: [(usize, usize); 8] =
+    [(1, 5), (5, 1), (3, 2), (2, 3), (33, 9), (9, 33), (40, 31), (130, 35)];
+
+/// Runs a batch for each type and shape, and checks each matrix with its results and a tolerance.
+fn each(
+    routine: Routine,
+    shapes: &[(usize, usize)],
+    operands: impl Fn(Matrix) -> Vec<Matrix>,
+    check: impl Fn(&[Matrix], &[Matrix], f64),
+) {
+    let mut rng = fastrand::Rng::with_seed(5);
+    for (dtype, &(m, n)) in DTYPES.iter().flat_map(|&d| shapes.iter().map(move |shape| (d, shape)))
+    {
+        // Single precision takes the same paths, so it skips the slowest.
+        if dtype.real() == DType::F32 && m * n > 10_000 {
+            continue;
+        }
+        let cases: Vec<Vec<Matrix>> =
+            awkward(&mut rng, dtype, m, n).into_iter().map(&operands).collect();
+        let args: Vec<Tensor> = (0..cases[0].len())
+            .map(|arg| Matrix::stack(dtype, &cases.iter().map(|c| &c[arg]).collect::<Vec<_>>()))
+            .collect();
+        let results = run(routine, &args.iter().collect::<Vec<_>>());
+        for number in 0..cases.len() {
+            println!("{routine:?} of {}, matrix {number}", args[0].ty);
+            let pick =
+                |all: &[Tensor]| all.iter().map(|t| Matrix::of(t, number)).collect::<Vec<_>>();
+            let rounding = epsilon(dtype) + m.max(n) as f64 * f64::EPSILON;
+            check(&pick(&args), &pick(&results), 8.0 * rounding);
+        }
+    }
+}
+
+/// Fills what must not be read with NaN.
+fn triangle(a: &Matrix, lower: bool) -> Matrix {
+    a.map(|i, j, x| if i == j || (j < i) == lower { x } else { f64::NAN.into() })
+}
+
+fn hermitian(a: &Matrix) -> Matrix {
+    a.map(|i, j, x| {
+        if i == j {
+            x.re.into()
+        } else if j < i {
+            x
+        } else {
+            a[(j, i)].conj()
+        }
+    })
+}
+
+fn assert_descending(values: &Matrix) {
+    assert!(values.data.is_sorted_by(|a, b| a.norm() >= b.norm()), "{:?}", values.data);
+}
+
+#[test]
+fn triangular_solves_read_one_triangle() {
+    for lower in [true, false] {
+        let operands = |b: Matrix| {
+            let (n, scale) = (b.rows as f64, b.largest().max(1.0));
+            let a = Matrix::new(b.rows, b.rows, |i, j| {
+                b[(i, j % b.columns)] / scale + if i == j { 2.0 * n } else { 0.0 }
+            });
+            vec![triangle(&a, lower), b]
+        };
+        let shapes = [&SQUARES[..], &OBLONGS].concat();
+        each(Routine::TriangularSolve { lower }, &shapes, operands, |args, x, tolerance| {
+            let a = args[0].map(|_, _, x| if x.is_nan() { 0.0.into() } else { x });
+            a.times(&x[0]).assert_near(&args[1], tolerance);
+        });
+    }
+}
+
+#[test]
+fn cholesky_reads_the_lower_triangle() {
+    let operands = |a: Matrix| {
+        let shift = 2.0 * a.rows as f64 * if a.largest() > 0.0 { a.largest() } else { 1.0 };
+        vec![triangle(&a.map(|i, j, x| if i == j { x + shift } else { x }), true)]
+    };
+    each(Routine::Cholesky, &SQUARES, operands, |a, l, tolerance| {
+        assert!(
+            l[0].all(
+                |i, j, x| j < i || (x.im == 0.0 && if i == j { x.re > 0.0 } else { x.re == 0.0 })
+            )
+        );
+        l[0].times(&l[0].adjoint()).assert_near(&hermitian(&a[0]), tolerance);
+    });
+}
+
+#[test]
+fn lu_pivots_by_magnitude() {
+    each(
+        Routine::Lu,
+        &SQUARES,
+        |a| vec![a],
+        |a, results, tolerance| {
+            let [rows, l, u] = results else { panic!() };
+            let rows: Vec<usize> = rows.data.iter().map(|row| row.re as usize).collect();
+            assert!((0..rows.len()).all(|row| rows.contains(&row)));
+            assert!(l.all(|i, j, x| if j < i {
+                x.norm() <= 1.0 + tolerance
+            } else {
+                x == f64::from(i == j).into()
+            }));
+            assert!(u.all(|i, j, x| j >= i || x == 0.0.into()));
+            l.times(u).assert_near(&a[0].map(|i, j, _| a[0][(rows[i], j)]), tolerance);
+        },
+    );
+}
+
+#[test]
+fn qr_has_a_diagonal_that_is_not_negative() {
+    for complete in [false, true] {
+        let shapes = [&SQUARES[..if complete { 2 } else { 7 }], &OBLONGS].concat();
+        each(
+            Routine::Qr { complete },
+            &shapes,
+            |a| vec![a],
+            |a, results, tolerance| {
+                let [q, r] = results else { panic!() };
+                assert!(r.all(|i, j, x| j > i
+                    || (x.im == 0.0 && if i == j { x.re >= 0.0 } else { x.re == 0.0 })));
+                q.assert_orthonormal(tolerance);
+                q.times(r).assert_near(&a[0], tolerance);
+            },
+        );
+    }
+}
+
+#[test]
+fn eigenvalues_descend_in_magnitude() {
+    each(
+        Routine::Eigh,
+        &SQUARES,
+        |a| vec![triangle(&a, true)],
+        |a, results, tolerance| {
+            let [values, vectors] = results else { panic!() };
+            assert_descending(values);
+            vectors.assert_orthonormal(tolerance);
+            let scaled = vectors.map(|_, j, x| x * values.data[j]);
+            scaled.times(&vectors.adjoint()).assert_near(&hermitian(&a[0]), tolerance);
+        },
+    );
+}
+
+#[test]
+fn singular_values_descend() {
+    for complete in [false, true] {
+        let shapes = [&SQUARES[..if complete { 2 } else { 7 }], &OBLONGS].concat();
+        each(
+            Routine::Svd { complete },
+            &shapes,
+            |a| vec![a],
+            |a, results, tolerance| {
+                let [u, s, vh] = results else { panic!() };
+                assert_descending(s);
+                assert!(s.all(|_, _, x| x.re.is_sign_positive()));
+                u.assert_orthonormal(tolerance);
+                vh.adjoint().assert_orthonormal(tolerance);
+                let scaled = Matrix::new(u.rows, vh.rows, |i, j| {
+                    s.data.get(j).map_or(0.0.into(), |s| u[(i, j)] * s)
+                });
+                scaled.times(vh).assert_near(&a[0], tolerance);
+            },
+        );
+    }
+}
+
+/// Each result of a routine on square `f32` matrices, as it prints.
+fn printed(routine: Routine, args: &[&[f32]]) -> String {
+    let args: Vec<Tensor> =
+        args.iter().map(|a| Tensor::new(DType::F32, &[a.len().isqrt(); 2], a)).collect();
+    let results = run(routine, &args.iter().collect::<Vec<_>>());
+    let reals = |result: &Tensor| result.numbers().iter().map(|z| z.re as f32).collect();
+    format!("{:?}", results.iter().map(reals).collect::<Vec<Vec<f32>>>())
+}
+
+#[test]
+fn what_is_free_follows_a_convention() {
+    let svd = Routine::Svd { complete: true };
+    assert_eq!(printed(svd, &[&[0.0]]), "[[1.0], [0.0], [1.0]]");
+    assert_eq!(printed(svd, &[&[-2.0]]), "[[1.0], [2.0], [-1.0]]");
+    assert_eq!(
+        printed(Routine::Eigh, &[&[1.0, 0.0, 0.0, 1.0]]),
+        "[[1.0, 1.0], [1.0, 0.0, 0.0, 1.0]]"
+    );
+    assert_eq!(
+        printed(Routine::Eigh, &[&[-1.0, 0.0, 0.0, 1.0]]),
+        "[[1.0, -1.0], [0.0, 1.0, 1.0, 0.0]]"
+    );
+    assert_eq!(
+        printed(Routine::Eigh, &[&[-1.0, 2.0, 2.0, -1.0]]),
+        "[[-3.0, 1.0], [0.70710677, 0.70710677, -0.70710677, 0.70710677]]"
+    );
+    assert_eq!(
+        printed(Routine::Lu, &[&[-2.0, 1.0, 2.0, 3.0]]),
+        "[[0.0, 1.0], [1.0, 0.0, -1.0, 1.0], [-2.0, 1.0, 0.0, 4.0]]"
+    );
+    assert_eq!(
+        printed(Routine::Lu, &[&[0.0, 1.0, 0.0, 3.0]]),
+        "[[0.0, 1.0], [1.0, 0.0, 0.0, 1.0], [0.0, 1.0, 0.0, 3.0]]"
+    );
+}
+
+#[test]
+fn a_bad_pivot_gives_infinity_or_nan() {
+    assert_eq!(printed(Routine::TriangularSolve { lower: true }, &[&[0.0], &[1.0]]), "[[inf]]");
+    assert_eq!(printed(Routine::Cholesky, &[&[1.0, 0.0, 2.0, 1.0]]), "[[1.0, 0.0, 2.0, NaN]]");
+    assert_eq!(printed(Routine::Cholesky, &[&[0.0]]), "[[NaN]]");
+}
+
+#[test]
+fn a_tall_matrix_keeps_its_smallest_singular_value() {
+    let (rows, small) = (4096, 2f64.powi(-40));
+    let data: Vec<f64> = (0..rows).flat_map(|i| [1.0, 1.0 + [small, -small][i % 2]]).collect();
+    let a = Tensor::new(DType::F64, &[rows, 2], &data);
+    let r = run(Routine::Qr { complete: false }, &[&a])[1].data::<f64>()[3];
+    let s = run(Routine::Svd { complete: false }, &[&a])[1].data::<f64>()[1];
+    assert!((r / (64.0 * small) - 1.0).abs() < 0.01, "{r}");
+    assert!((s * 2f64.sqrt() / (64.0 * small) - 1.0).abs() < 0.01, "{s}");
+}
+
+#[test]
+fn nan_and_infinity_spoil_only_their_own_matrix() {
+    use Routine::*;
+    let (solve, complete) = (TriangularSolve { lower: true }, true);
+    for routine in [solve, Cholesky, Lu, Qr { complete }, Eigh, Svd { complete }] {
+        for (dtype, n) in DTYPES.into_iter().flat_map(|dtype| [2, 33].map(|n| (dtype, n))) {
+            let good =
+                Matrix::new(n, n, |i, j| Complex64::new(if i == j { 99.0 } else { 1.0 }, 0.5));
+            let with =
+                |bad: f64| good.map(|i, j, x| if (i, j) == (n - 1, 0) { bad.into() } else { x });
+            let a = Matrix::stack(dtype, &[&with(f64::NAN), &good, &with(f64::INFINITY)]);
+            let results = run(routine, &[&a, &a][..1 + usize::from(routine == solve)]);
+            let finite =
+                |at| results.iter().all(|r| Matrix::of(r, at).all(|_, _, x| x.is_finite()));
+            assert_eq!([0, 1, 2].map(finite), [false, true, false], "{routine:?} of {}", a.ty);
+        }
+    }
+}
