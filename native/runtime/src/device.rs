@@ -62,13 +62,11 @@ pub trait Device: Send + Sync {
     fn load(&self, kernels: &[Arc<Kernel>]) -> Result<Vec<Box<dyn Program>>>;
 
     /// Makes a program of a routine that the device's [`Target`] leaves unexpanded.
-    fn load_routine(&self, call: &Call) -> Result<Box<dyn Program>> {
-        Err(crate::Error::Device(format!("TEMPORARY DEFAULT: no {}", call.routine.name())))
-    }
+    fn load_routine(&self, call: &Call) -> Result<Box<dyn Program>>;
 }
 
-/// A kernel or a routine, ready to run. It may be launched from several threads at once. It may be dropped while
-/// launches are queued and on a thread that must not block.
+/// A kernel or a routine, ready to run. It may be launched from several threads at once. It may be
+/// dropped while launches are queued and on a thread that must not block.
 pub trait Program: Send + Sync {
     /// # Safety
     /// There is an address for each of the kernel's buffers, with at least that buffer's size, and

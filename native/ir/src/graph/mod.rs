@@ -90,11 +90,6 @@ impl Graph {
         ids.iter().map(|&id| self.ty(id).clone()).collect()
     }
 
-    /// The nodes, counting those of each graph that this one runs.
-    pub fn expanded_size(&self) -> usize {
-        self.expanded_size
-    }
-
     /// Whether running the graph can call the host.
     pub fn has_effects(&self) -> bool {
         !self.effects.is_empty()
