@@ -67,7 +67,12 @@ defmodule Rexla.Doctests.Example do
   end
 
   defp evaluate({code, expected}, {variables, env}) do
-    {value, next, env} = Code.eval_quoted_with_env(Code.string_to_quoted!(code), variables, env)
+    quoted = Code.string_to_quoted!(code)
+
+    # Deprecated functions have examples too, and their warnings are not Rexla's.
+    {{value, next, env}, _warnings} =
+      Code.with_diagnostics(fn -> Code.eval_quoted_with_env(quoted, variables, env) end)
+
     {%{value: value, variables: variables}, {next, env}}
   rescue
     error ->

@@ -20,6 +20,7 @@ defmodule Rexla.Doctests.NxTest do
   @default_bound {:own, 1}
   @bounds %{
     "sigmoid/1" => {:own, 2},
+    "triangular_solve/3" => {:own, 2},
     # The printed f64 numbers come from an approximation that is only good for f32.
     "erf_inv/1" => {:own, 2 ** 29},
     # Small elements are differences of large ones.

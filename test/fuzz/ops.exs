@@ -4,6 +4,7 @@ defmodule Rexla.Fuzz.Ops do
   # plausible: the generator drops what Nx refuses.
 
   import Rexla.Fuzz.Draw
+  alias Rexla.Fuzz.Numbers
 
   @unary ~w(negate abs sign floor ceil round real imag conjugate is_nan is_infinity logical_not
             bitwise_not population_count count_leading_zeros)a
@@ -58,7 +59,7 @@ defmodule Rexla.Fuzz.Ops do
 
   # The bits of a NaN are not specified, so only integers are taken apart.
   def args(:bitcast, %{type: {kind, bits}} = a, _pool) when kind in [:s, :u],
-    do: [a, Rexla.Fuzz.Numbers.types() |> Enum.filter(&(elem(&1, 1) == bits)) |> Enum.random()]
+    do: [a, Numbers.types() |> Enum.filter(&(elem(&1, 1) == bits)) |> Enum.random()]
 
   def args(:reshape, a, _pool),
     do: [a, List.to_tuple(Enum.shuffle(Enum.random([[1 | extents(a)], [Nx.size(a)]])))]
@@ -132,8 +133,9 @@ defmodule Rexla.Fuzz.Ops do
 
   defp along(op, a, _axis) when op in @windows, do: [a, window(a), dilated(a)]
 
+  # The reference narrows the initial value to 32 bits.
   defp along(:window_reduce, a, _axis),
-    do: [a, tensor([], a.type), window(a), dilated(a), combiner(a)]
+    do: [a, bits([], a.type), window(a), dilated(a), combiner(a)]
 
   # The reference adds up the source in 32 bits, whatever its type.
   defp along(op, a, _axis) when op in [:window_scatter_max, :window_scatter_min] do

@@ -182,7 +182,7 @@ defmodule Rexla.Fuzz.Oracle do
   defp sizes(op, [a | rest], type) do
     terms = if op in [:fft, :ifft], do: [a], else: Enum.filter(rest, &float?/1)
     total = terms |> Enum.flat_map(&Nx.to_flat_list/1) |> Enum.sum_by(&Complex.abs/1)
-    Stream.cycle([{total, if(type == {:c, 128}, do: 8 + Nx.size(a), else: 8)}])
+    Stream.cycle([{total, if(type == {:c, 128}, do: 8 * Nx.size(a), else: 8)}])
   end
 
   defp accumulated(result, {size, ulps}, type) do

@@ -4,6 +4,7 @@ defmodule Rexla.Fuzz.Program do
   # inputs of its own. The bodies of `while` and `cond` are programs on two values, with no inputs.
 
   import Nx.Defn
+  alias Nx.Defn.Expr
   alias Rexla.Fuzz.{Draw, Numbers, Ops, Oracle}
 
   @typedoc """
@@ -54,7 +55,7 @@ defmodule Rexla.Fuzz.Program do
   def call(:cond, [flag, a, b, yes, no]), do: choose(flag, a, b, yes: yes, no: no)
 
   # Nx would merge a slice of this one with it, by adding their starts before they are clamped.
-  def call(:slice, [%{data: %Nx.Defn.Expr{}} | _] = args),
+  def call(:slice, [%{data: %Expr{}} | _] = args),
     do: Nx.Defn.Kernel.stop_grad(apply(Nx, :slice, args))
 
   def call(op, args), do: apply(Ops.module(op), op, args)
@@ -139,7 +140,7 @@ defmodule Rexla.Fuzz.Program do
 
   # The result's template, or `nil` if Nx refuses the arguments.
   defp trace(op, args) do
-    parameter = &Nx.Defn.Expr.parameter(Nx.to_template(Map.delete(&1, :id)), :root, 0)
+    parameter = &Expr.parameter(Nx.to_template(Map.delete(&1, :id)), :root, 0)
     fun = fn -> call(op, map_operands(args, parameter)) end
     Nx.to_template(Nx.Defn.debug_expr_apply(fun, []))
   rescue
