@@ -3,6 +3,9 @@ defmodule Examples.MiniLM do
   all-MiniLM-L6-v2 and PyTorch's answers for it, shared by the demo, the tests and the benchmarks.
   """
 
+  # The tests also load this where Bumblebee is absent, and then leave it unused.
+  @compile {:no_warn_undefined, [Axon, Axon.ModelState, Bumblebee, Safetensors]}
+
   @name "sentence-transformers/all-MiniLM-L6-v2"
   @reference Path.join(__DIR__, "reference/minilm.safetensors")
 

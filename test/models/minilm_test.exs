@@ -5,6 +5,7 @@ defmodule Rexla.MiniLMTest do
 
   alias Examples.MiniLM
 
+  @compile {:no_warn_undefined, Axon}
   @moduletag :bumblebee
 
   setup_all do
