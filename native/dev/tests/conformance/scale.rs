@@ -142,27 +142,26 @@ fn best_time<T>(calls: usize, work: impl Fn() -> T) -> f64 {
     (0..calls).map(once).fold(f64::INFINITY, f64::min)
 }
 
+/// From the text to a plan. Each stage has a ratio too, to show which one grows.
 #[test]
 #[ignore = "a benchmark; run it with --release and --nocapture"]
 fn compile_time_grows_with_the_nodes() {
-    println!("shape     stage     10,000 nodes  100,000 nodes  ratio");
+    println!("shape    target  10,000 nodes  100,000 nodes  ratio  of parsing  of planning");
     let mut failures = Vec::new();
     for (name, shape) in SHAPES {
         let texts = [10_000, 100_000].map(|nodes| with_nodes(shape, nodes));
         let modules = texts.each_ref().map(|text| parse(text));
-        let stages =
-            [("parse", None), ("CPU plan", Some(Target::CPU)), ("GPU plan", Some(Target::GPU))];
-        for (stage, target) in stages {
-            let [small, large] = [0, 1].map(|size| match &target {
-                None => best_time(3, || parse(&texts[size])),
-                Some(target) => {
-                    best_time(3, || rexla_compile::compile(&modules[size], target).unwrap())
-                }
-            });
-            let ([a, b], ratio) = ([small, large].map(|seconds| seconds * 1e3), large / small);
-            let line = format!("{name:9} {stage:9} {a:9.1} ms {b:11.1} ms {ratio:6.1}");
+        let parsing = texts.each_ref().map(|text| best_time(3, || parse(text)));
+        for (device, target) in [("CPU", Target::CPU), ("GPU", Target::GPU)] {
+            let plan = |module| best_time(3, || rexla_compile::compile(module, &target).unwrap());
+            let planning = modules.each_ref().map(plan);
+            let [small, large] = [0, 1].map(|size| (parsing[size] + planning[size]) * 1e3);
+            let [all, a, b] = [[small, large], parsing, planning].map(|[few, many]| many / few);
+            let line = format!(
+                "{name:8} {device:6} {small:10.1} ms {large:11.1} ms {all:6.1} {a:11.1} {b:12.1}"
+            );
             println!("{line}");
-            failures.extend((ratio > 15.0).then_some(line));
+            failures.extend((all > 15.0).then_some(line));
         }
     }
     crate::assert_none(failures);
