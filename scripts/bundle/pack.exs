@@ -27,11 +27,10 @@ end
 unused = [:asn1, :castore, :crypto, :inets, :public_key, :rustler_precompiled, :ssl, :tokenizers]
 apps = Enum.reduce([:rexla, :ex_unit, :bumblebee], [], &closure.(closure, &1, &2)) -- unused
 
-for app <- apps do
-  copy.(Application.app_dir(app, "ebin"), "lib/#{app}/ebin")
+# The boot script finds the kernel in a folder that is named with its version.
+for {app, folder} <- [{:rexla, "priv"} | Enum.map(apps, &{&1, "ebin"})] do
+  copy.(Application.app_dir(app, folder), "lib/#{app}-#{Application.spec(app, :vsn)}/#{folder}")
 end
-
-copy.(Application.app_dir(:rexla, "priv"), "lib/rexla/priv")
 
 # Doctests need the documentation; nothing needs the debug information.
 beams = root |> Path.join("lib/*/ebin/*.beam") |> Path.wildcard() |> Enum.map(&to_charlist/1)
