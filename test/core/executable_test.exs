@@ -82,7 +82,10 @@ defmodule Rexla.ExecutableTest do
 
   test "memory that cannot be had is an error, and the client goes on" do
     text = "graph main() {\n %x = iota axis=0 : f64[140737488355328]\n return %x\n}"
-    error = assert_raise Rexla.OutOfMemoryError, fn -> Executable.run(Executable.compile(text), []) end
+
+    error =
+      assert_raise Rexla.OutOfMemoryError, fn -> Executable.run(Executable.compile(text), []) end
+
     assert error.requested == 1_125_899_906_842_624
     assert run(Executable.compile(@dot), [f32([1, 2]), f32([2, 3])]) == [f32([8])]
   end
