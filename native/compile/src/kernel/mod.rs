@@ -6,6 +6,8 @@ mod normalize;
 mod renumber;
 mod unroll;
 
+use std::sync::Arc;
+
 use rexla_ir::kernel::{Buffer, Scalar, Skeleton, Store, ValueId};
 use rexla_ir::{Atom, DType, Error, Graph, Index, Kernel, Node, NodeId, Op};
 use rustc_hash::FxHashMap;
@@ -27,7 +29,7 @@ pub(crate) enum Input {
 
 /// A kernel whose buffers are `inputs` and then the one that it writes.
 pub(crate) struct Launch {
-    pub kernel: Kernel,
+    pub kernel: Arc<Kernel>,
     pub inputs: Vec<Input>,
     /// The names of the ops that it computes, views aside.
     pub ops: Vec<&'static str>,
@@ -77,7 +79,7 @@ pub(crate) fn build(graph: &Graph, storage: &[NodeId], group: &Group) -> Result<
     };
     let kept = normalize::normalize(&mut kernel)?;
     let inputs = kept.into_iter().filter_map(|old| inputs.get(old).copied()).collect();
-    Ok(Launch { kernel, inputs, ops })
+    Ok(Launch { kernel: Arc::new(kernel), inputs, ops })
 }
 
 struct Emitter<'a> {

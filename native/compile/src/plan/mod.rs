@@ -79,14 +79,13 @@ impl<'a> Planner<'a> {
         self.plan.blocks.len() - 1
     }
 
-    fn kernel(&mut self, kernel: Kernel, ops: Vec<&'static str>) -> Result<usize> {
+    fn kernel(&mut self, kernel: Arc<Kernel>, ops: Vec<&'static str>) -> Result<usize> {
         if let Some(&known) = self.kernels.get(&kernel) {
             return Ok(known);
         }
         kernel
             .verify()
             .map_err(|error| error.at(format_args!("a fault in Rexla made\n{kernel}\n")))?;
-        let kernel = Arc::new(kernel);
         self.kernels.insert(kernel.clone(), self.plan.kernels.len());
         self.plan.kernels.push(FusedKernel { kernel, ops });
         Ok(self.plan.kernels.len() - 1)

@@ -5,8 +5,10 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
+use std::sync::Arc;
 
 use rexla_ir::{Error, Graph, NodeId, Op, Routine};
+use rustc_hash::FxHashSet;
 
 use crate::Target;
 use crate::fuse::{fuse, is_alias, is_opaque};
@@ -46,7 +48,7 @@ pub(super) fn tasks(graph: &Graph, target: &Target) -> Result<Tasks, Error> {
         .for_each(|&id| is_needed[producer(graph, storage[id.index()]).index()] = true);
     graph.effects().iter().for_each(|id| is_needed[id.index()] = true);
     let mut groups = fuse(graph, &graph.live_nodes(), target).into_iter().peekable();
-    let mut tasks = Vec::new();
+    let (mut tasks, mut distinct) = (Vec::new(), FxHashSet::default());
     for (id, node) in graph.nodes().rev() {
         let own: Vec<_> = std::iter::from_fn(|| groups.next_if(|group| group.root == id)).collect();
         let does_work = !own.is_empty() || is_opaque(node);
@@ -54,7 +56,14 @@ pub(super) fn tasks(graph: &Graph, target: &Target) -> Result<Tasks, Error> {
             continue;
         }
         let launches = own.iter().map(|group| kernel::build(graph, &storage, group));
-        let launches = launches.collect::<Result<Vec<_>, _>>()?;
+        let mut launches = launches.collect::<Result<Vec<_>, _>>()?;
+        // Most kernels of a large graph are copies, which need not be kept.
+        for Launch { kernel, .. } in &mut launches {
+            match distinct.get(kernel) {
+                Some(first) => *kernel = Arc::clone(first),
+                None => drop(distinct.insert(kernel.clone())),
+            }
+        }
         let is_update = matches!(node.op, Op::UpdateSlice | Op::Routine(Routine::Scatter { .. }));
         let overwrites = is_update.then(|| storage[node.args[0].index()]);
         let mut needs: Vec<NodeId> = launches.iter().flat_map(loaded).chain(overwrites).collect();

@@ -2,7 +2,9 @@
 //!
 //! One graph is open at a time. [`Builder::subgraph`] sets it aside while it builds another.
 
-use rustc_hash::FxHashMap;
+use std::hash::BuildHasher;
+
+use rustc_hash::{FxBuildHasher, FxHashMap};
 use smallvec::SmallVec;
 
 use super::{Graph, GraphId, Module, Node, NodeId, Op, infer};
@@ -15,7 +17,9 @@ pub struct Builder {
     /// The finished graphs, which control ops may name.
     closed: Vec<Graph>,
     graph: Graph,
-    known: FxHashMap<(Op, SmallVec<[NodeId; 3]>), NodeId>,
+    /// The open graph's nodes by a hash of their op and operands, or on a collision the next free
+    /// number. Keeping no copy of the ops lets a large graph's table stay in cache.
+    known: FxHashMap<u64, NodeId>,
 }
 
 impl Builder {
@@ -46,14 +50,16 @@ impl Builder {
 
     /// Adds a node, or finds the equal one. Ops that can call the host are never merged.
     pub fn add(&mut self, op: Op, args: &[NodeId]) -> Result<NodeId> {
-        let key = (op, SmallVec::from_slice(args));
-        if let Some(&id) = self.known.get(&key) {
-            return Ok(id);
+        let mut key = FxBuildHasher.hash_one((&op, args));
+        while let Some(&id) = self.known.get(&key) {
+            if self.graph.node(id).op == op && self.graph.node(id).args[..] == *args {
+                return Ok(id);
+            }
+            key = key.wrapping_add(1);
         }
-        let (op, args) = key;
         let ty = match op {
-            Op::Result(position) => self.result_type(position, &args)?,
-            _ => self.infer(&op, &args)?,
+            Op::Result(position) => self.result_type(position, args)?,
+            _ => self.infer(&op, args)?,
         };
         ty.verify()?;
         let mut has_effects = matches!(op, Op::HostCall { .. });
@@ -64,11 +70,11 @@ impl Builder {
             self.graph.expanded_size += expanded_size;
             self.graph.nesting = self.graph.nesting.max(nesting + 1);
         }
-        let id = self.push(Node { op: op.clone(), args: args.clone(), ty })?;
+        let id = self.push(Node { op, args: SmallVec::from_slice(args), ty })?;
         if has_effects {
             self.graph.effects.push(id);
         } else {
-            self.known.insert((op, args), id);
+            self.known.insert(key, id);
         }
         Ok(id)
     }
