@@ -13,6 +13,17 @@ defmodule Rexla.Collector do
   # A full collection of this takes about a millisecond.
   @small_heap_words 256 * 1024
 
+  # Results that are smaller leave enough garbage on the heap for the VM to collect them in time.
+  @least_recycled_bytes 16 * 1024
+
+  # A minor collection costs less than writing this many bytes outside the processor's caches, and
+  # each word that survives it less than this many more.
+  @bytes_per_collection 256 * 1024
+  @bytes_per_word 256
+
+  # The bytes of results since the last such collection, less those that it must be worth.
+  @surplus __MODULE__.Surplus
+
   # Each costs more than the one before it.
   @remedies [:holders, :everyone, :caches]
 
@@ -21,10 +32,29 @@ defmodule Rexla.Collector do
   @doc "Notes that the process has been given `bytes` of the memory of `device`."
   @spec count(non_neg_integer(), reference()) :: :ok
   def count(bytes, device) do
-    before = Process.get(__MODULE__, 0)
+    before = with :undefined <- :erlang.get(__MODULE__), do: 0
     total = before + bytes
-    Process.put(__MODULE__, total)
+    :erlang.put(__MODULE__, total)
     if div(total, @step_bytes) != div(before, @step_bytes), do: review(total, device)
+    :ok
+  end
+
+  @doc """
+  Called before a run on the host whose results have `bytes`. It frees earlier results that have died,
+  if that is cheap, so that the new ones go where those were: to memory that is still in a cache.
+  """
+  @spec recycle(non_neg_integer()) :: :ok
+  def recycle(bytes) when bytes < @least_recycled_bytes, do: :ok
+
+  def recycle(bytes) do
+    surplus =
+      with surplus when surplus >= 0 <- Process.get(@surplus, -@bytes_per_collection) do
+        collect(:minor)
+        {_, info} = Process.info(self(), :garbage_collection_info)
+        -min(@bytes_per_collection + info[:recent_size] * @bytes_per_word, @nursery_bytes)
+      end
+
+    Process.put(@surplus, surplus + bytes)
     :ok
   end
 
@@ -63,15 +93,15 @@ defmodule Rexla.Collector do
     if crowded? or total >= @nursery_bytes do
       Process.put(__MODULE__, 0)
       {_, words} = Process.info(self(), :total_heap_size)
-
-      :erlang.garbage_collect(self(),
-        type: if(words > @small_heap_words, do: :minor, else: :major)
-      )
-
-      # Destructors run when the scheduler next gets a turn.
-      :erlang.yield()
+      collect(if words > @small_heap_words, do: :minor, else: :major)
     end
 
     if crowded? and Sweeper.crowded?(device), do: Sweeper.relieve(device)
+  end
+
+  defp collect(type) do
+    :erlang.garbage_collect(self(), type: type)
+    # Destructors run when the scheduler next gets a turn.
+    :erlang.yield()
   end
 end

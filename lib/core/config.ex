@@ -64,6 +64,10 @@ defmodule Rexla.Config do
     end
   end
 
+  @doc "An environment variable. An empty one counts as absent."
+  @spec variable(String.t()) :: String.t() | nil
+  def variable(name), do: with("" <- System.get_env(name), do: nil)
+
   defp clients do
     given = Application.get_env(:rexla, :clients, [])
 

@@ -71,7 +71,7 @@ defmodule Rexla.Device do
   defp open(:cuda, id, cache_bytes), do: Native.cuda_open(id, cache_bytes, DiskCache.settings!())
 
   defp open(:host, 0, cache_bytes),
-    do: Native.host_open(setting("REXLA_CPU_LEVEL"), cpu_threads(), cache_bytes)
+    do: Native.host_open(Config.variable("REXLA_CPU_LEVEL"), cpu_threads(), cache_bytes)
 
   defp open(platform, _id, _cache_bytes) do
     message = "Rexla does not support the platform #{inspect(platform)}; it has :host and :cuda"
@@ -79,13 +79,11 @@ defmodule Rexla.Device do
   end
 
   defp cpu_threads do
-    with text when is_binary(text) <- setting("REXLA_CPU_THREADS") do
+    with text when is_binary(text) <- Config.variable("REXLA_CPU_THREADS") do
       case Integer.parse(text) do
         {count, ""} when count in 1..4096 -> count
         _ -> raise ArgumentError, "REXLA_CPU_THREADS must be from 1 to 4096, got: #{text}"
       end
     end
   end
-
-  defp setting(name), do: with("" <- System.get_env(name), do: nil)
 end

@@ -20,10 +20,13 @@ defmodule Rexla.Executable do
 
   '''
 
-  alias Rexla.{Buffer, Client, Collector, Native, Options, Packing, Run}
+  alias Rexla.{Buffer, Client, Collector, Config, Native, Options, Packing, Run}
+
+  # A compilation that takes longer logs its progress.
+  @patience_ms 3000
 
   @derive {Inspect, only: [:inputs, :outputs, :client]}
-  @enforce_keys [:inputs, :outputs, :client, :bytes, :ref]
+  @enforce_keys [:inputs, :outputs, :client, :bytes, :output_bytes, :ref]
   defstruct @enforce_keys
 
   @type spec :: {Buffer.type(), Buffer.shape()}
@@ -32,6 +35,7 @@ defmodule Rexla.Executable do
           outputs: [spec()],
           client: Client.t(),
           bytes: non_neg_integer(),
+          output_bytes: non_neg_integer(),
           ref: reference()
         }
 
@@ -75,10 +79,19 @@ defmodule Rexla.Executable do
     if not (is_boolean(cache) or is_binary(cache)),
       do: Options.refuse!(cache, :cache, "true, false or a path")
 
-    {ref, inputs, outputs, bytes} =
-      Collector.call!(fn -> Native.compile(client.ref, program, cache) end)
+    watching = {@patience_ms, Config.variable("REXLA_DUMP")}
 
-    %__MODULE__{inputs: inputs, outputs: outputs, client: client, bytes: bytes, ref: ref}
+    {ref, inputs, outputs, bytes} =
+      Collector.call!(fn -> Native.compile(client.ref, program, cache, watching) end)
+
+    %__MODULE__{
+      inputs: inputs,
+      outputs: outputs,
+      client: client,
+      bytes: bytes,
+      output_bytes: Enum.sum_by(outputs, &Buffer.bytes/1),
+      ref: ref
+    }
   end
 
   @doc """

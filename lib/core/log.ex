@@ -12,7 +12,7 @@ defmodule Rexla.Log do
 
   @impl true
   def init(nil) do
-    level = Application.get_env(:rexla, :log_level, :warning)
+    level = Application.get_env(:rexla, :log_level, :info)
     Options.choice!(level, :log_level, [:error, :warning, :info, :debug])
     Native.ok!(Native.log_to(self(), level))
     {:ok, nil}

@@ -14,12 +14,17 @@ defmodule Rexla.Run do
 
   @spec run(Executable.t(), [source()], on_call() | nil) :: [Buffer.t()]
   def run(executable, sources, on_call) do
-    executable.ref |> advance(sources) |> continue(executable, on_call, Collector.remedies())
+    %Executable{ref: ref, client: client, output_bytes: bytes} = executable
+    if client.platform == :host, do: Collector.recycle(bytes)
+    ref |> advance(sources) |> continue(executable, on_call, Collector.remedies())
   end
 
   # `remedies` are those left for finding memory. Each slice that ends well restores them all.
-  defp continue({:done, refs}, executable, _on_call, _remedies),
-    do: adopt(refs, executable.outputs, executable.client)
+  defp continue({:done, refs}, executable, _on_call, _remedies) do
+    %Executable{outputs: specs, client: client, output_bytes: bytes} = executable
+    Collector.count(bytes, client.ref)
+    buffers(refs, specs, client)
+  end
 
   defp continue({:stalled, run, shortage}, executable, on_call, remedies) do
     case Collector.remedy(shortage, remedies) do
@@ -46,7 +51,7 @@ defmodule Rexla.Run do
     do: run |> advance(nil) |> continue(executable, on_call, Collector.remedies())
 
   defp continue({:call, run, id, refs, arg_specs, result_specs}, executable, on_call, _remedies) do
-    args = adopt(refs, arg_specs, executable.client)
+    args = Enum.zip_with(refs, arg_specs, &Buffer.adopt(&1, &2, executable.client))
 
     run
     |> abandon_on_failure(fn -> advance(run, on_call.(id, args, result_specs)) end)
@@ -90,8 +95,10 @@ defmodule Rexla.Run do
       :erlang.raise(kind, reason, __STACKTRACE__)
   end
 
-  defp adopt([], [], _client), do: []
+  defp buffers([], [], _client), do: []
 
-  defp adopt([ref | refs], [spec | specs], client),
-    do: [Buffer.adopt(ref, spec, client) | adopt(refs, specs, client)]
+  defp buffers([ref | refs], [{type, shape} | specs], client),
+    do: [
+      %Buffer{type: type, shape: shape, client: client, ref: ref} | buffers(refs, specs, client)
+    ]
 end

@@ -17,7 +17,8 @@ defmodule Rexla.Compat do
 
   @doc "Takes that mark off. Nx copies it to a result from an operand, but nobody gave the result away."
   @spec kept(tensor) :: tensor when tensor: struct()
-  def kept(tensor), do: Map.replace(tensor, :donatable?, false)
+  def kept(%{donatable?: true} = tensor), do: %{tensor | donatable?: false}
+  def kept(tensor), do: tensor
 
   @doc """
   The number that Nx means by a constant of this type.

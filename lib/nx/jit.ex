@@ -63,6 +63,22 @@ defmodule Rexla.Jit do
     end)
   end
 
+  @doc """
+  Compiles `fun` for `args`, or finds it compiled, and calls `use` with it, with its arguments as
+  `Rexla.Jit.Compiled.run/3` takes them, and with the settings.
+  """
+  @spec with_compiled(function(), [term()], keyword(), (Compiled.t(),
+                                                        [function()],
+                                                        Settings.t() ->
+                                                          result)) :: result
+        when result: term()
+  def with_compiled(fun, args, opts, use) do
+    probe(fun, args, opts, fn key, vars, fun, args, opts ->
+      settings = Settings.new(opts)
+      use.(fetch(:ahead, key, vars, fun, settings), args, settings)
+    end)
+  end
+
   # Only Nx can turn arguments into what a compiler is given, so this module poses as one.
   defp probe(fun, args, opts, probe),
     do: Nx.Defn.jit_apply(fun, args, Keyword.merge(opts, compiler: __MODULE__, probe: probe))

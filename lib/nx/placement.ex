@@ -33,13 +33,21 @@ defmodule Rexla.Placement do
 
   @doc "As `source/1`, for an operand of work on `client`. Raises if it must not move there."
   @spec operand(Value.tensor(), Client.t()) :: Run.source()
-  def operand(%T{data: %{buffer: %Buffer{client: home} = buffer}} = tensor, client)
-      when home.ref != client.ref and not is_remote(buffer) do
-    if not (home.automatic_transfers or buffer.shape == {}), do: refuse!(tensor, home, client)
-    buffer.ref
+  def operand(tensor, client) do
+    admit!(tensor, client)
+    source(tensor)
   end
 
-  def operand(tensor, _client), do: source(tensor)
+  @doc "Raises if the tensor must not move to `client`."
+  @spec admit!(Value.tensor(), Client.t()) :: :ok
+  def admit!(%T{data: %{buffer: %Buffer{client: home} = buffer}} = tensor, client)
+      when home.ref != client.ref and not is_remote(buffer) do
+    if home.automatic_transfers or buffer.shape == {},
+      do: :ok,
+      else: refuse!(tensor, home, client)
+  end
+
+  def admit!(_tensor, _client), do: :ok
 
   @doc "Whether the tensor is in the memory of `client`."
   @spec on?(Value.tensor(), Client.t()) :: boolean()

@@ -33,7 +33,7 @@ defmodule Rexla do
 
   @behaviour Nx.Defn.Compiler
 
-  alias Rexla.{Explanation, Jit, Lacking, Native, Options, Remote}
+  alias Rexla.{Explanation, Jit, Lacking, Native, Options, Profile, Remote}
 
   @doc """
   Returns a function that compiles `fun` for the arguments it is given, and runs it.
@@ -83,7 +83,7 @@ defmodule Rexla do
   @spec explain(function(), [term()], keyword()) :: Explanation.t()
   def explain(fun, args, opts \\ []) do
     {graphs, client} = Jit.trace(fun, args, opts)
-    {kernels, peak_bytes, copied} = Native.ok!(Native.explain(client.ref, graphs))
+    {kernels, peak_bytes, copied, _flow} = Native.ok!(Native.explain(client.ref, graphs))
     launches = kernels |> Enum.map(& &1.launches) |> Enum.sum()
 
     %Explanation{
@@ -93,6 +93,29 @@ defmodule Rexla do
       bytes_copied_in_loops: copied
     }
   end
+
+  @doc """
+  Runs `fun` on `args`, and gives each kernel's time, bandwidth and arithmetic rate.
+
+  It is called once to warm up and then several times, hooks included, and the call of median length
+  is reported. No argument is donated. See `Rexla.Profile` and `docs/profiling.md`.
+
+  ## Options
+
+  It takes the compiler's options, and these:
+
+    * `:runs` - the number of timed calls. Defaults to 5
+    * `:trace` - a path, where the launches are written as a trace that Perfetto opens
+
+  ## Examples
+
+      iex> [kernel] = Rexla.profile(&Nx.exp/1, [Nx.iota({1000}, type: :f32)]).kernels
+      iex> {kernel.ops, kernel.runs, kernel.bytes_read}
+      {["exp"], 1, 4000}
+
+  """
+  @spec profile(function(), [term()], keyword()) :: Profile.t()
+  def profile(fun, args, opts \\ []), do: Profile.Measurement.take(fun, args, opts)
 
   @doc """
   Returns the PTX module of each kernel of `fun` for `args`. No GPU is needed.

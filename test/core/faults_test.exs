@@ -17,12 +17,13 @@ defmodule Rexla.FaultsTest do
     {:ok, {:call, run, _, _, _, _}} = Native.advance_dirty_io(executable, [buffer])
 
     [
-      log_to: [Process.whereis(Rexla.Log), :warning],
+      log_to: [Process.whereis(Rexla.Log), :info],
       host_open: [nil, 1, 0],
       cuda_open: [0, 0, nil],
       diagnose: [nil],
       client_synchronize: [client],
       memory_statistics: [client],
+      memory_regions: [client],
       memory_reset_peak: [client],
       memory_grant: [client, 2 ** 50, false],
       memory_trim: [client],
@@ -37,9 +38,11 @@ defmodule Rexla.FaultsTest do
       buffer_deallocate: [buffer],
       buffer_to_pointer: [buffer, nil],
       buffer_from_pointer: [client, 0, @u8],
-      compile: [client, @text, true],
+      compile: [client, @text, true, {3000, nil}],
       explain: [client, @text],
       to_ptx: [@text, {8, 0}, {12, 4}],
+      profile_start: [executable],
+      profile_read: [Native.ok!(Native.profile_start(executable))],
       advance: [executable, {:any, [buffer]}],
       advance_dirty_cpu: [executable, [buffer]],
       advance_dirty_io: [executable, [buffer]],

@@ -15,15 +15,35 @@ defmodule Rexla.LogTest do
     Rexla.Executable.compile([{[{:const, [], [value: value], {{:s, 64}, {}}}], [0]}])
   end
 
-  @tag :capture_log
-  test "native events reach Logger, and debug ones only when asked for" do
+  setup do
     :ok = :logger.add_handler(:rexla_test, __MODULE__, %{config: self()})
 
     on_exit(fn ->
       :logger.remove_handler(:rexla_test)
-      restart_at(:warning)
+      restart_at(:info)
     end)
+  end
 
+  @tag :capture_log
+  test "a compilation logs its progress only once it has outlasted the caller's patience" do
+    compile = fn patience ->
+      program = [{[{:iota, [], [], {{:s, 32}, {5}}}], [0]}]
+      {:ok, _} = Rexla.Native.compile(Rexla.Client.fetch!().ref, program, false, {patience, nil})
+    end
+
+    compile.(3_600_000)
+    refute_receive {:info, _}, 100
+    compile.(0)
+    assert last_report() =~ ~r/^Rexla: [\d.]+ s into compiling 1 ops for \w+: done, in 1 kernels$/
+  end
+
+  defp last_report do
+    assert_receive {:info, text}, 30_000
+    if text =~ ": done", do: text, else: last_report()
+  end
+
+  @tag :capture_log
+  test "native events reach Logger, and debug ones only when asked for" do
     compile_something_new()
     refute_receive {:debug, _}, 100
     restart_at(:debug)

@@ -46,11 +46,14 @@ defmodule Rexla.Jit.Compiled do
     client = Remote.client!(opts)
 
     Cache.fetch(:rexla_jit, {id, client}, fn ->
-      decode = fn -> compiled.encoded |> IO.iodata_to_binary() |> :erlang.binary_to_term() end
+      decode = fn -> graphs(compiled) end
       {executable, _} = Compilation.measure(id, decode, &Executable.compile(&1, client: client))
       %{compiled | executable: executable, inputs: resident(compiled.inputs, client)}
     end)
   end
+
+  @spec graphs(t()) :: [Executable.graph()]
+  def graphs(compiled), do: compiled.encoded |> IO.iodata_to_binary() |> :erlang.binary_to_term()
 
   @doc "`args` are functions that give the tensors. Those of unused arguments are never called."
   @spec run(t(), [(-> Value.tensor())], map()) :: term()

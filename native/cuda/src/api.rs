@@ -135,6 +135,7 @@ entry_points! { required {
     since (2, 0) => cuEventCreate(event: *mut CUevent, flags: c_uint);
     since (2, 0) => cuEventRecord(event: CUevent, stream: CUstream);
     since (2, 0) => cuEventSynchronize(event: CUevent);
+    since (2, 0) => cuEventElapsedTime(milliseconds: *mut f32, start: CUevent, end: CUevent);
     since (4, 0) => cuEventDestroy_v2(event: CUevent);
     // These names take the first form of a node's parameters in every later driver too.
     since (10, 0) => cuGraphCreate(graph: *mut CUgraph, flags: c_uint);

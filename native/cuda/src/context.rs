@@ -6,7 +6,7 @@
 
 use std::ptr::null_mut;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use cudarc::driver::sys::{CUcontext, CUmodule, CUstream, CUstream_flags};
 use parking_lot::Mutex;
@@ -35,7 +35,7 @@ pub(crate) struct Context {
     pub staging: Staging,
     pub graphs: Graphs,
     pub card: Card,
-    /// The bytes that devices hold from the card.
+    /// The bytes that [`Context::reserve`] holds from the card.
     pub reserved: AtomicU64,
     /// Modules that no program holds any more, but whose launches may still be queued.
     retired: Mutex<Vec<Handle<CUmodule>>>,
@@ -91,6 +91,34 @@ impl Context {
         let (mut free, mut total) = (0, 0);
         // SAFETY: both pointers are valid for a write.
         unsafe { self.enter()?.cuMemGetInfo_v2(&mut free, &mut total) }.map(|()| free as u64)
+    }
+
+    pub fn reserve(&self, bytes: u64) -> Result<Address, Problem> {
+        let mut address = 0;
+        // SAFETY: the pointer is valid for a write.
+        unsafe { self.enter()?.cuMemAlloc_v2(&mut address, bytes as usize) }?;
+        self.reserved.fetch_add(bytes, Ordering::Relaxed);
+        Ok(address)
+    }
+
+    /// Waits for earlier work, then gives the memory back.
+    ///
+    /// # Safety
+    /// It came from [`Context::reserve`] with this size, and no later call uses it.
+    pub unsafe fn release(&self, start: Address, bytes: u64) {
+        self.reserved.fetch_sub(bytes, Ordering::Relaxed);
+        // SAFETY: the caller vouches for the memory, and the wait ends the work that used it.
+        self.clean_up(|api| unsafe {
+            api.cuStreamSynchronize(self.stream.0)?;
+            api.cuMemFree_v2(start)
+        });
+    }
+
+    /// # Safety
+    /// As for [`Device::copy`](rexla_runtime::Device::copy).
+    pub unsafe fn copy(&self, from: Address, to: Address, bytes: u64) -> Result<(), Problem> {
+        // SAFETY: the caller vouches for both ranges.
+        unsafe { self.enter()?.cuMemcpyDtoDAsync_v2(to, from, bytes as usize, self.stream.0) }
     }
 
     /// Waits for earlier work, then fills `data`.

@@ -2,17 +2,18 @@
 
 use std::any::Any;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use rexla_ir::Kernel;
 use rexla_ir::routine::Call;
 use rexla_ptx::{Gpu, Options};
 use rexla_runtime::{
-    Address, CodeCache, Device, Mapping, Program, Result, Room, Target, on_large_stack,
+    Address, CodeCache, Device, Mapping, Program, Result, Room, Stopwatch, Target, Watch,
+    on_large_stack,
 };
 
 use crate::cause::Cause;
 use crate::context::Context;
+use crate::events::Events;
 use crate::loader::{Loader, Source};
 use crate::sequence::{self, Sequence};
 use crate::store::{DiskCache, Store};
@@ -104,25 +105,16 @@ impl Device for CudaDevice {
     }
 
     fn reserve(&self, bytes: u64) -> Result<Option<Address>> {
-        let mut address = 0;
-        // SAFETY: the pointer is valid for a write.
-        match unsafe { self.context.enter()?.cuMemAlloc_v2(&mut address, bytes as usize) } {
-            Ok(()) => {
-                self.context.reserved.fetch_add(bytes, Ordering::Relaxed);
-                Ok(Some(address))
-            }
+        match self.context.reserve(bytes) {
+            Ok(address) => Ok(Some(address)),
             Err(failure) if failure.cause == Cause::MemoryTaken => Ok(None),
             Err(failure) => Err(failure.into()),
         }
     }
 
     unsafe fn release(&self, region: Address, bytes: u64) {
-        self.context.reserved.fetch_sub(bytes, Ordering::Relaxed);
-        // SAFETY: the region came from `reserve`, and the wait ends the work that used it.
-        self.context.clean_up(|api| unsafe {
-            api.cuStreamSynchronize(self.context.stream.0)?;
-            api.cuMemFree_v2(region)
-        });
+        // SAFETY: the contract is the same.
+        unsafe { self.context.release(region, bytes) }
     }
 
     unsafe fn write(&self, to: Address, data: &[u8]) -> Result<()> {
@@ -136,9 +128,8 @@ impl Device for CudaDevice {
     }
 
     unsafe fn copy(&self, from: Address, to: Address, bytes: u64) -> Result<()> {
-        let (api, stream) = (self.context.enter()?, self.context.stream.0);
         // SAFETY: the caller vouches for both ranges.
-        Ok(unsafe { api.cuMemcpyDtoDAsync_v2(to, from, bytes as usize, stream) }?)
+        Ok(unsafe { self.context.copy(from, to, bytes) }?)
     }
 
     unsafe fn fetch(
@@ -170,8 +161,12 @@ impl Device for CudaDevice {
         Ok(self.context.synchronize()?)
     }
 
+    fn stopwatch(&self) -> Box<dyn Stopwatch> {
+        Box::new(Events::new(self.context.clone()))
+    }
+
     fn load(&self, kernels: &[Arc<Kernel>], cache: &CodeCache) -> Result<Vec<Box<dyn Program>>> {
-        self.load_plan(kernels, &[], cache).map(|[kernels, _]| kernels)
+        self.load_plan(kernels, &[], cache, &Watch::default()).map(|[kernels, _]| kernels)
     }
 
     fn sequence(&self, programs: &[(&dyn Program, usize)]) -> Option<Box<dyn Program>> {
@@ -179,7 +174,7 @@ impl Device for CudaDevice {
     }
 
     fn load_routine(&self, call: &Call, cache: &CodeCache) -> Result<Box<dyn Program>> {
-        Ok(self.loader.load(&[Source::Routine(call)], cache)?.remove(0))
+        Ok(self.loader.load(&[Source::Routine(call)], cache, &Watch::default())?.remove(0))
     }
 
     fn load_plan(
@@ -187,10 +182,11 @@ impl Device for CudaDevice {
         kernels: &[Arc<Kernel>],
         routines: &[Call],
         cache: &CodeCache,
+        watch: &Watch,
     ) -> Result<[Vec<Box<dyn Program>>; 2]> {
         let sources = kernels.iter().map(|kernel| Source::Kernel(kernel));
         let sources: Vec<_> = sources.chain(routines.iter().map(Source::Routine)).collect();
-        let mut programs = self.loader.load(&sources, cache)?;
+        let mut programs = self.loader.load(&sources, cache, watch)?;
         let routines = programs.split_off(kernels.len());
         Ok([programs, routines])
     }

@@ -10,6 +10,7 @@ mod cause;
 mod context;
 mod device;
 mod driver;
+mod events;
 mod graph;
 mod jit;
 mod launch;

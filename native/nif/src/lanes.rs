@@ -11,7 +11,7 @@ use once_cell::sync::Lazy;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use rexla_runtime::Error;
 
-use crate::failure::{Result, catching};
+use crate::failure::{Result, surviving};
 
 const LINGER: Duration = Duration::from_secs(10);
 
@@ -49,12 +49,7 @@ fn serve() {
     loop {
         if let Some(job) = lanes.jobs.pop_front() {
             lanes.busy += 1;
-            let _ = MutexGuard::unlocked(&mut lanes, || {
-                catching(|| {
-                    job();
-                    Ok(())
-                })
-            });
+            MutexGuard::unlocked(&mut lanes, || surviving(job));
             lanes.busy -= 1;
         } else if POSTED.wait_for(&mut lanes, LINGER).timed_out() && lanes.jobs.is_empty() {
             lanes.threads -= 1;

@@ -12,15 +12,19 @@ mod buffer;
 mod client;
 mod compile;
 mod doctor;
+mod explain;
 mod failure;
+mod flops;
 mod lanes;
 mod log;
 mod memory;
 mod packing;
 mod pointer;
+mod profile;
 mod reaper;
 mod reply;
 mod run;
+mod source;
 mod terms;
 
 mod atoms {
@@ -28,6 +32,8 @@ mod atoms {
         ok, error, invalid, out_of_memory, device, unavailable, panic,
         dirty_cpu, dirty_io, done, call, yield_ = "yield", long, stalled, failed, donate,
         already_deallocated,
+        launch, allocate, constant, share, while_ = "while", repeat, cond, host_call,
+        small, medium, large, kept, apart, arenas,
         log, warning, info, debug,
     }
 }

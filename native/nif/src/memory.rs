@@ -1,7 +1,7 @@
 //! What Elixir may ask of a device's allocator, and binaries that can fail to be allocated.
 
-use rexla_runtime::{MemoryStatistics, host};
-use rustler::{Env, NifMap, OwnedBinary, Term};
+use rexla_runtime::{MemoryStatistics, Pool, Span, host};
+use rustler::{Atom, Env, NifMap, OwnedBinary, Term};
 
 use crate::client::client;
 use crate::failure::Result;
@@ -30,6 +30,31 @@ fn memory_statistics<'a>(env: Env<'a>, owner: Term<'a>) -> Term<'a> {
             client(owner)?.0.memory_statistics();
         Ok(Memory { in_use, peak_in_use, reserved, largest_free_block })
     })
+}
+
+#[derive(NifMap)]
+struct Region {
+    pool: Atom,
+    bytes: u64,
+    /// `{used?, bytes, blocks in use}`, in order.
+    spans: Vec<(bool, u64, usize)>,
+}
+
+#[rustler::nif(schedule = "DirtyCpu")]
+fn memory_regions<'a>(env: Env<'a>, owner: Term<'a>) -> Term<'a> {
+    let region = |(pool, spans): (Pool, Vec<Span>)| Region {
+        pool: match pool {
+            Pool::Small => atoms::small(),
+            Pool::Medium => atoms::medium(),
+            Pool::Large => atoms::large(),
+            Pool::Kept => atoms::kept(),
+            Pool::Apart => atoms::apart(),
+            Pool::Arenas => atoms::arenas(),
+        },
+        bytes: spans.iter().map(|span| span.bytes).sum(),
+        spans: spans.iter().map(|span| (span.blocks > 0, span.bytes, span.blocks)).collect(),
+    };
+    reply(env, || Ok(client(owner)?.0.memory_regions().into_iter().map(region).collect::<Vec<_>>()))
 }
 
 #[rustler::nif]

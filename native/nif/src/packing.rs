@@ -1,12 +1,23 @@
-//! Integers of 2 and 4 bits. Outside they are packed, high bits first; a device gives each a byte.
+//! Elements as a device holds them, where Elixir cannot write that by itself.
 //!
-//! NIFs see only whole bytes, so Elixir fills the last one with zeros and cuts it off again.
+//! Integers of 2 and 4 bits are packed outside, high bits first; a device gives each a byte. NIFs see
+//! only whole bytes, so Elixir fills the last one with zeros and cuts it off again.
 
-use rustler::{Binary, Env, Term};
+use rexla_ir::Literal;
+use rustler::{Binary, Env, NewBinary, Term};
 
 use crate::failure::{Result, invalid};
 use crate::reply::reply;
 use crate::{memory, terms};
+
+/// The bytes of one real element, rounded as a device would.
+#[rustler::nif]
+fn scalar<'a>(env: Env<'a>, dtype: Term<'a>, number: Term<'a>) -> Term<'a> {
+    reply(env, || {
+        let literal = Literal::new(terms::dtype(dtype)?, terms::number(number)?);
+        Ok(Term::from(NewBinary::from_slice(env, &literal.to_bytes())))
+    })
+}
 
 fn per_byte(bits: usize) -> Result<usize> {
     match bits {

@@ -5,7 +5,7 @@ use std::sync::mpsc::{Sender, channel};
 
 use once_cell::sync::OnceCell;
 
-use crate::failure::catching;
+use crate::failure::surviving;
 
 type Remains = Box<dyn Send>;
 
@@ -26,13 +26,6 @@ pub fn wait() {
 
 fn start() -> std::io::Result<Sender<Remains>> {
     let (queue, values) = channel::<Remains>();
-    let reap = move || {
-        for value in values {
-            let _ = catching(|| {
-                drop(value);
-                Ok(())
-            });
-        }
-    };
+    let reap = move || values.into_iter().for_each(|value| surviving(|| drop(value)));
     std::thread::Builder::new().name("rexla-reaper".into()).spawn(reap).map(|_| queue)
 }

@@ -8,11 +8,13 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use rexla_runtime::{Buffer, Error, Length, Progress, Run};
 use rustler::{Encoder, Env, OwnedEnv, Resource, ResourceArc, Term};
+use smallvec::SmallVec;
 
-use crate::buffer::{BufferResource, Source};
+use crate::buffer::BufferResource;
 use crate::compile::ExecutableResource;
 use crate::failure::{Failure, Result, invalid};
 use crate::reply::reply;
+use crate::source::Source;
 use crate::{atoms, lanes, reaper, terms};
 
 /// How long a run goes on before its process can be killed or others get a turn.
@@ -81,6 +83,7 @@ impl<'a> Target<'a> {
         let buffers = sources.iter().flatten().map(place).collect::<Result<Vec<_>>>()?;
         let Some(suspended) = self.suspended else {
             let mut run = Run::new(self.code.executable().clone(), buffers)?;
+            self.code.timeline.iter().for_each(|timeline| run.time_with(timeline.clone()));
             for (position, source) in sources.into_iter().flatten().enumerate() {
                 if source.give_up() {
                     run.donate(position);
@@ -99,7 +102,7 @@ impl<'a> Target<'a> {
     fn enqueue(&self, sources: Term) -> Result<Option<Vec<Buffer>>> {
         let (executable, client) = (self.code.executable(), &self.code.client.0);
         let is_short = executable.can_be_queued() && !terms::is_longer_than(sources, BRIEF_SOURCES);
-        if self.suspended.is_some() || !is_short {
+        if self.suspended.is_some() || self.code.timeline.is_some() || !is_short {
             return Ok(None);
         }
         let sources = decode_sources(sources)?.filter(|all| Source::are_light(all, client));
@@ -158,6 +161,11 @@ fn proceed(env: Env, code: Code, mut run: Run, slice: Duration) -> Result<Term> 
 #[rustler::nif]
 fn advance<'a>(env: Env<'a>, target: Term<'a>, sources: Term<'a>) -> Term<'a> {
     reply(env, || {
+        if let Some(output) = target.try_get_resource().and_then(|code| direct(env, code, sources))
+        {
+            let outputs = Term::list_new_empty(env).list_prepend(BufferResource::wrap(output?));
+            return Ok((atoms::done(), outputs).encode(env));
+        }
         let target = Target::new(target)?;
         if !target.code.is_on_host() {
             let outputs = timed(env, || target.enqueue(sources))?;
@@ -182,12 +190,37 @@ fn advance<'a>(env: Env<'a>, target: Term<'a>, sources: Term<'a>) -> Term<'a> {
     })
 }
 
+/// The output of a plan that needs no [`Run`]. If anything is unusual, this does nothing.
+fn direct(
+    env: Env,
+    code: &ExecutableResource,
+    mut sources: Term,
+) -> Option<rexla_runtime::Result<Buffer>> {
+    let executable = code.executable();
+    if !executable.is_direct() || code.timeline.is_some() {
+        return None;
+    }
+    let mut inputs = SmallVec::<[Buffer; 4]>::new();
+    for _ in &executable.plan().inputs {
+        let (source, rest) = sources.list_get_cell().ok()?;
+        inputs.push(Source::at_hand(source, &code.client.0)?);
+        sources = rest;
+    }
+    // Reading the clock twice would take longer than many such kernels.
+    charge(env, executable.estimate());
+    sources.is_empty_list().then(|| executable.run_directly(&inputs))?
+}
+
+fn charge(env: Env, time: Duration) {
+    let percent = time.as_nanos() as u64 / PERCENT.as_nanos() as u64;
+    rustler::schedule::consume_timeslice(env, percent.clamp(1, 100) as i32);
+}
+
 /// Charges the calling process for the time that `work` takes.
 fn timed<T>(env: Env, work: impl FnOnce() -> T) -> T {
     let started = Instant::now();
     let outcome = work();
-    let percent = started.elapsed().as_micros() / PERCENT.as_micros();
-    rustler::schedule::consume_timeslice(env, percent.clamp(1, 100) as i32);
+    charge(env, started.elapsed());
     outcome
 }
 

@@ -3,6 +3,7 @@
 //! They come from users, so whatever does not fit is refused with what was expected. Nothing here
 //! recurses deeper than a list inside an attribute.
 
+use once_cell::sync::OnceCell;
 use rexla_ir::syntax::{self, Attribute, Function, Statement};
 use rexla_ir::{DType, Module, Number, TensorType};
 use rexla_runtime::host;
@@ -107,17 +108,21 @@ fn word(term: Term, wanted: &str) -> Result<String> {
     check(term.atom_to_string(), term, wanted)
 }
 
-pub fn dtype(term: Term) -> Result<DType> {
-    const WANTED: &str = "a type such as {:f, 32}";
-    let (kind, bits): (Term, u32) = decode(term, WANTED)?;
-    let kind = word(kind, WANTED)?;
-    let named = |dtype: &&DType| (kind_of(**dtype), dtype.bits()) == (&kind, bits);
-    DType::ALL.iter().find(named).copied().ok_or_else(|| refuse(term, WANTED))
+/// Each type as Nx writes it: `{:f, 8}`, `{:f8_e4m3fn, 8}` or `{:c, 64}`.
+fn spellings(env: Env) -> &'static [(DType, (Atom, u32))] {
+    static ALL: OnceCell<Vec<(DType, (Atom, u32))>> = OnceCell::new();
+    let spell = |&dtype: &DType| {
+        let kind = dtype.name().trim_end_matches(|c: char| c.is_ascii_digit());
+        (dtype, (Atom::from_str(env, kind).expect("a type's name is a short atom"), dtype.bits()))
+    };
+    ALL.get_or_init(|| DType::ALL.iter().map(spell).collect())
 }
 
-/// The first half of a type as Nx writes it: `{:f, 8}`, `{:f8_e4m3fn, 8}` or `{:c, 64}`.
-fn kind_of(dtype: DType) -> &'static str {
-    dtype.name().trim_end_matches(|c: char| c.is_ascii_digit())
+pub fn dtype(term: Term) -> Result<DType> {
+    const WANTED: &str = "a type such as {:f, 32}";
+    let spelling: (Atom, u32) = decode(term, WANTED)?;
+    let known = spellings(term.get_env()).iter().find(|known| known.1 == spelling);
+    known.map(|known| known.0).ok_or_else(|| refuse(term, WANTED))
 }
 
 pub fn tensor_type(term: Term) -> Result<TensorType> {
@@ -129,17 +134,18 @@ pub fn tensor_type(term: Term) -> Result<TensorType> {
     Ok(ty)
 }
 
-/// A list of `{type, shape}`.
+/// `{type, shape}`.
+pub fn encode_type<'a>(env: Env<'a>, ty: &TensorType) -> Term<'a> {
+    let known = spellings(env).iter().find(|known| known.0 == ty.dtype);
+    let dims: Vec<Term> = ty.dims.iter().map(|dim| dim.encode(env)).collect();
+    (known.expect("every type has a spelling").1, make_tuple(env, &dims)).encode(env)
+}
+
 pub fn encode_types<'a, 'b>(
     env: Env<'a>,
     types: impl IntoIterator<Item = &'b TensorType>,
 ) -> Term<'a> {
-    let encode = |ty: &TensorType| {
-        let kind = Atom::from_str(env, kind_of(ty.dtype)).expect("a type's name is a short atom");
-        let dims: Vec<Term> = ty.dims.iter().map(|dim| dim.encode(env)).collect();
-        ((kind, ty.dtype.bits()), make_tuple(env, &dims))
-    };
-    types.into_iter().map(encode).collect::<Vec<_>>().encode(env)
+    types.into_iter().map(|ty| encode_type(env, ty)).collect::<Vec<_>>().encode(env)
 }
 
 pub fn number(term: Term) -> Result<Number> {

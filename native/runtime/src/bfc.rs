@@ -24,6 +24,14 @@ impl Block {
     }
 }
 
+/// Neighbours in a region: one free block, or a run of blocks in use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Span {
+    pub bytes: u64,
+    /// How many are in use, which is 0 for a free span.
+    pub blocks: usize,
+}
+
 pub(crate) struct Bfc {
     blocks: BTreeMap<Address, Block>,
     bins: [BTreeSet<(u64, Address)>; u64::BITS as usize],
@@ -112,6 +120,22 @@ impl Bfc {
     pub fn overlaps(&self, span: &std::ops::Range<Address>) -> bool {
         let last = self.regions.range(..span.end).next_back();
         last.is_some_and(|(start, bytes)| start + bytes > span.start)
+    }
+
+    /// For each region, the spans that tile it.
+    pub fn spans(&self) -> impl Iterator<Item = Vec<Span>> {
+        self.regions.iter().map(|(&start, &bytes)| {
+            let mut spans: Vec<Span> = Vec::new();
+            for (_, &Block { bytes, free, .. }) in self.blocks.range(start..start + bytes) {
+                match spans.last_mut().filter(|last| !free && last.blocks > 0) {
+                    Some(last) => {
+                        *last = Span { bytes: last.bytes + bytes, blocks: last.blocks + 1 }
+                    }
+                    None => spans.push(Span { bytes, blocks: usize::from(!free) }),
+                }
+            }
+            spans
+        })
     }
 
     pub fn has_idle_region(&self) -> bool {

@@ -1,12 +1,13 @@
 //! Shared, untyped bytes on a device.
 //!
-//! A buffer that anyone outside a run can see is written, or its work is queued, and it never changes again. Only a run
-//! writes, and only to buffers that it alone holds.
+//! A buffer that anyone outside a run can see is written, or its work is queued, and it never changes
+//! again. Only a run writes, and only to buffers that it alone holds.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
-use crate::memory::{Block, Memory};
+use crate::memory::Memory;
+use crate::pools::Block;
 use crate::queue::{Job, Queue, Ticket, Work};
 use crate::{Address, Error, Mapping, Result, host};
 

@@ -4,9 +4,11 @@ use std::sync::Arc;
 
 use rexla_ir::Module;
 
+use crate::listing::Listing;
 use crate::memory::Memory;
 use crate::{
-    Address, Buffer, Cache, CodeCache, Device, Executable, MemoryStatistics, Result, Target,
+    Address, Buffer, Cache, CodeCache, Device, Executable, MemoryStatistics, Pool, Result, Span,
+    Target, Watch,
 };
 
 const CACHED_EXECUTABLES: usize = 4096;
@@ -99,11 +101,24 @@ impl Client {
     /// [`Client::compile`], with a choice of where machine code is kept. Only the default choice uses
     /// the cache of executables: a file must be written whatever has been compiled before.
     pub fn compile_with(&self, module: &Arc<Module>, cache: &CodeCache) -> Result<Arc<Executable>> {
+        self.compile_watched(module, cache, &Watch::default())
+    }
+
+    /// [`Client::compile_with`], which tells `watch` of each stage before the next can fail.
+    pub fn compile_watched(
+        &self,
+        module: &Arc<Module>,
+        cache: &CodeCache,
+        watch: &Watch,
+    ) -> Result<Arc<Executable>> {
         let compile = || {
             let started = std::time::Instant::now();
+            watch.begin("simplifying and fusing", 0);
+            watch.dump("program.graph", module)?;
             let plan = rexla_compile::compile(module, &self.target)?;
+            watch.dump("plan.txt", &Listing(&plan))?;
             let (nodes, kernels) = (module.entry().node_count(), plan.kernels.len());
-            let executable = Executable::load(plan, &self.memory, cache)?;
+            let executable = Executable::load(plan, &self.memory, cache, watch)?;
             tracing::debug!(
                 "compiled {nodes} nodes to {kernels} kernels in {:?}",
                 started.elapsed()
@@ -123,6 +138,11 @@ impl Client {
 
     pub fn memory_statistics(&self) -> MemoryStatistics {
         self.memory.statistics()
+    }
+
+    /// Each region's pool, and its spans in order. This visits every block.
+    pub fn memory_regions(&self) -> Vec<(Pool, Vec<Span>)> {
+        self.memory.regions()
     }
 
     /// Lowers the peak to what is in use now.

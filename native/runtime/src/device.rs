@@ -5,13 +5,16 @@
 //! freed block at once, even if work that uses the block is still queued.
 
 use std::any::Any;
+use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use rexla_ir::Kernel;
 use rexla_ir::routine::Call;
 
-use crate::{Error, Result, Target};
+use crate::timeline::HostStopwatch;
+use crate::{Error, Result, Target, Watch};
 
 /// A location in a device's memory. On the host it is a pointer with exposed provenance.
 pub type Address = u64;
@@ -119,6 +122,11 @@ pub trait Device: Any + Send + Sync {
     /// Waits for all earlier work.
     fn synchronize(&self) -> Result<()>;
 
+    /// The default suits a device whose launches have finished when they return.
+    fn stopwatch(&self) -> Box<dyn Stopwatch> {
+        Box::new(HostStopwatch::default())
+    }
+
     /// Makes a program of each kernel, in order. They come together so that they can be compiled
     /// in parallel.
     fn load(&self, kernels: &[Arc<Kernel>], cache: &CodeCache) -> Result<Vec<Box<dyn Program>>>;
@@ -138,7 +146,9 @@ pub trait Device: Any + Send + Sync {
         kernels: &[Arc<Kernel>],
         routines: &[Call],
         cache: &CodeCache,
+        watch: &Watch,
     ) -> Result<[Vec<Box<dyn Program>>; 2]> {
+        watch.begin("generating code", 0);
         let kernels = self.load(kernels, cache)?;
         let routines = routines.iter().map(|call| self.load_routine(call, cache));
         Ok([kernels, routines.collect::<Result<_>>()?])
@@ -167,4 +177,13 @@ pub trait Program: Any + Send + Sync {
     /// then one for the working memory if there is any. Nothing else is using those that the kernel
     /// writes.
     unsafe fn launch(&self, buffers: &[Address]) -> Result<()>;
+}
+
+/// Times launches as the device runs them. Dropping it may block.
+pub trait Stopwatch: Send {
+    /// Times what `launch` gives the device to do. If this fails, there is no lap.
+    fn lap(&mut self, launch: &dyn Fn() -> Result<()>) -> Result<()>;
+
+    /// Waits for the laps since the call before. Time is counted from the start of the very first.
+    fn take_laps(&mut self) -> Result<Vec<Range<Duration>>>;
 }

@@ -1,13 +1,15 @@
 //! A plan whose kernels and constants are on a device.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use rexla_ir::Plan;
 use rexla_ir::plan::Step;
 
+use crate::direct::Direct;
 use crate::memory::Memory;
 use crate::stretch::{self, Stretch};
-use crate::{Buffer, CodeCache, Program, Result};
+use crate::{Buffer, CodeCache, Program, Result, Watch};
 
 /// Scalar operations that take about 200 µs on one slow core, and those that a step is worth.
 const BRIEF_WORK: u64 = 1 << 17;
@@ -40,24 +42,36 @@ pub struct Executable {
     pub(crate) constants: Vec<Buffer>,
     /// For each block. There are none on the host, or where each buffer must be a region.
     pub(crate) stretches: Vec<Vec<Stretch>>,
+    pub(crate) direct: Option<Direct>,
     length: Length,
+    work: u64,
 }
 
 impl Executable {
-    pub(crate) fn load(plan: Plan, memory: &Arc<Memory>, cache: &CodeCache) -> Result<Self> {
+    pub(crate) fn load(
+        plan: Plan,
+        memory: &Arc<Memory>,
+        cache: &CodeCache,
+        watch: &Watch,
+    ) -> Result<Self> {
         let kernels: Vec<_> = plan.kernels.iter().map(|fused| fused.kernel.clone()).collect();
-        let [programs, routines] = memory.device.load_plan(&kernels, &plan.routines, cache)?;
+        let [programs, routines] =
+            memory.device.load_plan(&kernels, &plan.routines, cache, watch)?;
+        watch.begin("placing constants", 0);
         let constants = plan.constants.iter().map(|data| Buffer::from_bytes(memory, data));
         let constants = constants.collect::<Result<_>>()?;
         let loops =
             plan.steps().any(|step| matches!(step, Step::While { .. } | Step::Repeat { .. }));
-        let length = match work(&plan) {
+        let work = work(&plan);
+        let length = match work {
             ..=BRIEF_WORK if memory.device.is_host() && !loops => Length::Brief,
-            work if work <= MODERATE_WORK => Length::Moderate,
+            _ if work <= MODERATE_WORK => Length::Moderate,
             _ => Length::Long,
         };
-        let (memory, stretches) = (memory.clone(), Vec::new());
-        let mut code = Self { plan, memory, programs, routines, constants, stretches, length };
+        let (memory, stretches, direct) = (memory.clone(), Vec::new(), None);
+        let mut code =
+            Self { plan, memory, programs, routines, constants, stretches, direct, length, work };
+        code.direct = Direct::find(&code);
         if !code.memory.device.is_host() && !code.memory.device.wants_exact_regions() {
             code.stretches = code.plan.blocks.iter().map(|it| stretch::find(&code, it)).collect();
         }
@@ -88,6 +102,11 @@ impl Executable {
 
     pub fn length(&self) -> Length {
         self.length
+    }
+
+    /// How long one slow core could take, with one trip of each loop.
+    pub fn estimate(&self) -> Duration {
+        Duration::from_nanos(self.work.saturating_add(self.work / 2))
     }
 
     /// An estimate of the memory that this holds: its constants, on the device and in the plan, and

@@ -1,119 +1,24 @@
-//! A device's memory: regions taken on demand, and carved up by [`Bfc`].
+//! A device's memory: regions taken on demand for its [`Pools`], and given back.
 //!
 //! Nothing is reserved before the first allocation, unless the user asks for it. Freeing never calls
-//! the device, so it is safe in a destructor that must not block. Only an idle region can go back,
-//! so blocks of very different sizes get regions apart: a scalar must not pin a gigabyte.
+//! the device, so it is safe in a destructor that must not block.
 
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::bfc::Bfc;
+use crate::bfc::{Bfc, Span};
 use crate::pointer::Loans;
+use crate::pools::{Block, MemoryStatistics, Pool, Pools, block_size};
 use crate::queue::Queue;
 use crate::{ALIGNMENT, Address, Device, Error, Result, Room};
-
-const MIB: u64 = 1 << 20;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Pool {
-    Small,
-    Medium,
-    Large,
-    /// Preallocated. It serves every size, and is never given back.
-    Kept,
-    /// Each block is a whole region, which is never used again.
-    Apart,
-    /// For the temporaries of a stretch. No block stays, so the next gets the same address.
-    Arenas,
-}
-
-impl Pool {
-    const ON_DEMAND: [Self; 3] = [Self::Small, Self::Medium, Self::Large];
-    const GIVEN_BACK: [Self; 5] =
-        [Self::Small, Self::Medium, Self::Large, Self::Apart, Self::Arenas];
-
-    fn of(block: u64) -> Self {
-        match block.div_ceil(MIB) {
-            ..=1 => Self::Small,
-            2..=64 => Self::Medium,
-            _ => Self::Large,
-        }
-    }
-
-    /// A new region is as large as the pool's others together, within bounds.
-    fn next_region(self, reserved: u64) -> u64 {
-        match self {
-            Self::Small | Self::Arenas => reserved.clamp(2 * MIB, 16 * MIB),
-            Self::Medium => reserved.clamp(8 * MIB, 256 * MIB),
-            Self::Large | Self::Kept | Self::Apart => 0,
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Block {
-    pub address: Address,
-    /// As asked for. The block takes up the next multiple of the alignment.
-    pub bytes: u64,
-    pool: Pool,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct MemoryStatistics {
-    pub in_use: u64,
-    pub peak_in_use: u64,
-    /// Bytes taken from the system, in use or not.
-    pub reserved: u64,
-    pub largest_free_block: u64,
-}
-
-#[derive(Default)]
-struct State {
-    pools: [Bfc; 6],
-    in_use: u64,
-    peak_in_use: u64,
-    /// Counts a region from before the device is asked for it until the device has it back.
-    reserved: u64,
-    limit: Option<u64>,
-}
-
-impl State {
-    fn pool(&mut self, pool: Pool) -> &mut Bfc {
-        &mut self.pools[pool as usize]
-    }
-
-    /// The best fit in the first of `pools` that has one.
-    fn take(&mut self, bytes: u64, pools: &[Pool]) -> Option<Block> {
-        let fit = |&pool: &Pool| Some((pool, self.pool(pool).allocate(block_size(bytes))?));
-        let (pool, address) = pools.iter().find_map(fit)?;
-        Some(self.count(Block { address, bytes, pool }))
-    }
-
-    /// A block in what is reserved for `pool` or has been preallocated.
-    fn take_for(&mut self, bytes: u64, pool: Pool) -> Option<Block> {
-        if pool != Pool::Arenas {
-            return self.take(bytes, &[Pool::Kept, pool]);
-        }
-        match self.pool(Pool::Kept).allocate_last(block_size(bytes)) {
-            Some(address) => Some(self.count(Block { address, bytes, pool: Pool::Kept })),
-            None => self.take(bytes, &[pool]),
-        }
-    }
-
-    fn count(&mut self, block: Block) -> Block {
-        self.in_use += block_size(block.bytes);
-        self.peak_in_use = self.peak_in_use.max(self.in_use);
-        block
-    }
-}
 
 pub(crate) struct Memory {
     pub device: Arc<dyn Device>,
     pub loans: Loans,
     pub queue: Arc<Queue>,
     /// Never held during a call to the device.
-    state: Mutex<State>,
+    state: Mutex<Pools>,
     /// Held while regions are on their way back, so that nobody gives up for want of them.
     releasing: Mutex<()>,
 }
@@ -126,12 +31,12 @@ impl Memory {
 
     /// A block that the caller may give the device work on at once.
     pub fn allocate(&self, bytes: u64) -> Result<Block> {
-        self.find(bytes, Pool::of(block_size(bytes))).inspect(|_| self.drain())
+        self.find(bytes, Pool::of(bytes)).inspect(|_| self.drain())
     }
 
     /// A block for queued work, if one is free already. Never calls the device.
     pub fn allocate_now(&self, bytes: u64) -> Option<Block> {
-        self.state.lock().take_for(bytes, Pool::of(block_size(bytes)))
+        self.state.lock().take_for(bytes, Pool::of(bytes))
     }
 
     /// A block for a batch, which is queued or drains the queue before it is issued.
@@ -182,7 +87,7 @@ impl Memory {
 
     /// Whether a region has any of these addresses.
     pub fn has_any_of(&self, span: std::ops::Range<Address>) -> bool {
-        self.state.lock().pools.iter().any(|pool| pool.overlaps(&span))
+        self.state.lock().overlaps(&span)
     }
 
     /// Waits for all earlier work.
@@ -192,21 +97,19 @@ impl Memory {
     }
 
     pub fn free(&self, block: Block) {
-        let mut state = self.state.lock();
-        state.pool(block.pool).free(block.address);
-        state.in_use -= block_size(block.bytes);
+        self.state.lock().free(block);
     }
 
     pub fn statistics(&self) -> MemoryStatistics {
-        let state = self.state.lock();
-        let State { in_use, peak_in_use, reserved, .. } = *state;
-        let largest_free_block = state.pools.iter().map(Bfc::largest_free_block).fold(0, u64::max);
-        MemoryStatistics { in_use, peak_in_use, reserved, largest_free_block }
+        self.state.lock().statistics()
+    }
+
+    pub fn regions(&self) -> Vec<(Pool, Vec<Span>)> {
+        self.state.lock().regions()
     }
 
     pub fn reset_peak(&self) {
-        let mut state = self.state.lock();
-        state.peak_in_use = state.in_use;
+        self.state.lock().reset_peak();
     }
 
     /// Adds `bytes` to the limit, which the first call creates, and takes them now if asked to.
@@ -290,8 +193,4 @@ impl Drop for Memory {
         self.release_idle_regions();
         self.release(&[Pool::Kept], Bfc::take_idle_regions);
     }
-}
-
-fn block_size(bytes: u64) -> u64 {
-    bytes.next_multiple_of(ALIGNMENT)
 }

@@ -7,7 +7,8 @@ use parking_lot::Mutex;
 use rexla_ir::Kernel;
 use rexla_ir::routine::Call;
 
-use crate::memory::{Block, Memory};
+use crate::memory::Memory;
+use crate::pools::Block;
 use crate::{ALIGNMENT, Address, CodeCache, Device, Error, Program, Result, Room, Target};
 
 const MIB: u64 = 1 << 20;
@@ -149,8 +150,19 @@ fn play(seed: u64) -> usize {
                 }
             }
         }
-        let (found, in_use) = (memory.statistics(), live.iter().map(size).sum());
+        let in_use = live.iter().map(size).sum();
         peak = peak.max(in_use);
+        // Looking merges the spares, so they are given time to be used.
+        if random.u8(..4) > 0 {
+            survey(&ledger, &mut live);
+            continue;
+        }
+        let found = memory.statistics();
+        let spans: Vec<_> = memory.regions().into_iter().flat_map(|region| region.1).collect();
+        let used = spans.iter().filter(|span| span.blocks > 0);
+        assert_eq!(used.clone().map(|span| span.bytes).sum::<u64>(), in_use);
+        assert_eq!(used.map(|span| span.blocks).sum::<usize>(), live.len());
+        assert_eq!(spans.iter().map(|span| span.bytes).sum::<u64>(), found.reserved);
         assert_eq!((found.in_use, found.peak_in_use), (in_use, peak));
         assert_eq!(found.largest_free_block, survey(&ledger, &mut live).0);
         assert!(found.reserved == ledger.reserved() && found.reserved <= limit);
@@ -216,4 +228,17 @@ fn an_arena_keeps_its_address_while_other_blocks_come_and_go() {
             memory.free(again);
         }
     }
+}
+
+#[test]
+fn spare_blocks_are_used_again_and_merge_before_memory_is_refused() {
+    let (ledger, memory) = open(false);
+    memory.grant(2 * MIB, false).unwrap();
+    let blocks: Vec<_> = (0..512).map(|_| memory.allocate(4096).unwrap()).collect();
+    blocks.iter().for_each(|&block| memory.free(block));
+    let again = memory.allocate(4000).unwrap();
+    assert_eq!(again.address, blocks[511].address);
+    memory.free(again);
+    memory.allocate(2 * MIB).unwrap();
+    assert_eq!(ledger.reserved(), 2 * MIB);
 }

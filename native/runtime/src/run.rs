@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 
 use crate::queue::{Job, Queue, Ticket, Work};
 use crate::recorder::Recorder;
-use crate::{Address, Buffer, Error, Executable, Program, Result};
+use crate::{Address, Buffer, Error, Executable, Program, Result, Timeline};
 
 /// Why [`Run::advance`] returned.
 pub enum Progress {
@@ -48,6 +48,7 @@ pub struct Run {
     awaited: Option<Vec<Tensor>>,
     /// Present inside a stretch that is recorded. Its batch is empty between two calls.
     recorder: Option<Recorder>,
+    timeline: Option<Arc<Timeline>>,
 }
 
 impl Run {
@@ -84,6 +85,7 @@ impl Run {
             inputs: inputs.iter().cloned().map(Some).collect(),
             awaited: None,
             recorder: None,
+            timeline: None,
         };
         run.receive("argument", &plan.inputs, inputs).map(|()| run)
     }
@@ -91,6 +93,11 @@ impl Run {
     /// Lets the run free an input after its last use, and write to it if nothing else shares it.
     pub fn donate(&mut self, position: usize) {
         self.inputs.get_mut(position).map(Option::take);
+    }
+
+    /// Times each launch from now on, so that no stretch is replayed. `timeline` is for this executable.
+    pub fn time_with(&mut self, timeline: Arc<Timeline>) {
+        self.timeline = Some(timeline);
     }
 
     pub fn is_over(&self) -> bool {
@@ -170,7 +177,7 @@ impl Run {
                 self.frames.pop();
                 continue;
             };
-            if self.recorder.is_none() {
+            if self.recorder.is_none() && self.timeline.is_none() {
                 self.recorder = Recorder::replaying(&executable, block, next);
             }
             let performed = self.perform(&executable, step, next, entered);
@@ -236,10 +243,11 @@ impl Run {
                 }
             }
             Step::Launch { kernel, ref slots } => {
-                self.launch(code, &*code.programs[kernel], slots, at)?;
+                self.launch(code, (kernel, &*code.programs[kernel]), slots, at)?;
             }
             Step::Routine { routine, ref slots } => {
-                self.launch(code, &*code.routines[routine], slots, at)?;
+                let position = code.programs.len() + routine;
+                self.launch(code, (position, &*code.routines[routine]), slots, at)?;
             }
             Step::While { test, .. } if entered.is_multiple_of(2) => return Ok(Some(test)),
             Step::While { flag, body, .. } => return Ok(self.take_flag(flag)?.then_some(body)),
@@ -262,7 +270,7 @@ impl Run {
     fn launch(
         &mut self,
         code: &Executable,
-        program: &dyn Program,
+        (position, program): (usize, &dyn Program),
         slots: &[Slot],
         at: usize,
     ) -> Result<()> {
@@ -279,7 +287,11 @@ impl Run {
         }
         // SAFETY: the planner gives each program buffers of its sizes, sizes from outside were checked
         // in `receive`, and a written buffer is new or was just unshared.
-        let launched = unsafe { program.launch(&addresses) };
+        let launch = || unsafe { program.launch(&addresses) };
+        let launched = match &self.timeline {
+            Some(timeline) => timeline.time(position, &launch),
+            None => launch(),
+        };
         // The program may have written some of its buffers, so it cannot be tried again.
         launched.inspect_err(|_| self.end())
     }

@@ -3,7 +3,9 @@
 //! Overflowing a scheduler's stack would kill the VM. A panic on one of these threads goes on in
 //! the caller.
 
+use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::thread::{self, Scope, ScopedJoinHandle};
+use std::time::Duration;
 
 use crate::{Error, Result};
 
@@ -13,6 +15,28 @@ const STACK_BYTES: usize = 64 << 20;
 /// Runs `body` on a new thread and waits for it.
 pub fn on_large_stack<T: Send>(body: impl FnOnce() -> T + Send) -> Result<T> {
     thread::scope(|scope| spawn(scope, body).map(join))
+}
+
+/// As [`on_large_stack`]. While `body` lasts, the caller calls `tick` after the `first` wait and
+/// after each `later` one.
+pub fn on_large_stack_ticking<T: Send>(
+    body: impl FnOnce() -> T + Send,
+    [first, later]: [Duration; 2],
+    mut tick: impl FnMut(),
+) -> Result<T> {
+    thread::scope(|scope| {
+        let (alive, ended) = channel::<()>();
+        let worker = spawn(scope, move || {
+            let _until_it_ends = alive;
+            body()
+        })?;
+        let mut wait = first;
+        while ended.recv_timeout(wait) == Err(RecvTimeoutError::Timeout) {
+            tick();
+            wait = later;
+        }
+        Ok(join(worker))
+    })
 }
 
 /// Runs `work` on up to `threads` new threads, and succeeds if one started and none failed.

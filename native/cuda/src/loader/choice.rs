@@ -10,15 +10,12 @@ use rexla_ir::Kernel;
 use rexla_ptx::{Options, Probe, Variant};
 use rexla_runtime::{Error, Program, Result};
 
-use super::{Job, Loaded, Loader, Source, check, timing};
+use super::{Job, Loaded, Loader, Order, Source, check, timing};
 use crate::store::{Key, Session, Value};
 
 /// A kernel with fewer operations takes some microseconds, which is less than compiling another
 /// schedule could ever save.
 const WORTH_TIMING: u64 = 1 << 31;
-
-/// Each one more costs a compilation, and its check two.
-const MOST_TIMED: usize = 3;
 
 /// The operations from which a kernel is timed, by `REXLA_CUDA_TUNING`.
 fn timed_from() -> Result<u64> {
@@ -48,7 +45,8 @@ type Verdicts = HashMap<Variant, Value>;
 
 impl Loader {
     /// A program for each source, or the reason why it needs the portable one.
-    pub(super) fn choose(&self, sources: &[Source], session: &Session) -> Result<Vec<Loaded>> {
+    pub(super) fn choose(&self, order: Order, session: &Session) -> Result<Vec<Loaded>> {
+        let Order { sources, watch } = order;
         let timed_from = timed_from()?;
         let all: Vec<Candidates> =
             sources.iter().map(|&source| self.candidates(source, timed_from, session)).collect();
@@ -77,10 +75,12 @@ impl Loader {
             jobs.extend(candidates.loaded.is_empty().then_some((source, self.options)));
             jobs.extend(candidates.loaded.iter().map(|&variant| (source, with(Some(variant)))));
         }
-        let mut programs = self.attempt(&jobs, session)?.into_iter();
+        let mut programs = self.attempt(&jobs, order, session)?.into_iter();
+        watch.begin("checking kernels on the card", unknown.len());
         for (probe, key) in unknown.into_values() {
             let verdict = self.judge(probe, programs.by_ref().take(2).collect(), key, session)?;
             verdicts.insert(probe.variant, verdict);
+            watch.finish_part();
         }
 
         let fault = |variant: &Variant| {
@@ -102,7 +102,8 @@ impl Loader {
             let sound = sound.filter_map(|(&variant, program)| Some((variant, program.ok()?)));
             self.race(kernel, sound.collect(), key, session).map(Ok)
         };
-        sources.iter().zip(&all).map(choose).collect()
+        watch.begin("timing schedules on the card", sources.len());
+        sources.iter().zip(&all).map(choose).inspect(|_| watch.finish_part()).collect()
     }
 
     fn candidates(&self, source: Source, timed_from: u64, session: &Session) -> Candidates {
@@ -112,7 +113,9 @@ impl Loader {
             return Candidates::default();
         };
         let mut variants = rexla_ptx::variants(kernel, &self.context.card.gpu);
-        variants.truncate(if kernel.flops() < timed_from { 1 } else { MOST_TIMED });
+        if kernel.flops() < timed_from {
+            variants.truncate(1);
+        }
         if variants.len() <= 1 {
             return Candidates { checked: variants.clone(), loaded: variants, timed: None };
         }

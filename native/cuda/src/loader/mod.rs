@@ -6,6 +6,7 @@
 
 mod check;
 mod choice;
+mod dump;
 mod timing;
 mod trial;
 
@@ -15,7 +16,7 @@ use std::sync::{Arc, Once};
 use rexla_ir::Kernel;
 use rexla_ir::routine::Call;
 use rexla_ptx::{Emitted, Launch, Options};
-use rexla_runtime::{Cache, CodeCache, Error, Program, Result};
+use rexla_runtime::{Cache, CodeCache, Error, Program, Result, Watch};
 
 use crate::cause::{Cause, Problem};
 use crate::context::Context;
@@ -31,6 +32,13 @@ const CACHED_MODULES: usize = 4096;
 pub(crate) enum Source<'a> {
     Kernel(&'a Kernel),
     Routine(&'a Call),
+}
+
+/// What a caller has asked for, and who is told how it goes.
+#[derive(Clone, Copy)]
+struct Order<'a> {
+    sources: &'a [Source<'a>],
+    watch: &'a Watch,
 }
 
 /// A source, and how to write it.
@@ -57,15 +65,21 @@ impl Loader {
     }
 
     /// A program for each source, in order.
-    pub fn load(&self, sources: &[Source], cache: &CodeCache) -> Result<Vec<Box<dyn Program>>> {
+    pub fn load(
+        &self,
+        sources: &[Source],
+        cache: &CodeCache,
+        watch: &Watch,
+    ) -> Result<Vec<Box<dyn Program>>> {
         self.context.usable()?;
         self.context.unload_retired();
         let session = self.store.session(cache);
-        let mut programs = self.choose(sources, &session)?;
+        let order = Order { sources, watch };
+        let mut programs = self.choose(order, &session)?;
         let refused = sources.iter().zip(&programs).filter(|(_, program)| program.is_err());
         let options = Options { portable: true, ..self.options };
         let refused: Vec<Job> = refused.map(|(&source, _)| (source, options)).collect();
-        let portable = self.attempt(&refused, &session)?;
+        let portable = self.attempt(&refused, order, &session)?;
         for (program, portable) in programs.iter_mut().filter(|one| one.is_err()).zip(portable) {
             if let Err(refusal) = std::mem::replace(program, Ok(portable?)) {
                 self.fallback_logged.call_once(|| {
@@ -84,21 +98,29 @@ impl Loader {
     /// One kernel exactly as `options` say, with no other form to fall back on.
     pub fn load_with(&self, kernel: &Kernel, options: Options) -> Result<Box<dyn Program>> {
         let session = self.store.session(&CodeCache::Off);
-        self.attempt(&[(Source::Kernel(kernel), options)], &session)?.remove(0)
+        let order = Order { sources: &[Source::Kernel(kernel)], watch: &Watch::default() };
+        self.attempt(&[(order.sources[0], options)], order, &session)?.remove(0)
     }
 
-    fn attempt(&self, jobs: &[Job], session: &Session) -> Result<Vec<Loaded>> {
-        let emitted = workers::map(jobs, |&job| self.emit(job))?;
+    fn attempt(&self, jobs: &[Job], order: Order, session: &Session) -> Result<Vec<Loaded>> {
+        let watch = order.watch;
+        watch.begin("writing PTX", jobs.len());
+        let emitted = workers::map(jobs, |&job| self.emit(job).inspect(|_| watch.finish_part()))?;
+        dump::write(order, jobs, &emitted)?;
         let launches = emitted.iter().flatten().flat_map(|one| &one.launches);
         let distinct: HashMap<_, _> = launches.map(|launch| (&launch.text, launch)).collect();
         let mut distinct: Vec<_> = distinct.into_values().collect();
         // The longest first, so that no thread starts on it when the others are nearly done.
         distinct.sort_unstable_by(|a, b| (b.text.len(), &b.text).cmp(&(a.text.len(), &a.text)));
+        watch.begin("the driver is compiling PTX", distinct.len());
         let modules = workers::map(&distinct, |launch| match self.module(launch, session) {
             Err(problem) if !matches!(problem.cause, Cause::CodeRefused | Cause::Unexplained) => {
                 Err(problem.into())
             }
-            outcome => Ok((launch.text.clone(), outcome)),
+            outcome => {
+                watch.finish_part();
+                Ok((launch.text.clone(), outcome))
+            }
         })?;
         let modules: HashMap<_, _> = modules.into_iter().collect();
         let module = |launch: &Launch| Ok(modules[&launch.text].clone()?.module);

@@ -43,10 +43,7 @@ pub(super) struct Trial<'a> {
 
 impl<'a> Trial<'a> {
     pub fn new(context: &'a Context, layout: &'a Layout) -> Result<Self> {
-        let mut start = 0;
-        // SAFETY: the pointer is valid for a write.
-        unsafe { context.enter()?.cuMemAlloc_v2(&mut start, layout.bytes) }?;
-        Ok(Self { context, layout, start })
+        Ok(Self { context, layout, start: context.reserve(layout.bytes as u64)? })
     }
 
     /// Fills all of the memory by repeating `pattern`.
@@ -58,7 +55,7 @@ impl<'a> Trial<'a> {
             context.staging.write(context, self.start, &pattern[..done])?;
             while done < bytes {
                 let (to, more) = (self.start + done as u64, done.min(bytes - done));
-                context.enter()?.cuMemcpyDtoDAsync_v2(to, self.start, more, context.stream.0)?;
+                context.copy(self.start, to, more as u64)?;
                 done += more;
             }
         }
@@ -84,10 +81,7 @@ impl<'a> Trial<'a> {
 
 impl Drop for Trial<'_> {
     fn drop(&mut self) {
-        // SAFETY: the allocation is this trial's, and the wait ends the work that used it.
-        self.context.clean_up(|api| unsafe {
-            api.cuStreamSynchronize(self.context.stream.0)?;
-            api.cuMemFree_v2(self.start)
-        });
+        // SAFETY: the allocation is this trial's.
+        unsafe { self.context.release(self.start, self.layout.bytes as u64) }
     }
 }

@@ -1,0 +1,158 @@
+//! What a program would compile to: its kernels, its steps and its PTX. Nothing is loaded on a device.
+
+use rexla_ir::plan::{FusedKernel, Slot, Step, Tensor};
+use rexla_ir::routine::Call;
+use rexla_ir::{Plan, TensorType};
+use rexla_ptx::{Gpu, Options, emit, emit_routine};
+use rexla_runtime::{Target, routine_text};
+use rustler::{Encoder, Env, NifMap, Term};
+
+use crate::client::client;
+use crate::failure::{invalid, on_large_stack};
+use crate::reply::reply;
+use crate::{atoms, flops, terms};
+
+#[derive(NifMap)]
+struct KernelSummary {
+    skeleton: String,
+    ops: Vec<String>,
+    launches: usize,
+    launches_in_loops: usize,
+    bytes_read: u64,
+    bytes_written: u64,
+    flops: u64,
+    text: String,
+}
+
+impl KernelSummary {
+    fn of_kernel(fused: &FusedKernel) -> Self {
+        Self {
+            skeleton: fused.kernel.skeleton.to_string(),
+            ops: fused.ops.iter().map(|op| op.to_string()).collect(),
+            launches: 0,
+            launches_in_loops: 0,
+            bytes_read: fused.kernel.bytes_read(),
+            bytes_written: fused.kernel.bytes_written(),
+            flops: fused.kernel.flops(),
+            text: fused.kernel.to_string(),
+        }
+    }
+
+    fn of_routine(call: &Call) -> Self {
+        Self {
+            skeleton: "routine".into(),
+            ops: vec![call.routine.name().into()],
+            launches: 0,
+            launches_in_loops: 0,
+            bytes_read: call.args.iter().map(TensorType::bytes).sum(),
+            bytes_written: call.results.iter().map(TensorType::bytes).sum(),
+            flops: flops::of_routine(call),
+            text: routine_text(call),
+        }
+    }
+
+    /// The kernels, and then the routines.
+    fn all(plan: &Plan) -> Vec<Self> {
+        let kernels = plan.kernels.iter().map(Self::of_kernel);
+        let all = kernels.chain(plan.routines.iter().map(Self::of_routine));
+        let counted = |(summary, (launches, launches_in_loops))| Self {
+            launches,
+            launches_in_loops,
+            ..summary
+        };
+        all.zip(plan.launches().into_iter().zip(plan.launches_in_loops())).map(counted).collect()
+    }
+}
+
+/// How values flow through a plan. The entry is the last block.
+#[derive(NifMap)]
+struct Flow<'a> {
+    blocks: Vec<Vec<Term<'a>>>,
+    inputs: Term<'a>,
+    outputs: Term<'a>,
+}
+
+impl<'a> Flow<'a> {
+    fn new(env: Env<'a>, plan: &Plan) -> Self {
+        let block = |steps: &Vec<Step>| steps.iter().filter_map(|it| step(env, plan, it)).collect();
+        Self {
+            blocks: plan.blocks.iter().map(block).collect(),
+            inputs: tensors(env, &plan.inputs),
+            outputs: tensors(env, &plan.outputs),
+        }
+    }
+}
+
+/// `None` for a step that moves no value.
+fn step<'a>(env: Env<'a>, plan: &Plan, step: &Step) -> Option<Term<'a>> {
+    let launch = |position: usize, slots: &[Slot], is_written: &dyn Fn(usize) -> bool| {
+        let those = |written: bool| -> Vec<u32> {
+            (0..slots.len()).filter(|&at| is_written(at) == written).map(|at| slots[at].0).collect()
+        };
+        (atoms::launch(), position, those(false), those(true)).encode(env)
+    };
+    Some(match *step {
+        Step::Launch { kernel, ref slots } => {
+            launch(kernel, slots, &|at| plan.kernels[kernel].kernel.buffers[at].written)
+        }
+        Step::Routine { routine, ref slots } => {
+            let inputs = plan.routines[routine].inputs().len();
+            launch(plan.kernels.len() + routine, slots, &|at| at >= inputs)
+        }
+        Step::Allocate { slot, .. } => (atoms::allocate(), slot.0).encode(env),
+        Step::Constant { slot, constant } => {
+            (atoms::constant(), slot.0, plan.constants[constant].len()).encode(env)
+        }
+        Step::Share { from, to } => (atoms::share(), from.0, to.0).encode(env),
+        Step::While { test, flag, body } => (atoms::while_(), test, flag.0, body).encode(env),
+        Step::Repeat { trips, body } => (atoms::repeat(), trips, body).encode(env),
+        Step::Cond { flag, then, otherwise } => {
+            (atoms::cond(), flag.0, then, otherwise).encode(env)
+        }
+        Step::HostCall { ref args, ref results, .. } => {
+            (atoms::host_call(), tensors(env, args), tensors(env, results)).encode(env)
+        }
+        Step::Release(_) | Step::Unshare { .. } => return None,
+    })
+}
+
+/// A list of `{slot, {type, shape}}`.
+fn tensors<'a>(env: Env<'a>, list: &[Tensor]) -> Term<'a> {
+    let pair = |Tensor { slot, ty }: &Tensor| (slot.0, terms::encode_type(env, ty));
+    list.iter().map(pair).collect::<Vec<_>>().encode(env)
+}
+
+/// Gives the kernels, routines among them, the plan's peak bytes, the bytes that its loops copy, and
+/// its [`Flow`].
+#[rustler::nif(schedule = "DirtyIo")]
+fn explain<'a>(env: Env<'a>, owner: Term<'a>, program: Term<'a>) -> Term<'a> {
+    reply(env, || {
+        let (target, module) = (client(owner)?.0.device().target(), terms::module(program)?);
+        let (kernels, peak, copied, plan) = on_large_stack(|| {
+            let plan = rexla_compile::compile(&module, &target)?;
+            let (peak, copied) =
+                (rexla_compile::peak_bytes(&plan), rexla_compile::bytes_copied_in_loops(&plan));
+            Ok((KernelSummary::all(&plan), peak, copied, plan))
+        })?;
+        Ok((kernels, peak, copied, Flow::new(env, &plan)))
+    })
+}
+
+#[rustler::nif(schedule = "DirtyIo")]
+fn to_ptx<'a>(env: Env<'a>, program: Term<'a>, capability: Term<'a>, cuda: Term<'a>) -> Term<'a> {
+    reply(env, || {
+        let version = |term| terms::decode(term, "a version such as {8, 0}");
+        let gpu = Gpu::typical(version(capability)?, version(cuda)?);
+        let module = terms::module(program)?;
+        on_large_stack(|| {
+            let plan = rexla_compile::compile(&module, &Target::GPU)?;
+            let kernels = plan.kernels.iter().map(|fused| emit(&fused.kernel, &gpu).map(Some));
+            let routines =
+                plan.routines.iter().map(|call| emit_routine(call, &gpu, Options::default()));
+            let emitted = kernels.chain(routines).collect::<std::result::Result<Vec<_>, _>>();
+            let emitted = emitted.map_err(|error| invalid(error.to_string()))?;
+            let launches = emitted.into_iter().flatten().flat_map(|one| one.launches);
+            Ok(launches.map(|launch| launch.text).collect::<Vec<_>>())
+        })
+    })
+}

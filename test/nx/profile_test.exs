@@ -1,0 +1,89 @@
+defmodule Rexla.ProfileTest do
+  use Rexla.Case, async: true
+  import Nx.Defn
+
+  defn scanned(x), do: Nx.cumulative_sum(Nx.dot(x, x), axis: 1)
+
+  defn looped(x, trips) do
+    {x, _} = while({x, trips}, trips > 0, do: {Nx.cumulative_sum(x), trips - 1})
+    x
+  end
+
+  defn branched(x, flag), do: if(flag, do: Nx.exp(x), else: Nx.tanh(x))
+  defn hooked(x), do: Nx.exp(hook(x + 1, :seen))
+
+  defp with_op(profile, op), do: Enum.find(profile.kernels, &(op in &1.ops))
+
+  defp assert_consistent(%{kernels: kernels, spans: spans} = profile) do
+    assert kernels == Enum.sort_by(kernels, & &1.time, :desc)
+    assert_in_delta profile.kernel_time, Enum.sum_by(spans, &elem(&1, 2)), 0.01
+    assert Enum.frequencies_by(spans, &elem(&1, 0)) == Map.new(kernels, &{&1.position, &1.runs})
+
+    for [{_, start, time}, {_, next, _}] <- Enum.chunk_every(spans, 2, 1, :discard),
+        do: assert(time >= 0 and start + time <= next + 0.001)
+  end
+
+  test "kernels and routines have times, and rates that follow from their counts" do
+    x = Nx.iota({8, 8}, type: :f32)
+    profile = Rexla.profile(&scanned/1, [x])
+    assert_consistent(profile)
+    assert {product, scan} = {with_op(profile, "dot"), with_op(profile, "scan")}
+    assert {product.flops, scan.flops, scan.skeleton} == {2 * 8 * 8 * 8, 64, "routine"}
+
+    for kernel <- [product, scan] do
+      assert kernel.time > 0
+      assert_in_delta kernel.gflop_per_s * kernel.time * 1000, kernel.flops, 1.0e-6
+      assert_in_delta kernel.gb_per_s * kernel.time * 1000, kernel.bytes_read + 256, 1.0e-6
+      assert Enum.at(Rexla.explain(&scanned/1, [x]).kernels, kernel.position).text == kernel.text
+    end
+  end
+
+  test "each trip of a loop is counted, and a branch that is not taken is left out" do
+    profile = Rexla.profile(&looped/2, [Nx.tensor([0.0, 0.0]), 600], runs: 1)
+    assert_consistent(profile)
+    assert with_op(profile, "scan").runs == 600
+
+    profile = Rexla.profile(&branched/2, [Nx.iota({4}, type: :f32), 1], runs: 1)
+    assert with_op(profile, "exp") && !with_op(profile, "tanh")
+  end
+
+  test "hooks run in each call" do
+    hooks = %{seen: &send(self(), {:seen, Nx.to_number(&1)})}
+    assert_consistent(Rexla.profile(&hooked/1, [2.0], runs: 2, hooks: hooks))
+    assert Process.info(self(), :messages) == {:messages, List.duplicate({:seen, 3.0}, 3)}
+  end
+
+  test "it prints a line for each kernel, and a function may have none" do
+    profile = Rexla.profile(&scanned/1, [Nx.iota({8, 8}, type: :f32)])
+    assert [_, summary, heading, _, _, ">"] = String.split(inspect(profile), "\n")
+    assert summary =~ ~r/s on .*, with .*s in 2 launches/
+    assert String.split(heading) == ~w(kernel time share runs GB/s GFLOP/s what)
+    assert to_string(profile) =~ ~r/% +1 +[\d.]+ +[\d.]+  routine: scan/
+
+    many = %{profile | kernels: List.flatten(List.duplicate(profile.kernels, 15))}
+    assert inspect(many) =~ "10 more"
+    assert to_string(Rexla.profile(& &1, [Nx.iota({2})])) =~ ~r/in 0 launches$/
+  end
+
+  @tag :tmp_dir
+  test "the trace has a complete event for each launch", %{tmp_dir: folder} do
+    path = Path.join(folder, "trace.json")
+    profile = Rexla.profile(&looped/2, [Nx.tensor([0.0, 0.0]), 3], trace: path)
+    %{"traceEvents" => events} = JSON.decode!(File.read!(path))
+    launches = for %{"ph" => "X"} = it <- events, do: {it["args"]["kernel"], it["ts"], it["dur"]}
+    assert launches == profile.spans
+    assert Enum.count(events, &(&1["name"] == "routine: scan")) == 3
+  end
+
+  @tag :donation
+  test "an argument that is marked for donation is kept" do
+    x = Nx.iota({3})
+    Rexla.profile(&Nx.add(&1, 1), [apply(Nx, :donatable, [x])])
+    assert Nx.to_list(x) == [0, 1, 2]
+  end
+
+  test "wrong options are refused" do
+    assert_raise ArgumentError, ~r/:runs/, fn -> Rexla.profile(& &1, [1], runs: 0) end
+    assert_raise ArgumentError, ~r/:trace/, fn -> Rexla.profile(& &1, [1], trace: true) end
+  end
+end
