@@ -71,6 +71,7 @@ defmodule Rexla.MixProject do
   def project do
     [
       app: :rexla,
+      name: "Rexla",
       version: "0.1.0",
       elixir: "~> 1.18",
       description: "An Nx backend and defn compiler for CPUs and NVIDIA GPUs, written in Rust",
@@ -80,6 +81,7 @@ defmodule Rexla.MixProject do
       test_ignore_filters: [&(not load_test?(&1))],
       prune_code_paths: not offline?(),
       deps: deps(),
+      docs: &docs/0,
       package: [
         licenses: ["Apache-2.0"],
         files: ~w(Cargo.toml Cargo.lock README.md docs lib mix.exs native)
@@ -99,11 +101,32 @@ defmodule Rexla.MixProject do
       [
         {:nx, "~> 0.12.0 or ~> 0.13.0"},
         {:telemetry, "~> 0.4.0 or ~> 1.0"},
+        {:kino, "~> 0.14", optional: true},
+        {:kino_vega_lite, "~> 0.1.13", only: [:dev, :test]},
+        {:ex_doc, "~> 0.40", only: :dev, runtime: false},
         {:axon, "~> 0.8", only: [:dev, :test]},
         {:bumblebee, "~> 0.7", only: [:dev, :test]},
         {:scholar, "~> 0.4", only: [:dev, :test]}
       ]
     end
+  end
+
+  defp docs do
+    pages = ~w(README.md notebooks/*.livemd docs/*.md CONTRIBUTING.md)
+
+    [
+      main: "readme",
+      extras: Enum.flat_map(pages, &Path.wildcard/1),
+      groups_for_extras: [
+        Notebooks: ~r"^notebooks/",
+        Internals: ~r"architecture|cpu|cuda|gpu-|routines|development|simulator|testing|CONTRIB",
+        Guides: ~r"^docs/"
+      ],
+      groups_for_modules: [
+        Core: [Rexla.Client, Rexla.Buffer, Rexla.Executable],
+        Diagnostics: ~r"^Rexla\.(Doctor|Explanation|MemoryMap|Profile)"
+      ]
+    ]
   end
 
   defp elixirc_paths(env) do
