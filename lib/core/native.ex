@@ -7,6 +7,7 @@ defmodule Rexla.Native do
 
   @compile {:autoload, false}
   @on_load :load
+  @version Mix.Project.config()[:version]
 
   nifs = [
     log_to: 2,
@@ -49,7 +50,7 @@ defmodule Rexla.Native do
   for {name, arity} <- nifs do
     args = List.duplicate(Macro.var(:_, nil), arity)
     @spec unquote(name)(unquote_splicing(List.duplicate(quote(do: term()), arity))) :: result()
-    def unquote(name)(unquote_splicing(args)), do: :erlang.nif_error(:not_loaded)
+    def unquote(name)(unquote_splicing(args)), do: :erlang.nif_error(not_loaded())
   end
 
   @spec ok!(result()) :: term()
@@ -64,7 +65,34 @@ defmodule Rexla.Native do
 
   def exception({reason, message}), do: Rexla.Error.exception(reason: reason, message: message)
 
+  # If this failed, the VM would only say that the module is not available. So the module loads
+  # without its library, and then each NIF raises with the reason.
   defp load do
-    :rexla |> :code.priv_dir() |> :filename.join(~c"librexla_nif") |> :erlang.load_nif(0)
+    path = :rexla |> :code.priv_dir() |> :filename.join(~c"librexla_nif")
+
+    case :erlang.load_nif(path, @version) do
+      :ok -> :ok
+      # The module that is already loaded works, and stays.
+      {:error, {reason, _}} = error when reason in [:reload, :upgrade, :old_code] -> error
+      {:error, failure} -> :persistent_term.put(__MODULE__, {path, failure})
+    end
+  end
+
+  defp not_loaded do
+    {path, {reason, detail}} =
+      :persistent_term.get(__MODULE__, {"librexla_nif", {:bad_lib, "it lacks a function"}})
+
+    problem =
+      case reason do
+        :load -> "was built for another version of Rexla than this code's, #{@version}"
+        :bad_lib -> "does not match the code of Rexla #{@version} (#{detail})"
+        :load_failed -> "cannot be loaded on this system (#{detail})"
+      end
+
+    exception(
+      {:unavailable,
+       "Rexla's native library, #{path}, #{problem}. Run `mix deps.compile rexla --force`. " <>
+         "Build a release again, on the kind of system that it runs on."}
+    )
   end
 end

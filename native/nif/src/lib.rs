@@ -38,4 +38,9 @@ mod atoms {
     }
 }
 
-rustler::init!("Elixir.Rexla.Native");
+/// The Elixir code passes its version, and a library of any other refuses to load.
+fn load(_env: rustler::Env, version: rustler::Term) -> bool {
+    version.decode::<&str>().is_ok_and(|version| version == env!("CARGO_PKG_VERSION"))
+}
+
+rustler::init!("Elixir.Rexla.Native", load = load);
