@@ -53,9 +53,11 @@ need_elixir() {
 
 has_rust() { at_least "$(cargo --version 2>/dev/null | cut -d ' ' -f 2)" "$1" && type -P cc >/dev/null; }
 
+rust_version() { sed -n 's/^rust-version = "\(.*\)"/\1/p' "$root/Cargo.toml"; }
+
 need_rust() {
   local wanted
-  wanted=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' "$root/Cargo.toml")
+  wanted=$(rust_version)
   has_rust "$wanted" && return
   export PATH=$cache/rust/bin:$PATH
   has_rust "$wanted" || conda_install "$cache/rust" "rust>=$wanted" c-compiler

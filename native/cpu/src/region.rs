@@ -2,7 +2,11 @@
 
 use std::ptr::{self, NonNull};
 
+#[cfg(windows)]
+use windows_sys::Win32::System::Memory as win;
+
 /// `None` if the system has no room.
+#[cfg(unix)]
 pub(crate) fn map(bytes: usize) -> Option<NonNull<u8>> {
     let (access, kind) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANON);
     // SAFETY: a new anonymous mapping touches no existing memory.
@@ -19,9 +23,42 @@ pub(crate) fn map(bytes: usize) -> Option<NonNull<u8>> {
     NonNull::new(start.cast())
 }
 
+/// `None` if the system has no room.
+#[cfg(windows)]
+pub(crate) fn map(bytes: usize) -> Option<NonNull<u8>> {
+    let kind = win::MEM_RESERVE | win::MEM_COMMIT;
+    // SAFETY: the system chooses the place, so no existing memory is touched.
+    let start = unsafe { win::VirtualAlloc(ptr::null(), bytes.max(1), kind, win::PAGE_READWRITE) };
+    NonNull::new(start.cast())
+}
+
+/// Gives up writing for executing, unless the system refuses.
+///
+/// # Safety
+/// The region came from [`map`] with this size, and is not written again.
+pub(crate) unsafe fn make_executable(start: *mut u8, bytes: usize) -> bool {
+    #[cfg(unix)]
+    // SAFETY: the caller's promise.
+    return unsafe { libc::mprotect(start.cast(), bytes, libc::PROT_READ | libc::PROT_EXEC) == 0 };
+    #[cfg(windows)]
+    // SAFETY: the caller's promise, and the old protection has a place to go.
+    return unsafe {
+        win::VirtualProtect(start.cast(), bytes, win::PAGE_EXECUTE_READ, &mut 0) != 0
+    };
+}
+
 /// # Safety
 /// The region came from [`map`] with this size, and is not used again.
+#[cfg(unix)]
 pub(crate) unsafe fn unmap(start: *mut u8, bytes: usize) {
     // SAFETY: the caller's promise.
     unsafe { libc::munmap(start.cast(), bytes.max(1)) };
+}
+
+/// # Safety
+/// The region came from [`map`], and is not used again.
+#[cfg(windows)]
+pub(crate) unsafe fn unmap(start: *mut u8, _bytes: usize) {
+    // SAFETY: the caller's promise.
+    unsafe { win::VirtualFree(start.cast(), 0, win::MEM_RELEASE) };
 }

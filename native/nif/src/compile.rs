@@ -1,8 +1,6 @@
 //! Programs to executables. A program crosses in one call.
 
-use std::ffi::OsStr;
 use std::fmt::Display;
-use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -58,7 +56,11 @@ impl Drop for ExecutableResource {
 
 fn code_cache(term: Term) -> Result<CodeCache> {
     if let Ok(path) = term.decode::<Binary>() {
-        return Ok(CodeCache::File(OsStr::from_bytes(&path).into()));
+        #[cfg(unix)]
+        let path = <std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(&path);
+        #[cfg(not(unix))]
+        let path = str::from_utf8(&path).map_err(|_| terms::refuse(term, "a path in UTF-8"))?;
+        return Ok(CodeCache::File(path.into()));
     }
     let shared = terms::decode(term, "a boolean or a path")?;
     Ok(if shared { CodeCache::Shared } else { CodeCache::Off })

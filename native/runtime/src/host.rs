@@ -98,11 +98,21 @@ fn field(text: &str, name: &str) -> Option<u64> {
     })
 }
 
+#[cfg(unix)]
 fn physical_bytes() -> u64 {
     // SAFETY: `sysconf` takes no pointer and has no side effect.
     let ask = |name| u64::try_from(unsafe { libc::sysconf(name) }).ok();
     let sizes = ask(libc::_SC_PHYS_PAGES).zip(ask(libc::_SC_PAGESIZE));
     sizes.map_or(u64::MAX, |(pages, bytes)| pages.saturating_mul(bytes))
+}
+
+#[cfg(windows)]
+fn physical_bytes() -> u64 {
+    use windows_sys::Win32::System::SystemInformation::{GlobalMemoryStatusEx, MEMORYSTATUSEX};
+    let length = size_of::<MEMORYSTATUSEX>() as u32;
+    let mut status = MEMORYSTATUSEX { dwLength: length, ..Default::default() };
+    // SAFETY: the structure is writable and states its own length.
+    if unsafe { GlobalMemoryStatusEx(&mut status) } == 0 { u64::MAX } else { status.ullTotalPhys }
 }
 
 /// The memory that this process may have, and how much of it is left now.

@@ -23,6 +23,7 @@ mod pools;
 mod queue;
 mod recorder;
 mod run;
+#[cfg_attr(not(unix), path = "shm_absent.rs")]
 mod shm;
 mod stack;
 mod stretch;

@@ -91,6 +91,10 @@ impl Loops {
     /// has its size and starts with the body's streams, which are valid for those lanes. One that is
     /// written is apart from all others.
     pub unsafe fn call(&self, number: usize, workspace: *mut Stream, rows: usize, lanes: usize) {
+        // The code takes its arguments as System V does, on Windows too.
+        #[cfg(target_arch = "x86_64")]
+        type Function = unsafe extern "sysv64" fn(*mut Stream, *const Constant, usize, usize);
+        #[cfg(not(target_arch = "x86_64"))]
         type Function = unsafe extern "C" fn(*mut Stream, *const Constant, usize, usize);
         let (start, constants) = &self.entries[number];
         // SAFETY: a function of this signature starts there, and the rest is the caller's promise.

@@ -31,11 +31,11 @@ impl Pages {
         MAPPINGS.fetch_add(1, Relaxed);
         let start = pages.start.as_ptr();
         // SAFETY: the region is new, writable and of this size.
-        let outcome = unsafe {
+        let executable = unsafe {
             start.copy_from_nonoverlapping(code.as_ptr(), code.len());
-            libc::mprotect(start.cast(), code.len(), libc::PROT_READ | libc::PROT_EXEC)
+            region::make_executable(start, code.len())
         };
-        (outcome == 0).then_some(pages)
+        executable.then_some(pages)
     }
 
     pub fn start(&self) -> *const u8 {

@@ -38,6 +38,7 @@ pub fn read(file: &File, most: usize) -> io::Result<Vec<u8>> {
 }
 
 /// Replaces the file at once or not at all. It is not synced: checksums find what a crash damages.
+#[cfg_attr(not(unix), expect(unused_variables, reason = "only Unix has modes"))]
 pub fn replace(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
     // Not the process id, since every container's VM may have the same one.
     let unique = RandomState::new().hash_one(path);
