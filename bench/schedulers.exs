@@ -151,6 +151,17 @@ scenarios = [
      {executable, x} = {Executable.compile(text), :binary.copy(<<1.0e300::float-little>>, 5000)}
      fn -> Enum.each(1..10, fn _ -> Executable.run(executable, [x]) end) end
    end},
+  {"runs that proved short, and then need new pages",
+   fn ->
+     x = upload.(binary_part(data, 0, div(bytes, 64)))
+     executable = Executable.compile(unary.(div(bytes, 64)))
+     run = fn _ -> Executable.run(executable, [x]) end
+
+     fn ->
+       Enum.each(1..div(128, scale), run)
+       Enum.map(1..div(64, scale), run)
+     end
+   end},
   {"the longest run that a normal scheduler queues",
    fn ->
      scan = fn n -> "%x#{n + 1} = cumulative %x#{n} op=sum\n" end

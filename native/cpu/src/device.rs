@@ -157,6 +157,10 @@ struct CpuProgram {
 }
 
 impl Program for CpuProgram {
+    fn threads(&self) -> usize {
+        self.threads
+    }
+
     unsafe fn launch(&self, buffers: &[Address]) -> Result<()> {
         if buffers.len() != self.buffers {
             let (wanted, given) = (self.buffers, buffers.len());

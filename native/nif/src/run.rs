@@ -6,7 +6,7 @@
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use rexla_runtime::{Buffer, Error, Length, Progress, Run};
+use rexla_runtime::{Buffer, Error, Length, Progress, Run, SHORT_RUN};
 use rustler::{Encoder, Env, OwnedEnv, Resource, ResourceArc, Term};
 use smallvec::SmallVec;
 
@@ -135,7 +135,12 @@ fn wrap(buffers: Vec<Buffer>) -> Vec<ResourceArc<BufferResource>> {
 }
 
 fn proceed(env: Env, code: Code, mut run: Run, slice: Duration) -> Result<Term> {
-    Ok(match run.advance_or_stall(slice) {
+    let (is_whole, started) = (!run.has_begun(), Instant::now());
+    let progress = run.advance_or_stall(slice);
+    if is_whole && progress.is_ok() {
+        code.executable().note_run(started.elapsed());
+    }
+    Ok(match progress {
         Ok(Progress::Done(outputs)) => (atoms::done(), wrap(outputs)).encode(env),
         Ok(Progress::Yield) => {
             let next = if code.is_on_host() { atoms::long() } else { atoms::yield_() };
@@ -173,11 +178,13 @@ fn advance<'a>(env: Env<'a>, target: Term<'a>, sources: Term<'a>) -> Term<'a> {
             return Ok(done.unwrap_or_else(|| atoms::dirty_io().encode(env)));
         }
         let executable = target.code.executable();
-        let is_quick = match executable.length() {
-            Length::Brief => true,
-            Length::Moderate => false,
-            Length::Long => executable.plan().slots <= BRIEF_SLOTS,
-        };
+        let is_short = target.suspended.is_none() && executable.has_short_runs();
+        let is_quick = is_short
+            || match executable.length() {
+                Length::Brief => true,
+                Length::Moderate => false,
+                Length::Long => executable.plan().slots <= BRIEF_SLOTS,
+            };
         if !is_quick || terms::is_longer_than(sources, BRIEF_SOURCES) {
             return Ok(atoms::dirty_cpu().encode(env));
         }
@@ -186,11 +193,15 @@ fn advance<'a>(env: Env<'a>, target: Term<'a>, sources: Term<'a>) -> Term<'a> {
             // Copies can be large, or wait for a GPU.
             return Ok(atoms::dirty_io().encode(env));
         }
-        timed(env, || target.perform(env, sources, Duration::MAX))
+        timed(env, || match is_short {
+            true => proceed(env, target.code.clone(), target.prepare(sources)?, SHORT_RUN),
+            false => target.perform(env, sources, Duration::MAX),
+        })
     })
 }
 
 /// The output of a plan that needs no [`Run`]. If anything is unusual, this does nothing.
+#[inline]
 fn direct(
     env: Env,
     code: &ExecutableResource,

@@ -167,6 +167,11 @@ pub trait Program: Any + Send + Sync {
         0
     }
 
+    /// The most threads of the host that work on a launch, the caller's included.
+    fn threads(&self) -> usize {
+        1
+    }
+
     /// Whether a launch only gives the device work, and never waits for a result.
     fn is_queued(&self) -> bool {
         false

@@ -8,11 +8,12 @@ use rexla_ir::plan::Step;
 
 use crate::direct::Direct;
 use crate::memory::Memory;
+use crate::pace::Pace;
 use crate::stretch::{self, Stretch};
 use crate::{Buffer, CodeCache, Program, Result, Watch};
 
 /// Scalar operations that take about 200 µs on one slow core, and those that a step is worth.
-const BRIEF_WORK: u64 = 1 << 17;
+pub(crate) const BRIEF_WORK: u64 = 1 << 17;
 const WORK_OF_A_STEP: u64 = 1 << 7;
 
 /// Scalar operations that take some milliseconds, and up to 50 on one slow core.
@@ -43,6 +44,7 @@ pub struct Executable {
     /// For each block. There are none on the host, or where each buffer must be a region.
     pub(crate) stretches: Vec<Vec<Stretch>>,
     pub(crate) direct: Option<Direct>,
+    pace: Option<Pace>,
     length: Length,
     work: u64,
 }
@@ -68,9 +70,22 @@ impl Executable {
             _ if work <= MODERATE_WORK => Length::Moderate,
             _ => Length::Long,
         };
+        let threads = programs.iter().chain(&routines).map(|it| it.threads()).fold(1, usize::max);
+        let is_in_doubt = memory.device.is_host() && length != Length::Brief;
+        let pace = is_in_doubt.then(|| Pace::of(&plan, threads)).flatten();
         let (memory, stretches, direct) = (memory.clone(), Vec::new(), None);
-        let mut code =
-            Self { plan, memory, programs, routines, constants, stretches, direct, length, work };
+        let mut code = Self {
+            plan,
+            memory,
+            programs,
+            routines,
+            constants,
+            stretches,
+            direct,
+            pace,
+            length,
+            work,
+        };
         code.direct = Direct::find(&code);
         if !code.memory.device.is_host() && !code.memory.device.wants_exact_regions() {
             code.stretches = code.plan.blocks.iter().map(|it| stretch::find(&code, it)).collect();
@@ -96,6 +111,7 @@ impl Executable {
             && steps + plan.inputs.len() + plan.outputs.len() <= BRIEF_RECORDING
     }
 
+    #[inline]
     pub fn plan(&self) -> &Plan {
         &self.plan
     }
@@ -104,7 +120,19 @@ impl Executable {
         self.length
     }
 
+    /// Whether the next run should take no more than [`SHORT_RUN`](crate::SHORT_RUN), whatever its
+    /// [length](Self::length), going by those that were [noted](Self::note_run).
+    pub fn has_short_runs(&self) -> bool {
+        self.pace.as_ref().is_some_and(Pace::is_short)
+    }
+
+    /// Notes how long a run took, or went on for before it was suspended.
+    pub fn note_run(&self, time: Duration) {
+        self.pace.iter().for_each(|pace| pace.note(time));
+    }
+
     /// How long one slow core could take, with one trip of each loop.
+    #[inline]
     pub fn estimate(&self) -> Duration {
         Duration::from_nanos(self.work.saturating_add(self.work / 2))
     }

@@ -18,6 +18,7 @@ mod listing;
 mod memory;
 #[cfg(test)]
 mod memory_tests;
+mod pace;
 mod pointer;
 mod pools;
 mod queue;
@@ -38,6 +39,7 @@ pub use device::{ALIGNMENT, Address, CodeCache, Device, Mapping, Program, Room, 
 pub use error::{Error, Result};
 pub use executable::{Executable, Length};
 pub use listing::routine_text;
+pub use pace::SHORT_RUN;
 pub use pools::{MemoryStatistics, Pool};
 pub use rexla_compile::Target;
 pub use run::{Progress, Run, Signature};

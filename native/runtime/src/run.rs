@@ -100,6 +100,10 @@ impl Run {
         self.timeline = Some(timeline);
     }
 
+    pub fn has_begun(&self) -> bool {
+        !matches!(self.frames[..], [Frame { next: 0, entered: 0, .. }])
+    }
+
     pub fn is_over(&self) -> bool {
         self.frames.is_empty()
     }
