@@ -91,7 +91,7 @@ defmodule Rexla.Buffer do
   @doc false
   @spec adopt(reference(), {type(), shape()}, Client.t()) :: t()
   def adopt(ref, {type, shape} = spec, client) do
-    Collector.count(bytes(spec), client.ref)
+    Collector.count(bytes(spec), client)
     %__MODULE__{type: type, shape: shape, client: client, ref: ref}
   end
 

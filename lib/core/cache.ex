@@ -41,6 +41,10 @@ defmodule Rexla.Cache do
     Enum.each(Device.opened(), &Native.ok!(Native.memory_forget(&1, bytes)))
   end
 
+  @doc "About the bytes that a term keeps alive, on the heap and on devices."
+  @spec weigh(term()) :: non_neg_integer()
+  def weigh(term), do: weigh(term, 0)
+
   defp miss(table, key, compute) do
     Rexla.Lock.hold({table, key}, fn ->
       lookup(table, key, fn -> insert(table, key, compute.()) end)
@@ -59,7 +63,7 @@ defmodule Rexla.Cache do
   end
 
   defp insert(table, key, value) do
-    {bytes, budget, capacity} = {weigh(value, 0), Config.cache_bytes!(), @capacities[table]}
+    {bytes, budget, capacity} = {weigh(value), Config.cache_bytes!(), @capacities[table]}
     # No eviction makes room for a value that overruns the budget, so that one is an extra.
     room = if bytes > budget, do: budget, else: budget - bytes
     last_use = :atomics.new(1, [])

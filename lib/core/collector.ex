@@ -4,7 +4,7 @@ defmodule Rexla.Collector do
   # This runs in each process that takes buffers, and collects it by their bytes. A large heap gets only
   # minor collections, whose cost does not grow with its old data. `Rexla.Sweeper` gets the rest.
 
-  alias Rexla.{Cache, Native, Sweeper}
+  alias Rexla.{Cache, Client, Native, Sweeper}
 
   # A process looks at the device each time that it has taken this much more.
   @step_bytes 1024 * 1024
@@ -29,24 +29,25 @@ defmodule Rexla.Collector do
 
   @type remedy :: :holders | :everyone | :caches
 
-  @doc "Notes that the process has been given `bytes` of the memory of `device`."
-  @spec count(non_neg_integer(), reference()) :: :ok
-  def count(bytes, device) do
-    before = with :undefined <- :erlang.get(__MODULE__), do: 0
+  @doc "Notes that the process has been given `bytes` of the memory of `client`."
+  @spec count(non_neg_integer(), Client.t()) :: :ok
+  def count(bytes, client) do
+    before = Process.get(__MODULE__, 0)
     total = before + bytes
-    :erlang.put(__MODULE__, total)
-    if div(total, @step_bytes) != div(before, @step_bytes), do: review(total, device)
+    Process.put(__MODULE__, total)
+    if div(total, @step_bytes) != div(before, @step_bytes), do: review(total, client.ref)
     :ok
   end
 
   @doc """
-  Called before a run on the host whose results have `bytes`. It frees earlier results that have died,
+  Called before a run whose results have `bytes`. On the host it frees earlier results that have died,
   if that is cheap, so that the new ones go where those were: to memory that is still in a cache.
   """
-  @spec recycle(non_neg_integer()) :: :ok
-  def recycle(bytes) when bytes < @least_recycled_bytes, do: :ok
+  @spec recycle(non_neg_integer(), Client.t()) :: :ok
+  def recycle(bytes, client) when bytes < @least_recycled_bytes or client.platform != :host,
+    do: :ok
 
-  def recycle(bytes) do
+  def recycle(bytes, _client) do
     surplus =
       with surplus when surplus >= 0 <- Process.get(@surplus, -@bytes_per_collection) do
         collect(:minor)

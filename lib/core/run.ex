@@ -12,24 +12,33 @@ defmodule Rexla.Run do
   @type source :: reference() | {:donate, reference()} | bitstring()
   @type on_call :: (non_neg_integer(), [Buffer.t()], [Executable.spec()] -> [source()])
 
+  @remedies Collector.remedies()
+
+  # So few take up less than the terms around them, which the VM's collector does see.
+  @uncounted_bytes 256
+
   @spec run(Executable.t(), [source()], on_call() | nil) :: [Buffer.t()]
   def run(executable, sources, on_call) do
-    %Executable{ref: ref, client: client, output_bytes: bytes} = executable
-    if client.platform == :host, do: Collector.recycle(bytes)
-    ref |> advance(sources) |> continue(executable, on_call, Collector.remedies())
-  end
+    %{ref: ref, client: client, outputs: specs, output_bytes: bytes} = executable
+    if bytes > @uncounted_bytes, do: Collector.recycle(bytes, client)
 
-  # `remedies` are those left for finding memory. Each slice that ends well restores them all.
-  defp continue({:done, refs}, executable, _on_call, _remedies) do
-    %Executable{outputs: specs, client: client, output_bytes: bytes} = executable
-    Collector.count(bytes, client.ref)
+    refs =
+      case Native.advance(ref, sources) do
+        {:ok, {:done, refs}} -> refs
+        reply -> reply |> progress(ref, sources) |> continue(client, on_call, @remedies)
+      end
+
+    if bytes > @uncounted_bytes, do: Collector.count(bytes, client)
     buffers(refs, specs, client)
   end
 
-  defp continue({:stalled, run, shortage}, executable, on_call, remedies) do
+  # `remedies` are those left for finding memory. Each slice that ends well restores them all.
+  defp continue({:done, refs}, _client, _on_call, _remedies), do: refs
+
+  defp continue({:stalled, run, shortage}, client, on_call, remedies) do
     case Collector.remedy(shortage, remedies) do
       left when is_list(left) ->
-        run |> advance(nil) |> continue(executable, on_call, left)
+        run |> advance(nil) |> continue(client, on_call, left)
 
       {:error, _} ->
         Native.ok!(Native.abandon(run))
@@ -37,29 +46,31 @@ defmodule Rexla.Run do
     end
   end
 
-  defp continue({:failed, shortage}, _executable, _on_call, _remedies),
+  defp continue({:failed, shortage}, _client, _on_call, _remedies),
     do: raise(Native.exception(shortage))
 
-  defp continue({:long, run}, executable, on_call, remedies) do
+  defp continue({:long, run}, client, on_call, remedies) do
     case advance_apart(run) do
-      {:stalled, _, _} = stalled -> continue(stalled, executable, on_call, remedies)
-      progress -> continue(progress, executable, on_call, Collector.remedies())
+      {:stalled, _, _} = stalled -> continue(stalled, client, on_call, remedies)
+      progress -> continue(progress, client, on_call, @remedies)
     end
   end
 
-  defp continue({:yield, run}, executable, on_call, _remedies),
-    do: run |> advance(nil) |> continue(executable, on_call, Collector.remedies())
+  defp continue({:yield, run}, client, on_call, _remedies),
+    do: run |> advance(nil) |> continue(client, on_call, @remedies)
 
-  defp continue({:call, run, id, refs, arg_specs, result_specs}, executable, on_call, _remedies) do
-    args = Enum.zip_with(refs, arg_specs, &Buffer.adopt(&1, &2, executable.client))
+  defp continue({:call, run, id, refs, arg_specs, result_specs}, client, on_call, _remedies) do
+    args = Enum.zip_with(refs, arg_specs, &Buffer.adopt(&1, &2, client))
 
     run
     |> abandon_on_failure(fn -> advance(run, on_call.(id, args, result_specs)) end)
-    |> continue(executable, on_call, Collector.remedies())
+    |> continue(client, on_call, @remedies)
   end
 
-  defp advance(target, sources) do
-    case Native.advance(target, sources) do
+  defp advance(target, sources), do: progress(Native.advance(target, sources), target, sources)
+
+  defp progress(reply, target, sources) do
+    case reply do
       {:ok, :dirty_cpu} ->
         Collector.call!(fn -> Native.advance_dirty_cpu(target, sources) end)
 

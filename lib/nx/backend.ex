@@ -228,10 +228,10 @@ defmodule Rexla.Backend do
   defp view(out, tensor),
     do: place(Compat.kept(out), Placement.source(tensor), Placement.client_of([tensor]))
 
-  defp scalar(type, number) do
-    template = %T{type: type, shape: {}, names: []}
-    Nx.BinaryBackend.from_binary(template, Packing.from_device(element(type, number), type), [])
-  end
+  defp scalar(type, number), do: plain(type, Packing.from_device(element(type, number), type))
+
+  defp plain(type, bits),
+    do: Nx.BinaryBackend.from_binary(%T{type: type, shape: {}, names: []}, bits, [])
 
   # One element, as a device holds it.
   defp element({:c, _} = type, %Complex{re: re, im: im}),
@@ -250,7 +250,7 @@ defmodule Rexla.Backend do
         0
 
       [start, _, extent] when is_integer(start) ->
-        scalar({:s, 64}, start |> max(0) |> min(extent))
+        plain({:s, 64}, <<start |> max(0) |> min(extent)::64-little>>)
 
       [start, _, _] ->
         start

@@ -3,52 +3,47 @@ defmodule Rexla.Eager do
   # Runs one Nx op as a graph of its own. Every tensor is a parameter, so a cache key holds types,
   # shapes and attributes but no values, and a cached op that is small takes one NIF call.
   #
-  # Hashing a key and copying from a table would take longer than such a call. So each process also
-  # keeps the last few executables of each op, under all that decides where and how the op runs.
+  # Its key in `Rexla.Recent` also has the operands' clients, so a hit there needs no placement.
 
   alias Nx.Tensor, as: T
-  alias Rexla.{Backend, Buffer, Cache, Client, Compat, Compilation, Executable, Graph, Lowering}
+  alias Rexla.{Backend, Cache, Client, Compat, Compilation, Executable, Graph, Lowering}
   alias Rexla.Jit.Settings
-  alias Rexla.{Placement, Run, Value}
+  alias Rexla.{Placement, Recent, Run, Value}
 
-  @recent 8
-
-  # One with large constants must go when the table evicts it.
-  @most_recent_bytes 16 * 1024
+  @compile {:inline, options: 1}
 
   @doc "`client` is where to run. By default the operands decide."
   @spec run(atom(), Value.tensor(), [term()], Client.t() | nil) :: Value.tensor()
   def run(op, out, args, client \\ nil) do
-    %T{type: type, shape: shape, vectorized_axes: axes} = out
-    key = {describe(args), shape, type, axes, client, options(op)}
-
-    executable =
-      case :erlang.get(__MODULE__) do
-        %{^op => recent} -> find(recent, key)
-        _ -> nil
-      end || prepare(op, out, args, client, key)
-
-    [buffer] = Run.run(executable, sources(args), nil)
+    %{type: type, shape: shape, vectorized_axes: axes} = out
+    {key, reversed} = describe(args, [{shape, type, axes, client} | options(op)], [])
+    executable = Recent.get(op, key) || prepare(op, out, args, client, key)
+    [buffer] = Run.run(executable, :lists.reverse(reversed), nil)
     Backend.wrap(Compat.kept(out), buffer)
   end
 
-  defp describe([%T{type: type, shape: shape, vectorized_axes: axes, data: data} | args]) do
-    client = with %{buffer: %Buffer{client: client}} <- data, do: client, else: (_ -> nil)
-    [{shape, type, axes, client} | describe(args)]
+  # Adds each argument to `key`, and each tensor to `sources`.
+  defp describe(
+         [%T{type: type, shape: shape, vectorized_axes: axes, data: data} = tensor | args],
+         key,
+         sources
+       ) do
+    case data do
+      %{buffer: %{ref: ref, client: client}} when node(ref) == node() ->
+        describe(args, [{shape, type, axes, client} | key], [ref | sources])
+
+      _ ->
+        describe(args, [{shape, type, axes, nil} | key], [Placement.source(tensor) | sources])
+    end
   end
 
-  defp describe([list | args]) when is_list(list), do: [describe(list) | describe(args)]
-  defp describe([other | args]), do: [other | describe(args)]
-  defp describe([]), do: []
+  defp describe([list | args], key, sources) when is_list(list) do
+    {inner, sources} = describe(list, [], sources)
+    describe(args, [inner | key], sources)
+  end
 
-  defp sources([%T{} = tensor | args]), do: [Placement.source(tensor) | sources(args)]
-  defp sources([list | args]) when is_list(list), do: sources(list) ++ sources(args)
-  defp sources([_ | args]), do: sources(args)
-  defp sources([]), do: []
-
-  defp find([{key, executable} | _], key), do: executable
-  defp find([_ | recent], key), do: find(recent, key)
-  defp find([], _key), do: nil
+  defp describe([other | args], key, sources), do: describe(args, [other | key], sources)
+  defp describe([], key, sources), do: {key, sources}
 
   defp prepare(op, out, args, given, key) do
     {args, {reversed, _count}} = parameterize(args, {[], 0})
@@ -71,13 +66,8 @@ defmodule Rexla.Eager do
 
     # The default client is not in the key.
     settled? = given != nil or Enum.any?(tensors, &Placement.on?(&1, client))
-    if settled? and executable.bytes <= @most_recent_bytes, do: remember(op, {key, executable})
+    if settled? and Recent.light?(executable), do: Recent.put(op, key, executable)
     executable
-  end
-
-  defp remember(op, entry) do
-    all = Process.get(__MODULE__, %{})
-    Process.put(__MODULE__, Map.update(all, op, [entry], &Enum.take([entry | &1], @recent)))
   end
 
   defp graph(tensors, result) do

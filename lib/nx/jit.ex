@@ -5,7 +5,7 @@ defmodule Rexla.Jit do
 
   require Logger
   alias Nx.Defn.Composite
-  alias Rexla.{Cache, Client, Compat, Compilation, Executable, Program, Value}
+  alias Rexla.{Cache, Client, Compat, Compilation, Executable, Program, Recent, Value}
   alias Rexla.Jit.{Closure, Compiled, Recompilation, Settings}
 
   @doc """
@@ -21,12 +21,8 @@ defmodule Rexla.Jit do
 
     fn args_list ->
       compiled = Compiled.here(compiled, where)
-
-      {time, results} =
-        :timer.tc(fn -> Enum.map(args_list, &Compiled.run(compiled, &1, hooks)) end)
-
-      if debug?, do: Logger.debug("Rexla execution in #{milliseconds(time)}")
-      results
+      run = fn -> Enum.map(args_list, &Compiled.run(compiled, &1, hooks)) end
+      if debug?, do: logged(run), else: run.()
     end
   end
 
@@ -42,7 +38,9 @@ defmodule Rexla.Jit do
       settings = Settings.new([client: client] ++ Keyword.take(opts, [:precision]))
 
       :rexla_eager
-      |> Cache.fetch(cache_key(key, vars, settings), fn -> build(key, vars, fun, settings) end)
+      |> Cache.fetch(cache_key(key, signature(vars), settings), fn ->
+        build(key, vars, fun, settings)
+      end)
       |> Compiled.run(args, %{})
     end)
   end
@@ -50,7 +48,7 @@ defmodule Rexla.Jit do
   @spec cached?(function(), [term()], keyword()) :: boolean()
   def cached?(fun, args, opts) do
     probe(fun, args, opts, fn key, vars, _fun, _args, opts ->
-      Cache.member?(:rexla_jit, cache_key(key, vars, Settings.new(opts)))
+      Cache.member?(:rexla_jit, cache_key(key, signature(vars), Settings.new(opts)))
     end)
   end
 
@@ -90,15 +88,28 @@ defmodule Rexla.Jit do
     do: build(key, vars, fun, settings)
 
   defp fetch(occasion, key, vars, fun, settings) do
-    cache_key = cache_key(key, vars, settings)
+    signature = signature(vars)
+    recent_key = {key, signature, settings.client, settings.program, settings.cache}
+    recent = if not settings.debug, do: Recent.get(__MODULE__, recent_key)
+
+    with nil <- recent do
+      {compiled, light?} = fetch_shared(occasion, key, signature, vars, fun, settings)
+      if light?, do: Recent.put(__MODULE__, recent_key, compiled)
+      compiled
+    end
+  end
+
+  defp fetch_shared(occasion, key, signature, vars, fun, settings) do
+    cache_key = cache_key(key, signature, settings)
 
     if settings.debug and Cache.member?(:rexla_jit, cache_key),
       do: Logger.debug("Rexla compilation of #{inspect(key)}: cache hit")
 
     Cache.fetch(:rexla_jit, cache_key, fn ->
       compiled = build(key, vars, fun, settings)
-      Recompilation.note(key, vars, settings, if(occasion == :ahead, do: signature(vars)))
-      compiled
+      Recompilation.note(key, vars, settings, if(occasion == :ahead, do: signature))
+      # The first test spares a walk over a whole model's closure.
+      {compiled, Recent.light?(compiled.executable) and Recent.light?({key, compiled})}
     end)
   end
 
@@ -116,12 +127,18 @@ defmodule Rexla.Jit do
     compiled
   end
 
-  defp cache_key(key, vars, settings),
-    do: {settings.client, Closure.digest(key), signature(vars), settings.program, settings.cache}
+  defp cache_key(key, signature, settings),
+    do: {settings.client, Closure.digest(key), signature, settings.program, settings.cache}
 
   defp signature(vars) do
     leaf = &{&1.type, &1.shape, &1.names, &1.vectorized_axes}
     Enum.map(vars, &Composite.traverse(&1, leaf))
+  end
+
+  defp logged(run) do
+    {time, results} = :timer.tc(run)
+    Logger.debug("Rexla execution in #{milliseconds(time)}")
+    results
   end
 
   defp milliseconds(microseconds), do: "#{Float.round(microseconds / 1000, 1)} ms"

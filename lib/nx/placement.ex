@@ -33,6 +33,8 @@ defmodule Rexla.Placement do
 
   @doc "As `source/1`, for an operand of work on `client`. Raises if it must not move there."
   @spec operand(Value.tensor(), Client.t()) :: Run.source()
+  def operand(%T{data: %{buffer: %Buffer{client: client, ref: ref}}}, client), do: ref
+
   def operand(tensor, client) do
     admit!(tensor, client)
     source(tensor)

@@ -60,6 +60,20 @@ defmodule Rexla.CollectionTest do
     assert churn(fn -> nil end, step) <= 320 * @mib
   end
 
+  test "on the host, dead results are freed before the next run, so their memory is used again" do
+    client = Client.fetch!(:host)
+    text = "graph main(%x: u8[]) {\n%y = broadcast %x : u8[#{4 * @mib}]\nreturn %y\n}"
+    executable = Rexla.Executable.compile(text, client: client)
+    before = settled(client)
+    Client.reset_peak_memory(client)
+
+    loop = fn -> Enum.each(1..40, fn _ -> Rexla.Executable.run(executable, [<<1>>]) end) end
+    {_, ref} = :erlang.spawn_opt(loop, [:monitor, min_heap_size: 1_000_000])
+    assert_receive {:DOWN, ^ref, _, _, :normal}, 200_000
+    # It is one result if each destructor runs in time, and 64 MiB without those collections.
+    assert Client.get_memory_statistics(client).peak - before <= 32 * @mib
+  end
+
   defp discard do
     receive do: ({from, _} -> send(from, :discarded))
     discard()

@@ -27,6 +27,25 @@ defmodule Rexla.ExecutableTest do
     do: executable |> Executable.run(args, opts) |> Enum.map(&Buffer.to_binary/1)
 
   @tag :every_profile
+  test "a plan of one launch refuses wrong arguments as any other does" do
+    %{ref: ref} =
+      Executable.compile("graph main(%x: u8[2]) {\n%y = add %x, %x\nreturn %y\n}", client: :host)
+
+    [x, gone] = for _ <- 1..2, do: Buffer.from_binary(<<1, 2>>, {:u, 8}, {2}, client: :host)
+    Buffer.deallocate(gone)
+
+    for {sources, cause} <- [
+          {[], "expected 1 arguments"},
+          {[x.ref, x.ref], "expected 1 arguments"},
+          {[x.ref | :tail], "expected a list"},
+          {[<<1>>], "has 1 bytes"},
+          {[gone.ref], "deallocated"}
+        ] do
+      assert {:error, {:invalid, message}} = Rexla.Native.advance(ref, sources)
+      assert message =~ cause
+    end
+  end
+
   test "runs a text on binaries and on buffers from any device" do
     executable = Executable.compile(@dot)
     assert executable.inputs == [{{:f, 32}, {2}}, {{:f, 32}, {2}}]

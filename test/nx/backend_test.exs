@@ -42,6 +42,32 @@ defmodule Rexla.BackendTest do
     assert :ets.info(:rexla_eager, :size) == entries
   end
 
+  test "a process's recent ops tell apart all that changes a result, and are bounded" do
+    operands =
+      for type <- [:u8, :s32, :f32],
+          shape <- [{}, {2}, {1, 2}, {2, 1}, {17}],
+          do: sample(shape, type)
+
+    vectorized = Nx.vectorize(sample({3, 2}, :f32), :batch)
+
+    for _ <- 1..2, x <- [vectorized | operands], _ <- 1..2 do
+      here = Nx.backend_copy(x, Rexla.Backend)
+
+      for op <- [
+            &Nx.subtract(&1, 3),
+            &Nx.subtract(3, &1),
+            &Nx.subtract(&1, x),
+            &Nx.as_type(&1, :f64),
+            &Nx.sum(&1, axes: Enum.take(Nx.axes(&1), 1)),
+            &Nx.sum(&1, axes: Enum.take(Nx.axes(&1), -1))
+          ] do
+        assert_close(op.(here), Nx.with_default_backend(Nx.BinaryBackend, fn -> op.(x) end))
+      end
+    end
+
+    assert length(Process.get(Rexla.Recent).subtract) == 8
+  end
+
   test "inspect honours the limit, and shows the device unless told not to" do
     a = Nx.iota({1000})
     assert inspect(a, limit: 2) == "#Nx.Tensor<\n  s32[1000]\n  [0, 1, ...]\n>"

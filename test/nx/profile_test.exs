@@ -2,6 +2,8 @@ defmodule Rexla.ProfileTest do
   use Rexla.Case, async: true
   import Nx.Defn
 
+  @compile {:no_warn_undefined, {Nx, :donatable, 1}}
+
   defn scanned(x), do: Nx.cumulative_sum(Nx.dot(x, x), axis: 1)
 
   defn looped(x, trips) do
@@ -78,7 +80,7 @@ defmodule Rexla.ProfileTest do
   @tag :donation
   test "an argument that is marked for donation is kept" do
     x = Nx.iota({3})
-    Rexla.profile(&Nx.add(&1, 1), [apply(Nx, :donatable, [x])])
+    Rexla.profile(&Nx.add(&1, 1), [Nx.donatable(x)])
     assert Nx.to_list(x) == [0, 1, 2]
   end
 

@@ -90,6 +90,16 @@ defmodule RexlaTest do
     assert_close(Rexla.jit_apply(fun, [plain([1, 2])]), plain([-19_999, -39_998]))
   end
 
+  test "a process does not keep a function that holds a large tensor" do
+    kept = fn size ->
+      held = Nx.iota({size})
+      Rexla.jit_apply(&Nx.add(&1, Nx.size(held)), [1])
+      length(Process.get(Rexla.Recent, %{})[Rexla.Jit] || [])
+    end
+
+    assert {kept.(40_000), kept.(4), kept.(40_001)} == {0, 1, 1}
+  end
+
   test "a large closure is known again in another process" do
     fun = traced(&Nx.negate/1, Enum.to_list(1..10_000))
     for _ <- 1..3, do: Task.await(Task.async(fn -> Rexla.jit_apply(fun, [1]) end), :infinity)

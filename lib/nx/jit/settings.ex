@@ -17,11 +17,15 @@ defmodule Rexla.Jit.Settings do
         }
 
   # EXLA's options for one program on several devices, each with the value that means one device.
-  @unsharded [mesh: nil, input_shardings: [], num_partitions: 1, num_replicas: 1]
+  @unsharded %{mesh: nil, input_shardings: [], num_partitions: 1, num_replicas: 1}
 
   @spec new(keyword()) :: t()
   def new(opts) do
-    for {name, value} <- @unsharded, opts[name] not in [nil, value], do: Lacking.sharding!(name)
+    for {name, value} <- opts,
+        is_map_key(@unsharded, name),
+        value not in [nil, @unsharded[name]],
+        do: Lacking.sharding!(name)
+
     hooks = hooks(opts[:hooks] || %{})
     lazy = choice(opts, :lazy_transfers, [:opt_in, :never, :always])
 
@@ -29,7 +33,7 @@ defmodule Rexla.Jit.Settings do
       client: Remote.client!(opts),
       program: [
         precision: precision(opts),
-        hooks: Enum.sort(for {name, callback} <- hooks, callback, do: name),
+        hooks: Enum.sort(for {name, callback} <- Map.to_list(hooks), callback, do: name),
         lazy_transfers: lazy == :always
       ],
       cache: cache(Keyword.get(opts, :cache, true)),

@@ -36,8 +36,14 @@ impl BufferResource {
         share.is_some()
     }
 
+    /// `None` once it is deallocated.
+    #[inline]
+    pub fn try_share(&self) -> Option<Buffer> {
+        self.0.lock().clone()
+    }
+
     pub fn share(&self) -> Result<Buffer> {
-        self.0.lock().clone().ok_or_else(|| invalid("the buffer has been deallocated or donated"))
+        self.try_share().ok_or_else(|| invalid("the buffer has been deallocated or donated"))
     }
 }
 

@@ -36,6 +36,7 @@ pub fn on_large_stack<T: Send>(body: impl FnOnce() -> Result<T> + Send) -> Resul
     rexla_runtime::on_large_stack(body)?
 }
 
+#[inline(always)]
 pub fn catching<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|payload| Err(panicked(payload)))
 }

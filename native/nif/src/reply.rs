@@ -40,6 +40,7 @@ impl Encoder for Failure {
 }
 
 /// Runs a NIF's body and gives its reply.
+#[inline(always)]
 pub fn reply<'a, T: Encoder>(env: Env<'a>, body: impl FnOnce() -> Result<T>) -> Term<'a> {
     match catching(|| body().map(|value| value.encode(env))) {
         Ok(value) => (atoms::ok(), value).encode(env),

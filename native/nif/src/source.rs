@@ -78,9 +78,10 @@ impl<'a> Source<'a> {
     }
 
     /// A share of the buffer that `term` is, or a copy on the host if it is a few bytes.
+    #[inline]
     pub fn at_hand(term: Term, client: &Client) -> Option<Buffer> {
         match term.try_get_resource::<BufferResource>() {
-            Some(resource) => resource.share().ok(),
+            Some(resource) => resource.try_share(),
             None => {
                 let bytes =
                     term.decode::<Binary>().ok().filter(|it| it.len() as u64 <= BYTES_OF_A_JOB)?;

@@ -61,6 +61,7 @@ impl WeakBuffer {
 pub struct Buffer(Arc<Allocation>);
 
 impl Buffer {
+    #[inline]
     pub(crate) fn uninitialized(memory: &Arc<Memory>, bytes: u64) -> Result<Self> {
         if bytes == 0 {
             return Err(Error::Invalid("a buffer needs at least one byte".into()));
@@ -121,10 +122,12 @@ impl Buffer {
         ticket.get().cloned().expect("a buffer leaves its run only once its job is posted")
     }
 
+    #[inline]
     fn of_block(memory: &Arc<Memory>, block: Block) -> Self {
         Self::new(memory, block.address, block.bytes, Origin::Block(block), None)
     }
 
+    #[inline]
     fn new(
         memory: &Arc<Memory>,
         address: Address,
@@ -167,6 +170,7 @@ impl Buffer {
         Ok(copy)
     }
 
+    #[inline]
     pub fn bytes(&self) -> u64 {
         self.0.bytes
     }
@@ -198,6 +202,7 @@ impl Buffer {
         self.0.memory.device.is_host().then(view)
     }
 
+    #[inline]
     pub(crate) fn address(&self) -> Address {
         self.0.address
     }
@@ -222,6 +227,7 @@ impl Buffer {
         Arc::get_mut(&mut self.0).is_some_and(|only| !matches!(only.origin, Origin::Foreign(_)))
     }
 
+    #[inline]
     pub(crate) fn is_in(&self, memory: &Arc<Memory>) -> bool {
         Arc::ptr_eq(&self.0.memory, memory)
     }

@@ -57,12 +57,14 @@ impl Direct {
 }
 
 impl Executable {
+    #[inline]
     pub fn is_direct(&self) -> bool {
         self.direct.is_some()
     }
 
     /// The output of a whole run. If the plan is not direct, the inputs do not fit or there is no
     /// room, this does nothing: [`Run::new`](crate::Run::new) is then the way.
+    #[inline]
     pub fn run_directly(&self, inputs: &[Buffer]) -> Option<Result<Buffer>> {
         let direct = self.direct.as_ref()?;
         let fits =

@@ -30,8 +30,11 @@ impl Memory {
     }
 
     /// A block that the caller may give the device work on at once.
+    #[inline]
     pub fn allocate(&self, bytes: u64) -> Result<Block> {
-        self.find(bytes, Pool::of(bytes)).inspect(|_| self.drain())
+        let block = self.find(bytes, Pool::of(bytes))?;
+        self.drain();
+        Ok(block)
     }
 
     /// A block for queued work, if one is free already. Never calls the device.
@@ -52,15 +55,19 @@ impl Memory {
         self.queue.drain(&*self.device);
     }
 
+    #[inline]
     fn find(&self, bytes: u64, pool: Pool) -> Result<Block> {
-        let size = block_size(bytes);
         if self.device.wants_exact_regions() {
             return self.allocate_apart(bytes);
         }
-        let mut state = self.state.lock();
-        if let Some(block) = state.take_for(bytes, pool) {
-            return Ok(block);
-        }
+        let block = self.state.lock().take_for(bytes, pool);
+        block.map_or_else(|| self.make_room(bytes, pool), Ok)
+    }
+
+    /// A block for which `pool` has just had no room.
+    #[cold]
+    fn make_room(&self, bytes: u64, pool: Pool) -> Result<Block> {
+        let (size, mut state) = (block_size(bytes), self.state.lock());
         let roomy = pool.next_region(state.pool(pool).region_bytes());
         let outgrown = state.pool(pool).has_idle_region();
         drop(state);

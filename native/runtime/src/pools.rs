@@ -38,6 +38,7 @@ impl Pool {
     pub(crate) const GIVEN_BACK: [Self; 5] =
         [Self::Small, Self::Medium, Self::Large, Self::Apart, Self::Arenas];
 
+    #[inline]
     pub(crate) fn of(bytes: u64) -> Self {
         match bytes.div_ceil(MIB) {
             ..=1 => Self::Small,
@@ -113,6 +114,7 @@ impl Pools {
     }
 
     /// A block in what is reserved for `pool` or has been preallocated.
+    #[inline]
     pub fn take_for(&mut self, bytes: u64, pool: Pool) -> Option<Block> {
         if pool == Pool::Arenas {
             return match self.pools[Pool::Kept as usize].allocate_last(block_size(bytes)) {
@@ -127,12 +129,14 @@ impl Pools {
         Some(self.count(Block { address, bytes, pool: Pool::Small }))
     }
 
+    #[inline]
     pub fn count(&mut self, block: Block) -> Block {
         self.in_use += block_size(block.bytes);
         self.peak_in_use = self.peak_in_use.max(self.in_use);
         block
     }
 
+    #[inline]
     pub fn free(&mut self, Block { address, bytes, pool }: Block) {
         self.in_use -= block_size(bytes);
         let is_spare = pool == Pool::Small && self.spare_count < MOST_SPARES;
@@ -167,6 +171,7 @@ impl Pools {
         self.peak_in_use = self.in_use;
     }
 
+    #[inline]
     fn spares_of(&mut self, bytes: u64) -> Option<&mut Vec<Address>> {
         self.spares.get_mut(usize::try_from(bytes.checked_sub(1)? / ALIGNMENT).ok()?)
     }
@@ -180,6 +185,7 @@ impl Pools {
     }
 }
 
+#[inline]
 pub(crate) fn block_size(bytes: u64) -> u64 {
     bytes.next_multiple_of(ALIGNMENT)
 }
