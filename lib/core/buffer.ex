@@ -20,12 +20,14 @@ defmodule Rexla.Buffer do
   @enforce_keys [:type, :shape, :client, :ref]
   defstruct @enforce_keys
 
+  @typedoc "An element's kind and its bits."
   @type type ::
           {:s | :u, 2 | 4 | 8 | 16 | 32 | 64}
           | {:f, 8 | 16 | 32 | 64}
           | {:f8_e4m3fn, 8}
           | {:bf, 16}
           | {:c, 64 | 128}
+  @typedoc "The length of each axis."
   @type shape :: tuple()
   @type t :: %__MODULE__{type: type(), shape: shape(), client: Client.t(), ref: reference()}
 
@@ -72,6 +74,13 @@ defmodule Rexla.Buffer do
   Gives up the buffer's memory. Any later use of the buffer raises.
 
   Runs that have started and binaries that were read are not affected.
+
+  ## Examples
+
+      iex> buffer = Rexla.Buffer.from_binary(<<7>>, {:u, 8}, {})
+      iex> {Rexla.Buffer.deallocate(buffer), Rexla.Buffer.deallocate(buffer)}
+      {:ok, :already_deallocated}
+
   """
   @spec deallocate(t()) :: :ok | :already_deallocated
   def deallocate(%__MODULE__{ref: ref}), do: Native.ok!(Native.buffer_deallocate(ref))

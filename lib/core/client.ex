@@ -16,17 +16,8 @@ defmodule Rexla.Client do
         cuda: [memory_fraction: 0.5],
         second: [platform: :cuda, default_device_id: 1]
 
-    * `:platform` - `:host` or `:cuda`. A new name is on `:host` by default. EXLA's `:rocm`, `:tpu`
-      and `:pjrt_plugin` may be configured, and raise if they are used
-    * `:default_device_id` - 0 by default
-    * `:automatic_transfers` - whether this client's tensors move to another device when an op there
-      needs them. By default only those of the host do
-    * `:memory_fraction` - the most of a device's memory to take. By default there is no limit
-    * `:preallocate` - whether to take that much of a GPU (or 0.9) on first use, and keep it.
-      `false` by default
-
-  A client's settings are read on its first use. Names for one device share its memory, so nothing
-  is copied between them, and their memory fractions add up.
+  [Options](options.md#clients) lists the settings, which are read on a client's first use. Names for
+  one device share its memory, so nothing is copied between them, and their memory fractions add up.
 
   ## Examples
 
@@ -36,7 +27,7 @@ defmodule Rexla.Client do
   """
 
   require Logger
-  alias Rexla.{Config, Device, Lock, Native, Options}
+  alias Rexla.{Config, Device, Lock, MemoryMap, Native, Options}
 
   @derive {Inspect, only: [:name, :platform, :device_id, :description]}
   @enforce_keys [
@@ -51,6 +42,7 @@ defmodule Rexla.Client do
   ]
   defstruct @enforce_keys
 
+  @typedoc "The CPU, or NVIDIA's GPUs."
   @type platform :: :host | :cuda
   @type t :: %__MODULE__{
           name: atom(),
@@ -63,6 +55,7 @@ defmodule Rexla.Client do
           ref: reference()
         }
 
+  @typedoc "See `get_memory_statistics/1`."
   @type memory_statistics :: %{
           allocated: non_neg_integer(),
           peak: non_neg_integer(),
@@ -77,7 +70,7 @@ defmodule Rexla.Client do
 
   Raises `Rexla.Error` if its platform is not usable here.
   """
-  @spec fetch!(atom() | keyword()) :: t()
+  @spec fetch!(t() | atom() | keyword()) :: t()
   def fetch!(name_or_opts \\ [])
 
   def fetch!(opts) when is_list(opts),
@@ -99,6 +92,12 @@ defmodule Rexla.Client do
 
   @doc """
   Returns the number of devices of each platform that has any.
+
+  ## Examples
+
+      iex> Rexla.Client.get_supported_platforms().host
+      1
+
   """
   @spec get_supported_platforms() :: %{platform() => pos_integer()}
   def get_supported_platforms do
@@ -128,6 +127,8 @@ defmodule Rexla.Client do
     * `:fragmentation` - from 0.0 to 1.0: how much of the unused reserve lies outside each device's
       largest free block
 
+  `memory_map/1` shows where those bytes are.
+
   ## Examples
 
       iex> statistics = Rexla.Client.get_memory_statistics(Rexla.Client.fetch!(:host))
@@ -152,6 +153,20 @@ defmodule Rexla.Client do
       fragmentation: if(free > 0, do: 1 - Enum.sum(largest) / free, else: 0.0)
     }
   end
+
+  @doc """
+  Returns the regions that Rexla holds on one device, and what is used of each. IEx and Livebook
+  show it as a picture. It takes a client, or what `fetch!/1` takes.
+
+  ## Examples
+
+      iex> map = Rexla.Client.memory_map(:host)
+      iex> map.reserved == Enum.sum_by(map.regions, & &1.bytes)
+      true
+
+  """
+  @spec memory_map(t() | atom() | keyword()) :: MemoryMap.t()
+  def memory_map(client \\ []), do: MemoryMap.new(fetch!(client))
 
   @doc """
   Lowers the `:peak` of `get_memory_statistics/1` to what is allocated now.

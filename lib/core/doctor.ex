@@ -2,16 +2,12 @@ defmodule Rexla.Doctor do
   @moduledoc """
   Examines this machine, and says what keeps Rexla from working on it and what to do about that.
 
-  `mix rexla.doctor` prints the same report. In a release or a notebook:
-
-      report = Rexla.Doctor.report()
-      IO.puts(Rexla.Doctor.format(report))
-
-  `docs/troubleshooting.md` lists the causes.
+  `mix rexla.doctor` prints the report in a project, and `table/1` shows it in IEx or Livebook.
+  `report/1` gives it as data. [Troubleshooting](troubleshooting.md#causes) lists the causes.
   """
 
   alias Rexla.{Client, Config, DiskCache, Native}
-  alias Rexla.Doctor.{Checks, Text}
+  alias Rexla.Doctor.{Checks, Table, Text}
 
   @typedoc """
   Plain data, which can be encoded as JSON. Later versions may add keys.
@@ -37,6 +33,7 @@ defmodule Rexla.Doctor do
           environment: %{String.t() => String.t()}
         }
 
+  @typedoc "NVIDIA's driver. What could not be found out is `nil`."
   @type driver :: %{
           library: String.t() | nil,
           release: String.t() | nil,
@@ -44,6 +41,7 @@ defmodule Rexla.Doctor do
           cuda: String.t() | nil
         }
 
+  @typedoc "A GPU. What could not be found out is `nil`."
   @type card :: %{
           id: non_neg_integer(),
           name: String.t() | nil,
@@ -54,6 +52,7 @@ defmodule Rexla.Doctor do
           ptx_version: String.t() | nil
         }
 
+  @typedoc "The folder that keeps GPU code between runs of the VM."
   @type cache :: %{
           folder: String.t(),
           entries: non_neg_integer(),
@@ -61,6 +60,7 @@ defmodule Rexla.Doctor do
           max_bytes: pos_integer()
         }
 
+  @typedoc "A client, and the names of the checks that it passed."
   @type client :: %{
           name: atom(),
           ok: boolean(),
@@ -148,6 +148,19 @@ defmodule Rexla.Doctor do
   """
   @spec format(report()) :: String.t()
   defdelegate format(report), to: Text
+
+  @doc """
+  Returns a report, by default a new one, in a form that IEx and Livebook show as a table.
+
+  ## Examples
+
+      iex> table = Rexla.Doctor.table(Rexla.Doctor.report(client: :host))
+      iex> to_string(table) =~ "The client :host works."
+      true
+
+  """
+  @spec table(report()) :: Table.t()
+  def table(%{clients: _, problems: _} = report \\ report()), do: %Table{report: report}
 
   defp start! do
     with {:error, {app, reason}} <- Application.ensure_all_started(:rexla) do

@@ -4,7 +4,7 @@ defmodule Rexla.Executable do
 
   `:inputs` and `:outputs` hold the `{type, shape}` of each argument and result, and `:bytes` is
   about how much memory its constants and code take. The ops and the text form
-  are described in `docs/graphs.md`.
+  are described in [Graphs](graphs.md).
 
   ## Examples
 
@@ -29,6 +29,7 @@ defmodule Rexla.Executable do
   @enforce_keys [:inputs, :outputs, :client, :bytes, :output_bytes, :ref]
   defstruct @enforce_keys
 
+  @typedoc "The type and shape of an argument or a result."
   @type spec :: {Buffer.type(), Buffer.shape()}
   @type t :: %__MODULE__{
           inputs: [spec()],

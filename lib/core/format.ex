@@ -17,8 +17,11 @@ defmodule Rexla.Format do
 
   @doc ~S'A number of things: "1 launch" or "2 launches".'
   @spec plural(integer(), String.t()) :: String.t()
-  def plural(1, noun), do: "1 #{noun}"
-  def plural(count, noun), do: "#{count} #{noun}#{if noun =~ ~r/(ch|s)$/, do: "es", else: "s"}"
+  def plural(count, noun), do: "#{count} #{noun(count, noun)}"
+
+  @spec noun(integer(), String.t()) :: String.t()
+  def noun(1, noun), do: noun
+  def noun(_count, noun), do: noun <> if(String.ends_with?(noun, ~w(ch s)), do: "es", else: "s")
 
   @doc ~S'A type and a shape as Nx prints them, such as "f32[2][3]".'
   @spec tensor({Rexla.Buffer.type(), Rexla.Buffer.shape()}) :: String.t()
@@ -26,6 +29,16 @@ defmodule Rexla.Format do
     type = if kind == :f8_e4m3fn, do: "#{kind}", else: "#{kind}#{bits}"
     type <> Enum.map_join(Tuple.to_list(shape), &"[#{&1}]")
   end
+
+  @doc "The first of several tensors, and how many more there are."
+  @spec tensors([{Rexla.Buffer.type(), Rexla.Buffer.shape()}]) :: String.t()
+  def tensors([]), do: ""
+  def tensors([spec]), do: tensor(spec)
+  def tensors([spec | more]), do: "#{tensor(spec)} +#{length(more)}"
+
+  @doc "How `inspect` and messages name a device, such as `cuda:1`."
+  @spec client(Rexla.Client.t()) :: String.t()
+  def client(client), do: "#{client.name}:#{client.device_id}"
 
   @doc "Rows of cells as lines, with a column for each of `alignments`."
   @spec table([[String.Chars.t()]], [:left | :right]) :: [String.t()]
@@ -45,6 +58,13 @@ defmodule Rexla.Format do
       |> String.trim_trailing()
     end
   end
+
+  @doc "At most `limit` of the lines, and then how many were left out."
+  @spec first([String.t()], non_neg_integer() | :infinity) :: [String.t()]
+  def first(lines, limit) when limit == :infinity or length(lines) <= limit, do: lines
+
+  def first(lines, limit),
+    do: Enum.take(lines, limit) ++ ["... and #{length(lines) - limit} more"]
 
   @doc "What `inspect` shows for a struct whose text has many lines."
   @spec inspected(module(), String.t()) :: Inspect.Algebra.t()

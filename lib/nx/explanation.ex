@@ -1,26 +1,47 @@
 defmodule Rexla.Explanation do
   @moduledoc """
-  What a function compiles to, as returned by `Rexla.explain/3`.
+  What a function compiles to, as returned by `Rexla.explain/3`. It prints as a table of kernels,
+  and Livebook draws it as [a diagram](livebook.md#the-diagram-of-a-function).
 
-    * `:kernels` - the distinct kernels. Each has its loop structure (`:skeleton`), the `:ops` that
-      were fused into it, the number of places that launch it (`:launches`) and its body (`:text`).
-      A sort or a factorization that the device has code for is listed too, as a `"routine"`.
-      `:launches_in_loops` counts the places that are inside loops. `:bytes_read`, `:bytes_written`
-      and `:flops` are those of one launch; a routine's `:flops` are not counted
+    * `:kernels` - the distinct kernels, each a `t:kernel/0`
     * `:launches` - the launches of all kernels. One inside a loop counts once
     * `:peak_bytes` - the most memory that a run holds at once, beyond its arguments and constants
     * `:bytes_copied_in_loops` - what updates copy in each later trip of the loops, because they
       cannot write in place
 
   The names of skeletons and ops and the form of the text are for people, and may change.
+  Other fields are private.
+
+  ## Examples
+
+      iex> dense = fn x, w -> Nx.tanh(Nx.dot(x, w)) end
+      iex> args = [Nx.template({32, 64}, :f32), Nx.template({64, 16}, :f32)]
+      iex> [kernel] = Rexla.explain(dense, args).kernels
+      iex> {kernel.skeleton, kernel.ops, kernel.bytes_written}
+      {"contract", ["dot", "tanh"], 2048}
+
   """
 
-  @enforce_keys [:kernels, :launches, :peak_bytes, :bytes_copied_in_loops]
-  defstruct @enforce_keys
+  alias Rexla.{Client, Executable, Format, Native}
 
+  @enforce_keys [:kernels, :launches, :peak_bytes, :bytes_copied_in_loops]
+  defstruct @enforce_keys ++ [:plan]
+
+  @typedoc """
+  A kernel, or a routine: a sort, a factorization or the like that the device has code for.
+
+    * `:skeleton` - its loop structure, or `"routine"`
+    * `:ops` - the ops that were fused into it
+    * `:results` - the type and shape of what it writes. Shapes with the same layout share a kernel,
+      and these are those of one launch
+    * `:launches` and `:launches_in_loops` - the places that launch it, and those inside loops
+    * `:bytes_read`, `:bytes_written` and `:flops` - of one launch. A routine's `:flops` are nominal
+    * `:text` - its body
+  """
   @type kernel :: %{
           skeleton: String.t(),
           ops: [String.t()],
+          results: [Executable.spec()],
           launches: non_neg_integer(),
           launches_in_loops: non_neg_integer(),
           bytes_read: non_neg_integer(),
@@ -32,27 +53,61 @@ defmodule Rexla.Explanation do
           kernels: [kernel()],
           launches: non_neg_integer(),
           peak_bytes: non_neg_integer(),
-          bytes_copied_in_loops: non_neg_integer()
+          bytes_copied_in_loops: non_neg_integer(),
+          plan: term()
         }
 
-  defimpl String.Chars do
-    def to_string(%{kernels: kernels, launches: launches, peak_bytes: peak_bytes}) do
-      lines =
-        Enum.with_index(kernels, fn kernel, position ->
-          "#{position}: #{kernel.skeleton} x#{kernel.launches} (#{Enum.join(kernel.ops, ", ")})"
-        end)
+  @doc false
+  @spec new([Executable.graph()], Client.t()) :: t()
+  def new(graphs, client) do
+    {kernels, peak_bytes, copied, plan} = Native.ok!(Native.explain(client.ref, graphs))
+    types = Map.new(plan.results)
 
-      summary = "kernels: #{length(kernels)}, launches: #{launches}, peak bytes: #{peak_bytes}"
-      Enum.join([summary | lines], "\n")
-    end
+    written =
+      for block <- plan.blocks, {:launch, position, _, slots} <- block, reduce: %{} do
+        written -> Map.put_new(written, position, Enum.map(slots, &types[&1]))
+      end
+
+    %__MODULE__{
+      kernels: Enum.with_index(kernels, &Map.put(&1, :results, Map.get(written, &2, []))),
+      launches: Enum.sum_by(kernels, & &1.launches),
+      peak_bytes: peak_bytes,
+      bytes_copied_in_loops: copied,
+      plan: plan
+    }
+  end
+
+  @doc false
+  @spec text(t(), non_neg_integer() | :infinity) :: String.t()
+  def text(%{kernels: []} = explanation, _limit), do: summary(explanation)
+
+  def text(explanation, limit) do
+    rows = [
+      ~w(# kernel launches result reads writes ops) | Enum.with_index(explanation.kernels, &row/2)
+    ]
+
+    [heading | lines] = Format.table(rows, ~w(right left right left right right left)a)
+    Enum.join([summary(explanation), heading | Format.first(lines, limit)], "\n")
+  end
+
+  defp summary(%{bytes_copied_in_loops: copied} = explanation) do
+    "#{Format.plural(length(explanation.kernels), "kernel")}, " <>
+      "#{Format.plural(explanation.launches, "launch")}, " <>
+      "peak #{Format.bytes(explanation.peak_bytes)}" <>
+      if(copied > 0, do: ", loops copy #{Format.bytes(copied)} a trip", else: "")
+  end
+
+  defp row(kernel, position) do
+    [position, kernel.skeleton, kernel.launches, Format.tensors(kernel.results)] ++
+      Enum.map([kernel.bytes_read, kernel.bytes_written], &Format.bytes/1) ++
+      [Enum.join(kernel.ops, ", ")]
+  end
+
+  defimpl String.Chars do
+    def to_string(explanation), do: @for.text(explanation, :infinity)
   end
 
   defimpl Inspect do
-    import Inspect.Algebra
-
-    def inspect(explanation, _opts) do
-      lines = explanation |> to_string() |> String.split("\n") |> Enum.map(&concat(line(), &1))
-      force_unfit(concat(["#Rexla.Explanation<", nest(concat(lines), 2), line(), ">"]))
-    end
+    def inspect(explanation, opts), do: Format.inspected(@for, @for.text(explanation, opts.limit))
   end
 end

@@ -11,6 +11,7 @@ defmodule Rexla.Profile do
     * `:spans` - `{position, start, time}` for each of the first 100,000 launches, in order
 
   It prints as a table. `inspect` shows the slowest 20 kernels, and `to_string/1` all of them.
+  Livebook also draws a timeline.
   """
 
   alias Rexla.Format
@@ -18,6 +19,7 @@ defmodule Rexla.Profile do
   @enforce_keys [:client, :time, :kernel_time, :kernels, :spans]
   defstruct @enforce_keys
 
+  @typedoc "A `t:Rexla.Explanation.kernel/0` with its measurements."
   @type kernel :: %{
           :position => non_neg_integer(),
           :runs => pos_integer(),

@@ -7,18 +7,9 @@ defmodule Rexla do
 
   ## Options
 
-    * `:client` and `:device_id` - where to run. See `Rexla.Client`
-    * `:precision` - `:default` and `:high` let a GPU compute large `f32` products in TF32, and
-      `:highest` does not
-    * `:hooks` - callbacks for named hooks, which run in the calling process
-    * `:lazy_transfers` - with `:always`, each argument is copied to the device just before its
-      first use and freed after its last, so that weights on the host need not fit there together.
-      `:never` and `:opt_in`, the default, copy them all at the start
-    * `:cache` - `false` compiles anew and keeps nothing. A path says where to keep the GPU's code
-      between runs of the VM. Defaults to `true`
-    * `:debug` - `true` logs each compilation, cache hit and run, at the level `:debug`
-
-  A wrong value for one of these raises. Other options are ignored.
+  Its functions take `:client`, `:device_id`, `:precision`, `:hooks`, `:lazy_transfers`, `:cache`
+  and `:debug`, which [Options](options.md#the-compiler-and-the-backend) describes. A wrong value
+  for one of these raises. Other options are ignored.
 
   ## Telemetry
 
@@ -52,6 +43,12 @@ defmodule Rexla do
 
   @doc """
   Compiles `fun` for `args` and runs it.
+
+  ## Examples
+
+      iex> Nx.to_number(Rexla.jit_apply(&Nx.sum/1, [Nx.tensor([1, 2, 3])]))
+      6
+
   """
   @spec jit_apply(function(), [term()], keyword()) :: term()
   def jit_apply(fun, args, opts \\ []), do: Nx.Defn.jit_apply(fun, args, with_compiler(opts))
@@ -60,6 +57,13 @@ defmodule Rexla do
   Compiles `fun` now, and returns a function that takes arguments like `templates` and no others.
 
   It may be sent to another node, which compiles it for a device of its own on the first call.
+
+  ## Examples
+
+      iex> negate = Rexla.compile(&Nx.negate/1, [Nx.template({2}, :s32)])
+      iex> Nx.to_list(negate.(Nx.tensor([1, 2])))
+      [-1, -2]
+
   """
   @spec compile(function(), [term()], keyword()) :: function()
   def compile(fun, templates, opts \\ []),
@@ -67,12 +71,24 @@ defmodule Rexla do
 
   @doc """
   Whether `fun` is compiled already for `args`, which may be templates, and `opts`.
+
+  ## Examples
+
+      iex> {triple, args} = {&Nx.multiply(&1, 3), [Nx.template({2}, :s32)]}
+      iex> Rexla.cached?(triple, args)
+      false
+      iex> Rexla.compile(triple, args)
+      iex> Rexla.cached?(triple, args)
+      true
+
   """
   @spec cached?(function(), [term()], keyword()) :: boolean()
   def cached?(fun, args, opts \\ []), do: Jit.cached?(fun, args, opts)
 
   @doc """
   Says what `fun` compiles to for `args`, which may be templates. Nothing is run.
+
+  The result prints as a table, and Livebook draws it as a diagram. See `Rexla.Explanation`.
 
   ## Examples
 
@@ -83,22 +99,14 @@ defmodule Rexla do
   @spec explain(function(), [term()], keyword()) :: Explanation.t()
   def explain(fun, args, opts \\ []) do
     {graphs, client} = Jit.trace(fun, args, opts)
-    {kernels, peak_bytes, copied, _flow} = Native.ok!(Native.explain(client.ref, graphs))
-    launches = kernels |> Enum.map(& &1.launches) |> Enum.sum()
-
-    %Explanation{
-      kernels: kernels,
-      launches: launches,
-      peak_bytes: peak_bytes,
-      bytes_copied_in_loops: copied
-    }
+    Explanation.new(graphs, client)
   end
 
   @doc """
   Runs `fun` on `args`, and gives each kernel's time, bandwidth and arithmetic rate.
 
   It is called once to warm up and then several times, hooks included, and the call of median length
-  is reported. No argument is donated. See `Rexla.Profile` and `docs/profiling.md`.
+  is reported. No argument is donated. See `Rexla.Profile` and [Profiling](profiling.md).
 
   ## Options
 
@@ -124,6 +132,13 @@ defmodule Rexla do
 
     * `:capability` - the card's compute capability. Defaults to `{8, 0}`
     * `:cuda` - the CUDA version of its driver. Defaults to `{12, 4}`
+
+  ## Examples
+
+      iex> [ptx] = Rexla.to_ptx(&Nx.exp/1, [Nx.template({100}, :f32)], capability: {7, 5})
+      iex> ptx =~ ".entry rexla_map"
+      true
+
   """
   @spec to_ptx(function(), [term()], keyword()) :: [String.t()]
   def to_ptx(fun, args, opts \\ []) do
@@ -135,7 +150,7 @@ defmodule Rexla do
 
   @doc """
   Examines this machine, runs test kernels on each client, and returns a report with the remedy
-  for each problem. See `Rexla.Doctor`.
+  for each problem. `Rexla.Doctor.table/0` shows the same report as a table.
   """
   @spec doctor() :: Rexla.Doctor.report()
   defdelegate doctor(), to: Rexla.Doctor, as: :report

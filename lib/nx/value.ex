@@ -26,10 +26,7 @@ defmodule Rexla.Value do
 
   @doc "A tensor's type and shape as Nx prints them, such as `f32[2][3]`."
   @spec describe(tensor()) :: String.t()
-  def describe(tensor) do
-    {type, shape} = spec(tensor)
-    Nx.Type.to_string(type) <> Enum.map_join(Tuple.to_list(shape), &"[#{&1}]")
-  end
+  def describe(tensor), do: Rexla.Format.tensor(spec(tensor))
 
   @spec new(atom(), [t()], keyword(), spec()) :: t()
   def new(op, args, attributes \\ [], {type, shape}) do

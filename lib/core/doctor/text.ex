@@ -2,20 +2,38 @@ defmodule Rexla.Doctor.Text do
   @moduledoc false
   # A report as text: the facts, then each problem with its remedy, then the verdict.
 
-  @spec format(Rexla.Doctor.report()) :: String.t()
-  def format(report) do
-    facts =
-      [{"Rexla", report.version}, {"CPU", cpu(report.cpu)}, {"Driver", driver(report.driver)}] ++
-        for(card <- report.cards, do: {"Card #{card.id}", card(card)}) ++
-        if(report.cards == [], do: [], else: [{"Cache", cache(report.cache)}]) ++
-        for(client <- report.clients, do: {"Client", client(client)}) ++
-        for({name, value} <- Enum.sort(report.environment), do: {"Variable", "#{name}=#{value}"})
+  alias Rexla.{Doctor, Format}
 
+  @spec format(Doctor.report()) :: String.t()
+  def format(report) do
     table =
-      Enum.map_join(facts, "\n", fn {label, text} -> String.pad_trailing(label, 10) <> text end)
+      Enum.map_join(facts(report), "\n", fn {label, text, _ok} ->
+        String.pad_trailing(label, 10) <> text
+      end)
 
     Enum.join([table | Enum.map(report.problems, &problem/1)] ++ [verdict(report)], "\n\n")
   end
+
+  @doc "Each fact's label, its text, and whether it passed if it was put to a test."
+  @spec facts(Doctor.report()) :: [{String.t(), String.t(), boolean() | nil}]
+  def facts(report) do
+    machine =
+      [{"Rexla", report.version}, {"CPU", cpu(report.cpu)}, {"Driver", driver(report.driver)}] ++
+        for(card <- report.cards, do: {"Card #{card.id}", card(card)}) ++
+        if(report.cards == [], do: [], else: [{"Cache", cache(report.cache)}])
+
+    for({label, text} <- machine, do: {label, text, nil}) ++
+      for(client <- report.clients, do: {"Client", client(client), client.ok}) ++
+      for(
+        {name, value} <- Enum.sort(report.environment),
+        do: {"Variable", "#{name}=#{value}", nil}
+      )
+  end
+
+  @spec verdict(Doctor.report()) :: String.t()
+  def verdict(%{client: nil}), do: "Rexla has no client to run on."
+  def verdict(%{ok: true, client: name}), do: "The client #{inspect(name)} works."
+  def verdict(%{ok: false, client: name}), do: "The client #{inspect(name)} does not work."
 
   defp cpu(cpu), do: "#{cpu.simd} (of #{Enum.join(cpu.simd_levels, ", ")})"
 
@@ -34,8 +52,8 @@ defmodule Rexla.Doctor.Text do
     known([
       card.name,
       card.capability && "capability #{card.capability}",
-      card.total_bytes && mebibytes(card.total_bytes),
-      card.free_bytes && "#{mebibytes(card.free_bytes)} free",
+      card.total_bytes && Format.bytes(card.total_bytes),
+      card.free_bytes && "#{Format.bytes(card.free_bytes)} free",
       card.ptx_target && "PTX up to #{card.ptx_version} for #{card.ptx_target}"
     ])
   end
@@ -44,7 +62,7 @@ defmodule Rexla.Doctor.Text do
 
   defp cache(cache) do
     "#{cache.folder}, #{cache.entries} entries, " <>
-      "#{mebibytes(cache.bytes)} of #{mebibytes(cache.max_bytes)}"
+      "#{Format.bytes(cache.bytes)} of #{Format.bytes(cache.max_bytes)}"
   end
 
   defp client(client) do
@@ -58,10 +76,5 @@ defmodule Rexla.Doctor.Text do
     "#{problem.subject}: #{problem.message}\n  Found:  #{problem.detail}\n  Remedy: #{problem.remedy}"
   end
 
-  defp verdict(%{client: nil}), do: "Rexla has no client to run on."
-  defp verdict(%{ok: true, client: name}), do: "The client #{inspect(name)} works."
-  defp verdict(%{ok: false, client: name}), do: "The client #{inspect(name)} does not work."
-
   defp known(parts), do: with("" <- parts |> Enum.filter(& &1) |> Enum.join(", "), do: "unknown")
-  defp mebibytes(bytes), do: "#{div(bytes, 1024 ** 2)} MiB"
 end

@@ -3,7 +3,7 @@ defmodule Rexla.Profile.Measurement do
   # Makes a `Rexla.Profile`. Each call runs a twin of the function's executable that times its
   # launches, so other callers of the function are neither slowed nor counted.
 
-  alias Rexla.{Client, Compat, Jit, Native, Options, Profile}
+  alias Rexla.{Client, Compat, Explanation, Jit, Native, Options, Profile}
   alias Rexla.Jit.Compiled
 
   @spec take(function(), [term()], keyword()) :: Profile.t()
@@ -23,7 +23,7 @@ defmodule Rexla.Profile.Measurement do
     [_warm_up | calls] = for _ <- 0..runs, do: call(compiled, args, hooks)
     {time, timed} = calls |> List.keysort(0) |> Enum.at(div(runs - 1, 2))
     {totals, spans} = Native.ok!(Native.profile_read(timed))
-    summaries = client.ref |> Native.explain(Compiled.graphs(compiled)) |> Native.ok!() |> elem(0)
+    summaries = Explanation.new(Compiled.graphs(compiled), client).kernels
 
     kernels =
       for {{summary, {runs, _} = total}, position} <- Enum.with_index(Enum.zip(summaries, totals)),
