@@ -35,15 +35,15 @@ defmodule Rexla.Case do
   def device(%{data: %Rexla.Backend{buffer: %{client: client}}}),
     do: {client.name, client.device_id}
 
-  @doc "Sets Rexla's configuration until the end of the test, which must not be async."
-  def configure(key, value) do
-    before = Application.fetch_env(:rexla, key)
-    Application.put_env(:rexla, key, value)
+  @doc "Sets configuration until the end of the test, which must not be async."
+  def configure(app \\ :rexla, key, value) do
+    before = Application.fetch_env(app, key)
+    Application.put_env(app, key, value)
 
     on_exit(fn ->
       case before do
-        {:ok, value} -> Application.put_env(:rexla, key, value)
-        :error -> Application.delete_env(:rexla, key)
+        {:ok, value} -> Application.put_env(app, key, value)
+        :error -> Application.delete_env(app, key)
       end
     end)
   end
