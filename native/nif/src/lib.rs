@@ -8,6 +8,7 @@
 #![deny(unsafe_code)]
 #![allow(unexpected_cfgs, reason = "Rustler's macros name systems that some compilers do not know")]
 
+mod advance;
 mod buffer;
 mod client;
 mod compile;

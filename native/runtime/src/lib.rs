@@ -15,6 +15,7 @@ mod error;
 mod executable;
 pub mod host;
 mod listing;
+mod loans;
 mod memory;
 #[cfg(test)]
 mod memory_tests;

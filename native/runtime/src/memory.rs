@@ -8,7 +8,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use crate::bfc::{Bfc, Span};
-use crate::pointer::Loans;
+use crate::loans::Loans;
 use crate::pools::{Block, MemoryStatistics, Pool, Pools, block_size};
 use crate::queue::Queue;
 use crate::{ALIGNMENT, Address, Device, Error, Result, Room};

@@ -3,78 +3,15 @@
 //! Neither kind is ever written again. An export is a copy in memory of its own, since a region also
 //! holds other tensors, and it lasts as long as the buffer that it was made from.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
-use crate::buffer::WeakBuffer;
+use crate::loans::{Export, Exported, Loan};
 use crate::memory::Memory;
 use crate::shm::{self, Segment};
-use crate::{ALIGNMENT, Address, Buffer, Error, Mapping, Result};
+use crate::{ALIGNMENT, Address, Buffer, Error, Result};
 
 /// A GPU's driver packs smaller allocations together, and a handle opens the whole pack.
 const EXPORT_GRANULE: u64 = 2 << 20;
-
-#[derive(Default)]
-pub(crate) struct Loans {
-    /// By [`Buffer::identity`]. No buffer may be dropped while this is locked.
-    lent: Mutex<BTreeMap<usize, Loan>>,
-    /// What nothing holds any more, and a destructor must not wait for.
-    retired: Mutex<Vec<Mapping>>,
-}
-
-struct Loan {
-    buffer: WeakBuffer,
-    span: std::ops::Range<Address>,
-    exports: Vec<Export>,
-}
-
-struct Export {
-    handle: Vec<u8>,
-    permissions: u32,
-    copy: Exported,
-}
-
-enum Exported {
-    Host(Segment),
-    Device(Buffer),
-}
-
-impl Loans {
-    fn with<T>(&self, buffer: &Buffer, change: impl FnOnce(&mut Loan) -> T) -> T {
-        let span = buffer.address()..buffer.address() + buffer.bytes();
-        let new = || Loan { buffer: buffer.lend(), span, exports: Vec::new() };
-        change(self.lent.lock().entry(buffer.identity()).or_insert_with(new))
-    }
-
-    fn find(&self, wanted: impl Fn(&Loan) -> bool) -> Option<Buffer> {
-        self.lent.lock().values().filter(|loan| wanted(loan)).find_map(|loan| loan.buffer.upgrade())
-    }
-
-    /// Ends the loan of a buffer that is being dropped.
-    pub fn end(&self, identity: usize) {
-        let loan = self.lent.lock().remove(&identity);
-        for export in loan.into_iter().flat_map(|loan| loan.exports) {
-            match export.copy {
-                Exported::Host(segment) => self.retire(Box::new(segment)),
-                Exported::Device(copy) => drop(copy),
-            }
-        }
-    }
-
-    pub fn retire(&self, mapping: Mapping) {
-        self.retired.lock().push(mapping);
-    }
-
-    /// Closes what has retired, after the work that used it. May block.
-    pub fn close_retired(&self, memory: &Memory) {
-        let retired = std::mem::take(&mut *self.retired.lock());
-        if !retired.is_empty() && memory.finish().is_err() {
-            self.retired.lock().extend(retired);
-        }
-    }
-}
 
 impl Buffer {
     /// Waits until the bytes are complete, and gives their address. It is good for reading for as
