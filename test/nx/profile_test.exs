@@ -40,6 +40,26 @@ defmodule Rexla.ProfileTest do
     end
   end
 
+  test "a routine is credited with the textbook count of its operations" do
+    [batch, complex] = [Nx.template({2, 6, 6}, :f32), Nx.template({6, 6}, :c64)]
+    tall = Nx.template({12, 6}, :f32)
+
+    for {fun, args, flops} <- [
+          {&Nx.fft/1, [Nx.template({3, 8}, :c64)], 3 * 5 * 8 * 3},
+          {&Nx.LinAlg.cholesky/1, [batch], 2 * 72},
+          {&Nx.LinAlg.cholesky/1, [complex], 4 * 72},
+          {&Nx.LinAlg.lu/1, [batch], 2 * 144},
+          {&Nx.LinAlg.triangular_solve/2, [batch, Nx.template({2, 6, 5}, :f32)], 2 * 36 * 5},
+          {&Nx.LinAlg.qr/1, [tall], 4 * 36 * 10},
+          {&Nx.LinAlg.eigh/1, [batch], 2 * 9 * 216},
+          {&Nx.LinAlg.svd(&1, full_matrices?: false), [tall], 14 * 12 * 36 + 8 * 216},
+          {&Nx.argsort/1, [Nx.template({500}, :f32)], 0}
+        ] do
+      %{kernels: kernels} = Rexla.explain(fun, args, client: :host)
+      assert for(%{skeleton: "routine"} = routine <- kernels, do: routine.flops) == [flops]
+    end
+  end
+
   test "each trip of a loop is counted, and a branch that is not taken is left out" do
     profile = Rexla.profile(&looped/2, [Nx.tensor([0.0, 0.0]), 600], runs: 1)
     assert_consistent(profile)
