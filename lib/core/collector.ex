@@ -49,11 +49,8 @@ defmodule Rexla.Collector do
 
   def recycle(bytes, _client) do
     surplus =
-      with surplus when surplus >= 0 <- Process.get(@surplus, -@bytes_per_collection) do
-        collect(:minor)
-        {_, info} = Process.info(self(), :garbage_collection_info)
-        -min(@bytes_per_collection + info[:recent_size] * @bytes_per_word, @nursery_bytes)
-      end
+      with surplus when surplus >= 0 <- Process.get(@surplus, -@bytes_per_collection),
+           do: -collect_early()
 
     Process.put(@surplus, surplus + bytes)
     :ok
@@ -93,12 +90,25 @@ defmodule Rexla.Collector do
 
     if crowded? or total >= @nursery_bytes do
       Process.put(__MODULE__, 0)
-      {_, words} = Process.info(self(), :total_heap_size)
-      collect(if words > @small_heap_words, do: :minor, else: :major)
+      collect(if small_heap?(), do: :major, else: :minor)
     end
 
     if crowded? and Sweeper.crowded?(device), do: Sweeper.relieve(device)
   end
+
+  # Returns the bytes of results that the next must be worth. Frequent collections make tensors old
+  # before their time, and only a small heap gets the full ones that would free those.
+  defp collect_early do
+    if small_heap?() do
+      collect(:minor)
+      {_, info} = Process.info(self(), :garbage_collection_info)
+      @bytes_per_collection + info[:recent_size] * @bytes_per_word
+    else
+      @bytes_per_collection
+    end
+  end
+
+  defp small_heap?, do: elem(Process.info(self(), :total_heap_size), 1) <= @small_heap_words
 
   defp collect(type) do
     :erlang.garbage_collect(self(), type: type)

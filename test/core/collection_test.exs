@@ -68,7 +68,7 @@ defmodule Rexla.CollectionTest do
     Client.reset_peak_memory(client)
 
     loop = fn -> Enum.each(1..40, fn _ -> Rexla.Executable.run(executable, [<<1>>]) end) end
-    {_, ref} = :erlang.spawn_opt(loop, [:monitor, min_heap_size: 1_000_000])
+    {_, ref} = :erlang.spawn_opt(loop, [:monitor, min_heap_size: 50_000])
     assert_receive {:DOWN, ^ref, _, _, :normal}, 200_000
     # It is one result if each destructor runs in time, and 64 MiB without those collections.
     assert Client.get_memory_statistics(client).peak - before <= 32 * @mib
