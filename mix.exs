@@ -1,69 +1,4 @@
-defmodule Mix.Tasks.Compile.RexlaNif do
-  @moduledoc false
-  # Builds the NIF with cargo. It lives here because it must exist before `lib` is compiled.
-  # The manifest holds a digest of the Rust sources, so a fresh build never starts cargo.
-
-  use Mix.Task.Compiler
-
-  @sources ["Cargo.{toml,lock}", "native/*/{Cargo.toml,build.rs}", "native/*/src/**"]
-  @cargo ~w(build --release --package rexla-nif --message-format json-render-diagnostics)
-
-  @impl true
-  def run(args) do
-    digest = digest()
-
-    if "--force" not in args and File.exists?(library()) and
-         File.read(manifest()) == {:ok, digest} do
-      {:noop, []}
-    else
-      install(build())
-      File.mkdir_p!(Path.dirname(manifest()))
-      File.write!(manifest(), digest)
-      {:ok, []}
-    end
-  end
-
-  @impl true
-  def manifests, do: [manifest()]
-
-  @impl true
-  def clean, do: Enum.each([library(), manifest()], &File.rm/1)
-
-  defp library, do: Path.join(Mix.Project.app_path(), "priv/librexla_nif.so")
-  defp manifest, do: Path.join(Mix.Project.manifest_path(), "compile.rexla_nif")
-
-  defp digest do
-    files = @sources |> Enum.flat_map(&Path.wildcard/1) |> Enum.filter(&File.regular?/1)
-    contents = for file <- files, do: [file, File.read!(file)]
-    Base.encode16(:erlang.md5([System.get_env("RUSTFLAGS", "") | contents]))
-  end
-
-  # Cargo says where it put the library, which honours CARGO_TARGET_DIR and its own configuration.
-  defp build do
-    cargo =
-      System.find_executable("cargo") ||
-        Mix.raise("""
-        Rexla is built with Rust, but `cargo` is not on PATH.
-        Install the current stable Rust (https://rustup.rs) and compile again.\
-        """)
-
-    with {messages, 0} <- System.cmd(cargo, @cargo),
-         [_, path] <- Regex.run(~r/"([^"]*librexla_nif\.(?:so|dylib))"/, messages) do
-      path
-    else
-      {_, status} -> Mix.raise("cargo could not build Rexla's NIF (exit status #{status})")
-      nil -> Mix.raise("cargo built no shared library for Rexla's NIF")
-    end
-  end
-
-  # A running VM has the old file mapped, so it is replaced by a rename and never written over.
-  defp install(built) do
-    temporary = "#{library()}.#{System.pid()}"
-    File.mkdir_p!(Path.dirname(temporary))
-    File.cp!(built, temporary)
-    File.rename!(temporary, library())
-  end
-end
+for file <- ~w(sources prebuilt cargo compiler), do: Code.require_file("mix/#{file}.exs", __DIR__)
 
 defmodule Rexla.MixProject do
   use Mix.Project
@@ -82,10 +17,7 @@ defmodule Rexla.MixProject do
       prune_code_paths: not offline?(),
       deps: deps(),
       docs: &docs/0,
-      package: [
-        licenses: ["Apache-2.0"],
-        files: ~w(Cargo.toml Cargo.lock README.md docs lib mix.exs native)
-      ]
+      package: package()
     ]
   end
 
@@ -111,11 +43,24 @@ defmodule Rexla.MixProject do
     end
   end
 
+  # Only the folder that scripts/package lays out has `prebuilt`, so Hex publishes from no other.
+  defp package do
+    texts = ~w(README.md CONTRIBUTING.md LICENSE docs notebooks)
+
+    [
+      licenses: ["Apache-2.0"],
+      links: %{},
+      build_tools: ["mix"],
+      files: ~w(mix.exs mix lib prebuilt) ++ texts ++ Rexla.Build.Sources.paths()
+    ]
+  end
+
   defp docs do
     pages = ~w(README.md notebooks/*.livemd docs/*.md CONTRIBUTING.md)
 
     [
       main: "readme",
+      skip_code_autolink_to: ["Nx.donatable/1"],
       extras: Enum.flat_map(pages, &Path.wildcard/1),
       groups_for_extras: [
         Notebooks: ~r"^notebooks/",
@@ -138,7 +83,11 @@ defmodule Rexla.MixProject do
   end
 
   defp load_test?(path) do
-    String.ends_with?(path, "_test.exs") and (nx?() or String.contains?(path, "test/core/"))
+    cond do
+      not String.ends_with?(path, "_test.exs") -> false
+      path =~ "test/install/" -> System.get_env("REXLA_PACKAGE") != nil
+      true -> nx?() or path =~ "test/core/"
+    end
   end
 
   # Offline, the applications on the code path (ERL_LIBS) stand in for Hex's, and Nx may be absent.
