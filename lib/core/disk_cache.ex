@@ -3,7 +3,7 @@ defmodule Rexla.DiskCache do
   # Where a GPU's machine code is kept between runs, and how much of it. See docs/cuda.md.
   # The environment overrides the configuration, since it is set later and by whoever runs the VM.
 
-  alias Rexla.Options
+  alias Rexla.{Config, Options}
 
   @default_bytes 512 * 1024 ** 2
 
@@ -15,8 +15,8 @@ defmodule Rexla.DiskCache do
   end
 
   defp folder! do
-    case System.get_env("REXLA_DISK_CACHE", "") do
-      "" -> folder!(Application.get_env(:rexla, :disk_cache, true))
+    case Config.variable("REXLA_DISK_CACHE") do
+      nil -> folder!(Application.get_env(:rexla, :disk_cache, true))
       text when text in ~w(off false 0) -> nil
       text when text in ~w(on true 1) -> folder!(true)
       path -> path
@@ -36,8 +36,8 @@ defmodule Rexla.DiskCache do
   end
 
   defp bytes! do
-    case System.get_env("REXLA_DISK_CACHE_BYTES", "") do
-      "" -> bytes!(Application.get_env(:rexla, :disk_cache_bytes, @default_bytes))
+    case Config.variable("REXLA_DISK_CACHE_BYTES") do
+      nil -> bytes!(Application.get_env(:rexla, :disk_cache_bytes, @default_bytes))
       text -> parse_bytes!(text)
     end
   end

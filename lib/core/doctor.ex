@@ -7,7 +7,7 @@ defmodule Rexla.Doctor do
   """
 
   alias Rexla.{Client, Config, DiskCache, Native}
-  alias Rexla.Doctor.{Checks, Table, Text}
+  alias Rexla.Doctor.{Checks, Problems, Table, Text}
 
   @typedoc """
   Plain data, which can be encoded as JSON. Later versions may add keys.
@@ -80,24 +80,8 @@ defmodule Rexla.Doctor do
 
   @variables ~w(CUDA_VISIBLE_DEVICES CUDA_DISABLE_PTX_JIT CUDA_DISABLE_JIT LD_LIBRARY_PATH
                 NVIDIA_DRIVER_CAPABILITIES REXLA_CPU_LEVEL REXLA_CPU_THREADS REXLA_DISK_CACHE
-                REXLA_DISK_CACHE_BYTES REXLA_CPU_INTERPRET REXLA_CUDA_GRAPHS REXLA_CUDA_TUNING)
-
-  @bug "report this as a bug in Rexla, with the output of `mix rexla.doctor`"
-
-  # Those of the driver and the cards come with the facts.
-  @causes %{
-    bad_setting: {"a setting is wrong", "correct it in the configuration or the environment"},
-    cache_unusable:
-      {"compiled code cannot be kept, so each VM compiles it again",
-       "set REXLA_DISK_CACHE to a folder that only this user can write to, on a disk with room"},
-    client_unavailable:
-      {"the client's platform is not usable here", "use a client on :host or :cuda"},
-    out_of_memory:
-      {"the client has no room for a few small tensors",
-       "free memory on its device, or raise its :memory_fraction"},
-    wrong_result: {"a kernel gave a wrong result", "do not use this client, and " <> @bug},
-    client_failed: {"a kernel did not run", @bug}
-  }
+                REXLA_DISK_CACHE_BYTES REXLA_CPU_INTERPRET REXLA_CUDA_GRAPHS REXLA_CUDA_TUNING
+                REXLA_CUDA_EXACT_ALLOCATIONS REXLA_DUMP)
 
   @doc """
   Returns the report. What is wrong with the machine or the configuration is in it.
@@ -121,7 +105,7 @@ defmodule Rexla.Doctor do
     {settings, cache_errors} = attempt(&DiskCache.settings!/0)
     facts = Native.ok!(Native.diagnose(settings))
     cards = Enum.with_index(facts.cards)
-    found = machine_problems(facts.problem, cards)
+    found = Problems.of_machine(facts.problem, cards)
 
     {name, choice_errors} = attempt(fn -> chosen!(opts[:client]) end)
     checks = Checks.all()
@@ -138,7 +122,8 @@ defmodule Rexla.Doctor do
       cards: for({card, id} <- cards, do: card(card, id, facts.cuda)),
       cache: cache(facts.cache, settings),
       clients: clients,
-      problems: found ++ cache_problems(facts.cache, settings) ++ unexplained(errors, found),
+      problems:
+        found ++ Problems.of_cache(facts.cache, settings) ++ Problems.of_errors(errors, found),
       environment: Map.take(System.get_env(), @variables)
     }
   end
@@ -190,7 +175,7 @@ defmodule Rexla.Doctor do
     {client, errors} = attempt(fn -> Client.fetch!(name) end, subject)
 
     {passed, errors} = Enum.reduce(checks, {[], errors}, &check(&1, &2, client, subject))
-    error = Enum.find_value(errors, fn {_, error} -> detail(error) end)
+    error = Enum.find_value(errors, fn {_, error} -> Problems.detail(error) end)
     device = client && client.description
     {%{name: name, ok: errors == [], device: device, passed: passed, error: error}, errors}
   end
@@ -204,40 +189,6 @@ defmodule Rexla.Doctor do
   end
 
   defp check(_check, failed, _client, _subject), do: failed
-
-  defp machine_problems(driver_problem, cards) do
-    all = [
-      {driver_problem, "driver"} | for({card, id} <- cards, do: {card.problem, "card #{id}"})
-    ]
-
-    for {%{} = problem, subject} <- all,
-        do: Map.merge(problem, %{subject: subject, cause: String.to_atom(problem.cause)})
-  end
-
-  defp cache_problems(%{problem: detail}, {folder, _}) when is_binary(detail),
-    do: [problem(:cache_unusable, "cache", "#{folder}: #{detail}")]
-
-  defp cache_problems(_cache, _settings), do: []
-
-  # An error that a problem of the driver or a card accounts for is not told twice.
-  defp unexplained(errors, found) do
-    for {subject, error} <- Enum.uniq_by(errors, &elem(&1, 1)),
-        not Enum.any?(found, &String.contains?(detail(error), &1.remedy)),
-        do: problem(cause(error), subject, detail(error))
-  end
-
-  defp cause(%ArgumentError{}), do: :bad_setting
-  defp cause(%Rexla.OutOfMemoryError{}), do: :out_of_memory
-  defp cause(%Rexla.Error{reason: :unavailable}), do: :client_unavailable
-  defp cause(%Rexla.Error{}), do: :client_failed
-  defp cause(detail) when is_binary(detail), do: :wrong_result
-
-  defp detail(error), do: if(is_binary(error), do: error, else: Exception.message(error))
-
-  defp problem(cause, subject, detail) do
-    {message, remedy} = Map.fetch!(@causes, cause)
-    %{cause: cause, subject: subject, message: message, detail: detail, remedy: remedy}
-  end
 
   defp cpu(levels) do
     asked = System.get_env("REXLA_CPU_LEVEL")

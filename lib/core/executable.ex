@@ -75,11 +75,7 @@ defmodule Rexla.Executable do
   @spec compile(String.t() | [graph()], keyword()) :: t()
   def compile(program, opts \\ []) do
     client = Client.fetch!(opts)
-    cache = Keyword.get(opts, :cache, true)
-
-    if not (is_boolean(cache) or is_binary(cache)),
-      do: Options.refuse!(cache, :cache, "true, false or a path")
-
+    cache = Options.cache!(Keyword.get(opts, :cache, true))
     watching = {@patience_ms, Config.variable("REXLA_DUMP")}
 
     {ref, inputs, outputs, bytes} =

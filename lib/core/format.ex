@@ -15,6 +15,10 @@ defmodule Rexla.Format do
   @spec duration(number()) :: String.t()
   def duration(microseconds), do: scaled(microseconds, 1000, ~w(µs ms s))
 
+  @spec rate(float()) :: String.t()
+  def rate(rate) when rate == 0, do: "-"
+  def rate(rate), do: :erlang.float_to_binary(rate, decimals: if(rate < 1, do: 3, else: 1))
+
   @doc ~S'A number of things: "1 launch" or "2 launches".'
   @spec plural(integer(), String.t()) :: String.t()
   def plural(count, noun), do: "#{count} #{noun(count, noun)}"

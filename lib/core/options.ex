@@ -10,6 +10,10 @@ defmodule Rexla.Options do
       else: refuse!(value, name, "one of " <> Enum.map_join(choices, ", ", &inspect/1))
   end
 
+  @spec cache!(term()) :: boolean() | String.t()
+  def cache!(cache) when is_boolean(cache) or is_binary(cache), do: cache
+  def cache!(other), do: refuse!(other, :cache, "true, false or a path")
+
   @spec refuse!(term(), atom(), String.t()) :: no_return()
   def refuse!(value, name, wanted) do
     raise ArgumentError, "expected #{inspect(name)} to be #{wanted}, got: #{inspect(value)}"

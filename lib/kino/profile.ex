@@ -53,14 +53,12 @@ defmodule Rexla.Kino.Profile do
   end
 
   defp table(%{kernels: [slowest | _] = kernels}) do
-    rate = &if(&1 > 0, do: :erlang.float_to_binary(&1 / 1, decimals: 1))
-
     Kernels.table(kernels, [
       {"runs", "number", & &1.runs},
       {"time", "number", &Format.duration(&1.time)},
       {"", "share", &HTML.meter([{&1.time, &1.skeleton}], slowest.time)},
-      {"GB/s", "number", &rate.(&1.gb_per_s)},
-      {"GFLOP/s", "number", &rate.(&1.gflop_per_s)}
+      {"GB/s", "number", &Format.rate(&1.gb_per_s)},
+      {"GFLOP/s", "number", &Format.rate(&1.gflop_per_s)}
     ])
   end
 end

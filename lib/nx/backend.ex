@@ -17,9 +17,9 @@ defmodule Rexla.Backend do
   # No backend can meet the callbacks' types: they allow only tensor data that has no fields.
   @dialyzer :no_behaviours
 
-  import Rexla.Remote, only: [is_remote: 1]
   alias Nx.Defn.Expr
   alias Nx.Tensor, as: T
+  alias Rexla.Backend.Printing
   alias Rexla.{Buffer, Compat, Eager, Jit, Native, Packing, Placement, Pointer, Program, Remote}
   alias Rexla.{Stepwise, Value}
 
@@ -67,11 +67,7 @@ defmodule Rexla.Backend do
   def to_binary(tensor, limit), do: Remote.to_binary(tensor.data.buffer, limit: limit)
 
   @impl true
-  def inspect(tensor, opts) do
-    if Application.get_env(:rexla, :add_backend_on_inspect, true),
-      do: Inspect.Algebra.line(signature(tensor.data.buffer), contents(tensor, opts)),
-      else: contents(tensor, opts)
-  end
+  defdelegate inspect(tensor, opts), to: Printing, as: :document
 
   @impl true
   def backend_copy(tensor, __MODULE__, opts),
@@ -195,31 +191,6 @@ defmodule Rexla.Backend do
 
   # An op that is given a function has to trace it.
   defp jit(tensors, fun), do: Jit.op(fun, tensors, Placement.client_of(tensors))
-
-  # A tensor that is gone must still print, above all in the report of the error that it caused.
-  defp contents(tensor, opts) do
-    limit = if opts.limit == :infinity, do: Nx.size(tensor), else: opts.limit + 1
-    format(tensor, to_binary(tensor, limit), opts)
-  rescue
-    error in [ArgumentError, Rexla.Error] -> "(unreadable: #{error.message})"
-  end
-
-  defp signature(%{client: client} = buffer) when is_remote(buffer),
-    do: "Rexla.Backend<#{Placement.label(client)}, #{node(buffer.ref)}>"
-
-  defp signature(buffer), do: "Rexla.Backend<#{Placement.label(buffer.client)}>"
-
-  # Nx formats only integers that fill whole bytes.
-  defp format(%T{type: {kind, bits}} = tensor, data, opts) when bits < 8 do
-    bytes =
-      if kind == :s,
-        do: for(<<element::signed-size(^bits) <- data>>, into: <<>>, do: <<element>>),
-        else: for(<<element::size(^bits) <- data>>, into: <<>>, do: <<element>>)
-
-    format(%{tensor | type: {kind, 8}}, bytes, opts)
-  end
-
-  defp format(tensor, data, opts), do: Nx.Backend.inspect(tensor, data, opts)
 
   defp client(tensor), do: tensor.data.buffer.client
   defp place(out, source, client), do: wrap(out, Buffer.place(source, Value.spec(out), client))

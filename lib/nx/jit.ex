@@ -5,7 +5,7 @@ defmodule Rexla.Jit do
 
   require Logger
   alias Nx.Defn.Composite
-  alias Rexla.{Cache, Client, Compat, Compilation, Executable, Program, Recent, Value}
+  alias Rexla.{Cache, Client, Compat, Compilation, Executable, Format, Program, Recent, Value}
   alias Rexla.Jit.{Closure, Compiled, Recompilation, Settings}
 
   @doc """
@@ -120,7 +120,7 @@ defmodule Rexla.Jit do
     if settings.debug do
       Logger.debug(
         "Rexla compilation of #{inspect(key)}: cache miss, traced in " <>
-          "#{milliseconds(times.eval_time)} and compiled in #{milliseconds(times.compile_time)}"
+          "#{Format.duration(times.eval_time)} and compiled in #{Format.duration(times.compile_time)}"
       )
     end
 
@@ -137,9 +137,7 @@ defmodule Rexla.Jit do
 
   defp logged(run) do
     {time, results} = :timer.tc(run)
-    Logger.debug("Rexla execution in #{milliseconds(time)}")
+    Logger.debug("Rexla execution in #{Format.duration(time)}")
     results
   end
-
-  defp milliseconds(microseconds), do: "#{Float.round(microseconds / 1000, 1)} ms"
 end

@@ -7,7 +7,7 @@ defmodule Rexla.Placement do
 
   import Rexla.Remote, only: [is_remote: 1]
   alias Nx.Tensor, as: T
-  alias Rexla.{Buffer, Client, Packing, Remote, Run, Value}
+  alias Rexla.{Buffer, Client, Format, Packing, Remote, Run, Value}
 
   @doc "The client on which an op with these operands runs."
   @spec client_of([Value.tensor()]) :: Client.t()
@@ -56,10 +56,6 @@ defmodule Rexla.Placement do
   def on?(tensor, %Client{ref: ref}),
     do: match?(%T{data: %{buffer: %Buffer{client: %{ref: ^ref}}}}, tensor)
 
-  @doc "How `inspect` and messages name a device, such as `cuda:1`."
-  @spec label(Client.t()) :: String.t()
-  def label(client), do: "#{client.name}:#{client.device_id}"
-
   defp readiness_to_move(%Buffer{client: client} = buffer),
     do:
       {is_remote(buffer), client.automatic_transfers, client.platform == :host,
@@ -70,8 +66,8 @@ defmodule Rexla.Placement do
     backend = inspect({Rexla.Backend, client: client.name, device_id: client.device_id})
 
     raise ArgumentError, """
-    a computation on #{label(client)} was given a #{Value.describe(tensor)} tensor that is on \
-    #{label(home)}. Move it there first:
+    a computation on #{Format.client(client)} was given a #{Value.describe(tensor)} tensor that is on \
+    #{Format.client(home)}. Move it there first:
 
         Nx.backend_transfer(tensor, #{backend})
 

@@ -66,7 +66,7 @@ defmodule Rexla.Profile do
   end
 
   defp row(kernel, profile) do
-    rates = [rate(kernel.gb_per_s), rate(kernel.gflop_per_s)]
+    rates = Enum.map([kernel.gb_per_s, kernel.gflop_per_s], &Format.rate/1)
     [kernel.position | times([kernel], profile)] ++ rates ++ [name(kernel)]
   end
 
@@ -80,9 +80,6 @@ defmodule Rexla.Profile do
     share = if whole > 0, do: round(100 * time / whole), else: 0
     [Format.duration(time), "#{share}%", Enum.sum_by(kernels, & &1.runs)]
   end
-
-  defp rate(rate) when rate == 0, do: "-"
-  defp rate(rate), do: :erlang.float_to_binary(rate, decimals: if(rate < 1, do: 3, else: 1))
 
   defimpl String.Chars do
     def to_string(profile), do: Rexla.Profile.text(profile, length(profile.kernels))

@@ -49,15 +49,14 @@ defmodule Rexla.DocumentationTest do
     @shipped ~w(mix.exs {lib,mix}/** native/*/src/** native/*/build.rs)
     @everything ~w(mix.exs {.ci,bench,examples,lib,mix,native,scripts,test}/**)
 
-    test "lists Rexla's variables" do
+    test "lists Rexla's variables, and no others" do
       # Those with TEST in their names only pass between a test and its own child process.
       names =
         &(~r/\b(REXLA_[A-Z_]*[A-Z])\b/ |> scan(&1) |> MapSet.reject(fn n -> n =~ "_TEST_" end))
 
       used = MapSet.delete(names.(read(@everything)), "REXLA_" <> "SIM")
       listed = names.(read("docs/options.md"))
-      assert "REXLA_DUMP" in used
-      assert missing(used, listed) == []
+      assert {missing(used, listed), missing(listed, used)} == {[], []}
     end
 
     test "lists the other variables that the library reads" do

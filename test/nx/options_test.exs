@@ -93,7 +93,7 @@ defmodule Rexla.OptionsTest do
   test "debug logs misses, hits and runs" do
     fun = fresh()
     run = fn opts -> capture_log(fn -> Rexla.jit_apply(fun, [1], opts) end) end
-    assert run.(debug: true) =~ ~r/cache miss, traced in [\d.]+ ms.*execution in [\d.]+ ms/s
+    assert run.(debug: true) =~ ~r/cache miss, traced in [\d.]+ \S?s.*execution in [\d.]+ \S?s/su
     assert run.(debug: true) =~ ~r/cache hit.*execution in/s
     assert run.([]) == ""
   end

@@ -36,7 +36,7 @@ defmodule Rexla.Jit.Settings do
         hooks: Enum.sort(for {name, callback} <- Map.to_list(hooks), callback, do: name),
         lazy_transfers: lazy == :always
       ],
-      cache: cache(Keyword.get(opts, :cache, true)),
+      cache: Options.cache!(Keyword.get(opts, :cache, true) || false),
       hooks: hooks,
       debug: choice(opts, :debug, [false, true])
     }
@@ -50,10 +50,6 @@ defmodule Rexla.Jit.Settings do
 
   defp choice(opts, name, [default | _] = choices),
     do: Options.choice!(opts[name] || default, name, choices)
-
-  defp cache(nil), do: false
-  defp cache(cache) when is_boolean(cache) or is_binary(cache), do: cache
-  defp cache(other), do: Options.refuse!(other, :cache, "true, false or a path")
 
   defp hooks(hooks) do
     if is_map(hooks) and Enum.all?(Map.values(hooks), &(is_nil(&1) or is_function(&1, 1))),

@@ -23,10 +23,10 @@ defmodule Rexla.Lowering.Contraction do
 
   @spec lower(atom(), [term()], Value.spec(), keyword()) :: Value.t()
   def lower(op, [a, opts], {type, _} = out, _opts) when op in @arithmetic,
-    do: reduce(op, convert(a, type), opts[:axes], out)
+    do: reduce(op, [convert(a, type)], opts[:axes], out)
 
   def lower(op, [a, opts], out, _opts) when op in [:all, :any],
-    do: reduce(op, a, opts[:axes], out)
+    do: reduce(op, [a], opts[:axes], out)
 
   def lower(op, [a, opts], {type, shape}, _opts) when op in [:argmax, :argmin] do
     {axis, kept} =
@@ -40,15 +40,14 @@ defmodule Rexla.Lowering.Contraction do
 
   def lower(op, [a, window, opts], {type, shape} = out, _opts) when is_map_key(@windows, op) do
     {reduction, identity} = @windows[op]
-    padding = for {low, high} <- opts[:padding], do: {low, high, 0}
-    padded = Movement.pad(convert(a, type), constant(identity, {type, {}}), padding)
+    padded = Movement.pad_edges(convert(a, type), constant(identity, {type, {}}), opts[:padding])
     sizes = Tuple.to_list(window)
     attributes = [sizes: sizes, strides: opts[:strides], dilations: opts[:window_dilations]]
 
     windows =
       new(:window, [padded], attributes, {type, List.to_tuple(Tuple.to_list(shape) ++ sizes)})
 
-    reduce(reduction, windows, Enum.drop(Nx.axes(windows.shape), length(sizes)), out)
+    reduce(reduction, [windows], Enum.drop(Nx.axes(windows.shape), length(sizes)), out)
   end
 
   def lower(:dot, [a, left, left_batch, b, right, right_batch], {type, _} = out, opts) do
@@ -79,18 +78,20 @@ defmodule Rexla.Lowering.Contraction do
     |> transpose(inverse)
   end
 
+  @doc "Reduces the first of `args`. The reshape puts back the axes that `keep_axes` asks for."
+  @spec reduce(atom(), [Value.t()], [non_neg_integer()] | nil, keyword(), Value.spec()) ::
+          Value.t()
+  def reduce(op, [a | _] = args, axes, attributes \\ [], {type, shape}) do
+    axes = axes || Nx.axes(a.shape)
+    kept = extents(a.shape, Nx.axes(a.shape) -- axes)
+    op |> new(args, [{:axes, axes} | attributes], {type, kept}) |> reshape(shape)
+  end
+
   # To keep every axis of a vectorized tensor, Nx flattens them into the last but names the first.
   defp searched(a, axis, shape) do
     fits? = Nx.size(Tuple.delete_at(a.shape, axis)) == Nx.size(shape)
     axis = if fits?, do: axis, else: tuple_size(a.shape) - 1
     {[axis: axis], Tuple.delete_at(a.shape, axis)}
-  end
-
-  # The reshape puts back the axes that `keep_axes` asks for.
-  defp reduce(op, a, axes, {type, shape}) do
-    axes = axes || Nx.axes(a.shape)
-    kept = extents(a.shape, Nx.axes(a.shape) -- axes)
-    op |> new([a], [axes: axes], {type, kept}) |> reshape(shape)
   end
 
   defp precision(opts), do: Keyword.take(opts, [:precision])

@@ -4,7 +4,7 @@ defmodule Rexla.Lowering.General do
   # user's function. Their statements take any axis and type, so little but the names changes here.
 
   import Rexla.Value
-  alias Rexla.Lowering.Movement
+  alias Rexla.Lowering.{Contraction, Movement}
   alias Rexla.Value
 
   @spec ops() :: [atom()]
@@ -50,16 +50,13 @@ defmodule Rexla.Lowering.General do
     new(:triangular_solve, [convert(a, type), convert(b, type)], attributes, out)
   end
 
-  def lower(:reduce, [a, initial, opts, {function, extra}], {type, shape}, _opts) do
-    axes = opts[:axes] || Nx.axes(a.shape)
-    kept = extents(a.shape, Nx.axes(a.shape) -- axes)
+  def lower(:reduce, [a, initial, opts, {function, extra}], {type, _} = out, _opts) do
     args = [convert(a, type), convert(initial, type) | extra]
-    :reduce |> new(args, [axes: axes, function: function], {type, kept}) |> reshape(shape)
+    Contraction.reduce(:reduce, args, opts[:axes], [function: function], out)
   end
 
   def lower(:window_reduce, [a, initial, window, opts, {function, extra}], {type, _} = out, _) do
     initial = convert(initial, type)
-    padding = for {low, high} <- opts[:padding], do: {low, high, 0}
 
     attributes = [
       sizes: Tuple.to_list(window),
@@ -68,7 +65,7 @@ defmodule Rexla.Lowering.General do
       function: function
     ]
 
-    padded = Movement.pad(convert(a, type), initial, padding)
+    padded = Movement.pad_edges(convert(a, type), initial, opts[:padding])
     new(:window_reduce, [padded, initial | extra], attributes, out)
   end
 

@@ -14,9 +14,12 @@ defmodule Rexla.Lowering.Movement do
   @spec lower(atom(), [term()], Value.spec(), keyword()) :: Value.t()
   def lower(op, args, out, _opts), do: move(op, args, out)
 
-  @doc "Pads with `{low, high, interior}` for each axis."
-  @spec pad(Value.t(), Value.t(), [{integer(), integer(), integer()}]) :: Value.t()
-  def pad(a, filler, config) do
+  @doc "Pads with `{low, high}` for each axis, as a window op does."
+  @spec pad_edges(Value.t(), Value.t(), [{integer(), integer()}]) :: Value.t()
+  def pad_edges(a, filler, edges),
+    do: pad(a, filler, for({low, high} <- edges, do: {low, high, 0}))
+
+  defp pad(a, filler, config) do
     if Enum.all?(config, &(&1 == {0, 0, 0})) do
       a
     else
