@@ -18,6 +18,12 @@ defmodule Rexla.DiagramTest do
   defn patched(x, at), do: x |> Nx.dot(x) |> Nx.put_slice([at, 0], Nx.exp(x[0..1]))
   defn watched(x), do: x |> Nx.dot(x) |> hook(:seen, & &1) |> Nx.dot(x)
 
+  defn swapped(x) do
+    while {a = x, b = x + 1}, _ <- 1..1000 do
+      {b, Nx.sin(a) * b}
+    end
+  end
+
   defp layers(x, weights) do
     layer = fn w, x -> x |> Nx.dot(w) |> Nx.tanh() |> Nx.dot(w) |> Nx.add(x) end
     weights |> Tuple.to_list() |> Enum.reduce(x, layer) |> then(&Nx.dot(&1, &1[0]))
@@ -105,6 +111,31 @@ defmodule Rexla.DiagramTest do
              {3, 0, "contract", [2]},
              {4, 0, :output, [3]}
            ]
+  end
+
+  test "on the default client, every kind of plan has typed results and reads only from above" do
+    for fun <- [
+          &swapped/1,
+          &Nx.LinAlg.pinv/1,
+          &Nx.LinAlg.lu/1,
+          &Nx.fft/1,
+          &Nx.concatenate([&1, Nx.dot(&1, &1), Nx.sort(&1)]),
+          &Nx.indexed_add(&1, Nx.iota({3, 1}), &1[0..2], axes: [0]),
+          &Nx.reduce(&1, 0, [axes: [0]], fn a, b -> Nx.max(a, b) end),
+          &Nx.Random.shuffle(Nx.Random.key(1), &1),
+          &{&1, Nx.tensor([1, 2])}
+        ],
+        opts <- [[], [lazy_transfers: :always]] do
+      explanation = Rexla.explain(fun, [@square], opts)
+      for kernel <- explanation.kernels, do: assert([{{_, _}, _} | _] = kernel.results)
+
+      for row <- Rows.new(explanation.plan),
+          {makers, _} <- row.reads,
+          maker <- makers,
+          do: assert(maker == :constant or maker < row.number)
+
+      assert Rexla.Kino.html(explanation) =~ ">output</span>"
+    end
   end
 
   test "a gradient keeps within ten lanes, and says that edges are left out" do
