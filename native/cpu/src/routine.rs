@@ -11,6 +11,10 @@ use smallvec::SmallVec;
 use crate::device::{WORK_PER_THREAD, pointer};
 use crate::pool::Pool;
 
+/// Threads that share a matrix pass its lines between their caches, so each needs more work than in a
+/// kernel.
+const GRAIN: usize = 4 * WORK_PER_THREAD as usize;
+
 struct CpuRoutine {
     prepared: Prepared,
     threads: usize,
@@ -62,7 +66,7 @@ impl Program for CpuRoutine {
         let run = |tasks, body: &(dyn Fn(usize) + Sync)| {
             self.pool.run(self.threads, tasks, &|tasks| tasks.for_each(body));
         };
-        let workers = Workers { threads: self.threads, run: &run };
+        let workers = Workers { threads: self.threads, run: &run, grain: GRAIN };
         self.prepared.run_in(&inputs, &mut results, scratch, workers).map_err(failure)
     }
 }

@@ -156,9 +156,11 @@ fn fft_matches_the_sum_that_defines_it() {
 
 #[test]
 fn fft_of_exact_inputs_has_exact_zeros() {
-    let step = Data::new(DType::C64, &[4], |at| f64::from(at < 2).into());
-    for [found] in run(Routine::Fft { inverse: false }, &[&step]) {
-        assert_eq!(found.values(), [2.0.into(), 1.0 - C::I, C::ZERO, 1.0 + C::I]);
+    for dtype in [DType::F32, DType::C64] {
+        let step = Data::new(dtype, &[4], |at| f64::from(at < 2).into());
+        for [found] in run(Routine::Fft { inverse: false }, &[&step]) {
+            assert_eq!(found.values(), [2.0.into(), 1.0 - C::I, C::ZERO, 1.0 + C::I]);
+        }
     }
     let ones = Data::new(DType::C64, &[32], |_| C::ONE);
     for [found] in run(Routine::Fft { inverse: true }, &[&ones]) {

@@ -23,8 +23,8 @@ pub enum Routine {
     /// the last wins. Adding takes a real type of at least 32 bits, in an order that depends only on
     /// the operands.
     Scatter { add: bool },
-    /// The discrete Fourier transform of the last axis of a complex tensor. The inverse divides by
-    /// the length.
+    /// The discrete Fourier transform of the last axis of an `f32`, `f64` or complex tensor, which
+    /// is complex. The inverse divides by the length.
     Fft { inverse: bool },
     /// `a [..., n, n]` and `b [..., n, m]` give the `x` of `a x = b`, reading one triangle of `a`.
     TriangularSolve { lower: bool },
@@ -94,7 +94,10 @@ impl Routine {
             {
                 vec![a.clone()]
             }
-            (Self::Fft { .. }, &[a]) if a.dtype.is_complex() && a.rank() > 0 => vec![a.clone()],
+            (Self::Fft { .. }, &[a]) if a.rank() > 0 => match a.dtype.real().complex() {
+                Some(dtype) => vec![a.with_dtype(dtype)],
+                None => return refuse(),
+            },
             _ => return self.matrix_result_types(args).map_or_else(refuse, Ok),
         })
     }

@@ -47,8 +47,18 @@ fn operands_that_do_not_fit_are_named() {
 }
 
 #[test]
+fn a_transform_looks_through_a_conversion_to_complex() {
+    let text = "graph main(%x: s32[3]) {\n%z = convert %x : c128[3]\n%r = fft %z\nreturn %r\n}";
+    let module = parse(text).unwrap();
+    let (_, transform) = module.entry().nodes().last().unwrap();
+    assert_eq!(module.entry().node(transform.args[0]).ty.to_string(), "f64[3]");
+    assert_eq!(transform.ty.to_string(), "c128[3]");
+}
+
+#[test]
 fn a_plain_form_adds_only_its_routine() {
     assert_eq!(ops("fft %z inverse=true"), ["fft"]);
+    assert_eq!(ops("fft %vector"), ["fft"]);
     assert_eq!(ops("cumulative %wide op=sum axis=0"), ["scan"]);
     assert_eq!(ops("triangular_solve %square, %square lower=true"), ["triangular_solve"]);
 }

@@ -1,28 +1,40 @@
-//! Factorisations and solves of one row-major matrix, on the calling thread.
+//! Factorisations and solves of one row-major matrix.
 //!
-//! Nothing public is generic, so `faer` is instantiated here and nowhere else, and only in double
-//! precision: single precision is widened on the way in and rounded once on the way out.
-//!
-//! `faer` gives the products, the reflections, and the eigenvalue and singular value algorithms.
-//! The other factorisations are short recursions over those, since `faer`'s own stop at a bad pivot,
-//! choose complex pivots by another measure, or drop nearly dependent columns.
+//! Nearly all of the work is in one matrix product, which threads share. No cut changes the order of
+//! a sum, so no result depends on their number, nor on where a tensor lies.
 //!
 //! No value is an error: a matrix that does not meet a condition gives infinities or NaN. The
 //! operations and their conventions are those of `rexla_ir::routine::Routine`, and `rexla-routines`
-//! tests them.
+//! tests them. Nothing public is generic, so the loops are instantiated here and nowhere else.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod elimination;
 mod matrix;
+mod product;
 mod qr;
+mod reflect;
 mod scalar;
 mod spectral;
+mod triangular;
+mod vector;
+#[allow(
+    unsafe_code,
+    reason = "the columns of a row-major matrix interleave, so slices cannot part them"
+)]
+mod view;
 
-use faer::c64;
+use arrayvec::ArrayVec;
+use bytemuck::{cast_slice, cast_slice_mut};
+use num_complex::Complex64;
+use rexla_host::{Result, Workers, collect, zeros};
 
-use matrix::Precision;
 use scalar::Scalar;
+use triangular::Triangle;
+use view::{Mut, Ref};
+
+/// An `f32` matrix with fewer rows or columns is computed in double precision, which costs it little.
+const LEAST_SINGLE: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operation {
@@ -45,67 +57,99 @@ pub struct Problem {
     pub columns: usize,
 }
 
-/// The host has no room for this much working memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct OutOfMemory {
-    pub bytes: usize,
-}
-
-type Result<T> = std::result::Result<T, OutOfMemory>;
-
 impl Problem {
-    /// # Panics
-    /// Unless there is an aligned slice of the right size for each operand and each result.
-    // Inlining would move the instantiation into the calling crate.
-    #[inline(never)]
-    pub fn run(&self, inputs: &[&[u8]], results: &mut [&mut [u8]]) -> Result<()> {
-        if self.complex {
-            self.run_as::<c64>(inputs, results)
-        } else {
-            self.run_as::<f64>(inputs, results)
-        }
+    /// A bound on the working memory, given the bytes of the operands and the results together.
+    pub fn heap_bytes(&self, tensors: usize) -> usize {
+        let copies = match self.operation {
+            Operation::TriangularSolve { .. } | Operation::Cholesky | Operation::Lu => 0,
+            Operation::Qr { .. } => 3,
+            Operation::Eigh | Operation::Svd { .. } => 5,
+        };
+        tensors.saturating_mul(if self.is_widened() { 2 * (copies + 1) } else { copies })
     }
 
-    fn run_as<T: Scalar>(&self, inputs: &[&[u8]], results: &mut [&mut [u8]]) -> Result<()> {
-        let Self { operation, rows, columns, .. } = *self;
-        let precision = if self.single { Precision::Single } else { Precision::Double };
-        let mut a = precision.read::<T>(inputs[inputs.len() - 1], rows, columns)?;
-        let (zero, one) = (T::from(0.0), T::from(1.0));
-        let least = rows.min(columns);
-        match operation {
-            Operation::TriangularSolve { lower } => {
-                let triangle = precision.read(inputs[0], rows, rows)?;
-                elimination::solve(triangle.as_ref(), lower, a.as_mut());
-                precision.write(results[0], columns, &|i, j| a[(i, j)]);
-            }
-            Operation::Cholesky => {
-                elimination::cholesky(a.as_mut());
-                precision.write(results[0], rows, &|i, j| if j <= i { a[(i, j)] } else { zero });
-            }
-            Operation::Lu => {
-                elimination::lu(a.as_mut(), bytemuck::cast_slice_mut(results[0]));
-                let unit = |i, j| if i == j { one } else { zero };
-                precision
-                    .write(results[1], rows, &|i, j| if j < i { a[(i, j)] } else { unit(i, j) });
-                precision.write(results[2], rows, &|i, j| if j < i { zero } else { a[(i, j)] });
-            }
-            Operation::Qr { complete } => {
-                let q = qr::qr(a.as_mut(), if complete { rows } else { least })?;
-                precision.write(results[0], q.ncols(), &|i, j| q[(i, j)]);
-                precision.write(results[1], columns, &|i, j| if j < i { zero } else { a[(i, j)] });
-            }
-            Operation::Eigh => {
-                let (values, vectors) = spectral::eigh(a.as_mut())?;
-                precision.write(results[0], rows, &|_, j| values[(j, 0)].parts().0);
-                precision.write(results[1], rows, &|i, j| vectors[(i, j)]);
-            }
-            Operation::Svd { complete } => {
-                let [u, s, v] = spectral::svd(a, complete)?;
-                precision.write(results[0], u.ncols(), &|i, j| u[(i, j)]);
-                precision.write(results[1], least, &|_, j| s[(j, 0)].parts().0);
-                precision.write(results[2], columns, &|i, j| v[(j, i)].conjugated());
-            }
+    /// # Panics
+    /// Unless there is an aligned slice of the right size for each operand and each result.
+    pub fn run(&self, inputs: &[&[u8]], results: &mut [&mut [u8]], workers: Workers) -> Result<()> {
+        // The rows of an LU factorisation are integers in any precision.
+        let (rows, results) = results.split_at_mut(usize::from(self.operation == Operation::Lu));
+        let rows = rows.first_mut().map_or(&mut [][..], |rows| cast_slice_mut(rows));
+        let run = match (self.complex, self.single && !self.is_widened()) {
+            (true, _) => Self::run_as::<Complex64>,
+            (false, true) => Self::run_as::<f32>,
+            (false, false) => Self::run_as::<f64>,
+        };
+        if !self.is_widened() {
+            return run(self, inputs, rows, results, workers);
+        }
+        let widen = |bytes| collect(cast_slice::<u8, f32>(bytes).iter().map(|&x| f64::from(x)));
+        let from = inputs.iter().copied().map(widen).collect::<Result<ArrayVec<_, 2>>>()?;
+        let to = results.iter().map(|bytes| zeros::<f64>(bytes.len() / size_of::<f32>()));
+        let mut to = to.collect::<Result<ArrayVec<_, 3>>>()?;
+        run(
+            self,
+            &from.iter().map(|wide| cast_slice(wide)).collect::<ArrayVec<_, 2>>(),
+            rows,
+            &mut to.iter_mut().map(|wide| cast_slice_mut(wide)).collect::<ArrayVec<_, 3>>(),
+            workers,
+        )?;
+        for (result, wide) in results.iter_mut().zip(to) {
+            cast_slice_mut::<u8, f32>(result)
+                .iter_mut()
+                .zip(wide)
+                .for_each(|(to, x)| *to = x as f32);
         }
         Ok(())
+    }
+
+    /// Whether single precision is widened on the way in, and rounded once on the way out.
+    fn is_widened(&self) -> bool {
+        let order = match self.operation {
+            Operation::TriangularSolve { .. } => self.rows,
+            _ => self.rows.min(self.columns),
+        };
+        self.single && (self.complex || order < LEAST_SINGLE)
+    }
+
+    fn run_as<T: Scalar>(
+        &self,
+        inputs: &[&[u8]],
+        pivots: &mut [i32],
+        results: &mut [&mut [u8]],
+        workers: Workers,
+    ) -> Result<()> {
+        let Self { operation, rows, columns, .. } = *self;
+        let a = Ref::<T>::of(cast_slice(inputs[inputs.len() - 1]), columns);
+        fn matrix<T: Scalar>(bytes: &mut [u8], columns: usize) -> Mut<'_, T> {
+            Mut::of(cast_slice_mut(bytes), columns)
+        }
+        let left = |complete| if complete { rows } else { rows.min(columns) };
+        match (operation, results) {
+            (Operation::TriangularSolve { lower }, [x]) => {
+                let triangle = if lower { Triangle::Lower } else { Triangle::Upper };
+                let mut x = matrix(x, columns);
+                matrix::copy(x.again(), a);
+                triangular::solve(Ref::of(cast_slice(inputs[0]), rows), triangle, x, workers);
+                Ok(())
+            }
+            (Operation::Cholesky, [l]) => {
+                elimination::cholesky(a, matrix(l, rows), workers);
+                Ok(())
+            }
+            (Operation::Lu, [l, u]) => {
+                elimination::lu(a, pivots, matrix(l, rows), matrix(u, rows), workers)
+            }
+            (Operation::Qr { complete }, [q, r]) => {
+                qr::qr(a, matrix(q, left(complete)), matrix(r, columns), workers)
+            }
+            (Operation::Eigh, [values, vectors]) => {
+                spectral::eigh(a, cast_slice_mut(values), matrix(vectors, rows), workers)
+            }
+            (Operation::Svd { complete }, [u, s, vh]) => {
+                let (u, vh) = (matrix(u, left(complete)), matrix(vh, columns));
+                spectral::svd(a, u, cast_slice_mut(s), vh, workers)
+            }
+            (_, results) => panic!("{operation:?} does not have {} results", results.len()),
+        }
     }
 }

@@ -1,107 +1,133 @@
-//! Working matrices: allocation that can fail, conversion to and from tensors, and scaling.
-//!
-//! They are column-major and aligned by `faer`, so no result depends on where a tensor lies.
+//! Working matrices, and passes over whole ones: copying, transposing and scaling.
 
-use bytemuck::{Pod, cast_slice, cast_slice_mut};
-use faer::dyn_stack::{MemBuffer, StackReq};
-use faer::{Mat, MatMut};
+use bytemuck::{cast_slice, cast_slice_mut};
+use rexla_host::lanes::*;
+use rexla_host::{Result, vectorized, zeros};
 
-use crate::{OutOfMemory, Result, Scalar};
+use crate::vector::{load, store};
+use crate::{Mut, Ref, Scalar};
 
-pub(crate) fn filled<T: Scalar>(rows: usize, columns: usize, value: f64) -> Result<Mat<T>> {
-    let bytes = rows.saturating_mul(columns).saturating_mul(size_of::<T>());
-    let mut matrix = Mat::new();
-    matrix.try_reserve(rows, columns).map_err(|_| OutOfMemory { bytes })?;
-    matrix.resize_with(rows, columns, |_, _| T::from(value));
-    Ok(matrix)
+/// A shorter row is neither padded nor aligned.
+const LEAST_PADDED_BYTES: usize = 256;
+
+/// The source rows that a transposition goes back to while their lines are in the cache.
+const TRANSPOSED_ROWS: usize = 64;
+
+pub(crate) struct Matrix<T> {
+    elements: Vec<T>,
+    skipped: usize,
+    columns: usize,
+    stride: usize,
 }
 
-pub(crate) fn identity<T: Scalar>(rows: usize, columns: usize) -> Result<Mat<T>> {
-    let mut matrix = filled(rows, columns, 0.0)?;
-    (0..rows.min(columns)).for_each(|i| matrix[(i, i)] = T::from(1.0));
-    Ok(matrix)
-}
+impl<T: Scalar> Matrix<T> {
+    pub fn zeros(rows: usize, columns: usize) -> Result<Self> {
+        let line = size_of::<Line>() / size_of::<T>();
+        // With an odd number of lines in a row, a column is spread over all the sets of a cache.
+        let (stride, slack) = match columns * size_of::<T>() {
+            ..LEAST_PADDED_BYTES => (columns.max(1), 0),
+            _ => ((columns.div_ceil(line) | 1) * line, line - 1),
+        };
+        let mut elements: Vec<T> = zeros(rows.saturating_mul(stride).saturating_add(slack))?;
+        let skipped = elements.as_ptr().align_offset(size_of::<Line>()).min(slack);
+        elements.truncate(skipped + rows * stride);
+        Ok(Self { elements, skipped, columns, stride })
+    }
 
-pub(crate) fn scratch(request: StackReq) -> Result<MemBuffer> {
-    MemBuffer::try_new(request).map_err(|_| OutOfMemory { bytes: request.size_bytes() })
-}
+    pub fn identity(order: usize) -> Result<Self> {
+        let mut matrix = Self::zeros(order, order)?;
+        set_diagonal(matrix.edit(), 0);
+        Ok(matrix)
+    }
 
-/// Replaces each element with a function of its row, its column and itself.
-pub(crate) fn update<T: Scalar>(mut a: MatMut<T>, mut new: impl FnMut(usize, usize, T) -> T) {
-    for j in 0..a.ncols() {
-        for i in 0..a.nrows() {
-            a[(i, j)] = new(i, j, a[(i, j)]);
-        }
+    /// A copy of `a`, or of its adjoint.
+    pub fn from(a: Ref<T>, adjoin: bool) -> Result<Self> {
+        let mut matrix = match adjoin {
+            true => Self::zeros(a.columns(), a.rows())?,
+            false => Self::zeros(a.rows(), a.columns())?,
+        };
+        (if adjoin { adjoint } else { copy })(matrix.edit(), a);
+        Ok(matrix)
+    }
+
+    pub fn view(&self) -> Ref<'_, T> {
+        Ref::of(&self.elements[self.skipped..], self.stride).part(.., ..self.columns)
+    }
+
+    pub fn edit(&mut self) -> Mut<'_, T> {
+        Mut::of(&mut self.elements[self.skipped..], self.stride).split_columns(self.columns).0
     }
 }
 
-/// Multiplies by a number of magnitude 1, and leaves no negative zeros.
-pub(crate) fn turn<T: Scalar>(a: MatMut<T>, direction: T) {
-    update(a, |_, _, x| x * direction + T::from(0.0));
+/// Puts ones on the diagonal, from a row on.
+pub(crate) fn set_diagonal<T: Scalar>(mut a: Mut<T>, from: usize) {
+    (from..a.rows()).for_each(|i| a.row(i)[i] = T::of(1.0));
+}
+
+pub(crate) fn fill<T: Scalar>(mut a: Mut<T>, value: f64) {
+    (0..a.rows()).for_each(|i| a.row(i).fill(T::of(value)));
+}
+
+pub(crate) fn copy<T: Scalar>(mut to: Mut<T>, from: Ref<T>) {
+    (0..to.rows()).for_each(|i| to.row(i).copy_from_slice(from.row(i)));
+}
+
+/// Writes the conjugate transpose.
+pub(crate) fn adjoint<T: Scalar>(mut to: Mut<T>, from: Ref<T>) {
+    let (rows, columns, side) = (from.rows(), from.columns(), T::WIDTH);
+    assert!((to.rows(), to.columns()) == (columns, rows));
+    if T::IS_COMPLEX || rows.min(columns) < side {
+        for j in 0..columns {
+            to.row(j).iter_mut().enumerate().for_each(|(i, to)| *to = from.row(i)[j].conjugated());
+        }
+        return;
+    }
+    vectorized!(simd => for band in (0..rows).step_by(TRANSPOSED_ROWS) {
+        // The last square of each row and column overlaps the one before it.
+        for j in (0..columns).step_by(side).map(|j| j.min(columns - side)) {
+            let mut to = to.part(j..j + side, ..);
+            for i in (band..rows.min(band + TRANSPOSED_ROWS)).step_by(side) {
+                let i = i.min(rows - side);
+                let from = from.part(i..i + side, j..j + side);
+                let mut square = [T::Part::default().splat(simd); MOST_LANES];
+                for (row, vector) in square.iter_mut().enumerate().take(T::WIDTH) {
+                    *vector = load(simd, from.row(row));
+                }
+                T::Part::transpose(simd, &mut square);
+                for (row, &vector) in square.iter().enumerate().take(T::WIDTH) {
+                    store(vector, &mut to.row(row)[i..]);
+                }
+            }
+        }
+    });
+}
+
+/// The power of two at or below a magnitude, but no less than the least normal number of `R`.
+pub(crate) fn binade<R: Real>(magnitude: f64) -> f64 {
+    f64::from_bits(magnitude.to_bits() & f64::INFINITY.to_bits()).max(R::MIN_POSITIVE)
 }
 
 /// Divides by the power of two that brings the largest part near 1, so that squares neither overflow
 /// nor vanish, and returns that power. Gives `None` if any part is not finite.
-pub(crate) fn normalize<T: Scalar>(mut a: MatMut<T>) -> Option<f64> {
-    const EXPONENT: u64 = f64::INFINITY.to_bits();
-    let mut largest = f64::MIN_POSITIVE.to_bits();
-    update(a.as_mut(), |_, _, x| {
-        let (real, imaginary) = x.parts();
-        largest = largest.max(real.to_bits() & EXPONENT).max(imaginary.to_bits() & EXPONENT);
-        x
-    });
-    let scale = Some(f64::from_bits(largest)).filter(|scale| scale.is_finite())?;
-    update(a, |_, _, x| x * scale.recip());
-    Some(scale)
-}
-
-/// The type of a tensor's real numbers, or of the parts of its complex ones.
-#[derive(Clone, Copy)]
-pub(crate) enum Precision {
-    Single,
-    Double,
-}
-
-impl Precision {
-    pub fn read<T: Scalar>(self, bytes: &[u8], rows: usize, columns: usize) -> Result<Mat<T>> {
-        fn widen<Part: Pod + Into<f64>, T: Scalar>(parts: &[Part], a: &mut Mat<T>) {
-            let columns = a.ncols();
-            update(a.as_mut(), |i, j, _| {
-                let at = (i * columns + j) * T::PARTS;
-                T::from_parts(parts[at].into(), parts[at + T::PARTS - 1].into())
-            });
-        }
-        let mut a = filled(rows, columns, 0.0)?;
-        match self {
-            Self::Single => widen::<f32, T>(cast_slice(bytes), &mut a),
-            Self::Double => widen::<f64, T>(cast_slice(bytes), &mut a),
-        }
-        Ok(a)
-    }
-
-    /// Fills a tensor from a function of the row and the column.
-    pub fn write<T: Scalar>(
-        self,
-        bytes: &mut [u8],
-        columns: usize,
-        at: &dyn Fn(usize, usize) -> T,
-    ) {
-        fn fill<Part, T: Scalar>(
-            parts: &mut [Part],
-            columns: usize,
-            at: &dyn Fn(usize, usize) -> T,
-            round: impl Fn(f64) -> Part,
-        ) {
-            for (i, row) in parts.chunks_exact_mut(columns * T::PARTS).enumerate() {
-                for (j, parts) in row.chunks_exact_mut(T::PARTS).enumerate() {
-                    let (real, imaginary) = at(i, j).parts();
-                    parts.iter_mut().zip([real, imaginary]).for_each(|(to, x)| *to = round(x));
-                }
+pub(crate) fn normalize<T: Scalar>(mut a: Mut<T>) -> Option<f64> {
+    vectorized!(_ => {
+        // The upper half of a magnitude's bits rises with it, and is greatest for NaN.
+        let mut largest = 0;
+        for i in 0..a.rows() {
+            for part in cast_slice::<T, T::Part>(a.row(i)) {
+                largest = largest.max((part.real().abs().to_bits() >> 32) as u32);
             }
         }
-        match self {
-            Self::Single => fill(cast_slice_mut(bytes), columns, at, |x| x as f32),
-            Self::Double => fill(cast_slice_mut(bytes), columns, at, |x| x),
+        let scale = binade::<T::Part>(f64::from_bits(u64::from(largest) << 32));
+        if !scale.is_finite() {
+            return None;
         }
-    }
+        let factor = T::Part::rounded(scale.recip());
+        for i in 0..a.rows() {
+            for part in cast_slice_mut::<T, T::Part>(a.row(i)) {
+                *part *= factor;
+            }
+        }
+        Some(scale)
+    })
 }

@@ -1,80 +1,54 @@
-//! QR by blocks of Householder reflections, one reflection for each column.
+//! QR, as the LQ factorisation of the adjoint, whose reflections are of adjacent elements.
 
-use faer::dyn_stack::{MemBuffer, MemStack};
-use faer::linalg::householder::{
-    apply_block_householder_on_the_left_in_place_scratch as reflect_scratch,
-    apply_block_householder_sequence_on_the_left_in_place_with_conj as reflect_all,
-    apply_block_householder_transpose_on_the_left_in_place_with_conj as reflect_back,
-    make_householder_in_place, upgrade_householder_factor,
-};
-use faer::linalg::qr::no_pivoting::factor::recommended_block_size;
-use faer::{Conj, Mat, MatMut, MatRef, Par};
+use rexla_host::{Result, Workers};
 
-use crate::matrix::{filled, identity, normalize, scratch, turn, update};
-use crate::{Result, Scalar};
+use crate::matrix::{Matrix, adjoint, copy, fill, normalize, set_diagonal};
+use crate::reflect::{Order, block, reflect, reflection, undo};
+use crate::vector::scale;
+use crate::{Mut, Ref, Scalar};
 
-/// With the vectors that [`Reflections::factor`] leaves below the diagonal, these make `q`.
-pub(crate) struct Reflections<T> {
-    /// Each block's triangular factor, side by side.
-    factors: Mat<T>,
-    scratch: MemBuffer,
-}
-
-impl<T: Scalar> Reflections<T> {
-    /// Replaces the upper triangle with `r`. `q` can then multiply up to `columns` columns.
-    pub fn factor(mut a: MatMut<T>, columns: usize) -> Result<Self> {
-        let (m, n) = a.shape();
-        let (least, block) = (m.min(n), recommended_block_size::<T>(m, n));
-        let mut factors = filled(block, least, 0.0)?;
-        let mut scratch = scratch(reflect_scratch::<T>(m, block, n.max(columns)))?;
-        for start in (0..least).step_by(block) {
-            let width = block.min(least - start);
-            let factor = factors.as_mut().submatrix_mut(0, start, width, width);
-            factor_block(a.as_mut().get_mut(start.., start..), factor, MemStack::new(&mut scratch));
+/// Gives the lower triangular `l`, and replaces as many rows of `a` as that has columns with the
+/// reflections that took `a` to it.
+pub(crate) fn lq<T: Scalar>(mut a: Mut<T>, workers: Workers) -> Result<Matrix<T>> {
+    let (rows, least) = (a.rows(), a.rows().min(a.columns()));
+    let mut l = Matrix::zeros(rows, least)?;
+    let mut lower = l.edit();
+    for start in (0..least).step_by(block(rows)) {
+        let end = least.min(start + block(rows));
+        for i in start..end {
+            let (before, rest) = a.row(i).split_at_mut(i);
+            lower.row(i)[..i].swap_with_slice(before);
+            lower.row(i)[i] = reflection(rest).head;
+            let (v, later) = a.part(i..end, i..).split_rows(1);
+            reflect(v.view(), Order::FirstToLast, later, workers)?;
         }
-        Ok(Self { factors, scratch })
+        let (v, later) = a.part(start.., start..).split_rows(end - start);
+        reflect(v.view(), Order::FirstToLast, later, workers)?;
     }
-
-    /// Replaces `b` with the square `q` times `b`.
-    pub fn apply(&mut self, vectors: MatRef<T>, b: MatMut<T>) {
-        let stack = MemStack::new(&mut self.scratch);
-        reflect_all(vectors, self.factors.as_ref(), Conj::No, b, Par::Seq, stack);
-    }
+    copy(lower.part(least.., ..), a.view().part(least.., ..least));
+    Ok(l)
 }
 
-/// Factors as many leading columns as `factor` has, and applies their reflections to the others.
-fn factor_block<T: Scalar>(a: MatMut<T>, mut factor: MatMut<T>, stack: &mut MemStack) {
-    let width = factor.ncols();
-    let (mut block, rest) = a.split_at_col_mut(width);
-    if width == 1 {
-        let (mut head, tail) = block.as_mut().col_mut(0).split_at_row_mut(1);
-        factor[(0, 0)] = T::from(make_householder_in_place(&mut head[0], tail).tau);
-    } else {
-        let half = width / 2;
-        let (first, _, _, second) = factor.as_mut().split_at_mut(half, half);
-        factor_block(block.as_mut(), first, stack);
-        factor_block(block.as_mut().get_mut(half.., half..), second, stack);
-        upgrade_householder_factor(factor.as_mut(), block.as_ref(), width, 1, Par::Seq);
-    }
-    if rest.ncols() > 0 {
-        reflect_back(block.as_ref(), factor.as_ref(), Conj::Yes, rest, Par::Seq, stack);
-    }
-}
-
-/// Gives the first `columns` columns of `q`, and replaces the upper triangle of `a` with `r`.
-pub(crate) fn qr<T: Scalar>(mut a: MatMut<T>, columns: usize) -> Result<Mat<T>> {
-    let Some(scale) = normalize(a.as_mut()) else {
-        a.fill(T::from(f64::NAN));
-        return filled(a.nrows(), columns, f64::NAN);
+pub(crate) fn qr<T: Scalar>(a: Ref<T>, q: Mut<T>, mut r: Mut<T>, workers: Workers) -> Result<()> {
+    let least = a.rows().min(a.columns());
+    let mut reflections = Matrix::from(a, true)?;
+    let Some(unit) = normalize(reflections.edit()) else {
+        fill(q, f64::NAN);
+        fill(r, f64::NAN);
+        return Ok(());
     };
-    let mut q = identity(a.nrows(), columns)?;
-    Reflections::factor(a.as_mut(), columns)?.apply(a.as_ref(), q.as_mut());
-    for i in 0..a.nrows().min(a.ncols()) {
-        let diagonal = a[(i, i)];
-        turn(q.as_mut().subcols_mut(i, 1), diagonal.direction());
-        turn(a.as_mut().get_mut(i..i + 1, i..), diagonal.direction().conjugated());
-        a[(i, i)] = T::from(diagonal.magnitude());
+    adjoint(r.part(..least, ..), lq(reflections.edit(), workers)?.view());
+    fill(r.part(least.., ..), 0.0);
+    let mut qh = Matrix::zeros(q.columns(), q.rows())?;
+    set_diagonal(qh.edit(), least);
+    for i in 0..least {
+        let diagonal = r.row(i)[i];
+        let correction = diagonal.direction().conjugated();
+        qh.edit().row(i)[i] = correction;
+        scale(&mut r.row(i)[i..], correction.scaled(unit));
+        r.row(i)[i] = T::of(diagonal.magnitude() * unit);
     }
-    update(a, |_, _, x| x * scale);
-    Ok(q)
+    undo(reflections.view().part(..least, ..), qh.edit(), true, workers)?;
+    adjoint(q, qh.view());
+    Ok(())
 }

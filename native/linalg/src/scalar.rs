@@ -1,78 +1,137 @@
-//! The two types that the algorithms compute in.
+//! The three types that the algorithms compute in.
 
-use std::ops::{Add, Div, Mul, Sub};
+use std::ops::{Add, Mul, Neg, Sub};
 
-use faer::c64;
-use faer::traits::ComplexField;
+use bytemuck::Pod;
+use num_complex::Complex64;
+use rexla_host::lanes::*;
+
+/// Adjacent elements, with the parts of complex ones interleaved.
+pub(crate) type Vector<T, S> = <<T as Scalar>::Part as Real>::Vector<S>;
 
 pub(crate) trait Scalar:
-    ComplexField<Real = f64>
-    + Copy
-    + From<f64>
+    Pod
+    + PartialEq
+    + Send
+    + Sync
     + Add<Output = Self>
     + Sub<Output = Self>
     + Mul<Output = Self>
-    + Mul<f64, Output = Self>
-    + Div<f64, Output = Self>
+    + Neg<Output = Self>
 {
-    const PARTS: usize;
+    type Part: Real + Scalar<Part = Self::Part>;
+    const PARTS: usize = size_of::<Self>() / size_of::<Self::Part>();
+    const IS_COMPLEX: bool = Self::PARTS == 2;
+    /// The elements in a vector.
+    const WIDTH: usize = Self::Part::LANES / Self::PARTS;
 
     /// A real number ignores the second.
-    fn from_parts(real: f64, imaginary: f64) -> Self;
-    fn parts(self) -> (f64, f64);
-    fn magnitude(self) -> f64;
+    fn from_parts(real: Self::Part, imaginary: Self::Part) -> Self;
+    fn parts(self) -> [Self::Part; 2];
     /// A quotient whose intermediate values do not overflow.
     fn over(self, divisor: Self) -> Self;
+    /// Each element times `i`, if they are complex.
+    fn turned<S: Simd>(vector: Vector<Self, S>) -> Vector<Self, S>;
 
+    #[inline(always)]
+    fn of(real: f64) -> Self {
+        Self::from_parts(Self::Part::rounded(real), Self::Part::default())
+    }
+
+    #[inline(always)]
+    fn real(self) -> f64 {
+        self.parts()[0].into()
+    }
+
+    #[inline(always)]
+    fn magnitude(self) -> f64 {
+        if Self::IS_COMPLEX { self.real().hypot(self.parts()[1].into()) } else { self.real().abs() }
+    }
+
+    #[inline(always)]
+    fn scaled(self, factor: f64) -> Self {
+        let ([real, imaginary], factor) = (self.parts(), Self::Part::rounded(factor));
+        Self::from_parts(real * factor, imaginary * factor)
+    }
+
+    #[inline(always)]
+    fn divided(self, divisor: f64) -> Self {
+        let ([real, imaginary], divisor) = (self.parts(), Self::Part::rounded(divisor));
+        Self::from_parts(real / divisor, imaginary / divisor)
+    }
+
+    #[inline(always)]
     fn conjugated(self) -> Self {
-        let (real, imaginary) = self.parts();
-        Self::from_parts(real, 0.0 - imaginary)
+        let [real, imaginary] = self.parts();
+        Self::from_parts(real, Self::Part::default() - imaginary)
+    }
+
+    /// The greater magnitude of the parts.
+    #[inline(always)]
+    fn size(self) -> f64 {
+        self.real().abs().max(self.parts()[1].real().abs())
     }
 
     /// The number of magnitude 1 in the same direction, or 1 for a zero.
     fn direction(self) -> Self {
-        let magnitude = self.magnitude();
-        if magnitude == 0.0 { Self::from(1.0) } else { self / magnitude }
+        if self == Self::of(0.0) {
+            return Self::of(1.0);
+        }
+        // The magnitude of a denormal has too few digits to divide by.
+        let moderate = self.divided(self.size());
+        moderate.divided(moderate.magnitude())
     }
 }
 
-impl Scalar for f64 {
-    const PARTS: usize = 1;
+macro_rules! real {
+    ($($real:ty),*) => {$(
+        impl Scalar for $real {
+            type Part = Self;
 
-    fn from_parts(real: f64, _: f64) -> Self {
-        real
-    }
+            #[inline(always)]
+            fn from_parts(real: Self, _: Self) -> Self {
+                real
+            }
 
-    fn parts(self) -> (f64, f64) {
-        (self, 0.0)
-    }
+            #[inline(always)]
+            fn parts(self) -> [Self; 2] {
+                [self, 0.0]
+            }
 
-    fn magnitude(self) -> f64 {
-        self.abs()
-    }
+            #[inline(always)]
+            fn over(self, divisor: Self) -> Self {
+                self / divisor
+            }
 
-    fn over(self, divisor: Self) -> Self {
-        self / divisor
-    }
+            #[inline(always)]
+            fn turned<S: Simd>(vector: Vector<Self, S>) -> Vector<Self, S> {
+                vector
+            }
+        }
+    )*};
 }
+real!(f32, f64);
 
-impl Scalar for c64 {
-    const PARTS: usize = 2;
+impl Scalar for Complex64 {
+    type Part = f64;
 
+    #[inline(always)]
     fn from_parts(real: f64, imaginary: f64) -> Self {
         Self::new(real, imaginary)
     }
 
-    fn parts(self) -> (f64, f64) {
-        (self.re, self.im)
+    #[inline(always)]
+    fn parts(self) -> [f64; 2] {
+        [self.re, self.im]
     }
 
-    fn magnitude(self) -> f64 {
-        self.re.hypot(self.im)
-    }
-
+    #[inline(always)]
     fn over(self, divisor: Self) -> Self {
-        let scale = divisor.re.abs().max(divisor.im.abs());
-        self / (divisor / scale) / scale
+        self / (divisor / divisor.size()) / divisor.size()
+    }
+
+    #[inline(always)]
+    fn turned<S: Simd>(vector: Vector<Self, S>) -> Vector<Self, S> {
+        vector.slide_within_blocks::<1>(vector) * f64::load(vector.token(), &[-1.0, 1.0, -1.0, 1.0])
     }
 }

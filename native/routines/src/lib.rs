@@ -5,27 +5,31 @@
 
 #![forbid(unsafe_code)]
 
-mod error;
-mod fft;
 mod linalg;
-mod room;
 mod scan;
 mod scatter;
 mod sort;
-mod workers;
 
+use rexla_fft::Transform;
+use rexla_host::{Need, Result};
 use rexla_ir::routine::{Call, Routine};
-use rexla_ir::{DType, TensorType};
+use rexla_ir::{DType, ReduceOp, TensorType};
 use rexla_linalg::Operation;
 
-use error::Result;
-pub use error::{Error, zeros};
-pub use workers::Workers;
+pub use rexla_host::{Error, Workers, zeros};
 
 /// A checked call, with whatever can be worked out before its operands are known.
 pub struct Prepared {
     call: Call,
-    transform: Option<fft::Transform>,
+    method: Method,
+}
+
+enum Method {
+    Sort(sort::Sort),
+    Scan { op: ReduceOp, axis: usize },
+    Scatter { add: bool },
+    Fft(Transform),
+    Linalg(linalg::Batch),
 }
 
 impl Prepared {
@@ -36,11 +40,26 @@ impl Prepared {
         if call.routine.result_types(&args).map_err(invalid)? != call.results {
             return Err(Error::Invalid(format!("{} has other results", call.routine.name())));
         }
-        let transform = match call.routine {
-            Routine::Fft { inverse } => Some(fft::Transform::new(args[0], inverse)?),
-            _ => None,
+        let linalg = |operation| Method::Linalg(linalg::Batch::new(operation, call));
+        let method = match call.routine {
+            Routine::Argsort { .. } => Method::Sort(sort::Sort::new(args[0], &call.results[0])),
+            Routine::Scan { op, axis } => Method::Scan { op, axis },
+            Routine::Scatter { add } => Method::Scatter { add },
+            Routine::Fft { inverse } => Method::Fft(Transform::new(rexla_fft::Problem {
+                rows: args[0].elements() as usize / last_extent(args[0]),
+                length: last_extent(args[0]),
+                single: args[0].dtype.real() == DType::F32,
+                real: !args[0].dtype.is_complex(),
+                inverse,
+            })?),
+            Routine::TriangularSolve { lower } => linalg(Operation::TriangularSolve { lower }),
+            Routine::Cholesky => linalg(Operation::Cholesky),
+            Routine::Lu => linalg(Operation::Lu),
+            Routine::Qr { complete } => linalg(Operation::Qr { complete }),
+            Routine::Eigh => linalg(Operation::Eigh),
+            Routine::Svd { complete } => linalg(Operation::Svd { complete }),
         };
-        Ok(Self { call: call.clone(), transform })
+        Ok(Self { call: call.clone(), method })
     }
 
     pub fn call(&self) -> &Call {
@@ -49,22 +68,21 @@ impl Prepared {
 
     /// The working memory that [`Prepared::run_in`] can use on this many threads.
     pub fn scratch_bytes(&self, threads: usize) -> usize {
-        let Call { routine, args, results } = &self.call;
-        match (routine, &self.transform) {
-            (Routine::Argsort { .. }, _) => sort::Sort::new(&args[0], &results[0]).need(threads),
-            (_, Some(transform)) => transform.need(threads),
-            _ => room::Need::default(),
+        match &self.method {
+            Method::Sort(sort) => sort.need(threads),
+            Method::Fft(transform) => transform.need(threads),
+            _ => Need::default(),
         }
         .worth_lending()
     }
 
     /// About the most that the next run takes from the heap, besides what it can be lent.
     pub fn heap_bytes(&self, threads: usize) -> usize {
-        match self.call.routine {
-            Routine::Argsort { .. } | Routine::Scatter { .. } => 0,
-            Routine::Scan { axis, .. } => scan::heap_bytes(&self.call.args[0], axis),
-            Routine::Fft { .. } => self.transform.as_ref().map_or(0, fft::Transform::plan_bytes),
-            _ => linalg::heap_bytes(&self.call, threads),
+        match &self.method {
+            Method::Sort(_) | Method::Scatter { .. } => 0,
+            Method::Scan { axis, .. } => scan::heap_bytes(&self.call.args[0], *axis),
+            Method::Fft(transform) => transform.plan_bytes(),
+            Method::Linalg(batch) => batch.heap_bytes(threads),
         }
     }
 
@@ -101,33 +119,19 @@ impl Prepared {
         scratch: &mut [u8],
         workers: Workers,
     ) -> Result<()> {
-        let Call { routine, args, .. } = &self.call;
         if !(fit(inputs, self.call.inputs()) && fit(results, &self.call.results)) {
             return Err(self.misfit());
         }
-        let a = &args[0];
-        let factor =
-            |operation, results| linalg::run(operation, &self.call, inputs, results, workers);
-        match *routine {
-            Routine::Argsort { .. } => {
-                sort::run(a, &self.call.results[0], inputs[0], results[0], scratch, workers)
+        let a = &self.call.args[0];
+        match &self.method {
+            Method::Sort(sort) => sort.run(inputs[0], results[0], scratch, workers),
+            Method::Scan { op, axis } => scan::run(*op, a, *axis, inputs[0], results[0], workers),
+            Method::Scatter { add } => {
+                scatter::run(*add, a, inputs[0], inputs[1], results[0], workers);
+                Ok(())
             }
-            Routine::Scan { op, axis } => scan::run(op, a, axis, inputs[0], results[0], workers),
-            Routine::Scatter { add } => {
-                scatter::run(add, a, inputs[0], inputs[1], results[0], workers)
-            }
-            Routine::Fft { .. } => {
-                let transform = self.transform.as_ref().expect("made in `new`");
-                transform.run(inputs[0], results[0], scratch, workers)
-            }
-            Routine::TriangularSolve { lower } => {
-                factor(Operation::TriangularSolve { lower }, results)
-            }
-            Routine::Cholesky => factor(Operation::Cholesky, results),
-            Routine::Lu => factor(Operation::Lu, results),
-            Routine::Qr { complete } => factor(Operation::Qr { complete }, results),
-            Routine::Eigh => factor(Operation::Eigh, results),
-            Routine::Svd { complete } => factor(Operation::Svd { complete }, results),
+            Method::Fft(transform) => transform.run(inputs[0], results[0], scratch, workers),
+            Method::Linalg(batch) => batch.run(inputs, results, workers),
         }
     }
 }

@@ -1,9 +1,10 @@
 //! Puts or adds rows in place. Each row takes its updates in the order of the list.
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use rexla_host::Workers;
 use rexla_ir::{DType, TensorType};
 
-use crate::{Result, Workers, last_extent, refused};
+use crate::{last_extent, refused};
 
 /// Each thread owns a range of rows and reads every position, which pays only for rows this wide.
 const SHARED_ROW_BYTES: usize = 128;
@@ -23,7 +24,7 @@ pub(crate) fn run(
     updates: &[u8],
     target: &mut [u8],
     workers: Workers,
-) -> Result<()> {
+) {
     let (width, positions) = (last_extent(ty), cast_slice(positions));
     let scatter = Scatter { width, positions, updates, target, workers };
     if !add {
@@ -45,14 +46,14 @@ pub(crate) fn run(
 }
 
 impl Scatter<'_> {
-    fn put<const BYTES: usize>(self) -> Result<()>
+    fn put<const BYTES: usize>(self)
     where
         [u8; BYTES]: Pod,
     {
         self.join(|_, update: [u8; BYTES]| update)
     }
 
-    fn join<T: Pod + Send + Sync>(self, join: impl Fn(T, T) -> T + Sync) -> Result<()> {
+    fn join<T: Pod + Send + Sync>(self, join: impl Fn(T, T) -> T + Sync) {
         let Self { width, positions, workers, .. } = self;
         let (updates, target): (&[T], &mut [T]) =
             (cast_slice(self.updates), cast_slice_mut(self.target));

@@ -54,6 +54,9 @@ pub(super) fn apply(op: &Op, ty: &TensorType, args: &[&Tensor]) -> Tensor {
             turns(&Op::Routine(Routine::Scan { op: ReduceOp::Sum, axis }), ty, args[0])
         }
         Op::Routine(Routine::Scan { .. } | Routine::Scatter { .. }) => partwise(op),
+        Op::Routine(Routine::Fft { .. }) if !args[0].ty.dtype.is_complex() => {
+            apply(op, ty, &[&join(ty, [args[0].clone(), zeros()])])
+        }
         Op::Routine(other) => routine::apply(other, ty, args),
         Op::Unary(UnaryOp::Negate) | Op::Binary(BinaryOp::Add | BinaryOp::Subtract) => partwise(op),
         Op::Unary(_) | Op::Binary(_) => Tensor::cycling(ty, &[Element::Unknown]),

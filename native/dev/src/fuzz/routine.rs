@@ -84,9 +84,9 @@ impl Generator<'_> {
 
     /// A transform is known only as a range, so it mostly becomes an output and feeds nothing.
     fn transform(&mut self, a: NodeId) -> NodeId {
-        let dtype = self.dice.pick(&[DType::C64, DType::C128]);
+        let dtype = self.dice.pick(&[DType::F32, DType::F64, DType::C64, DType::C128]);
         let length = self.dice.extents(1, self.dice.limit.min(257))[0];
-        let rows = self.dice.rng.i64(1..=3);
+        let rows = self.dice.pick(&[1, 2, 3, 9]);
         let signal = self.fit(a, &TensorType::new(dtype, &[rows, length]));
         let (signal, inverse) = (self.tame(signal), self.dice.chance(50));
         let spectrum = self.add(Op::Routine(Routine::Fft { inverse }), &[signal]);

@@ -1,8 +1,8 @@
 //! The factorisations that iterate end on any matrix.
 //!
-//! From 128 rows on, `faer` divides and conquers, and finds each root by a search with no cap on its
-//! steps. Banded matrices go through the first reduction unchanged, so they aim at that search:
-//! with clusters, exact ties, and parts whose squares vanish.
+//! Both divide and conquer, and find each root by a search. Banded matrices go through the first
+//! reduction unchanged, so they aim at that search: with clusters, exact ties, and parts whose squares
+//! vanish.
 
 use std::sync::{Arc, mpsc};
 use std::thread;

@@ -8,17 +8,11 @@ use rexla_runtime::Error;
 use crate::trial::run;
 use crate::{client, heap};
 
-fn module(ty: &str, statement: &str) -> Arc<Module> {
-    let mut text = format!("graph main(%x: {ty}) {{\n%y = {statement}\n");
-    let has_several = ["lu", "qr", "eigh", "svd"].iter().any(|op| statement.starts_with(op));
-    text += if has_several { "%r = result %y index=0\nreturn %r\n}" } else { "return %y\n}" };
-    Arc::new(syntax::parse(&text).unwrap())
-}
-
 /// A module that needs no input, since the test's own copy of one would be on the heap too.
 fn of_iota(ty: &str, statement: &str) -> Arc<Module> {
-    let text = module(ty, statement).to_string();
-    let text = text.replace(&format!("(%0: {ty}) {{"), &format!("() {{\n%0 = iota : {ty}"));
+    let mut text = format!("graph main() {{\n%x = iota : {ty}\n%y = {statement}\n");
+    let has_several = ["lu", "qr", "eigh", "svd"].iter().any(|op| statement.starts_with(op));
+    text += if has_several { "%r = result %y index=0\nreturn %r\n}" } else { "return %y\n}" };
     Arc::new(syntax::parse(&text).unwrap())
 }
 
@@ -49,8 +43,8 @@ fn a_routine_with_too_little_heap_gives_an_error_and_then_works() {
         ("c128[13122]", "fft %x"),
         ("c64[12289]", "fft %x"),
         ("c128[8219]", "fft %x"),
-        ("f32[96,96]", "triangular_solve %x, %x"),
-        ("f32[96,96]", "cholesky %x"),
+        ("f32[60,60]", "triangular_solve %x, %x"),
+        ("f32[60,60]", "cholesky %x"),
         ("c64[96,96]", "lu %x"),
         ("f64[150,60]", "qr %x complete=true"),
         ("f32[130,130]", "eigh %x"),
@@ -59,8 +53,6 @@ fn a_routine_with_too_little_heap_gives_an_error_and_then_works() {
     ] {
         let (client, module) = (client(), of_iota(ty, statement));
         client.compile(&module).unwrap();
-        // This thread takes faer's packing buffer now, so that each later request has its turn.
-        run(&client, &of_iota("f64[64,64]", "lu %x")).unwrap();
         let mut room = 0;
         while let (Err(error), _) = heap::measure(room, || run(&client, &module)) {
             assert!(matches!(error, Error::OutOfMemory { .. }), "{statement}: {error}");
@@ -68,14 +60,6 @@ fn a_routine_with_too_little_heap_gives_an_error_and_then_works() {
         }
         assert!(room > 0, "{statement} of {ty} needs no heap");
     }
-}
-
-#[test]
-fn a_threads_first_factorisation_with_no_room_to_pack_is_an_error() {
-    let (client, module) = (client(), module("f64[64,64]", "lu %x"));
-    let first = || heap::measure(1 << 20, || run(&client, &module)).0;
-    let outcome = std::thread::scope(|scope| scope.spawn(first).join().unwrap());
-    assert!(matches!(outcome, Err(Error::OutOfMemory { .. })), "{outcome:?}");
 }
 
 #[test]

@@ -5,7 +5,7 @@ use rexla_ir::routine::Routine;
 use rexla_ir::{DType, TensorType};
 use rexla_routines::Prepared;
 
-use crate::numbers::{epsilon, random};
+use crate::numbers::{DTYPES, epsilon, random};
 use crate::{Tensor, call, run};
 
 fn plain(row: &[Complex64], bin: usize, inverse: bool) -> Complex64 {
@@ -18,23 +18,38 @@ fn plain(row: &[Complex64], bin: usize, inverse: bool) -> Complex64 {
 #[test]
 fn every_length_agrees_with_the_sum() {
     let mut rng = fastrand::Rng::with_seed(4);
-    let longer = [(600, 64), (2, 257), (1, 1000), (1, 4096), (2, 10_007), (1, 65_537)];
-    for (rows, length) in (1..=40).map(|length| (3, length)).chain(longer) {
-        for (dtype, inverse) in
-            [DType::C64, DType::C128].into_iter().flat_map(|d| [(d, false), (d, true)])
-        {
+    let alone = [(2, 257), (1, 1000), (2, 1002), (1, 4096), (2, 10_007), (1, 65_537)];
+    // With 8 rows or more, lanes take the lengths of small factors, and primes next to those.
+    let abreast = [(300, 64), (9, 94), (9, 143), (11, 400), (9, 1009), (8, 2018), (9, 2048)];
+    let short = (1..=40).flat_map(|length| [(3, length), (13, length)]);
+    for (rows, length) in short.chain(alone).chain(abreast) {
+        for (dtype, inverse) in DTYPES.into_iter().flat_map(|d| [(d, false), (d, true)]) {
             let input = Tensor::rounded(dtype, &[rows, length], &random(&mut rng, rows * length));
             let output = run(Routine::Fft { inverse }, &[&input])[0].numbers();
             let typical = (length as f64).powf(if inverse { -0.5 } else { 0.5 });
             // The plain sum has an error of its own.
             let bound = typical * (16.0 * epsilon(dtype) + (length as f64).sqrt() * f64::EPSILON);
             for (row, got) in input.numbers().chunks(length).zip(output.chunks(length)) {
-                for bin in (0..length).step_by(1 + length / 41 * 3) {
+                for bin in (0..length).step_by(1 + length / 41 * 6) {
                     let error = (got[bin] - plain(row, bin, inverse)).norm();
                     assert!(error < bound, "{} at {bin}: {error}", input.ty);
                 }
             }
         }
+    }
+}
+
+#[test]
+fn a_row_keeps_its_nan_and_its_scale_to_itself() {
+    for (rows, length) in [(3, 64), (9, 64), (9, 17)] {
+        let mut data = random(&mut fastrand::Rng::with_seed(6), rows * length);
+        let later_rows = |data: &[Complex64]| {
+            let input = Tensor::rounded(DType::F32, &[rows, length], data);
+            run(Routine::Fft { inverse: false }, &[&input])[0].numbers().split_off(2 * length)
+        };
+        let expected = later_rows(&data);
+        (data[0], data[length]) = (f64::NAN.into(), 1e30.into());
+        assert_eq!(later_rows(&data), expected);
     }
 }
 

@@ -5,16 +5,14 @@ use rexla_ir::DType;
 use rexla_ir::routine::Routine;
 
 use crate::matrix::{Matrix, awkward};
-use crate::numbers::epsilon;
+use crate::numbers::{DTYPES, epsilon, random};
 use crate::{Tensor, run};
 
-const DTYPES: [DType; 4] = [DType::F32, DType::F64, DType::C64, DType::C128];
-
-/// The last is past the size at which the eigenvalue and singular value methods change.
+/// The last is computed in its own precision, and is past the sizes of the blocks.
 const SQUARES: [(usize, usize); 7] =
     [(1, 1), (2, 2), (3, 3), (9, 9), (17, 17), (33, 33), (131, 131)];
-const OBLONGS: [(usize, usize); 8] =
-    [(1, 5), (5, 1), (3, 2), (2, 3), (33, 9), (9, 33), (40, 31), (130, 35)];
+const OBLONGS: [(usize, usize); 10] =
+    [(1, 5), (5, 1), (3, 2), (2, 3), (33, 9), (9, 33), (40, 31), (130, 35), (65, 90), (140, 67)];
 
 /// Runs a batch for each type and shape, and checks each matrix with its results and a tolerance.
 fn each(
@@ -26,8 +24,8 @@ fn each(
     let mut rng = fastrand::Rng::with_seed(5);
     for (dtype, &(m, n)) in DTYPES.iter().flat_map(|&d| shapes.iter().map(move |shape| (d, shape)))
     {
-        // Single precision takes the same paths, so it skips the slowest.
-        if dtype.real() == DType::F32 && m * n > 10_000 {
+        // It takes the paths of `c128`, so it skips the slowest.
+        if dtype == DType::C64 && m * n > 10_000 {
             continue;
         }
         let cases: Vec<Vec<Matrix>> =
@@ -40,7 +38,11 @@ fn each(
             println!("{routine:?} of {}, matrix {number}", args[0].ty);
             let pick =
                 |all: &[Tensor]| all.iter().map(|t| Matrix::of(t, number)).collect::<Vec<_>>();
-            let rounding = epsilon(dtype) + m.max(n) as f64 * f64::EPSILON;
+            let mut rounding = epsilon(dtype) + m.max(n) as f64 * f64::EPSILON;
+            if dtype == DType::F32 && args[0].ty.dims[1..].iter().all(|&extent| extent >= 64) {
+                // These are computed in single precision.
+                rounding *= (m.max(n) as f64).sqrt();
+            }
             check(&pick(&args), &pick(&results), 8.0 * rounding);
         }
     }
@@ -141,42 +143,35 @@ fn qr_has_a_diagonal_that_is_not_negative() {
     }
 }
 
+fn check_eigh(a: &[Matrix], results: &[Matrix], tolerance: f64) {
+    let [values, vectors] = results else { panic!() };
+    assert_descending(values);
+    vectors.assert_orthonormal(tolerance);
+    let scaled = vectors.map(|_, j, x| x * values.data[j]);
+    scaled.times(&vectors.adjoint()).assert_near(&hermitian(&a[0]), tolerance);
+}
+
 #[test]
 fn eigenvalues_descend_in_magnitude() {
-    each(
-        Routine::Eigh,
-        &SQUARES,
-        |a| vec![triangle(&a, true)],
-        |a, results, tolerance| {
-            let [values, vectors] = results else { panic!() };
-            assert_descending(values);
-            vectors.assert_orthonormal(tolerance);
-            let scaled = vectors.map(|_, j, x| x * values.data[j]);
-            scaled.times(&vectors.adjoint()).assert_near(&hermitian(&a[0]), tolerance);
-        },
-    );
+    each(Routine::Eigh, &SQUARES, |a| vec![triangle(&a, true)], check_eigh);
+}
+
+fn check_svd(a: &[Matrix], results: &[Matrix], tolerance: f64) {
+    let [u, s, vh] = results else { panic!() };
+    assert_descending(s);
+    assert!(s.all(|_, _, x| x.re.is_sign_positive()));
+    u.assert_orthonormal(tolerance);
+    vh.adjoint().assert_orthonormal(tolerance);
+    let scaled =
+        Matrix::new(u.rows, vh.rows, |i, j| s.data.get(j).map_or(0.0.into(), |s| u[(i, j)] * s));
+    scaled.times(vh).assert_near(&a[0], tolerance);
 }
 
 #[test]
 fn singular_values_descend() {
     for complete in [false, true] {
         let shapes = [&SQUARES[..if complete { 2 } else { 7 }], &OBLONGS].concat();
-        each(
-            Routine::Svd { complete },
-            &shapes,
-            |a| vec![a],
-            |a, results, tolerance| {
-                let [u, s, vh] = results else { panic!() };
-                assert_descending(s);
-                assert!(s.all(|_, _, x| x.re.is_sign_positive()));
-                u.assert_orthonormal(tolerance);
-                vh.adjoint().assert_orthonormal(tolerance);
-                let scaled = Matrix::new(u.rows, vh.rows, |i, j| {
-                    s.data.get(j).map_or(0.0.into(), |s| u[(i, j)] * s)
-                });
-                scaled.times(vh).assert_near(&a[0], tolerance);
-            },
-        );
+        each(Routine::Svd { complete }, &shapes, |a| vec![a], check_svd);
     }
 }
 
@@ -232,6 +227,64 @@ fn a_tall_matrix_keeps_its_smallest_singular_value() {
     let s = run(Routine::Svd { complete: false }, &[&a])[1].data::<f64>()[1];
     assert!((r / (64.0 * small) - 1.0).abs() < 0.01, "{r}");
     assert!((s * 2f64.sqrt() / (64.0 * small) - 1.0).abs() < 0.01, "{s}");
+}
+
+#[test]
+fn a_diagonal_keeps_its_values_however_small() {
+    let a = Tensor::new(DType::F64, &[3, 3], &[1e-200, 0.0, 0.0, 0.0, -3.0, 0.0, 0.0, 0.0, 1e-20]);
+    assert_eq!(run(Routine::Eigh, &[&a])[0].data::<f64>(), [-3.0, 1e-20, 1e-200]);
+    assert_eq!(run(Routine::Svd { complete: true }, &[&a])[1].data::<f64>(), [3.0, 1e-20, 1e-200]);
+}
+
+/// `run` compares the bits of one thread and of three, which share a matrix only if it is alone.
+#[test]
+fn threads_that_share_a_matrix_change_no_bit() {
+    use Routine::*;
+    let (mut rng, complete) = (fastrand::Rng::with_seed(7), false);
+    for (dtype, n) in [(DType::F32, 301), (DType::C128, 141)] {
+        let noise = Matrix { rows: n, columns: n, data: random(&mut rng, n * n) };
+        let a = Matrix::stack(dtype, &[&noise.map(|i, j, x| x + f64::from(i == j) * n as f64)]);
+        let solves = [true, false].map(|lower| TriangularSolve { lower });
+        for routine in
+            [Cholesky, Lu, Qr { complete }, Eigh, Svd { complete }].into_iter().chain(solves)
+        {
+            let results = run(routine, &[&a, &a][..1 + usize::from(solves.contains(&routine))]);
+            assert!(
+                results.iter().flat_map(Tensor::numbers).all(Complex64::is_finite),
+                "{routine:?}"
+            );
+        }
+    }
+}
+
+/// A band goes through the first reduction unchanged, so these aim at the merges: with clusters,
+/// exact ties, and parts whose squares vanish.
+#[test]
+fn clustered_and_graded_bands_keep_orthogonal_vectors() {
+    let mut rng = fastrand::Rng::with_seed(8);
+    let scales = [0.0, 1.0, 1.0, 1.0, 1e-4, 1e-8, 1e-15, 1e-16, 1e-30, 1e-160, 1e-320];
+    for round in 0..200 {
+        let (dtype, n) =
+            if round % 16 == 0 { (DType::F32, 70) } else { (DType::F64, rng.usize(2..30)) };
+        let [noise, few @ ..] = [(); 4].map(|()| rng.choice(scales).unwrap());
+        let (run_length, slope) = (rng.usize(1..9), f64::from(rng.u8(..3) == 0));
+        let (mut band, mut sizes) = (Vec::new(), [1.0; 2]);
+        for i in 0..n {
+            if i % run_length == 0 && i > 0 {
+                sizes = sizes.map(|_| rng.choice(few).unwrap());
+            }
+            let [on, beside] = sizes.map(|size| size * (1.0 + noise * rng.f64()));
+            band.push([on + slope * i.abs_diff(n / 2) as f64, beside]);
+        }
+        let a = Matrix::new(n, n, |i, j| band[i].get(i.wrapping_sub(j)).map_or(0.0, |&x| x).into());
+        let (a, tolerance) =
+            (Matrix::stack(dtype, &[&a]), 8.0 * epsilon(dtype) * (n as f64).sqrt());
+        let factors =
+            |routine| run(routine, &[&a]).iter().map(|t| Matrix::of(t, 0)).collect::<Vec<_>>();
+        println!("round {round}");
+        check_eigh(&[Matrix::of(&a, 0)], &factors(Routine::Eigh), tolerance);
+        check_svd(&[Matrix::of(&a, 0)], &factors(Routine::Svd { complete: true }), tolerance);
+    }
 }
 
 #[test]

@@ -10,6 +10,7 @@ mod scatter;
 mod sort;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut, pod_collect_to_vec};
+use rexla_host::lanes::Line;
 use rexla_ir::routine::{Call, Routine};
 use rexla_ir::{DType, TensorType};
 use rexla_routines::{Error, Prepared, Workers};
@@ -61,13 +62,16 @@ fn run(routine: Routine, args: &[&Tensor]) -> Vec<Tensor> {
         let mut outputs: Vec<&mut [u8]> = results.iter_mut().map(Tensor::bytes_mut).collect();
         // Threads work in lent memory, and a lone one on the heap.
         let lent = if workers.threads > 1 { prepared.scratch_bytes(workers.threads) } else { 0 };
-        let mut lent = vec![u128::MAX; lent / size_of::<u128>()];
+        let mut lent = vec![Line::ZERO; lent / size_of::<Line>()];
+        cast_slice_mut(&mut lent).fill(u8::MAX);
         prepared.run_in(&inputs, &mut outputs, cast_slice_mut(&mut lent), workers).unwrap();
         results
     };
     let twice = || {
         let prepared = Prepared::new(&call).unwrap();
-        [once(&prepared, Workers::SERIAL, 1), once(&prepared, Workers::spawned(3), u64::MAX)]
+        // A fine grain, so that small operands are shared too.
+        let three = Workers { grain: 1 << 15, ..Workers::spawned(3) };
+        [once(&prepared, Workers::SERIAL, 1), once(&prepared, three, u64::MAX)]
     };
     let [alone, shared] = std::thread::scope(|scope| {
         let builder = std::thread::Builder::new().stack_size(STACK_BYTES);

@@ -5,6 +5,8 @@ use rexla_ir::DType;
 
 use crate::Tensor;
 
+pub const DTYPES: [DType; 4] = [DType::F32, DType::F64, DType::C64, DType::C128];
+
 pub fn epsilon(dtype: DType) -> f64 {
     if dtype.real() == DType::F32 { f32::EPSILON.into() } else { f64::EPSILON }
 }

@@ -32,6 +32,7 @@ pub(super) fn fft(builder: &mut Builder, a: NodeId, attributes: &mut Attributes)
     let (axis, inverse) = (axis_of(builder, a, attributes)?, attributes.flag("inverse")?);
     let length = attributes.optional_int("length")?.unwrap_or(ty.dims[axis]);
     ensure!((1..=MAX_ELEMENTS).contains(&length), "`length` must be from 1 to {MAX_ELEMENTS}");
+    let a = real_if_known(builder, a)?;
     let mut signal = a;
     if length != ty.dims[axis] {
         let mut padding = vec![Padding::default(); ty.rank()];
@@ -40,7 +41,19 @@ pub(super) fn fft(builder: &mut Builder, a: NodeId, attributes: &mut Attributes)
         signal = builder.add(Op::Pad(padding), &[a, zero])?;
     }
     let rows = swap_last(builder, signal, axis)?;
-    let rows = builder.convert(rows, ty.dtype.real().complex().unwrap_or(DType::C64))?;
     let spectrum = builder.add(Op::Routine(Routine::Fft { inverse }), &[rows])?;
     swap_last(builder, spectrum, axis)
+}
+
+/// A signal in a type that the routine takes. One that is complex only by a conversion goes back to
+/// being real, which halves the work.
+fn real_if_known(builder: &mut Builder, a: NodeId) -> Result<NodeId> {
+    let (node, dtype) = (builder.graph().node(a), builder.ty(a).dtype);
+    match node.op {
+        _ if dtype.real().complex().is_none() => builder.convert(a, DType::F32),
+        Op::Convert(_) if !builder.ty(node.args[0]).dtype.is_complex() => {
+            builder.convert(node.args[0], dtype.real())
+        }
+        _ => Ok(a),
+    }
 }

@@ -8,6 +8,7 @@ use std::slice::ChunksExactMut;
 use bytemuck::{Pod, cast_slice_mut, try_cast_slice_mut};
 use parking_lot::Mutex;
 
+use crate::lanes::Line;
 use crate::{Result, zeros};
 
 /// Below this, the heap is quicker than a device's allocator, and the amount does not matter.
@@ -18,7 +19,7 @@ const SHARE_UNIT: usize = 256;
 
 /// The working memory of a run: `bytes` for each of `threads`.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Need {
+pub struct Need {
     pub threads: usize,
     pub bytes: usize,
 }
@@ -37,7 +38,7 @@ impl Need {
     }
 }
 
-pub(crate) struct Shares<'a>(Mutex<ChunksExactMut<'a, u8>>);
+pub struct Shares<'a>(Mutex<ChunksExactMut<'a, u8>>);
 
 impl<'a> Shares<'a> {
     pub fn next(&self) -> Room<'a> {
@@ -46,9 +47,9 @@ impl<'a> Shares<'a> {
 }
 
 /// What one thread keeps from one piece of work to the next.
-pub(crate) struct Room<'a> {
+pub struct Room<'a> {
     lent: &'a mut [u8],
-    own: Vec<u128>,
+    own: Vec<Line>,
 }
 
 impl Room<'_> {
@@ -60,7 +61,7 @@ impl Room<'_> {
         }
         if size_of_val(&self.own[..]) < bytes {
             self.own = Vec::new();
-            self.own = zeros(bytes.div_ceil(size_of::<u128>()))?;
+            self.own = zeros(bytes.div_ceil(size_of::<Line>()))?;
         }
         Ok(&mut cast_slice_mut(&mut self.own)[..length])
     }

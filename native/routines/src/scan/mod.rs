@@ -5,15 +5,14 @@
 //! float sum's error grows with the logarithm of the length, and the joins are plain vector loops.
 //! The cuts depend only on the extents. No identity is ever joined in, so a leading -0 stays -0.
 
-use std::marker::PhantomData;
+mod sums;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use num_complex::{Complex32, Complex64};
+use rexla_host::{PIECE, Result, Workers, rows_per_piece, vectorized, zeros};
 use rexla_ir::{DType, ReduceOp, TensorType};
 
-use crate::error::zeros;
-use crate::workers::{PIECE, rows_per_piece};
-use crate::{Result, Workers, refused};
+use crate::refused;
 
 /// The runs of one level in a run of the next.
 const FAN: usize = 32;
@@ -35,7 +34,10 @@ pub(crate) fn run(
     let width = ty.dims[axis + 1..].iter().product::<i64>() as usize;
     macro_rules! scan {
         ($join:expr) => {
-            Scan { width, join: $join, element: PhantomData }.all(
+            scan!($join, None)
+        };
+        ($join:expr, $adjacent:expr) => {
+            Scan { width, join: $join, adjacent: $adjacent }.all(
                 steps,
                 cast_slice(input),
                 cast_slice_mut(output),
@@ -57,8 +59,8 @@ pub(crate) fn run(
     match (op, ty.dtype) {
         (Sum, S32 | U32) => scan!(u32::wrapping_add),
         (Sum, S64 | U64) => scan!(u64::wrapping_add),
-        (Sum, F32) => scan!(|a: f32, b| a + b),
-        (Sum, F64) => scan!(|a: f64, b| a + b),
+        (Sum, F32) => scan!(|a: f32, b| a + b, Some(sums::block)),
+        (Sum, F64) => scan!(|a: f64, b| a + b, Some(sums::block)),
         (Sum, C64) => scan!(|a: Complex32, b| a + b),
         (Sum, C128) => scan!(|a: Complex64, b| a + b),
         (Product, S32 | U32) => scan!(u32::wrapping_mul),
@@ -83,10 +85,13 @@ pub(crate) fn run(
     }
 }
 
+type Block<T> = fn(&[T], &mut [T]);
+
 struct Scan<T, Join> {
     width: usize,
     join: Join,
-    element: PhantomData<T>,
+    /// A faster [`Scan::block`] for a width of 1.
+    adjacent: Option<Block<T>>,
 }
 
 impl<T: Pod + Send + Sync, Join: Fn(T, T) -> T + Sync> Scan<T, Join> {
@@ -96,13 +101,11 @@ impl<T: Pod + Send + Sync, Join: Fn(T, T) -> T + Sync> Scan<T, Join> {
         let block = (PIECE / width).max(FAN) * width;
         if series <= block {
             let piece = rows_per_piece(series) * series;
-            return workers.each(
-                input.chunks(piece).zip(output.chunks_mut(piece)),
-                |(from, to)| {
-                    let pairs = from.chunks(series).zip(to.chunks_mut(series));
-                    pairs.for_each(|(from, to)| self.block(from, to));
-                },
-            );
+            workers.each(input.chunks(piece).zip(output.chunks_mut(piece)), |(from, to)| {
+                let pairs = from.chunks(series).zip(to.chunks_mut(series));
+                pairs.for_each(|(from, to)| self.block(from, to));
+            });
+            return Ok(());
         }
         // Every block but a series' last gives its total, and the scan of those is what the blocks
         // after them lack.
@@ -111,19 +114,23 @@ impl<T: Pod + Send + Sync, Join: Fn(T, T) -> T + Sync> Scan<T, Join> {
         let (mut totals, mut carries) = (zeros(length)?, zeros(length)?);
         let blocks = (input.chunks(series).zip(output.chunks_mut(series)))
             .flat_map(|(from, to)| from.chunks(block).zip(to.chunks_mut(block)));
-        workers.each(blocks, |(from, to)| self.block(from, to))?;
+        workers.each(blocks, |(from, to)| self.block(from, to));
         let ends = output.chunks(series).flat_map(|series| series.chunks(block).take(carried));
         for (total, end) in totals.chunks_mut(width).zip(ends) {
             total.copy_from_slice(&end[block - width..]);
         }
         self.all(carried, &totals, &mut carries, workers)?;
         let later = output.chunks_mut(series).flat_map(|series| series.chunks_mut(block).skip(1));
-        workers.each(carries.chunks(width).zip(later), |(carry, to)| self.carry(carry, to))
+        workers.each(carries.chunks(width).zip(later), |(carry, to)| self.carry(carry, to));
+        Ok(())
     }
 
     /// Scans consecutive steps on one thread.
     fn block(&self, from: &[T], to: &mut [T]) {
         let width = self.width;
+        if let (1, Some(block)) = (width, self.adjacent) {
+            return block(from, to);
+        }
         if from.len() <= FAN * width {
             return self.shortest(from, to);
         }
@@ -164,7 +171,7 @@ impl<T: Pod + Send + Sync, Join: Fn(T, T) -> T + Sync> Scan<T, Join> {
     /// Joins the total of everything earlier to each step.
     fn carry(&self, carry: &[T], steps: &mut [T]) {
         if let &[carry] = carry {
-            return steps.iter_mut().for_each(|to| *to = (self.join)(carry, *to));
+            return vectorized!(_ => steps.iter_mut().for_each(|to| *to = (self.join)(carry, *to)));
         }
         for step in steps.chunks_mut(self.width) {
             step.iter_mut().zip(carry).for_each(|(to, &carry)| *to = (self.join)(carry, *to));
