@@ -48,7 +48,7 @@ need_cross() {
 # The standard library is built from its source, as not every version has a package for every target.
 cross_cargo() {
   (cd "$cross/source" && PATH=$cross_rust/bin:$PATH CARGO_TARGET_DIR=$cross/target CARGO_ENCODED_RUSTFLAGS='' \
-    RUSTC_BOOTSTRAP=1 CARGO_UNSTABLE_BUILD_STD=std,panic_unwind \
+    RUSTC_BOOTSTRAP=1 CARGO_UNSTABLE_BUILD_STD=std,panic_unwind,test \
     CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER=$host_linker \
     CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=$arm_linker cargo "$@")
 }

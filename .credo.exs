@@ -1,0 +1,1 @@
+%{configs: [%{name: "default", files: %{included: ~w(lib/ mix/ test/)}}]}
