@@ -21,7 +21,7 @@ cross=$cache/cross
 
 copy_sources() {
   local wanted file
-  wanted=$(cd "$root" && find Cargo.toml Cargo.lock native -path native/sim -prune -o -type f -print | sort)
+  wanted=$(cd "$root" && find Cargo.toml Cargo.lock docs native -path native/sim -prune -o -type f -print | sort)
   mkdir -p "$cross/source"
   (cd "$cross/source" && find . -type f -printf '%P\n' | sort | comm -23 - <(echo "$wanted") | xargs -rd '\n' rm &&
     find . -mindepth 1 -type d -empty -delete)
