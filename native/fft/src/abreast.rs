@@ -25,6 +25,10 @@ pub(crate) fn lines(problem: Problem) -> Option<usize> {
     if problem.rows < MOST_LANES || !(MOST_LANES..=MOST_POINTS).contains(&points) {
         return None;
     }
+    // `rustfft` is as fast or faster at these.
+    if !problem.real && points.is_power_of_two() {
+        return None;
+    }
     let is_prime = || (2..=points.isqrt()).all(|factor| !points.is_multiple_of(factor));
     match radices(points) {
         Some(_) => Some(points + 1),
@@ -32,12 +36,9 @@ pub(crate) fn lines(problem: Problem) -> Option<usize> {
     }
 }
 
-/// Where a bin of the result is found.
-#[derive(Clone, Copy)]
-struct Source<R> {
-    line: u32,
-    /// -1 for the conjugate, or else 1.
-    sign: R,
+/// Whether only the bins up to the middle are kept, since the others are their conjugates.
+fn is_mirrored(problem: Problem) -> bool {
+    problem.real && problem.length >= 2 * MOST_LANES
 }
 
 pub(crate) struct Plan<R> {
@@ -45,11 +46,12 @@ pub(crate) struct Plan<R> {
     butterflies: Butterflies<R>,
     /// The line of each point before the transform.
     places: Vec<u32>,
+    /// The line of each bin after it.
+    bins: Vec<u32>,
     /// For a prime length: the convolution's spectrum, and where each product goes. Else empty.
     convolution: Vec<(Complex<R>, u32)>,
     /// For halved rows: the lines of two bins to untangle, and their root. Else empty.
     pairs: Vec<([u32; 2], Complex<R>)>,
-    sources: Vec<Source<R>>,
     lines: usize,
 }
 
@@ -81,13 +83,10 @@ impl<R: Real> Plan<R> {
         bins.push(lines as u32 - 1);
         let pair = |bin: usize| ([bins[bin], bins[points - bin]], root(bin, length));
         let pairs = (0..=points / 2).filter(|_| problem.is_halved()).map(pair).collect();
-        let source = |bin: usize| match if problem.inverse { (length - bin) % length } else { bin }
-        {
-            bin if bin > points => Source { line: bins[length - bin], sign: R::from(-1i8) },
-            bin => Source { line: bins[bin], sign: R::from(1i8) },
-        };
-        let sources = (0..length).map(source).collect();
-        Self { problem, butterflies, places, convolution, pairs, sources, lines }
+        if problem.inverse && !is_mirrored(problem) {
+            bins[1..length].reverse();
+        }
+        Self { problem, butterflies, places, convolution, pairs, bins, lines }
     }
 
     pub fn run(&self, input: &[R], output: &mut [R], room: &mut Room) -> Result<()> {
@@ -101,7 +100,10 @@ impl<R: Real> Plan<R> {
                 self.convolve(lines);
             }
             vectorized!(simd => self.untangle(simd, lines));
-            vectorized!(simd => self.write(simd, lines, to));
+            match is_mirrored(self.problem) {
+                true => vectorized!(simd => self.write::<_, true>(simd, lines, to)),
+                false => vectorized!(simd => self.write::<_, false>(simd, lines, to)),
+            }
         }
         Ok(())
     }
@@ -159,27 +161,35 @@ impl<R: Real> Plan<R> {
         }
     }
 
-    /// Two squares at a time, so that each row gets a whole cache line.
     #[inline(always)]
-    fn write<S: Simd>(&self, simd: S, lines: &[Line], rows: &mut [R]) {
-        let (length, zero) = (self.problem.length, R::default().splat(simd));
+    fn write<S: Simd, const MIRRORED: bool>(&self, simd: S, lines: &[Line], rows: &mut [R]) {
+        let (length, zero, run) = (self.problem.length, R::default().splat(simd), R::LANES / 2);
         let starts = starts(rows, 2 * length);
-        for run in 0..length.div_ceil(R::LANES) {
-            let at = (run * R::LANES).min(length - R::LANES);
-            let (sources, mut squares) = (&self.sources[at..][..R::LANES], [[zero; MOST_LANES]; 2]);
-            for (half, square) in squares.iter_mut().enumerate() {
-                for bin in 0..R::LANES / 2 {
-                    let Source { line, sign } = sources[half * R::LANES / 2 + bin];
-                    let points = Points::<R, S>::of(simd, &lines[line as usize]);
-                    square[2 * bin] = points.re;
-                    square[2 * bin + 1] = points.im.mul_add(sign, zero);
-                }
-                R::transpose(simd, square);
+        let (first, end) = if MIRRORED { (1, length / 2 + 1) } else { (0, length) };
+        // The inverse of a real row is the conjugate of its transform.
+        let sign = R::from(if MIRRORED && self.problem.inverse { -1i8 } else { 1 });
+        let conjugate = R::Vector::from_fn(simd, |lane| R::from([1i8, -1][lane % 2]));
+        if MIRRORED {
+            for (&start, &re) in
+                starts.iter().zip(&lines[self.bins[0] as usize].lanes()[..R::LANES])
+            {
+                rows[start..][..2].copy_from_slice(&[re, R::default()]);
             }
+        }
+        for number in 0..(end - first).div_ceil(run) {
+            let (at, mut square) = ((first + number * run).min(end - run), [zero; MOST_LANES]);
+            for (parts, &line) in square.as_chunks_mut().0.iter_mut().zip(&self.bins[at..][..run]) {
+                let Points { re, im } = Points::<R, S>::of(simd, &lines[line as usize]);
+                *parts = [re, if MIRRORED { im.mul_add(sign, zero) } else { im }];
+            }
+            R::transpose(simd, &mut square);
             for lane in 0..R::LANES {
-                let to = &mut rows[starts[lane] + 2 * at..][..2 * R::LANES];
-                R::store(squares[0][lane], to);
-                R::store(squares[1][lane], &mut to[R::LANES..]);
+                let row = &mut rows[starts[lane]..][..2 * length];
+                R::store(square[lane], &mut row[2 * at..]);
+                if MIRRORED {
+                    let mirrored = R::reverse_pairs(square[lane]).mul_add(conjugate, zero);
+                    R::store(mirrored, &mut row[2 * (length + 1 - at - run)..]);
+                }
             }
         }
     }

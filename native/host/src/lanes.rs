@@ -76,6 +76,9 @@ pub trait Real: SimdFloatElement + Pod + Send + Sync + Into<f64> {
     /// Transposes the first [`Real::LANES`] vectors.
     fn transpose<S: Simd>(simd: S, square: &mut [Self::Vector<S>; MOST_LANES]);
 
+    /// Reverses the order of the pairs of lanes, but not that within each.
+    fn reverse_pairs<S: Simd>(vector: Self::Vector<S>) -> Self::Vector<S>;
+
     #[inline(always)]
     fn splat<S: Simd>(self, simd: S) -> Self::Vector<S> {
         SimdBase::splat(simd, self)
@@ -103,6 +106,12 @@ macro_rules! real {
             #[inline(always)]
             fn rounded(number: f64) -> Self {
                 number as Self
+            }
+
+            #[inline(always)]
+            fn reverse_pairs<S: Simd>(vector: $vector<S>) -> $vector<S> {
+                let words: f64x4<S> = vector.bitcast();
+                if Self::LANES == 8 { words.reverse() } else { words.slide::<2>(words) }.bitcast()
             }
 
             #[inline(always)]

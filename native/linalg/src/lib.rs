@@ -15,6 +15,7 @@ mod product;
 mod qr;
 mod reflect;
 mod scalar;
+mod spare;
 mod spectral;
 mod triangular;
 mod vector;
@@ -27,9 +28,10 @@ mod view;
 use arrayvec::ArrayVec;
 use bytemuck::{cast_slice, cast_slice_mut};
 use num_complex::Complex64;
-use rexla_host::{Result, Workers, collect, zeros};
+use rexla_host::{Result, Workers};
 
 use scalar::Scalar;
+use spare::Buffer;
 use triangular::Triangle;
 use view::{Mut, Ref};
 
@@ -82,22 +84,21 @@ impl Problem {
         if !self.is_widened() {
             return run(self, inputs, rows, results, workers);
         }
-        let widen = |bytes| collect(cast_slice::<u8, f32>(bytes).iter().map(|&x| f64::from(x)));
-        let from = inputs.iter().copied().map(widen).collect::<Result<ArrayVec<_, 2>>>()?;
-        let to = results.iter().map(|bytes| zeros::<f64>(bytes.len() / size_of::<f32>()));
-        let mut to = to.collect::<Result<ArrayVec<_, 3>>>()?;
+        let wide = |single: &[u8]| Buffer::zeros::<f64>(single.len() / size_of::<f32>());
+        let mut from = inputs.iter().map(|it| wide(it)).collect::<Result<ArrayVec<_, 2>>>()?;
+        let mut to = results.iter().map(|it| wide(it)).collect::<Result<ArrayVec<_, 3>>>()?;
+        for (wide, input) in from.iter_mut().zip(inputs) {
+            convert(wide.elements_mut(), cast_slice(input), |x: f32| f64::from(x));
+        }
         run(
             self,
-            &from.iter().map(|wide| cast_slice(wide)).collect::<ArrayVec<_, 2>>(),
+            &from.iter().map(Buffer::elements).collect::<ArrayVec<_, 2>>(),
             rows,
-            &mut to.iter_mut().map(|wide| cast_slice_mut(wide)).collect::<ArrayVec<_, 3>>(),
+            &mut to.iter_mut().map(Buffer::elements_mut).collect::<ArrayVec<_, 3>>(),
             workers,
         )?;
-        for (result, wide) in results.iter_mut().zip(to) {
-            cast_slice_mut::<u8, f32>(result)
-                .iter_mut()
-                .zip(wide)
-                .for_each(|(to, x)| *to = x as f32);
+        for (result, wide) in results.iter_mut().zip(&to) {
+            convert(cast_slice_mut(result), wide.elements(), |x: f64| x as f32);
         }
         Ok(())
     }
@@ -152,4 +153,8 @@ impl Problem {
             (_, results) => panic!("{operation:?} does not have {} results", results.len()),
         }
     }
+}
+
+fn convert<From: Copy, To>(to: &mut [To], from: &[From], convert: impl Fn(From) -> To) {
+    to.iter_mut().zip(from).for_each(|(to, &from)| *to = convert(from));
 }

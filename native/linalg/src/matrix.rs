@@ -1,37 +1,38 @@
 //! Working matrices, and passes over whole ones: copying, transposing and scaling.
 
+use std::marker::PhantomData;
+
 use bytemuck::{cast_slice, cast_slice_mut};
 use rexla_host::lanes::*;
-use rexla_host::{Result, vectorized, zeros};
+use rexla_host::{Result, vectorized};
 
+use crate::spare::Buffer;
 use crate::vector::{load, store};
 use crate::{Mut, Ref, Scalar};
 
-/// A shorter row is neither padded nor aligned.
+/// A shorter row is not padded.
 const LEAST_PADDED_BYTES: usize = 256;
 
 /// The source rows that a transposition goes back to while their lines are in the cache.
 const TRANSPOSED_ROWS: usize = 64;
 
 pub(crate) struct Matrix<T> {
-    elements: Vec<T>,
-    skipped: usize,
+    buffer: Buffer,
     columns: usize,
     stride: usize,
+    element: PhantomData<T>,
 }
 
 impl<T: Scalar> Matrix<T> {
     pub fn zeros(rows: usize, columns: usize) -> Result<Self> {
         let line = size_of::<Line>() / size_of::<T>();
         // With an odd number of lines in a row, a column is spread over all the sets of a cache.
-        let (stride, slack) = match columns * size_of::<T>() {
-            ..LEAST_PADDED_BYTES => (columns.max(1), 0),
-            _ => ((columns.div_ceil(line) | 1) * line, line - 1),
+        let stride = match columns * size_of::<T>() {
+            ..LEAST_PADDED_BYTES => columns.max(1),
+            _ => (columns.div_ceil(line) | 1) * line,
         };
-        let mut elements: Vec<T> = zeros(rows.saturating_mul(stride).saturating_add(slack))?;
-        let skipped = elements.as_ptr().align_offset(size_of::<Line>()).min(slack);
-        elements.truncate(skipped + rows * stride);
-        Ok(Self { elements, skipped, columns, stride })
+        let buffer = Buffer::zeros::<T>(rows.saturating_mul(stride))?;
+        Ok(Self { buffer, columns, stride, element: PhantomData })
     }
 
     pub fn identity(order: usize) -> Result<Self> {
@@ -51,11 +52,11 @@ impl<T: Scalar> Matrix<T> {
     }
 
     pub fn view(&self) -> Ref<'_, T> {
-        Ref::of(&self.elements[self.skipped..], self.stride).part(.., ..self.columns)
+        Ref::of(self.buffer.elements(), self.stride).part(.., ..self.columns)
     }
 
     pub fn edit(&mut self) -> Mut<'_, T> {
-        Mut::of(&mut self.elements[self.skipped..], self.stride).split_columns(self.columns).0
+        Mut::of(self.buffer.elements_mut(), self.stride).split_columns(self.columns).0
     }
 }
 

@@ -1,0 +1,69 @@
+//! Keys, and what is sorted in their place.
+//!
+//! A key and its position make one integer, an *entry*. No two entries are equal, so there is one
+//! right answer, whichever method finds it and however the row is shared among threads.
+
+use bytemuck::Pod;
+use rexla_host::lanes::{Simd, SimdBase, SimdMask};
+
+/// Keys that selection rules out with one vector comparison.
+pub(super) const GLANCE: usize = 16;
+
+pub(super) trait Key: Pod + Ord + Into<u64> + Send + Sync {
+    const MAX: Self;
+
+    fn before(self) -> Option<Self>;
+    /// A bit for each key that does not exceed the bound.
+    fn at_most<S: Simd>(simd: S, keys: &[Self; GLANCE], bound: Self) -> u64;
+}
+
+macro_rules! key {
+    ($key:ty, $vector:ident) => {
+        impl Key for $key {
+            const MAX: Self = Self::MAX;
+
+            fn before(self) -> Option<Self> {
+                self.checked_sub(1)
+            }
+
+            #[inline(always)]
+            fn at_most<S: Simd>(simd: S, keys: &[Self; GLANCE], bound: Self) -> u64 {
+                let mut bits = 0;
+                for (at, keys) in keys.chunks_exact(S::$vector::LEN).enumerate() {
+                    let hits = S::$vector::from_slice(simd, keys).simd_le(bound);
+                    bits |= hits.to_bitmask() << (at * keys.len());
+                }
+                bits
+            }
+        }
+    };
+}
+key!(u32, u32s);
+key!(u64, u64s);
+
+/// The key in the upper half, and the position in the lower.
+pub(super) trait Entry: Pod + Ord + Send + Sync {
+    fn new(key: u64, position: usize) -> Self;
+    fn key(self) -> u64;
+    fn position(self) -> usize;
+}
+
+macro_rules! entry {
+    ($entry:ty, $half:ty) => {
+        impl Entry for $entry {
+            fn new(key: u64, position: usize) -> Self {
+                (key as Self) << <$half>::BITS | position as Self
+            }
+
+            fn key(self) -> u64 {
+                (self >> <$half>::BITS) as u64
+            }
+
+            fn position(self) -> usize {
+                self as $half as usize
+            }
+        }
+    };
+}
+entry!(u64, u32);
+entry!(u128, u64);
