@@ -5,6 +5,7 @@ defmodule Rexla.InstallTest do
 
   import Rexla.InstallSupport
 
+  @moduletag :mix
   @moduletag timeout: :timer.minutes(30)
 
   setup do: [folder: folder()]

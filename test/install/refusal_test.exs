@@ -7,6 +7,7 @@ defmodule Rexla.InstallRefusalTest do
 
   alias Rexla.Build.{Prebuilt, Sources}
 
+  @moduletag :mix
   @platform "x86_64-linux-gnu"
 
   setup do
