@@ -17,8 +17,8 @@ defmodule Rexla.Explanation do
       iex> dense = fn x, w -> Nx.tanh(Nx.dot(x, w)) end
       iex> args = [Nx.template({32, 64}, :f32), Nx.template({64, 16}, :f32)]
       iex> [kernel] = Rexla.explain(dense, args).kernels
-      iex> {kernel.skeleton, kernel.ops, kernel.bytes_written}
-      {"contract", ["dot", "tanh"], 2048}
+      iex> {kernel.skeleton, kernel.ops, kernel.results}
+      {"contract", ["dot", "tanh"], [{{:f, 32}, {32, 16}}]}
 
   """
 

@@ -118,9 +118,9 @@ defmodule RexlaTest do
     assert inspect(explanation) == """
            #Rexla.Explanation<
              2 kernels, 2 launches, peak 18.0 KiB
-             #  kernel    launches  result        reads    writes  ops
-             0  contract         1  f32[4096]  16.0 KiB  16.0 KiB  dot
-             1  contract         1  f32[512]   18.0 KiB  2.00 KiB  dot
+             #  kernel    launches  result          reads    writes  ops
+             0  contract         1  f32[64][64]  16.0 KiB  16.0 KiB  dot
+             1  contract         1  f32[64][8]   18.0 KiB  2.00 KiB  dot
            >\
            """
   end

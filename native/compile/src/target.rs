@@ -14,6 +14,8 @@ pub struct Target {
     pub parallel_rows: i64,
     /// Such a reduction is done in two stages if its rows are longer than this.
     pub longest_serial_row: i64,
+    /// Up to this many results that lie side by side are one thread's work, and count as one row.
+    pub results_in_step: i64,
     /// Whether the device runs every routine itself. If not, the Fourier transform and the direct
     /// methods of linear algebra are expanded into ordinary ops.
     pub has_routines: bool,
@@ -21,6 +23,9 @@ pub struct Target {
     pub has_attention: bool,
     /// Independent flat maps of up to this many points share a launch, as a `Bundle` kernel.
     pub bundled_map: i64,
+    /// A counted elementwise loop runs inside `Loop` kernels of about this much work, between which
+    /// a run can be stopped. At 0 the device has no such kernel.
+    pub loop_work: u64,
 }
 
 impl Target {
@@ -31,9 +36,11 @@ impl Target {
         small_kernel: 1 << 12,
         parallel_rows: 16,
         longest_serial_row: 1 << 18,
+        results_in_step: 16,
         has_routines: true,
         has_attention: true,
         bundled_map: 0,
+        loop_work: 1 << 26,
     };
 
     pub const GPU: Self = Self {
@@ -42,13 +49,15 @@ impl Target {
         small_kernel: 1 << 16,
         parallel_rows: 256,
         longest_serial_row: 1 << 16,
+        results_in_step: 1,
         has_routines: false,
         has_attention: true,
         bundled_map: 1 << 20,
+        loop_work: 0,
     };
 
     /// The same device with a kernel for each op, to check fusion against.
     pub const fn unfused(self) -> Self {
-        Self { max_nodes: 1, has_attention: false, bundled_map: 0, ..self }
+        Self { max_nodes: 1, has_attention: false, bundled_map: 0, loop_work: 0, ..self }
     }
 }

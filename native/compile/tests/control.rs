@@ -118,34 +118,54 @@ fn an_update_of_the_state_is_in_place_and_one_of_what_passes_through_is_not() {
     assert_eq!(bytes_copied_in_loops(&lent), 400);
 }
 
+/// A loop of `trips` over `%x`, to which each trip adds the `%t` of `term`.
+fn counted(trips: u64, term: &str, target: &Target) -> Plan {
+    let state = "%i: s32[], %x: f32[16], %w: f32[16]";
+    let text = format!(
+        "graph test({state}) {{
+           %limit = const value={trips} : s32[]
+           %go = less %i, %limit
+           return %go
+         }}
+         graph body({state}) {{
+           %one = const value=1 : s32[]
+           %j = add %i, %one
+           {term}
+           %scaled = multiply %x, %w
+           %y = add %scaled, %t
+           return %j, %y, %w
+         }}
+         graph main(%x: f32[16], %w: f32[16]) {{
+           %zero = const value=0 : s32[]
+           %loop = while %zero, %x, %w test=@test body=@body
+           %last = result %loop index=1
+           return %last
+         }}"
+    );
+    compile(&syntax::parse(&text).unwrap(), target).unwrap()
+}
+
+const TERMS: [&str; 2] = ["%t = add %w, %w", "%t = convert %i : f32[]"];
+
 #[test]
 fn a_long_counted_loop_of_elementwise_trips_does_many_in_a_launch() {
-    let state = "%i: s32[], %x: f32[16], %w: f32[16]";
-    for term in ["%t = add %w, %w", "%t = convert %i : f32[]"] {
-        let plan = plan(&format!(
-            "graph test({state}) {{
-               %limit = const value=10007 : s32[]
-               %go = less %i, %limit
-               return %go
-             }}
-             graph body({state}) {{
-               %one = const value=1 : s32[]
-               %j = add %i, %one
-               {term}
-               %scaled = multiply %x, %w
-               %y = add %scaled, %t
-               return %j, %y, %w
-             }}
-             graph main(%x: f32[16], %w: f32[16]) {{
-               %zero = const value=0 : s32[]
-               %loop = while %zero, %x, %w test=@test body=@body
-               %last = result %loop index=1
-               return %last
-             }}"
-        ));
+    for term in TERMS {
+        let plan = counted(10_007, term, &Target::GPU);
         assert!(plan.steps().any(|step| matches!(step, Step::Repeat { trips: 100..250, .. })));
         let launches: usize = plan.launches_in_loops().iter().sum();
         assert!(launches <= 3, "{term}: {launches}");
+    }
+}
+
+#[test]
+fn a_device_with_loop_kernels_does_all_trips_in_one_unless_that_is_too_much_work() {
+    for term in TERMS {
+        let plan = counted(10_007, term, &Target::CPU);
+        let trips = plan.kernels.iter().map(|fused| fused.kernel.trips());
+        assert_eq!((plan.blocks.len(), trips.max()), (1, Some(10_007)), "{term}");
+
+        let plan = counted(2_000_000_000, term, &Target::CPU);
+        assert!(plan.kernels.iter().all(|fused| fused.kernel.work() <= Target::CPU.loop_work));
     }
 }
 

@@ -151,6 +151,14 @@ fn a_long_sum_has_two_stages_even_if_its_length_is_prime() {
 }
 
 #[test]
+fn a_long_sum_of_a_few_columns_has_two_stages_on_a_cpu() {
+    let sum = |dims| format!("graph main(%x: f32{dims}) {{\n%y = sum %x axes=[0]\nreturn %y\n}}");
+    for (dims, stages) in [("[50021,20]", 2), ("[5003,20]", 1), ("[50021,512]", 1)] {
+        assert_eq!(skeletons(&plan(&sum(dims))).len(), stages, "{dims}");
+    }
+}
+
+#[test]
 fn identical_layers_share_a_kernel_and_two_buffers() {
     let plan = plan(&chain("f32[64,64]", 20, |i| {
         format!("%d{i} = dot %{i}, %{i} left=[1] right=[0]\n%{} = tanh %d{i}", i + 1)
@@ -286,6 +294,23 @@ fn parts_that_share_their_work_are_stored_by_one_point() {
     );
     assert_eq!((kernel.extent(Role::Outer), kernel.stores.len()), (50_000, 2));
     assert_eq!(kernel.to_string().matches("exp").count(), 1, "{kernel}");
+}
+
+#[test]
+fn parts_that_share_their_work_are_stored_before_they_are_cropped() {
+    let plan = plan(
+        "graph main(%x: f32[9000]) {
+           %e = exp %x
+           %a = sin %e
+           %b = cos %e
+           %both = concatenate %a, %b axis=0
+           %most = slice %both starts=[0] strides=[1] : f32[17999]
+           %y = negate %most
+           return %y
+         }",
+    );
+    assert_eq!(plan.launches(), [1, 1]);
+    assert!(plan.kernels.iter().all(|fused| is_affine(&fused.kernel)));
 }
 
 #[test]

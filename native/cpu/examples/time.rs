@@ -1,8 +1,9 @@
 //! Times graph files on the CPU, with seeded random inputs:
-//! `cargo run --release -p rexla-cpu --example time FILE... [threads=N] [ms=N] [brief]`.
+//! `cargo run --release -p rexla-cpu --example time FILE... [threads=N] [ms=N] [integers=N] [brief]`.
 //!
 //! Each figure is the best of the runs that fit in `ms`. On one thread, the default, it is processor
 //! time, and on more it is the time on the clock. `brief` leaves out the lines for single kernels.
+//! Integer inputs are below `integers`, by default 1,000.
 
 use std::error::Error;
 use std::sync::Arc;
@@ -47,14 +48,14 @@ impl Stopwatch {
     }
 }
 
-/// Floats from -1 to 1, and integers from 0 to 999 or as many of those as the type holds.
-fn random(rng: &mut Rng, ty: &TensorType) -> Vec<u8> {
+/// Floats from -1 to 1, and integers below `integers` or as many of those as the type holds.
+fn random(rng: &mut Rng, ty: &TensorType, integers: usize) -> Vec<u8> {
     let (dtype, bytes) = (ty.dtype.real(), ty.bytes() as usize);
     let mut data = Vec::with_capacity(bytes);
     while data.len() < bytes.min(PERIOD * dtype.bytes()) {
         let number = match dtype.is_float() {
             true => Number::Float(rng.f64() * 2.0 - 1.0),
-            false => Number::Int(rng.i128(0..1000)),
+            false => Number::Int(rng.i128(0..integers as i128)),
         };
         data.extend(&Literal::new(dtype, number).bits.to_le_bytes()[..dtype.bytes()]);
     }
@@ -65,7 +66,7 @@ fn random(rng: &mut Rng, ty: &TensorType) -> Vec<u8> {
 }
 
 /// Times each kernel alone, on buffers of its own, so what fits in a cache is found there.
-fn time_kernels(device: &CpuDevice, plan: &Plan, watch: &Stopwatch) -> Result<()> {
+fn time_kernels(device: &CpuDevice, plan: &Plan, watch: &Stopwatch, integers: usize) -> Result<()> {
     let mut rng = Rng::with_seed(2);
     for (fused, launches) in plan.kernels.iter().zip(plan.launches()) {
         let kernel = &fused.kernel;
@@ -74,7 +75,7 @@ fn time_kernels(device: &CpuDevice, plan: &Plan, watch: &Stopwatch) -> Result<()
         let (mut buffers, mut sizes): (Vec<Address>, _) = (Vec::new(), Vec::new());
         let types = kernel.buffers.iter().map(|it| TensorType::new(it.dtype, &[it.elements]));
         let scratch = (program.scratch_bytes() > 0).then(|| vec![0; program.scratch_bytes() as _]);
-        for data in types.map(|ty| random(&mut rng, &ty)).chain(scratch) {
+        for data in types.map(|ty| random(&mut rng, &ty, integers)).chain(scratch) {
             let start = device.reserve(data.len() as u64 + 4096)?.ok_or("out of memory")?;
             // Buffers that all began on a page would compete for the same sets of the cache.
             let at = start + (buffers.len() as u64 * 5 % 16) * 256;
@@ -107,7 +108,7 @@ fn main() -> Result<()> {
     let number = |key: &str, default: usize| {
         arguments.iter().find_map(|it| it.strip_prefix(key)).map_or(Ok(default), str::parse)
     };
-    let threads = number("threads=", 1)?;
+    let (threads, integers) = (number("threads=", 1)?, number("integers=", 1000)?.max(1));
     let clock = if threads == 1 { libc::CLOCK_THREAD_CPUTIME_ID } else { libc::CLOCK_MONOTONIC };
     let watch = Stopwatch { clock, budget: number("ms=", 100)? as f64 * 1e-3 };
     let device = Arc::new(CpuDevice::new(Options { level: None, threads: Some(threads) })?);
@@ -118,10 +119,11 @@ fn main() -> Result<()> {
         let executable = client.compile(&module)?;
         let (compiling, plan) = (watch.now() - start, executable.plan());
         if !has("brief") {
-            time_kernels(&device, plan, &watch)?;
+            time_kernels(&device, plan, &watch, integers)?;
         }
         let mut rng = Rng::with_seed(1);
-        let inputs = plan.inputs.iter().map(|input| client.upload(&random(&mut rng, &input.ty)));
+        let inputs =
+            plan.inputs.iter().map(|input| client.upload(&random(&mut rng, &input.ty, integers)));
         let inputs = inputs.collect::<rexla_runtime::Result<Vec<_>>>()?;
         let seconds = watch.best(1.0, || {
             let mut run = Run::new(executable.clone(), inputs.clone())?;

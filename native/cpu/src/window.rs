@@ -59,7 +59,14 @@ pub(crate) fn unrolled(kernel: &Kernel) -> Option<Kernel> {
         }
     }
     let (axes, buffers) = (kernel.axes[..map.kept].to_vec(), kernel.buffers.clone());
-    Some(Kernel { skeleton: Skeleton::Map, axes, buffers, values: map.values, stores })
+    Some(Kernel {
+        skeleton: Skeleton::Map,
+        axes,
+        buffers,
+        values: map.values,
+        stores,
+        recurrence: None,
+    })
 }
 
 struct Unrolling<'a> {

@@ -71,6 +71,52 @@ fn moves_elements_of_every_size() {
 }
 
 #[test]
+fn turns_large_tensors_directly_and_through_a_stage() {
+    for (dims, axes) in [
+        ("[401,333]", "[1,0]"),
+        ("[256,531]", "[1,0]"),
+        ("[517,256]", "[1,0]"),
+        ("[3,21,33,67]", "[0,3,1,2]"),
+        ("[129,5,226]", "[2,1,0]"),
+    ] {
+        check(&format!("%x: s32{dims}"), &format!("%y = transpose %x axes={axes}"));
+    }
+    check("%x: s32[401,333]", "%r = reverse %x axes=[0]; %y = transpose %r axes=[1,0]");
+}
+
+#[test]
+fn gathers_rows_of_every_short_length() {
+    for width in (2..10).chain([15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129]) {
+        check(&format!("%x: u8[9,{width}], %at: s8[333,1]"), "%y = gather %x, %at axes=[0]");
+    }
+    check("%x: f32[9,3], %at: s8[3333,1]", "%y = gather %x, %at axes=[0]");
+}
+
+#[test]
+fn ragged_rows_leave_their_neighbours_alone() {
+    for (t, width, rest) in [("f32", 77, 3), ("f32", 65, 1), ("f64", 90, 6), ("bf16", 99, 13)] {
+        check(
+            &format!("%x: {t}[90,{width}], %row: {t}[90,1], %other: {t}[90,{rest}]"),
+            "%a = multiply %x, %row; %y = concatenate %other, %a axis=1",
+        );
+    }
+}
+
+#[test]
+fn passes_that_prefetch_give_the_same_rows() {
+    for (rows, columns) in [(1801, 77), (201, 700), (3, 50_021)] {
+        check(
+            &format!("%x: f32[{rows},{columns}]"),
+            &format!(
+                "%m = reduce_max %x axes=[1]; %most = reshape %m : f32[{rows},1]; %d = subtract %x, %most;
+                 %e = multiply %d, %d; %n = reduce_max %e axes=[1]; %far = reshape %n : f32[{rows},1];
+                 %y = divide %d, %far"
+            ),
+        );
+    }
+}
+
+#[test]
 fn reduces_along_either_direction() {
     for (t, op) in [("f32", "sum"), ("s64", "sum"), ("u32", "product"), ("f64", "reduce_max")] {
         for axes in ["[0]", "[1]", "[2]", "[0,2]", "[0,1,2]"] {

@@ -57,6 +57,22 @@ fn few_rows_read_weights_of_every_type_in_either_layout() {
 }
 
 #[test]
+fn batches_of_tiny_products_take_every_layout() {
+    let shapes = [(300, 7, 9, 5), (1000, 3, 3, 3), (40, 1, 4, 17), (9, 24, 24, 24), (70, 13, 2, 9)];
+    for (t, (b, m, k, n)) in ["f32", "f64"].iter().flat_map(|t| shapes.map(|shape| (t, shape))) {
+        for (left, right, options) in [
+            ([b, m, k], [b, k, n], "left=[2] right=[1] left_batch=[0] right_batch=[0]"),
+            ([b, k, m], [b, n, k], "left=[1] right=[2] left_batch=[0] right_batch=[0]"),
+        ] {
+            check(
+                &format!("%a: {t}{left:?}, %w: {t}{right:?}"),
+                &format!("%y = dot %a, %w {options}"),
+            );
+        }
+    }
+}
+
+#[test]
 fn thin_products_span_slices_and_groups_of_axes() {
     check("%a: f32[2,4200], %w: f32[4200,19]", "%y = dot %a, %w left=[1] right=[0]");
     check("%a: f32[2,4203], %w: f32[32,4203]", "%y = dot %a, %w left=[1] right=[1]");

@@ -19,9 +19,11 @@ const TINY: Target = Target {
     small_kernel: 4,
     parallel_rows: 8,
     longest_serial_row: 8,
+    results_in_step: 2,
     has_routines: false,
     has_attention: false,
     bundled_map: 0,
+    loop_work: 0,
 };
 
 /// After this, a run is taken to be in a loop that was compiled never to end.
@@ -45,9 +47,10 @@ pub fn subjects() -> Vec<Subject> {
     let mut subjects = Vec::new();
     for (name, device) in open() {
         let own = device.target();
-        let mut targets = vec![("unfused", own.unfused()), ("fused", own), ("tiny budgets", TINY)];
+        let tiny = Target { loop_work: own.loop_work.min(256), ..TINY };
+        let mut targets = vec![("unfused", own.unfused()), ("fused", own), ("tiny budgets", tiny)];
         if name.starts_with("cpu") {
-            targets.retain(|&(_, target)| (target == TINY) == name.ends_with("x1"));
+            targets.retain(|&(_, target)| (target == tiny) == name.ends_with("x1"));
         }
         targets.extend((name == "interpreter").then_some(("fused for a GPU", Target::GPU)));
         subjects.extend(targets.into_iter().map(|(label, target)| Subject {

@@ -75,6 +75,11 @@ named_enum! {
 }
 
 impl UnaryOp {
+    /// Whether it takes tens of instructions.
+    pub fn is_costly(self) -> bool {
+        self > Self::Round
+    }
+
     pub fn accepts(self, dtype: DType) -> bool {
         match self {
             Self::Negate | Self::Abs => true,
@@ -116,6 +121,11 @@ named_enum! {
 }
 
 impl BinaryOp {
+    /// Whether it takes tens of instructions.
+    pub fn is_costly(self) -> bool {
+        matches!(self, Self::Pow | Self::Atan2 | Self::Remainder)
+    }
+
     pub fn accepts(self, dtype: DType) -> bool {
         match self {
             Self::Atan2 => dtype.is_float(),

@@ -77,6 +77,8 @@ pub struct Plan {
     pub slots: usize,
     pub inputs: Vec<Tensor>,
     pub outputs: Vec<Tensor>,
+    /// The type of what kernels and routines write to each slot, for people.
+    pub results: Vec<Tensor>,
 }
 
 impl Plan {

@@ -81,27 +81,9 @@ impl<'a> Flow<'a> {
             blocks: plan.blocks.iter().map(block).collect(),
             inputs: tensors(env, &plan.inputs),
             outputs: tensors(env, &plan.outputs),
-            results: tensors(env, &results(plan)),
+            results: tensors(env, &plan.results),
         }
     }
-}
-
-/// A kernel knows its buffers only as flat arrays.
-fn results(plan: &Plan) -> Vec<Tensor> {
-    let mut results = Vec::new();
-    for step in plan.steps() {
-        let (slots, types): (_, Vec<_>) = match step {
-            Step::Launch { kernel, slots } => {
-                let written = plan.kernels[*kernel].kernel.buffers.iter().filter(|it| it.written);
-                (slots, written.map(|it| TensorType::new(it.dtype, &[it.elements])).collect())
-            }
-            Step::Routine { routine, slots } => (slots, plan.routines[*routine].results.clone()),
-            _ => continue,
-        };
-        let written = &slots[slots.len() - types.len()..];
-        results.extend(written.iter().zip(types).map(|(&slot, ty)| Tensor { slot, ty }));
-    }
-    results
 }
 
 /// `None` for a step that moves no value.

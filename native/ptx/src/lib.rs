@@ -81,6 +81,7 @@ pub fn emit_with(kernel: &Kernel, gpu: &Gpu, options: Options) -> Result<Emitted
             return reduce::emit(kernel, gpu, options);
         }
         Skeleton::Attention => return attention::emit(kernel, gpu, options),
+        Skeleton::Loop => return Err(Error("a GPU's target asks for no loop kernel".into())),
     };
     builder.finish(format!("rexla_{}", kernel.skeleton), grid).map(Emitted::from)
 }

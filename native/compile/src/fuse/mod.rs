@@ -68,6 +68,15 @@ pub(crate) fn is_opaque(node: &Node) -> bool {
     node.op.is_control() || matches!(node.op, Op::Routine(_))
 }
 
+/// The operands that a node can take only from buffers.
+pub(crate) fn stored_operands(node: &Node) -> &[NodeId] {
+    match node.op {
+        _ if is_opaque(node) => &node.args,
+        Op::Gather(_) | Op::DynamicSlice(_) => &node.args[..1],
+        _ => &[],
+    }
+}
+
 fn is_product(node: &Node) -> bool {
     matches!(node.op, Op::Dot(_) | Op::Conv(_))
 }
@@ -138,13 +147,9 @@ impl Fuser<'_> {
         node.args.iter().for_each(|arg| self.consumers[arg.index()] += 1);
         self.row_lengths[id.index()] = match node.op {
             Op::Reduce(..) => Some(inner_dims(self.graph, node).iter().product()),
-            Op::Unary(_)
-            | Op::Binary(_)
-            | Op::Compare(_)
-            | Op::Select
-            | Op::Convert(_)
-            | Op::Bitcast(_)
-            | Op::Reshape(_) => node.args.iter().find_map(|arg| self.row_lengths[arg.index()]),
+            ref op if op.is_elementwise() || matches!(op, Op::Reshape(_)) => {
+                node.args.iter().find_map(|arg| self.row_lengths[arg.index()])
+            }
             _ => None,
         };
     }
@@ -183,10 +188,18 @@ impl Fuser<'_> {
             return false;
         }
         let group = &mut self.groups[group];
+        // Only a kernel that takes whole parts can do their shared work once for all of them.
+        let is_cropped = |axis: usize| {
+            let (first, last) = group.accesses[access].coordinates[axis].range();
+            let kept = last - first + 1;
+            let extent = node.ty.dims[axis];
+            extent / 2 < kept && kept < extent && group.points() > self.target.small_kernel
+        };
         let worthwhile = match node.op {
             Op::Parameter(_) | Op::Const(..) | Op::Result(_) | Op::UpdateSlice => false,
             Op::Parts | Op::FromParts => false,
             Op::Concat(_) if node.args.len() > MAX_INLINED_PARTS => false,
+            Op::Concat(axis) if is_cropped(axis) && parts_share_work(self.graph, node) => false,
             Op::Reduce(..) | Op::Dot(_) | Op::Conv(_) => true,
             _ => {
                 let row_length = self.row_lengths[id.index()];
@@ -312,9 +325,9 @@ impl Fuser<'_> {
         let Some(reads) = reads else { return false };
         group.size[usize::from(is_view)] += 1;
         group.inputs.remove(&id);
-        if matches!(node.op, Op::Gather(_) | Op::DynamicSlice(_)) {
-            group.inputs.insert(node.args[0]);
-            self.must_store[node.args[0].index()] = true;
+        for &operand in stored_operands(node) {
+            group.inputs.insert(operand);
+            self.must_store[operand.index()] = true;
         }
         let operands = Some(reads.into_iter().map(|read| self.request(at, read)).collect());
         self.groups[at].members.push(Member { element: (id, access), operands });

@@ -5,7 +5,7 @@
 
 use rexla_ir::kernel::{Scalar, Value, ValueId};
 use rexla_ir::{
-    Atom, BinaryOp, Bound, CompareOp, DType, Index, Literal, Number, ReduceOp, UnaryOp,
+    Atom, BinaryOp, Bound, CompareOp, DType, Index, Literal, Number, Op, ReduceOp, UnaryOp,
 };
 
 #[derive(Default)]
@@ -61,6 +61,19 @@ impl Body {
             value = self.with_int(BinaryOp::Min, value, extent - 1);
         }
         Atom::Value { value: self.convert(value, DType::S64), extent }.into()
+    }
+
+    /// An op for which [`Op::is_elementwise`] holds.
+    pub fn elementwise(&mut self, op: &Op, args: &[ValueId]) -> ValueId {
+        match *op {
+            Op::Unary(op) => self.unary(op, args[0]),
+            Op::Binary(op) => self.binary(op, args[0], args[1]),
+            Op::Compare(op) => self.compare(op, args[0], args[1]),
+            Op::Select => self.select(args[0], args[1], args[2]),
+            Op::Convert(dtype) => self.convert(args[0], dtype),
+            Op::Bitcast(dtype) => self.bitcast(args[0], dtype),
+            _ => unreachable!("{} is not elementwise", op.name()),
+        }
     }
 
     pub fn unary(&mut self, op: UnaryOp, a: ValueId) -> ValueId {

@@ -4,6 +4,7 @@ mod body;
 mod convert;
 mod merge;
 mod normalize;
+pub(crate) mod recurrence;
 mod renumber;
 mod unroll;
 
@@ -74,6 +75,7 @@ pub(crate) fn build(graph: &Graph, storage: &[NodeId], group: &Group) -> Result<
     });
     let mut kernel = Kernel {
         skeleton: Skeleton::Map,
+        recurrence: None,
         axes: group.axes.clone(),
         stores: vec![Store { buffer: inputs.len(), index, value }],
         buffers,
@@ -124,12 +126,12 @@ impl Emitter<'_> {
         let dtype = node.ty.dtype;
         match &node.op {
             Op::Iota { axis, .. } => self.body.index(at.coordinates[*axis].clone(), dtype),
-            Op::Unary(op) => self.body.unary(*op, args[0]),
-            Op::Binary(op) => self.body.binary(*op, args[0], args[1]),
-            Op::Compare(op) => self.body.compare(*op, args[0], args[1]),
-            Op::Select => self.body.select(args[0], args[1], args[2]),
-            Op::Convert(_) => self.body.convert(args[0], dtype),
-            Op::Bitcast(_) => self.body.bitcast(args[0], dtype),
+            Op::Unary(_)
+            | Op::Binary(_)
+            | Op::Compare(_)
+            | Op::Select
+            | Op::Convert(_)
+            | Op::Bitcast(_) => self.body.elementwise(&node.op, &args),
             Op::Reshape(_)
             | Op::Transpose(_)
             | Op::Broadcast { .. }

@@ -4,14 +4,13 @@ use rexla_ir::kernel::{Scalar, Store, Value, ValueId};
 use rexla_ir::{Atom, Index, Kernel};
 use rustc_hash::FxHashMap;
 
-/// Rebuilds the body depth first from the stores, which drops dead values and merges equal ones.
+/// Rebuilds the body depth first from its roots, which drops dead values and merges equal ones.
 /// A value that only passes another on is replaced by it.
 pub(super) fn renumber_values(kernel: &mut Kernel) {
     let mut new_ids: Vec<Option<ValueId>> = vec![None; kernel.values.len()];
     let mut known: FxHashMap<Value, ValueId> = FxHashMap::default();
     let mut values = Vec::new();
-    let roots = kernel.stores.iter().flat_map(|store| store.operands());
-    let mut pending: Vec<ValueId> = roots.collect();
+    let mut pending: Vec<ValueId> = kernel.roots().collect();
     while let Some(&id) = pending.last() {
         let operands = match forwarded(kernel, id) {
             Some(source) => [source].into_iter().collect(),
@@ -35,6 +34,9 @@ pub(super) fn renumber_values(kernel: &mut Kernel) {
     }
     for store in &mut kernel.stores {
         rename_in_store(store, &|old| renamed(old, &new_ids));
+    }
+    for id in kernel.recurrence.iter_mut().flat_map(|it| it.carried.as_flattened_mut()) {
+        *id = renamed(*id, &new_ids);
     }
     kernel.values = values;
 }

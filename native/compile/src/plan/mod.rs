@@ -5,6 +5,7 @@
 //! lets an update, inside a loop or not, find its buffer unshared.
 
 mod gather;
+mod loops;
 mod peak;
 mod tasks;
 
@@ -151,31 +152,6 @@ impl<'a> Planner<'a> {
         let steps = self.lower(graph, inputs, &[], graph.outputs(), outputs)?;
         Ok(self.block(steps))
     }
-
-    /// A loop over the slots `state`, which hold the initial state before and the final one after.
-    fn repeat(&mut self, graphs: [GraphId; 2], trips: Option<u64>, state: &[Slot]) -> Result<Step> {
-        let [test, body] = graphs.map(|id| self.module.graph(id));
-        // State that passes through stays in its slot, and costs a trip nothing.
-        let (mut lent, mut changed, mut changed_slots) = (Vec::new(), Vec::new(), Vec::new());
-        for ((&before, &after), &slot) in body.parameters().iter().zip(body.outputs()).zip(state) {
-            if before == after {
-                lent.push(before);
-            } else {
-                changed.push(after);
-                changed_slots.push(slot);
-            }
-        }
-        let next = self.slots(changed.len());
-        let mut steps = self.lower(body, state, &lent, &changed, &next)?;
-        steps.extend(shares(&next, &changed_slots).into_iter().chain(releases(&next)));
-        let body = self.block(steps);
-        if let Some(trips) = trips {
-            return Ok(Step::Repeat { trips, body });
-        }
-        let flag = self.slot();
-        let steps = self.lower(test, state, test.parameters(), test.outputs(), &[flag])?;
-        Ok(Step::While { test: self.block(steps), flag, body })
-    }
 }
 
 /// The steps of one graph, as they are written.
@@ -229,6 +205,7 @@ impl Block<'_, '_> {
     /// it takes over if nothing else needs that. `reads` are the task's other buffers.
     fn output(&mut self, task: &mut Task, reads: &[NodeId], ty: &TensorType) -> Slot {
         let (slot, bytes) = (self.planner.slot(), ty.bytes());
+        self.planner.plan.results.push(Tensor { slot, ty: ty.clone() });
         match task.overwrites {
             None => self.steps.push(Step::Allocate { slot, bytes }),
             Some(old) => {
@@ -308,7 +285,11 @@ impl Block<'_, '_> {
                 let module = self.planner.module;
                 let trips =
                     trip_count(self.graph, &node.args, module.graph(test), module.graph(body));
-                self.steps.push(self.planner.repeat([test, body], trips, &args)?);
+                let is_wanted = |&at: &usize| {
+                    self.results.get(&(task.node, at)).is_some_and(|id| self.demand[id.index()] > 0)
+                };
+                let wanted: Vec<usize> = (0..args.len()).filter(is_wanted).collect();
+                self.steps.extend(self.planner.repeat([test, body], trips, &args, &wanted)?);
                 args
             }
             Op::Cond { then, otherwise } => {

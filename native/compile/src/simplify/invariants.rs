@@ -4,9 +4,9 @@
 //! it where it is used. So views stay in the loop, and so does cheap arithmetic on large tensors:
 //! weights are neither copied nor widened ahead of their product.
 
-use rexla_ir::{BinaryOp, Graph, Op, UnaryOp};
+use rexla_ir::{Graph, Op};
 
-use crate::fuse::{is_alias, is_opaque, is_view};
+use crate::fuse::{is_alias, is_view, stored_operands};
 
 /// Cheap work on up to this many elements costs less than the launch that it may need.
 const SMALL_ELEMENTS: i64 = 1 << 12;
@@ -18,12 +18,7 @@ const GROWN_BYTES: u64 = 16 << 20;
 pub(super) fn worth_hoisting(graph: &Graph, fixed: &[bool]) -> Vec<bool> {
     let mut is_stored = vec![false; graph.node_count()];
     for (_, node) in graph.nodes() {
-        let stored = match node.op {
-            _ if is_opaque(node) => &node.args[..],
-            Op::Gather(_) | Op::DynamicSlice(_) => &node.args[..1],
-            _ => &[],
-        };
-        stored.iter().for_each(|id| is_stored[id.index()] = true);
+        stored_operands(node).iter().for_each(|id| is_stored[id.index()] = true);
     }
     // For an invariant node, the bytes of the largest tensor that it comes from.
     let mut sources: Vec<Option<u64>> = Vec::with_capacity(graph.node_count());
@@ -60,8 +55,8 @@ pub(super) fn worth_hoisting(graph: &Graph, fixed: &[bool]) -> Vec<bool> {
 
 fn is_costly(op: &Op) -> bool {
     match *op {
-        Op::Unary(op) => op > UnaryOp::Round,
-        Op::Binary(op) => matches!(op, BinaryOp::Pow | BinaryOp::Atan2 | BinaryOp::Remainder),
+        Op::Unary(op) => op.is_costly(),
+        Op::Binary(op) => op.is_costly(),
         Op::Reduce(..) | Op::Dot(_) | Op::Conv(_) | Op::UpdateSlice => true,
         _ => false,
     }

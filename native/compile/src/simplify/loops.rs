@@ -9,6 +9,7 @@ use rexla_ir::{Graph, GraphId, NodeId, Op};
 use super::invariants::worth_hoisting;
 use super::{Simplifier, literal};
 use crate::rewrite::{Result, Rewritten, Site};
+use crate::trips::trip_count;
 
 /// What a loop's test and body need.
 struct Needs {
@@ -25,10 +26,12 @@ impl Simplifier<'_> {
         args: &[NodeId],
         site: Site,
     ) -> Result<Rewritten> {
-        let graphs = [self.builder.closed(test)?.clone(), self.builder.closed(body)?.clone()];
-        if let Some(results) = self.unroll(&graphs, args)? {
+        if let Some(trips) = self.count(ids, args)?
+            && let Some(results) = self.unroll(body, trips, args)?
+        {
             return Ok(Rewritten::Results(results));
         }
+        let graphs = [self.builder.closed(test)?.clone(), self.builder.closed(body)?.clone()];
         let constants: Vec<_> = args.iter().map(|&arg| self.literal(arg)).collect();
         let is_fixed = |at: usize| {
             let next = graphs[1].outputs()[at];
@@ -74,12 +77,18 @@ impl Simplifier<'_> {
                 })?;
             }
         }
-        let last = self.in_strides(ids, &initial)?;
+        // With its constants written in, a loop may be counted that was not before.
+        let last = self.in_strides(ids, self.count(ids, &initial)?, &initial)?;
         let mut results = args.to_vec();
         for (position, &at) in kept.iter().enumerate().filter(|&(_, &at)| !fixed[at]) {
             results[at] = last[position];
         }
         Ok(Rewritten::Results(results))
+    }
+
+    fn count(&self, [test, body]: [GraphId; 2], args: &[NodeId]) -> Result<Option<u64>> {
+        let builder = &self.builder;
+        Ok(trip_count(builder.graph(), args, builder.closed(test)?, builder.closed(body)?))
     }
 }
 

@@ -17,12 +17,15 @@ impl Simplifier<'_> {
         loop {
             let ty = self.builder.ty(operand);
             let length = ty.elements_along(&axes);
-            let has_enough_rows = ty.elements() / length >= self.target.parallel_rows;
-            if has_enough_rows || length <= self.target.longest_serial_row.max(2) {
+            let adjacent: i64 = ty.dims[axes.last().map_or(0, |last| last + 1)..].iter().product();
+            let in_step = adjacent.min(self.target.results_in_step);
+            let has_enough_rows = ty.elements() / length / in_step >= self.target.parallel_rows;
+            let longest = self.target.longest_serial_row / in_step;
+            if has_enough_rows || length <= longest.max(2) {
                 return self.builder.add(Op::Reduce(op, axes), &[operand]);
             }
             operand = self.builder.convert(operand, ty.dtype.accumulator())?;
-            (operand, axes) = self.reduce_chunks(op, operand, &axes)?;
+            (operand, axes) = self.reduce_chunks(op, operand, &axes, longest)?;
         }
     }
 
@@ -33,9 +36,10 @@ impl Simplifier<'_> {
         op: ReduceOp,
         id: NodeId,
         axes: &[usize],
+        longest: i64,
     ) -> Result<(NodeId, Axes)> {
         let TensorType { dtype, mut dims } = self.builder.ty(id).clone();
-        let mut room = (self.target.longest_serial_row / 8).max(2);
+        let mut room = (longest / 8).max(2);
         let mut cut = axes.len() - 1;
         while cut > 0 && dims[axes[cut]] <= room {
             room /= dims[axes[cut]];

@@ -37,12 +37,7 @@ fn reaches_product(
     may_pass(id)
         && match node.op {
             Op::Dot(_) => true,
-            Op::Unary(_)
-            | Op::Binary(_)
-            | Op::Compare(_)
-            | Op::Select
-            | Op::Convert(_)
-            | Op::Transpose(_) => {
+            ref op if op.is_elementwise() || matches!(op, Op::Transpose(_)) => {
                 distance > 0
                     && node
                         .args

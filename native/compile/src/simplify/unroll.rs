@@ -1,31 +1,30 @@
 //! Writes the trips of a counted loop one after another, so that they fuse: all of them if the loop
-//! is short, and otherwise as many at a time as fit a kernel.
+//! is short, and otherwise as many at a time as fit a kernel, unless a kernel can loop by itself.
 
 use rexla_ir::{Graph, GraphId, NodeId, Op};
 
 use super::Simplifier;
 use crate::fuse::is_opaque;
+use crate::kernel::recurrence;
 use crate::rewrite::Result;
-use crate::trips::trip_count;
 
 /// A counted loop is unrolled whole up to this many trips and nodes in all.
 const MAX_UNROLLED_TRIPS: u64 = 8;
 const MAX_UNROLLED_NODES: usize = 1024;
 
 impl Simplifier<'_> {
-    /// The final state of a short counted loop, written out trip by trip.
+    /// The final state of a loop of `trips`, written out trip by trip if it is short.
     pub(super) fn unroll(
         &mut self,
-        [test, body]: &[Graph; 2],
+        body: GraphId,
+        trips: u64,
         args: &[NodeId],
     ) -> Result<Option<Vec<NodeId>>> {
-        let is_short = |&trips: &u64| {
-            trips <= MAX_UNROLLED_TRIPS
-                && trips as usize * body.node_count() <= MAX_UNROLLED_NODES
-                && trips_would_fuse(body)
-        };
-        let trips = trip_count(self.builder.graph(), args, test, body);
-        trips.filter(is_short).map(|trips| self.trips(body, args, trips)).transpose()
+        let body = self.builder.closed(body)?;
+        let is_short = trips <= MAX_UNROLLED_TRIPS
+            && trips as usize * body.node_count() <= MAX_UNROLLED_NODES
+            && trips_would_fuse(body);
+        is_short.then(|| body.clone()).map(|body| self.trips(&body, args, trips)).transpose()
     }
 
     /// The final state of a loop. If it is counted and elementwise, each trip of the new loop does
@@ -33,12 +32,12 @@ impl Simplifier<'_> {
     pub(super) fn in_strides(
         &mut self,
         [test, body]: [GraphId; 2],
+        trips: Option<u64>,
         args: &[NodeId],
     ) -> Result<Vec<NodeId>> {
         let graph = self.builder.closed(body)?;
-        let trips = trip_count(self.builder.graph(), args, self.builder.closed(test)?, graph);
-        let stride =
-            elementwise_ops(graph).map_or(0, |ops| (self.target.max_nodes / ops.max(1)) as u64);
+        let ops = elementwise_ops(graph).filter(|_| !recurrence::fits(graph, self.target));
+        let stride = ops.map_or(0, |ops| (self.target.max_nodes / ops.max(1)) as u64);
         let Some(trips) = trips.filter(|&trips| stride > 1 && i64::try_from(trips).is_ok()) else {
             let id = self.builder.add(Op::While { test, body }, args)?;
             return self.builder.results(id, args.len());
@@ -65,15 +64,8 @@ fn elementwise_ops(body: &Graph) -> Option<usize> {
     body.nodes().try_fold(0, |count, (_, node)| match node.op {
         Op::Parameter(_) | Op::Const(..) => Some(count),
         Op::Broadcast { .. } if body.node(node.args[0]).as_literal().is_some() => Some(count),
-        Op::Unary(_)
-        | Op::Binary(_)
-        | Op::Compare(_)
-        | Op::Select
-        | Op::Convert(_)
-        | Op::Bitcast(_)
-        | Op::Broadcast { .. }
-        | Op::Reshape(_)
-        | Op::Iota { .. } => Some(count + 1),
+        Op::Broadcast { .. } | Op::Reshape(_) | Op::Iota { .. } => Some(count + 1),
+        ref op if op.is_elementwise() => Some(count + 1),
         _ => None,
     })
 }

@@ -9,9 +9,12 @@ use smallvec::SmallVec;
 use super::encode::{Assembler, Opcode, Operand, Register, VECTOR_BYTES};
 use super::nodes::{Id, Kind, Node, Nodes};
 use super::{Body, Stream};
-use crate::simd::CHUNK;
+use crate::simd::{CACHE_LINE, CHUNK};
 
 const REGISTERS: usize = 16;
+
+/// The most registers that hold carried state. The rest of it lives in the workspace.
+const PINNED: usize = 8;
 
 /// The vectors in a step of a loop, if few enough values are alive at once.
 const COPIES: usize = 4;
@@ -29,10 +32,12 @@ pub(super) fn function(assembler: &mut Assembler, nodes: &Nodes, body: &Body) ->
     let spills = (body.streams * size_of::<Stream>()).next_multiple_of(VECTOR_BYTES);
     let mut workspace = spills;
     assembler.each_row(body.streams, |assembler| {
-        // Rows are whole chunks, so longer steps may leave one over.
+        // Longer steps may leave a chunk over.
         let rest = (copies * lanes > CHUNK).then_some(CHUNK / lanes);
         for copies in [copies].into_iter().chain(rest) {
-            assembler.while_lanes((copies * lanes) as u8, |assembler| {
+            let is_last = copies * lanes <= CHUNK;
+            assembler.while_lanes((copies * lanes) as u8, is_last, |assembler| {
+                let carried = body.carried.len() * copies;
                 let mut step = Step {
                     assembler,
                     list,
@@ -40,9 +45,11 @@ pub(super) fn function(assembler: &mut Assembler, nodes: &Nodes, body: &Body) ->
                     body,
                     copies,
                     now: (0, 0),
-                    holders: [None; REGISTERS],
+                    holders: SmallVec::from_elem(None, REGISTERS - carried.min(PINNED)),
                     places: vec![[Place::default(); COPIES]; list.len()],
-                    workspace: spills,
+                    spills,
+                    workspace: spills + carried.saturating_sub(PINNED) * VECTOR_BYTES,
+                    trip: 0,
                 };
                 order.iter().for_each(|&id| step.node(id));
                 workspace = workspace.max(step.workspace);
@@ -58,7 +65,7 @@ fn needed(list: &[Node]) -> (Vec<Id>, Readers) {
         (Vec::with_capacity(list.len()), vec![SmallVec::new(); list.len()]);
     for (id, node) in list.iter().enumerate().rev() {
         readers[id].reverse();
-        let is_needed = !readers[id].is_empty() || matches!(node.kind, Kind::Store { .. });
+        let is_needed = !readers[id].is_empty() || node.kind.has_effect();
         if is_needed && !matches!(node.kind, Kind::Constant(_)) {
             node.operands.iter().for_each(|&operand| readers[operand].push(id));
             order.push(id);
@@ -70,7 +77,10 @@ fn needed(list: &[Node]) -> (Vec<Id>, Readers) {
 
 /// Whether one vector of the node serves all copies.
 fn is_shared(node: &Node) -> bool {
-    matches!(node.kind, Kind::Constant(_) | Kind::Load { repeats: true, .. })
+    matches!(
+        node.kind,
+        Kind::Constant(_) | Kind::Load { repeats: true, .. } | Kind::Begin | Kind::End
+    )
 }
 
 fn most_alive(list: &[Node], order: &[Id], readers: &Readers) -> usize {
@@ -102,9 +112,14 @@ struct Step<'a> {
     copies: usize,
     /// What the current instruction computes.
     now: Value,
-    holders: [Option<Value>; REGISTERS],
+    /// For each register that is not pinned.
+    holders: SmallVec<[Option<Value>; REGISTERS]>,
     places: Vec<[Place; COPIES]>,
+    /// Where vectors start in the workspace, and where they end so far.
+    spills: usize,
     workspace: usize,
+    /// Where the code of a trip starts.
+    trip: usize,
 }
 
 impl Step<'_> {
@@ -138,6 +153,12 @@ impl Step<'_> {
                 self.assembler.store(Operand::Lanes { bytes, ahead }, from, size);
                 self.release(operands);
             }
+            (Kind::Prefetch { stream, bytes }, _) => {
+                if (ahead * bytes).is_multiple_of(CACHE_LINE) {
+                    self.assembler.select(stream);
+                    self.assembler.prefetch(bytes, ahead);
+                }
+            }
             (Kind::Unary { opcode, immediate }, &[x]) => {
                 let (x, to) = (self.operand(x), self.result(operands));
                 self.assembler.vector(opcode, to, 0, x);
@@ -161,6 +182,24 @@ impl Step<'_> {
                 self.assembler.code.push(mask << 4);
             }
             (Kind::Fma, &[x, y, z]) => self.fma(x, y, z),
+            (Kind::Recall(carry), _) => {
+                let (from, to) = (self.pinned(carry), self.result(&[]));
+                self.assembler.vector(Opcode::LOAD, to, 0, from);
+            }
+            (Kind::Keep(carry), &[x]) => {
+                match self.pinned(carry) {
+                    Operand::Register(to) => {
+                        self.assembler.vector(Opcode::LOAD, to, 0, self.operand(x))
+                    }
+                    to => {
+                        let from = self.register(x);
+                        self.assembler.store(to, from, VECTOR_BYTES);
+                    }
+                }
+                self.release(operands);
+            }
+            (Kind::Begin, _) => self.trip = self.assembler.begin_trips(self.body.trips),
+            (Kind::End, _) => self.assembler.end_trip(self.trip),
             _ => unreachable!("{kind:?} with {} operands", operands.len()),
         }
     }
@@ -188,6 +227,14 @@ impl Step<'_> {
         self.assembler.vector(opcode, to, second, self.operand(last));
         self.release(&operands);
         self.hold(self.now, to);
+    }
+
+    /// The place of the current copy of some carried state.
+    fn pinned(&self, carry: usize) -> Operand {
+        match carry * self.copies + self.now.1 {
+            at @ ..PINNED => Operand::Register((REGISTERS - 1 - at) as Register),
+            at => Operand::Spilled(self.spills + (at - PINNED) * VECTOR_BYTES),
+        }
     }
 
     fn is_held(&self, (id, copy): Value) -> bool {
@@ -257,7 +304,7 @@ impl Step<'_> {
             return free as Register;
         }
         let urgency = |&at: &usize| self.holders[at].and_then(|value| self.next_use(value));
-        let register = (0..REGISTERS).max_by_key(urgency).expect("there are registers");
+        let register = (0..self.holders.len()).max_by_key(urgency).expect("there are registers");
         let (id, copy) = self.holders[register].take().expect("none is free");
         let place = &mut self.places[id][copy];
         place.register = None;

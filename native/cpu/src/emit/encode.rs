@@ -2,7 +2,7 @@
 //!
 //! A loop is a System V function that touches no stack and only registers that it need not save:
 //! `rdi` is the workspace, `rsi` the constants, `rdx` counts rows down, `rcx` is the lanes in a row,
-//! `r8` the current lane, and `rax` a stream's address or a temporary.
+//! `r8` the current lane, `r9` counts trips down, and `rax` a stream's address or a temporary.
 
 use super::Stream;
 
@@ -104,6 +104,12 @@ impl Assembler {
         self.address(field | base, index, offset);
     }
 
+    /// Asks for the cache line of an [`Operand::Lanes`].
+    pub fn prefetch(&mut self, bytes: usize, ahead: usize) {
+        self.code.extend([0x42, 0x0f, 0x18]); // prefetcht1
+        self.address(2 << 3 | 4, Some((bytes.ilog2() as u8) << 6), ahead * bytes);
+    }
+
     fn address(&mut self, fields: u8, index: Option<u8>, offset: usize) {
         let (mode, length) = if offset < 128 { (0x40, 1) } else { (0x80, 4) };
         self.code.push(mode | fields);
@@ -136,8 +142,9 @@ impl Assembler {
         self.code.extend([0xc5, 0xf8, 0x77, 0xc3]); // vzeroupper; ret
     }
 
-    /// Repeats `step` while the row has that many `lanes` left.
-    pub fn while_lanes(&mut self, lanes: u8, step: impl FnOnce(&mut Self)) {
+    /// Repeats `step` while the row has that many `lanes` left. If it `ends_row`, fewer are then
+    /// done by a step that overlaps the one before.
+    pub fn while_lanes(&mut self, lanes: u8, ends_row: bool, step: impl FnOnce(&mut Self)) {
         let compare = [0x49, 0x8d, 0x40, lanes, 0x48, 0x39, 0xc8]; // lea rax, [r8 + n]; cmp rax, rcx
         self.code.extend(compare);
         self.jump(0x87, 0); // ja
@@ -149,6 +156,24 @@ impl Assembler {
         self.jump(0x86, top); // jbe
         let length = (self.code.len() - top) as u32;
         self.code[top - 4..top].copy_from_slice(&length.to_le_bytes());
+        if ends_row {
+            self.code.extend([0x49, 0x39, 0xc8]); // cmp r8, rcx
+            self.code.extend([0x4c, 0x8d, 0x41, lanes.wrapping_neg()]); // lea r8, [rcx - n]
+            self.jump(0x82, top); // jb
+        }
+    }
+
+    /// Starts to repeat what follows, up to [`Assembler::end_trip`], which needs the result.
+    pub fn begin_trips(&mut self, trips: u64) -> usize {
+        self.code.extend([0x49, 0xb9]); // mov r9, trips
+        self.code.extend(trips.to_le_bytes());
+        self.selected = None;
+        self.code.len()
+    }
+
+    pub fn end_trip(&mut self, top: usize) {
+        self.code.extend([0x49, 0xff, 0xc9]); // dec r9
+        self.jump(0x85, top); // jnz
     }
 
     fn jump(&mut self, condition: u8, target: usize) {
@@ -169,7 +194,7 @@ mod tests {
     fn objdump_reads_each_form_as_it_was_meant() {
         let mut assembler = Assembler::default();
         assembler.each_row(1, |code| {
-            code.while_lanes(16, |code| {
+            code.while_lanes(16, true, |code| {
                 code.select(9);
                 code.vector(Opcode::LOAD, 9, 0, Operand::Lanes { bytes: 4, ahead: 8 });
                 code.vector(Opcode::packed(2, 0x31, false), 1, 0, Operand::Row);
@@ -178,6 +203,9 @@ mod tests {
                 code.store(Operand::Spilled(96), 14, 32);
                 code.store(Operand::Lanes { bytes: 2, ahead: 0 }, 7, 16);
                 code.store(Operand::Lanes { bytes: 1, ahead: 8 }, 8, 8);
+                code.prefetch(4, 16);
+                let top = code.begin_trips(300);
+                code.end_trip(top);
             })
         });
         let file = std::env::temp_dir().join(format!("rexla-code-{}", std::process::id()));
@@ -189,12 +217,14 @@ mod tests {
         let found = text.lines().filter_map(|line| line.split_once(":\t"));
         let found: Vec<_> =
             found.map(|(_, it)| Vec::from_iter(it.split_whitespace()).join(" ")).collect();
-        let meant = "endbr64; xor r8d,r8d; lea rax,[r8+0x10]; cmp rax,rcx; ja 0x5a; \
+        let meant = "endbr64; xor r8d,r8d; lea rax,[r8+0x10]; cmp rax,rcx; ja 0x73; \
             mov rax,QWORD PTR [rdi+0x90]; vmovups ymm9,YMMWORD PTR [rax+r8*4+0x20]; \
             vpmovzxbd ymm1,QWORD PTR [rax+0x0]; vaddpd ymm2,ymm15,ymm8; \
             vfmadd213pd ymm12,ymm3,YMMWORD PTR [rsi+0x80]; vmovups YMMWORD PTR [rdi+0x60],ymm14; \
             vmovups XMMWORD PTR [rax+r8*2+0x0],xmm7; vmovq QWORD PTR [rax+r8*1+0x8],xmm8; \
-            add r8,0x10; lea rax,[r8+0x10]; cmp rax,rcx; jbe 0x14; mov rax,QWORD PTR [rdi+0x8]; \
+            prefetcht1 BYTE PTR [rax+r8*4+0x40]; movabs r9,0x12c; dec r9; jne 0x59; \
+            add r8,0x10; lea rax,[r8+0x10]; cmp rax,rcx; jbe 0x14; \
+            cmp r8,rcx; lea r8,[rcx-0x10]; jb 0x14; mov rax,QWORD PTR [rdi+0x8]; \
             add QWORD PTR [rdi+0x0],rax; dec rdx; jne 0x4; vzeroupper; ret";
         assert_eq!(found.join("; "), meant);
     }

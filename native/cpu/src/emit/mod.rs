@@ -40,6 +40,8 @@ pub(crate) enum Term {
         stream: usize,
         repeats: bool,
     },
+    /// Asks for the lanes of a stream, which need not be valid. It has no value.
+    Prefetch(usize),
     /// Its operands are earlier terms.
     Apply(Operation, SmallVec<[usize; 3]>),
 }
@@ -52,6 +54,17 @@ pub(crate) struct Body {
     /// Each with the size of its elements, and the stream that it is written to.
     pub terms: Vec<(Term, usize, Option<usize>)>,
     pub streams: usize,
+    /// If there are any, the terms are done `trips` times for each lane, with this state in registers.
+    pub carried: Vec<Carry>,
+    pub trips: u64,
+}
+
+/// A stream that is read before the first trip and written after the last.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Carry {
+    pub stream: usize,
+    /// The term that a [`Term::Read`] of the stream gives in the next trip.
+    pub next: usize,
 }
 
 /// Rows of adjacent lanes that a loop reads or writes. Generated code knows this layout.
@@ -87,7 +100,8 @@ impl Loops {
     /// Runs a loop over `rows` rows of `lanes`, and leaves the workspace undefined.
     ///
     /// # Safety
-    /// The processor has AVX2 and FMA. There is a row, and `lanes` is whole chunks. The workspace
+    /// The processor has AVX2 and FMA. There is a row, and `lanes` is at least a chunk, and whole
+    /// chunks if state is carried. The workspace
     /// has its size and starts with the body's streams, which are valid for those lanes. One that is
     /// written is apart from all others.
     pub unsafe fn call(&self, number: usize, workspace: *mut Stream, rows: usize, lanes: usize) {

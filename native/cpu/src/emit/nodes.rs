@@ -31,6 +31,10 @@ pub(super) enum Kind {
         stream: usize,
         bytes: usize,
     },
+    Prefetch {
+        stream: usize,
+        bytes: usize,
+    },
     Unary {
         opcode: Opcode,
         immediate: Option<u8>,
@@ -50,6 +54,23 @@ pub(super) enum Kind {
     Fma,
     /// Takes a mask, then the lanes for where it is true, then the others.
     Blend(Opcode),
+    /// Copies from one of [`super::Body::carried`], which has a place of its own throughout.
+    Recall(usize),
+    /// Copies the operand to that place.
+    Keep(usize),
+    /// These two enclose a trip. Nothing but carried state passes either.
+    Begin,
+    End,
+}
+
+impl Kind {
+    /// Whether it is needed even though nothing reads it.
+    pub fn has_effect(self) -> bool {
+        matches!(
+            self,
+            Self::Store { .. } | Self::Prefetch { .. } | Self::Keep(_) | Self::Begin | Self::End
+        )
+    }
 }
 
 pub(super) struct Node {

@@ -66,14 +66,41 @@ struct Value {
 
 impl<const DOUBLE: bool> Builder<'_, DOUBLE> {
     fn body(self, body: &Body) {
+        if body.carried.is_empty() {
+            return drop(self.terms(body));
+        }
+        let carried = body.carried.iter().map(|it| (it.stream, body.terms[it.next].1)).enumerate();
+        for (at, (stream, bytes)) in carried.clone() {
+            self.push(
+                Kind::Keep(at),
+                &[self.push(Kind::Load { stream, bytes, repeats: false }, &[])],
+            );
+        }
+        self.push(Kind::Begin, &[]);
+        let values = self.terms(body);
+        for (at, carry) in body.carried.iter().enumerate() {
+            self.push(Kind::Keep(at), &[values[carry.next].lanes]);
+        }
+        self.push(Kind::End, &[]);
+        for (at, (stream, bytes)) in carried {
+            self.store(stream, bytes, self.push(Kind::Recall(at), &[]));
+        }
+    }
+
+    fn terms(self, body: &Body) -> Vec<Value> {
         let mut values: Vec<Value> = Vec::with_capacity(body.terms.len());
         for &(ref term, bytes, written) in &body.terms {
             let plain = |lanes| Value { lanes, mask: None };
             let value = match *term {
                 Term::Const(bits) => plain(self.int(bits & u64::MAX >> (64 - 8 * bytes))),
                 Term::Read { stream, repeats } => {
-                    plain(self.push(Kind::Load { stream, bytes, repeats }, &[]))
+                    let carry = body.carried.iter().position(|it| it.stream == stream);
+                    plain(self.push(
+                        carry.map_or(Kind::Load { stream, bytes, repeats }, Kind::Recall),
+                        &[],
+                    ))
                 }
+                Term::Prefetch(stream) => plain(self.push(Kind::Prefetch { stream, bytes }, &[])),
                 Term::Apply(operation, ref operands) => {
                     let at = |place: usize| values[operands[place.min(operands.len() - 1)]];
                     match self.truth(operation, at(0), at(1)) {
@@ -83,10 +110,15 @@ impl<const DOUBLE: bool> Builder<'_, DOUBLE> {
                 }
             };
             if let Some(stream) = written {
-                self.push(Kind::Store { stream, bytes }, &[self.packed(value.lanes, bytes)]);
+                self.store(stream, bytes, value.lanes);
             }
             values.push(value);
         }
+        values
+    }
+
+    fn store(self, stream: usize, bytes: usize, x: Id) {
+        self.push(Kind::Store { stream, bytes }, &[self.packed(x, bytes)]);
     }
 
     /// Narrow elements side by side, at the low end of the vector.

@@ -1,13 +1,12 @@
 //! Copies a block of elements between any two strided layouts. Unlike arithmetic, it writes
 //! exactly the elements that it is asked to, and reads nothing past the ends of a row.
 
-use fearless_simd::prelude::*;
-use fearless_simd::u32x4;
-
+use super::transpose::transpose;
 use super::{CACHE_LINE, CHUNK, View, load, store};
 use crate::Level;
 use crate::level::{Isa, at_level};
 
+#[derive(Clone, Copy)]
 pub(crate) struct Transfer {
     pub to: View,
     pub from: View,
@@ -106,64 +105,6 @@ unsafe fn every_other<T: Copy>(to: View, from: View, rows: usize, lanes: usize) 
                 store(to.at(row, lane), 0, [a[0], a[2], a[4], a[6], b[1], b[3], b[5], b[7]]);
             }
         }
-    }
-}
-
-/// Moves four-byte elements in squares of four by four.
-///
-/// # Safety
-/// As for [`Copier`]; the lanes of `to` and the rows of `from` are adjacent, and both counts are
-/// multiples of four.
-#[inline(always)]
-unsafe fn transpose<S: Isa>(to: View, from: View, rows: usize, lanes: usize) {
-    let doubled = if cfg!(target_arch = "x86_64") && S::FUSED { lanes & !7 } else { 0 };
-    #[cfg(target_arch = "x86_64")]
-    for lane in (0..doubled / 8).map(|pair| pair * 8) {
-        for row in (0..rows / 4).map(|square| square * 4) {
-            // SAFETY: the squares lie inside the block, and every x86 level with FMA has AVX.
-            unsafe { two_squares(to.from(row, lane), from.from(row, lane)) }
-        }
-    }
-    for lane in (doubled / 4..lanes / 4).map(|square| square * 4) {
-        for row in (0..rows / 4).map(|square| square * 4) {
-            let (to, from) = (to.from(row, lane), from.from(row, lane));
-            // SAFETY: the square lies inside the block.
-            unsafe {
-                let column = |lane| load::<u32x4<S>>(from.at(0, lane), 0);
-                let (a, b) = column(0).interleave(column(2));
-                let (c, d) = column(1).interleave(column(3));
-                let ((first, second), (third, fourth)) = (a.interleave(c), b.interleave(d));
-                store(to.at(0, 0), 0, first);
-                store(to.at(1, 0), 0, second);
-                store(to.at(2, 0), 0, third);
-                store(to.at(3, 0), 0, fourth);
-            }
-        }
-    }
-}
-
-/// Four rows of eight lanes, a square in each half of the vectors, so no shuffle crosses the halves.
-///
-/// # Safety
-/// As for [`transpose`], and the processor has AVX.
-#[cfg(target_arch = "x86_64")]
-#[inline(always)]
-unsafe fn two_squares(to: View, from: View) {
-    use std::arch::x86_64::{
-        _mm256_loadu2_m128, _mm256_shuffle_ps, _mm256_unpackhi_ps, _mm256_unpacklo_ps,
-    };
-    // SAFETY: the caller's promise.
-    unsafe {
-        let a = _mm256_loadu2_m128(from.at(0, 4).cast(), from.at(0, 0).cast());
-        let b = _mm256_loadu2_m128(from.at(0, 5).cast(), from.at(0, 1).cast());
-        let c = _mm256_loadu2_m128(from.at(0, 6).cast(), from.at(0, 2).cast());
-        let d = _mm256_loadu2_m128(from.at(0, 7).cast(), from.at(0, 3).cast());
-        let (low, high) = (_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
-        let (next_low, next_high) = (_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
-        store(to.at(0, 0), 0, _mm256_shuffle_ps::<0x44>(low, next_low));
-        store(to.at(1, 0), 0, _mm256_shuffle_ps::<0xee>(low, next_low));
-        store(to.at(2, 0), 0, _mm256_shuffle_ps::<0x44>(high, next_high));
-        store(to.at(3, 0), 0, _mm256_shuffle_ps::<0xee>(high, next_high));
     }
 }
 

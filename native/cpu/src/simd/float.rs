@@ -64,11 +64,16 @@ where
     Several: SimdFloat<S, Element: Real>,
 {
     match op {
-        UnaryOp::Exp | UnaryOp::Sigmoid | UnaryOp::Tanh | UnaryOp::Erf => {
+        UnaryOp::Exp
+        | UnaryOp::Log
+        | UnaryOp::Sigmoid
+        | UnaryOp::Tanh
+        | UnaryOp::Erf
+        | UnaryOp::ErfInv => {
             if const { S::FUSED } {
-                activation::<S, Several>(op)
+                in_chains::<S, Several>(op)
             } else {
-                activation::<S, V>(op)
+                in_chains::<S, V>(op)
             }
         }
         UnaryOp::Negate => vectorwise!(|_, x| -x),
@@ -80,7 +85,6 @@ where
         UnaryOp::Rsqrt => math!(rsqrt(x)),
         UnaryOp::Cbrt => math!(cbrt(x)),
         UnaryOp::Expm1 => math!(expm1(x)),
-        UnaryOp::Log => math!(log(x)),
         UnaryOp::Log1p => math!(log1p(x)),
         UnaryOp::Sin => math!(sin(x)),
         UnaryOp::Cos => math!(cos(x)),
@@ -94,20 +98,21 @@ where
         UnaryOp::Acosh => math!(acosh(x)),
         UnaryOp::Atanh => math!(atanh(x)),
         UnaryOp::Erfc => math!(erfc(x)),
-        UnaryOp::ErfInv => math!(erf_inv(x)),
         UnaryOp::Sign | UnaryOp::Not | UnaryOp::PopulationCount | UnaryOp::CountLeadingZeros => {
             unreachable!("no kernel holds {op} of a float")
         }
     }
 }
 
-fn activation<S: Isa, V: SimdFloat<S, Element: Real>>(op: UnaryOp) -> Routine {
+fn in_chains<S: Isa, V: SimdFloat<S, Element: Real>>(op: UnaryOp) -> Routine {
     match op {
         UnaryOp::Exp => math!(exp(x)),
         UnaryOp::Sigmoid => math!(sigmoid(x)),
         UnaryOp::Tanh => math!(tanh(x)),
         UnaryOp::Erf => math!(erf(x)),
-        _ => unreachable!("{op} is not an activation"),
+        UnaryOp::Log => math!(log(x)),
+        UnaryOp::ErfInv => math!(erf_inv(x)),
+        _ => unreachable!("{op} runs on one register"),
     }
 }
 

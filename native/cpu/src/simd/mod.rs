@@ -91,14 +91,18 @@ mod copy;
 mod float;
 mod fold;
 mod integer;
+mod lookahead;
 mod multiply;
 mod number;
+mod transpose;
 
 use rexla_ir::{BinaryOp, CompareOp, DType, UnaryOp};
 
 pub(crate) use copy::{Copier, Transfer, copier};
 pub(crate) use fold::{Direction, Fold, Folder, folder};
+pub(crate) use lookahead::Lookahead;
 pub(crate) use multiply::*;
+pub(crate) use transpose::{SQUARES, Turn, Turner, turner};
 
 use crate::Level;
 use crate::level::{Isa, at_level};
@@ -213,7 +217,7 @@ fn sweep<const N: usize>(call: &Call, body: impl Fn(*mut u8, [*mut u8; N])) {
 /// Starts to bring a cache line near. Any address will do.
 #[inline(always)]
 #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
-fn prefetch(address: *const u8) {
+pub(crate) fn prefetch(address: *const u8) {
     // SAFETY: a prefetch never faults, and every x86-64 processor has it.
     #[cfg(target_arch = "x86_64")]
     unsafe {

@@ -10,7 +10,7 @@ use super::layout::Traffic;
 use crate::Level;
 use crate::pool::Tasks;
 use crate::scratch::Scratch;
-use crate::tile::{Code, Frame, LANES, Request};
+use crate::tile::{Code, Frame, LANES, Request, Single};
 
 /// Lanes in a tile that needs no registers, and so is only a share of the work.
 const STREAMED_LANES: usize = 8 * LANES;
@@ -19,6 +19,7 @@ pub(crate) struct Map {
     axes: usize,
     grid: Grid,
     code: Code,
+    pub single: Option<Single>,
 }
 
 impl Map {
@@ -34,6 +35,7 @@ impl Map {
             axes,
             grid: Grid::new(kernel, 0..axes, &[shape.rows, shape.columns]),
             code: Code::new(kernel, level, shape, &request),
+            single: Single::new(kernel, level, shape, &request),
         }
     }
 

@@ -5,8 +5,11 @@ mod grid;
 mod layout;
 mod map;
 mod partials;
+mod passes;
 mod product;
+mod recurrence;
 mod reduce;
+mod transpose;
 
 use rexla_ir::Kernel;
 use rexla_ir::kernel::Skeleton;
@@ -21,6 +24,9 @@ type Point = smallvec::SmallVec<[i64; 8]>;
 
 pub(crate) enum Schedule {
     Map(Box<map::Map>),
+    Transpose(Box<transpose::Transpose>),
+    Batch(Box<product::Batch>),
+    Loop(Box<recurrence::Loop>),
     Reduce(Box<reduce::Reduce>),
     Product(Box<product::Product>),
     Phases(Box<product::Phases>),
@@ -32,7 +38,14 @@ impl Schedule {
     /// `kernel` has been verified. `threads` guides how finely it is cut, and changes no result.
     pub fn new(kernel: &Kernel, level: Level, threads: usize) -> Result<Self> {
         Ok(match kernel.skeleton {
+            Skeleton::Map if let Some(it) = transpose::Transpose::new(kernel, level) => {
+                Self::Transpose(it.into())
+            }
             Skeleton::Map => Self::Map(map::Map::new(kernel, level).into()),
+            Skeleton::Loop => Self::Loop(recurrence::Loop::new(kernel, level).into()),
+            Skeleton::Contract if let Some(batch) = product::Batch::new(kernel, level) => {
+                Self::Batch(batch.into())
+            }
             Skeleton::Contract if let Some(window) = product::Window::new(kernel, level) => {
                 Self::Window(window.into())
             }
@@ -57,6 +70,9 @@ impl Schedule {
     pub fn tasks(&self) -> usize {
         match self {
             Self::Map(map) => map.tasks(),
+            Self::Transpose(transpose) => transpose.tasks(),
+            Self::Batch(batch) => batch.tasks(),
+            Self::Loop(trips) => trips.tasks(),
             Self::Reduce(reduce) => reduce.tasks(),
             Self::Product(product) => product.tasks(),
             Self::Phases(phases) => phases.tasks(),
@@ -69,10 +85,20 @@ impl Schedule {
     /// The processor has the level, the buffers are as [`rexla_runtime::Program::launch`] needs
     /// them, and no other thread runs the same tasks.
     pub unsafe fn run(&self, buffers: &[Address], tasks: Tasks) -> Result<()> {
+        if let Self::Map(map) = self
+            && let Some(single) = &map.single
+        {
+            // SAFETY: the caller's promise, and the whole kernel is the only task.
+            tasks.for_each(|_| unsafe { single.run(buffers) });
+            return Ok(());
+        }
         // SAFETY: the caller's promise.
         Scratch::with(|scratch| unsafe {
             match self {
                 Self::Map(map) => map.run(buffers, tasks, scratch),
+                Self::Transpose(transpose) => transpose.run(buffers, tasks, scratch),
+                Self::Batch(batch) => batch.run(buffers, tasks, scratch),
+                Self::Loop(trips) => trips.run(buffers, tasks, scratch),
                 Self::Reduce(reduce) => reduce.run(buffers, tasks, scratch),
                 Self::Product(product) => product.run(buffers, &mut { tasks }, scratch),
                 Self::Phases(phases) => phases.run(buffers, tasks, scratch),

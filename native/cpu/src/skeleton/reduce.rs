@@ -15,14 +15,15 @@ use super::Point;
 use super::grid::Grid;
 use super::layout::Traffic;
 use super::partials::Partials;
+use super::passes::{hint, keep};
 use crate::Level;
 use crate::pool::Tasks;
 use crate::scratch::Scratch;
-use crate::simd::{self, CACHE_LINE, Direction, Fold, Folder};
+use crate::simd::{self, Direction, Fold, Folder};
 use crate::tile::{Code, Frame, LANES, Request, Shape, Side, Span};
 
-/// The most that a task keeps between passes.
-const KEPT_BYTES: usize = 1 << 20;
+/// A tile of this few whole rows spends too much of its time on their totals.
+const FEW_ROWS: usize = 8;
 
 /// Lanes in a tile that is folded straight from its buffer.
 const LOADED_LANES: usize = 8 * LANES;
@@ -74,6 +75,13 @@ impl Reduce {
             (Direction::Across, _) if lanes == LOADED_LANES => {
                 traffic.reduce_shape(4 * lanes, threads)
             }
+            (Direction::Across, shape)
+                if requests.len() > 1
+                    && shape.rows.length <= FEW_ROWS
+                    && shape.columns.length == kernel.extent(Role::Inner) as usize =>
+            {
+                traffic.reduce_shape(2 * lanes, threads)
+            }
             chosen => chosen,
         };
         let (outer, inner, span) = match direction {
@@ -85,6 +93,9 @@ impl Reduce {
 
         let totals = |span| reductions.iter().map(move |it| (it.value, span, outer_axes));
         let (kept, kept_bytes) = keep(kernel, shape, inner.0.count, &mut requests);
+        if direction == Direction::Across {
+            hint(kernel, shape, &mut requests);
+        }
         let passes = requests.into_iter().zip(kept).map(|(mut request, kept)| {
             request.given.extend(totals(span));
             Pass { code: Code::new(kernel, level, shape, &request), kept }
@@ -197,53 +208,4 @@ fn passes(kernel: &Kernel, level: Level) -> (Vec<Reduction>, Vec<Request<'_>>) {
         requests.push(Request { results, ..Request::default() });
     }
     (reductions, requests)
-}
-
-/// Has later passes take arithmetic over the whole tile from the pass that first did it. Gives
-/// [`Pass::kept`] for each pass, and [`Reduce::kept_bytes`].
-fn keep(
-    kernel: &Kernel,
-    shape: Shape,
-    tiles: usize,
-    requests: &mut [Request],
-) -> (Vec<Vec<(ValueId, usize)>>, usize) {
-    let dependence = kernel.dependence();
-    let can_keep = |id: ValueId| {
-        use Scalar::{Binary, Compare, Convert, Select, Unary};
-        matches!(
-            kernel.value(id).scalar,
-            Unary(..) | Binary(..) | Compare(..) | Select(..) | Convert(_)
-        ) && shape.span(dependence[id.index()]) == Span::Full
-    };
-    // For each value that can be kept, the pass that computes it, and its offset once it is needed.
-    let mut sources: Vec<Option<(usize, Option<usize>)>> = vec![None; kernel.values.len()];
-    let (mut kept, mut bytes) = (vec![Vec::new(); requests.len()], 0);
-    for (pass, request) in requests.iter().enumerate() {
-        for id in request.needs(kernel, |id| sources[id.index()].is_some()) {
-            let Some((source, offset)) = &mut sources[id.index()] else {
-                sources[id.index()] = can_keep(id).then_some((pass, None));
-                continue;
-            };
-            let offset = *offset.get_or_insert_with(|| {
-                kept[*source].push((id, bytes));
-                let size = shape.lanes() * kernel.value(id).dtype.bytes();
-                let end = bytes + size.next_multiple_of(CACHE_LINE);
-                std::mem::replace(&mut bytes, end)
-            });
-            kept[pass].push((id, offset));
-        }
-    }
-    if bytes.saturating_mul(tiles) > KEPT_BYTES {
-        return (vec![Vec::new(); requests.len()], 0);
-    }
-    let all: AxisSet = (0..kernel.axes.len()).collect();
-    for (pass, request) in requests.iter_mut().enumerate() {
-        let is_earlier =
-            |id: &ValueId| sources[id.index()].is_some_and(|(source, _)| source < pass);
-        let earlier = kept[pass].iter().map(|(id, _)| *id).filter(is_earlier);
-        request.given.extend(earlier.map(|id| (id, Span::Full, all)));
-        // Only a result is sure to reach memory.
-        request.results.extend(kept[pass].iter().map(|(id, _)| *id).filter(|id| !is_earlier(id)));
-    }
-    (kept, bytes)
 }

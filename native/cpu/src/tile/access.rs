@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 
 use super::{Access, Frame, Load, SlotId, Span};
 use crate::device::pointer;
-use crate::simd::{CHUNK, View};
+use crate::simd::{CACHE_LINE, CHUNK, View, prefetch};
 
 /// What [`rexla_ir::kernel::Scalar::Within`] loads.
 static TRUE: u8 = 1;
@@ -19,7 +19,10 @@ static TRUE: u8 = 1;
 static NOTHING: i64 = 0;
 
 /// Lanes of a gathered row that are prefetched; after those the processor has seen the stream.
-const FETCHED_AHEAD: usize = 128;
+const FETCHED_AHEAD: usize = 512;
+
+/// How many short gathered rows are on their way.
+const ROWS_AHEAD: usize = 24;
 
 /// An [`Access`] in the current tile.
 #[derive(Clone, Copy)]
@@ -116,6 +119,34 @@ unsafe fn gather<T: Copy>(to: View, from: View, table: View, stride: i64, lanes:
             to.add(lane).write(from.wrapping_offset(index as isize).read());
         }
     }
+}
+
+/// Copies `rows` rows of up to two cache lines, each as two pieces that may overlap. The loop is
+/// so short that many misses are outstanding at once.
+///
+/// # Safety
+/// `source` gives the start of each row, which is readable, and `to` has room for them.
+#[inline(always)]
+unsafe fn gather_short_rows(
+    to: View,
+    source: impl Fn(usize) -> *mut u8,
+    rows: usize,
+    bytes: usize,
+) {
+    for row in 0..rows.min(ROWS_AHEAD) {
+        prefetch(source(row));
+    }
+    for_type!(bytes.ilog2(), Piece => for row in 0..rows {
+        let ahead = source((row + ROWS_AHEAD).min(rows - 1));
+        [ahead, ahead.wrapping_add(bytes - 1)].into_iter().for_each(|line| prefetch(line));
+        for offset in [0, bytes - size_of::<Piece>()] {
+            // SAFETY: each piece lies inside the row.
+            unsafe {
+                let piece = source(row).add(offset).cast::<Piece>().read_unaligned();
+                to.at(row, 0).add(offset).cast::<Piece>().write_unaligned(piece);
+            }
+        }
+    }, 0 => u8, 1 => u16, 2 => u32, 3 => u64, 4 => [u64; 2], 5 => [u64; 4], 6 | 7 => [u64; 8])
 }
 
 /// A bound that may fail somewhere in the current tile.
@@ -266,6 +297,10 @@ impl Frame<'_> {
                 return;
             }
             if bounds.is_empty() && load.at.by_lane.is_none() {
+                if at.lane_stride == 1 && lanes * bytes <= 2 * CACHE_LINE {
+                    let source = |row| buffer.at(0, at.row_start(row) as usize);
+                    return gather_short_rows(to, source, rows, lanes * bytes);
+                }
                 for row in 0..rows {
                     // The processor cannot guess where the next row is.
                     if row + 1 < rows && at.lane_stride == 1 {
@@ -312,15 +347,23 @@ impl Frame<'_> {
         }
     }
 
-    pub(super) unsafe fn aim(&mut self, slot: SlotId, buffer: usize, at: &Access) {
+    pub(super) unsafe fn aim(&mut self, slot: SlotId, buffer: usize, at: &Access, is_exact: bool) {
         // SAFETY: an aimed access uses no slot.
         let at = unsafe { self.locate(at) };
-        let fits = self.can_stand_for(slot, &at) && self.swept_extent(slot).1.is_multiple_of(CHUNK);
+        let lanes = self.swept_extent(slot).1;
+        let fits = self.can_stand_for(slot, &at)
+            && (lanes.is_multiple_of(CHUNK) || is_exact && lanes > CHUNK);
         self.places[slot].home = if fits {
             at.view(self.elements(slot, buffer), at.origin)
         } else {
             self.register(slot)
         };
+    }
+
+    pub(super) unsafe fn point_at(&mut self, slot: SlotId, buffer: usize, at: &Access) {
+        // SAFETY: the access of a hint uses no slot.
+        let at = unsafe { self.locate(at) };
+        self.places[slot].view = at.view(self.elements(slot, buffer), at.origin);
     }
 
     pub(super) unsafe fn store(&mut self, slot: SlotId, buffer: usize, access: &Access) {

@@ -163,12 +163,17 @@ impl<'a> Frame<'a> {
                         self.apply(slot, *routine, operands)
                     }
                     (Step::Apply(..), None) => unreachable!("arithmetic has a loop"),
-                    (Step::Loop { number, streams }, _) => self.run_loop(slot, *number, streams),
+                    (Step::Loop { number, streams, is_exact }, _) => {
+                        self.run_loop(slot, *number, streams, *is_exact)
+                    }
                     (Step::Const(bits), _) => self.fill(slot, bits.to_le_bytes().as_ptr()),
                     (Step::Ramp(at), _) => self.ramp(slot, at),
                     (Step::Load(load), _) => self.load(slot, load),
                     (Step::Spread(source), _) => self.spread(slot, *source),
-                    (Step::Aim { buffer, at }, _) => self.aim(slot, *buffer, at),
+                    (Step::Aim { buffer, at, is_exact }, _) => {
+                        self.aim(slot, *buffer, at, *is_exact)
+                    }
+                    (Step::Hint { buffer, at }, _) => self.point_at(slot, *buffer, at),
                     (Step::Store { buffer, at }, _) => self.store(slot, *buffer, at),
                 }
             }
@@ -244,10 +249,17 @@ impl<'a> Frame<'a> {
         unsafe { routine(&Call { out, operands, rows, chunks }) }
     }
 
-    unsafe fn run_loop(&mut self, slot: SlotId, number: usize, streams: &[(SlotId, bool)]) {
+    unsafe fn run_loop(
+        &mut self,
+        slot: SlotId,
+        number: usize,
+        streams: &[(SlotId, bool)],
+        is_exact: bool,
+    ) {
         let loops = self.code.loops.as_ref().expect("a program with loops has their code");
         let (rows, lanes) = self.swept_extent(slot);
-        let (lanes, mut is_flat) = (lanes.next_multiple_of(CHUNK), true);
+        let lanes = if is_exact && lanes > CHUNK { lanes } else { lanes.next_multiple_of(CHUNK) };
+        let mut is_flat = true;
         for (at, &(slot, is_written)) in streams.iter().enumerate() {
             let view = if is_written { self.claim(slot) } else { self.places[slot].view };
             let slot = &self.program.slots[slot];

@@ -4,11 +4,13 @@
 //! nothing of a run move ahead of it, so they do not cut it. Only the values that something outside
 //! the run reads are written to memory.
 
+use rexla_ir::Kernel;
 use smallvec::SmallVec;
 
-use super::{Instruction, Program, SlotId, Span, Step};
+use super::{Instruction, Program, Request, Shape, SlotId, Span, Step, lower};
 use crate::Level;
-use crate::emit::{self, Body, Term};
+use crate::emit::{self, Body, Carry, Term};
+use crate::simd::CHUNK;
 
 /// Gives the body of each loop, by its number.
 pub(super) fn fuse(program: &mut Program, level: Level) -> Vec<Body> {
@@ -21,9 +23,28 @@ pub(super) fn fuse(program: &mut Program, level: Level) -> Vec<Body> {
     }
     let (mut bodies, mut fused) = (Vec::new(), Vec::new());
     let mut terms = vec![None; program.slots.len()];
-    for (run, lane_bytes) in runs(std::mem::take(&mut program.instructions), program, level) {
+    let slots = |is_wanted: fn(&Step) -> bool| -> Vec<SlotId> {
+        program.instructions.iter().filter(|it| is_wanted(&it.step)).map(|it| it.slot).collect()
+    };
+    let mut hints = slots(|step| matches!(step, Step::Hint { .. }));
+    // Results that a loop can write straight to rows that are not whole chunks.
+    let mut ragged = slots(|step| matches!(step, Step::Aim { .. }));
+    let Shape { rows, columns, .. } = program.shape;
+    let has_ragged_rows = rows.length > 1 && columns.length > CHUNK && columns.length % CHUNK != 0;
+    ragged.retain(|&slot| has_ragged_rows && readers[slot] == 1);
+    let mut exact = Vec::new();
+    let runs = runs(std::mem::take(&mut program.instructions), program, level);
+    // The longest loop over the whole tile has the most time to hide prefetches in.
+    let over_tile =
+        runs.iter().enumerate().filter(|(_, (run, lanes))| lanes.is_some() && !run[0].hoisted);
+    let longest = over_tile.max_by_key(|(_, (run, _))| run.len()).map(|(at, _)| at);
+    for (at, (run, lane_bytes)) in runs.into_iter().enumerate() {
+        let hints = if Some(at) == longest { std::mem::take(&mut hints) } else { Vec::new() };
+        let is_exact = run.iter().any(|it| ragged.contains(&it.slot));
         let is_long = match &run[..] {
-            [Instruction { step: Step::Apply(operation, _), .. }] => emit::is_function(*operation),
+            [Instruction { step: Step::Apply(operation, _), .. }] => {
+                emit::is_function(*operation) || is_exact || !hints.is_empty()
+            }
             run => run.len() > 1,
         };
         let Some(lane_bytes) = lane_bytes.filter(|_| is_long) else {
@@ -62,15 +83,59 @@ pub(super) fn fuse(program: &mut Program, level: Level) -> Vec<Body> {
                 written,
             ));
         }
+        for slot in hints {
+            body.terms.push((Term::Prefetch(stream(slot, false)), program.slots[slot].bytes, None));
+        }
+        exact.extend(run.iter().map(|it| it.slot).filter(|slot| ragged.contains(slot)));
         body.streams = streams.len();
-        let step = Step::Loop { number: bodies.len(), streams };
+        let step = Step::Loop { number: bodies.len(), streams, is_exact };
         fused.push(Instruction { step, slot: run[0].slot, hoisted: run[0].hoisted });
         bodies.push(body);
     }
     // A loop has its own copy of each constant.
     fused.retain(|it| !matches!(it.step, Step::Const(_)) || readers[it.slot] > 0);
+    for Instruction { step, slot, .. } in &mut fused {
+        if let Step::Aim { is_exact, .. } = step {
+            *is_exact = exact.contains(slot);
+        }
+    }
     program.instructions = fused;
     bodies
+}
+
+/// A whole trip of a `Loop` kernel as the body of one loop, if that can hold it. Its streams are
+/// those of the values that `request` is given, and its results are the next state.
+pub(crate) fn recurrence(kernel: &Kernel, shape: Shape, request: &Request) -> Option<Body> {
+    let (program, recurrence) = (lower::lower(kernel, shape, request), kernel.recurrence.as_ref()?);
+    // Given values take the first slots, and each instruction then adds one.
+    let given = (0..request.given.len()).map(|stream| Some(Term::Read { stream, repeats: false }));
+    let mut widths: Vec<usize> = program.slots.iter().map(|slot| slot.bytes.max(4)).collect();
+    let mut terms: Vec<Option<Term>> = given.collect();
+    terms.resize(program.slots.len(), None);
+    for Instruction { step, slot, .. } in &program.instructions {
+        terms[*slot] = Some(match *step {
+            Step::Const(bits) => Term::Const(bits),
+            // Here a function gains more from staying in registers than from wider ones.
+            Step::Apply(operation, ref operands) => {
+                widths.push(emit::lane_bytes(Level::Avx2, operation)?);
+                Term::Apply(operation, operands.clone())
+            }
+            _ => return None,
+        });
+    }
+    let terms =
+        terms.into_iter().zip(&program.slots).map(|(term, it)| Some((term?, it.bytes, None)));
+    let carried = recurrence.carried.iter().zip(&program.results);
+    let carried = carried
+        .map(|([load, _], &next)| Some(Carry { stream: program.values[load.index()]?, next }));
+    widths.dedup();
+    Some(Body {
+        lane_bytes: <[usize; 1]>::try_from(widths).ok()?[0],
+        terms: terms.collect::<Option<_>>()?,
+        streams: request.given.len(),
+        carried: carried.collect::<Option<_>>()?,
+        trips: recurrence.trips,
+    })
 }
 
 /// How often each slot is read, by instructions or by the caller.

@@ -9,11 +9,8 @@ use rexla_ir::kernel::{Scalar, Store, ValueId, values_in};
 use rexla_ir::{Atom, BinaryOp, Bound, CompareOp, DType, Index, Kernel, Literal, Number};
 use smallvec::SmallVec;
 
-use super::{Access, Instruction, Load, Program, Shape, Slot, SlotId, Span, Step};
+use super::{Access, COLLIDING_BYTES, Instruction, Load, Program, Shape, Slot, SlotId, Span, Step};
 use crate::simd::Operation;
-
-/// Rows that are a multiple of this apart share a few sets of the first cache.
-const COLLIDING_BYTES: i64 = 1024;
 
 /// What a program is to do for each tile.
 #[derive(Default)]
@@ -24,6 +21,8 @@ pub(crate) struct Request<'a> {
     /// Values that the caller reads afterwards, over the whole tile.
     pub results: Vec<ValueId>,
     pub stores: Vec<&'a Store>,
+    /// Buffers, each with an index of no values, that are worth prefetching during the arithmetic.
+    pub hints: Vec<(usize, Index)>,
 }
 
 impl Request<'_> {
@@ -54,6 +53,7 @@ pub(super) fn lower(kernel: &Kernel, shape: Shape, request: &Request) -> Program
         let slot = lowering.slot(kernel.value(id).dtype.bytes(), span, axes);
         lowering.program.values[id.index()] = Some(slot);
     }
+    request.hints.iter().for_each(|(buffer, index)| lowering.hint(*buffer, index));
     for id in request.needs(kernel, |id| lowering.program.values[id.index()].is_some()) {
         if lowering.program.values[id.index()].is_none() {
             lowering.program.values[id.index()] = Some(lowering.value(id));
@@ -80,6 +80,14 @@ fn exact_reciprocal(divisor: &Scalar) -> Option<Literal> {
     let exact = Number::Float(value.recip());
     let reciprocal = Literal::new(literal.dtype, exact);
     (is_power_of_two && reciprocal.number() == exact).then_some(reciprocal)
+}
+
+/// A factor and a shift with `n * factor >> shift == n / divisor` for every `n` below 2^31. The factor
+/// is too large by less than 1, which moves the quotient by less than `1 / divisor`.
+fn reciprocal(divisor: i64) -> Option<(i64, i64)> {
+    let divisor = u64::from(u32::try_from(divisor).ok()?);
+    let shift = 31 + divisor.next_power_of_two().ilog2();
+    Some(((1u64 << shift).div_ceil(divisor) as i64, shift.into()))
 }
 
 struct Lowering<'a> {
@@ -218,6 +226,12 @@ impl Lowering<'_> {
         self.emit(value.dtype.bytes(), (span, axes), Step::Load(load))
     }
 
+    fn hint(&mut self, buffer: usize, index: &Index) {
+        let (at, bytes) =
+            (self.access(index, Span::Full), self.kernel.buffers[buffer].dtype.bytes());
+        self.emit(bytes, (Span::Full, index.axes()), Step::Hint { buffer, at });
+    }
+
     fn store(&mut self, store: &Store) {
         let (buffer, slot) = (store.buffer, self.fit(self.of(store.value), Span::Full));
         let at = self.access(&store.index, Span::Full);
@@ -234,7 +248,7 @@ impl Lowering<'_> {
             }
         });
         if can_aim && at.is_strided() && at.lane_stride == 1 && values_in(&at.fixed).is_empty() {
-            let step = Step::Aim { buffer, at: at.clone() };
+            let step = Step::Aim { buffer, at: at.clone(), is_exact: false };
             instructions.insert(0, Instruction { step, slot, hoisted: false });
         }
         instructions.push(Instruction { step: Step::Store { buffer, at }, slot, hoisted: false });
@@ -276,14 +290,23 @@ impl Lowering<'_> {
             Atom::Div(dividend, divisor) => (BinaryOp::Divide, dividend, *divisor),
             Atom::Mod(dividend, divisor) => (BinaryOp::Remainder, dividend, *divisor),
         };
-        let dividend = self.index(dividend);
+        let (is_narrow, dividend) = (dividend.fits_i32(), self.index(dividend));
         // A dividend is never negative, so a power of two needs no division.
         match (op, (divisor as u64).is_power_of_two()) {
             (BinaryOp::Divide, true) => {
                 self.with_constant(BinaryOp::ShiftRight, dividend, divisor.ilog2().into())
             }
             (_, true) => self.with_constant(BinaryOp::And, dividend, divisor - 1),
-            (_, false) => self.with_constant(op, dividend, divisor),
+            _ if is_narrow && let Some((factor, shift)) = reciprocal(divisor) => {
+                let product = self.with_constant(BinaryOp::Multiply, dividend, factor);
+                let quotient = self.with_constant(BinaryOp::ShiftRight, product, shift);
+                if op == BinaryOp::Divide {
+                    return quotient;
+                }
+                let taken = self.with_constant(BinaryOp::Multiply, quotient, -divisor);
+                self.add(dividend, taken)
+            }
+            _ => self.with_constant(op, dividend, divisor),
         }
     }
 
@@ -307,5 +330,20 @@ impl Lowering<'_> {
     fn with_constant(&mut self, op: BinaryOp, a: SlotId, constant: i64) -> SlotId {
         let b = self.constant(DType::U64, constant as u64);
         self.apply(Operation::Binary(op, DType::U64), DType::U64, [a, b])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_reciprocal_divides_exactly_on_both_sides_of_the_last_multiples() {
+        let (mut rng, top) = (fastrand::Rng::with_seed(1), i64::from(i32::MAX));
+        for divisor in (3..2000).chain([top, top + 2]).chain((0..2000).map(|_| rng.i64(3..top))) {
+            let (factor, shift) = super::reciprocal(divisor).unwrap();
+            let last = top - top % divisor;
+            for n in [0, divisor - 1, divisor, last - 1, last, top].map(|n| n.clamp(0, top)) {
+                assert_eq!((n * factor) >> shift, n / divisor, "{n} / {divisor}");
+            }
+        }
     }
 }

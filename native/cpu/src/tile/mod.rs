@@ -13,18 +13,24 @@ mod frame;
 mod fuse;
 mod lower;
 mod registers;
+mod single;
 
 use rexla_ir::Index;
 use rexla_ir::index::AxisSet;
 use smallvec::SmallVec;
 
 pub(crate) use frame::{Code, Frame};
+pub(crate) use fuse::recurrence;
 pub(crate) use lower::Request;
+pub(crate) use single::Single;
 
 use crate::simd::{CHUNK, Operation};
 
 /// Lanes in a tile, so that a handful of registers fit in the first cache.
 pub(crate) const LANES: usize = 1024;
+
+/// Rows that are a multiple of this apart share a few sets of the first cache.
+pub(crate) const COLLIDING_BYTES: i64 = 1024;
 
 /// One direction of a tile.
 #[derive(Clone, Copy, Debug)]
@@ -163,11 +169,20 @@ enum Step {
     Loop {
         number: usize,
         streams: Vec<(SlotId, bool)>,
+        /// Whether it writes no lane past the end of a row that is longer than a chunk.
+        is_exact: bool,
     },
     /// Repeats a `Rows` or `Columns` slot along the other direction.
     Spread(SlotId),
-    /// Has the slot computed straight into a buffer, in tiles where whole chunks fit there.
+    /// Has the slot computed straight into a buffer, in tiles where whole chunks fit there. They
+    /// need not if an exact loop computes it and only its store reads it.
     Aim {
+        buffer: usize,
+        at: Access,
+        is_exact: bool,
+    },
+    /// Points the slot at memory, perhaps outside the buffer, that a loop is to prefetch.
+    Hint {
         buffer: usize,
         at: Access,
     },

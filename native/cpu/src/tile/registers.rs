@@ -40,7 +40,7 @@ impl Slot {
 impl Instruction {
     pub(super) fn writes(&self) -> SmallVec<[SlotId; 4]> {
         match &self.step {
-            Step::Aim { .. } | Step::Store { .. } => SmallVec::new(),
+            Step::Aim { .. } | Step::Hint { .. } | Step::Store { .. } => SmallVec::new(),
             Step::Loop { streams, .. } => streams.iter().filter(|it| it.1).map(|it| it.0).collect(),
             _ => SmallVec::from_slice(&[self.slot]),
         }
@@ -61,7 +61,9 @@ impl Instruction {
     /// The slots that it reads, but for those in an access's fixed part, which are all hoisted.
     pub(super) fn reads(&self) -> SmallVec<[SlotId; 4]> {
         match &self.step {
-            Step::Const(_) | Step::Ramp(_) | Step::Aim { .. } => SmallVec::new(),
+            Step::Const(_) | Step::Ramp(_) | Step::Aim { .. } | Step::Hint { .. } => {
+                SmallVec::new()
+            }
             Step::Load(load) => {
                 let bounds = load.bounds.iter().flat_map(|(bound, _)| bound.tables());
                 load.at.tables().chain(bounds).collect()

@@ -11,7 +11,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use rexla_ir::kernel::{Scalar, values_in};
+use rexla_ir::kernel::Scalar;
 use rexla_ir::routine::Call;
 use rexla_ir::{Kernel, UnaryOp};
 use rexla_runtime::{Address, CodeCache, Device, Error, Program, Result, Target};
@@ -95,9 +95,7 @@ fn fault(kernel: &Kernel, message: String) -> Error {
 /// The promises about a body that [`Kernel::verify`] leaves out.
 fn check_body(kernel: &Kernel) -> std::result::Result<(), String> {
     let operands = kernel.values.iter().flat_map(|value| value.scalar.operands());
-    let in_stores = kernel.stores.iter().flat_map(|store| values_in(&store.index));
-    let stored = kernel.stores.iter().map(|store| store.value);
-    let used: HashSet<_> = operands.chain(in_stores).chain(stored).collect();
+    let used: HashSet<_> = operands.chain(kernel.roots()).collect();
     let mut seen = HashSet::new();
     for (id, value) in kernel.value_ids().zip(&kernel.values) {
         let unsigned = !value.dtype.is_float() && !value.dtype.is_signed_int();

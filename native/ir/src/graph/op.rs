@@ -184,6 +184,12 @@ impl Op {
         }
     }
 
+    /// Whether each element of the result comes from the operands' elements in its own place.
+    pub fn is_elementwise(&self) -> bool {
+        use Op::{Binary, Bitcast, Compare, Convert, Select, Unary};
+        matches!(self, Unary(_) | Binary(_) | Compare(_) | Select | Convert(_) | Bitcast(_))
+    }
+
     /// Whether the op yields a list of results, which only `Result` can use.
     pub fn has_several_results(&self) -> bool {
         self.is_control() || matches!(self, Self::Routine(routine) if routine.has_several_results())

@@ -1,8 +1,11 @@
 //! What a launch costs, in bytes and in operations.
 
 use super::{Kernel, Role, Scalar, Skeleton, Value};
+use crate::BinaryOp;
 use crate::index::AxisSet;
-use crate::{BinaryOp, UnaryOp};
+
+/// A loop on fewer points than this takes as long, since each trip waits for the one before.
+const LEAST_LOOP_POINTS: u64 = 16;
 
 impl Kernel {
     /// The bytes that a launch must read, counting each element once.
@@ -36,8 +39,13 @@ impl Kernel {
                 _ => 0,
             };
             let axes = scalar.consumes().map_or(axes, |role| axes | self.axes_with(role));
-            sum.saturating_add(self.points(axes).saturating_mul(each))
+            sum.saturating_add(self.points(axes).saturating_mul(each).saturating_mul(self.trips()))
         })
+    }
+
+    /// How often the body runs at each point.
+    pub fn trips(&self) -> u64 {
+        self.recurrence.as_ref().map_or(1, |recurrence| recurrence.trips)
     }
 
     fn points(&self, axes: AxisSet) -> u64 {
@@ -48,11 +56,16 @@ impl Kernel {
     pub fn work(&self) -> u64 {
         let cost = |value: &Value| match value.scalar {
             Scalar::Const(_) => 0,
-            Scalar::Unary(op, _) if op > UnaryOp::Round => 20,
-            Scalar::Binary(BinaryOp::Pow | BinaryOp::Atan2 | BinaryOp::Remainder, ..) => 80,
+            Scalar::Unary(op, _) if op.is_costly() => 20,
+            Scalar::Binary(op, ..) if op.is_costly() => 80,
             Scalar::Binary(BinaryOp::Divide, ..) => 8,
             _ => 1,
         };
+        if self.skeleton == Skeleton::Loop {
+            let points = (self.extent(Role::Outer) as u64).max(LEAST_LOOP_POINTS);
+            let trip = points.saturating_mul(self.values.iter().map(cost).sum());
+            return trip.saturating_mul(self.trips());
+        }
         let domain = match self.skeleton {
             Skeleton::Bundle => 0,
             _ => self.points(

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Kernel, Scalar, ValueId};
+use super::{Kernel, Recurrence, Scalar, ValueId};
 use crate::Bound;
 
 impl fmt::Display for ValueId {
@@ -49,6 +49,10 @@ impl fmt::Display for Kernel {
         }
         for (id, value) in self.value_ids().zip(&self.values) {
             write!(f, "\n  {id}: {} = {}", value.dtype, value.scalar)?;
+        }
+        if let Some(Recurrence { trips, carried }) = &self.recurrence {
+            write!(f, "\n  {trips} trips, between which")?;
+            carried.iter().try_for_each(|[load, next]| write!(f, " {load} <- {next}"))?;
         }
         for store in &self.stores {
             write!(f, "\n  b{}[{}] = {}", store.buffer, store.index, store.value)?;

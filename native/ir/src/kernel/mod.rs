@@ -63,6 +63,10 @@ named_enum! {
         /// that it needs, and happens once for each point of that axis. Only for a target that asks
         /// for it.
         Bundle = "bundle",
+        /// A map of at most one axis whose body is the trip of a [`Recurrence`]. It holds only constants,
+        /// arithmetic, and loads of the point's own element or of a buffer's only one. Only for a
+        /// target that asks for it.
+        Loop = "loop",
     }
 }
 
@@ -233,6 +237,16 @@ impl Store {
     }
 }
 
+/// How a `Loop` kernel repeats its body. The stores happen once, after the last trip.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Recurrence {
+    /// At least 1.
+    pub trips: u64,
+    /// Pairs of a load and a value of its type. In each trip but the first, the load gives what that
+    /// value was in the trip before. All stored values are among the latter.
+    pub carried: Vec<[ValueId; 2]>,
+}
+
 /// See the module's text. A kernel holds no address, so identical layers share one.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Kernel {
@@ -241,6 +255,7 @@ pub struct Kernel {
     pub buffers: Vec<Buffer>,
     pub values: Vec<Value>,
     pub stores: Vec<Store>,
+    pub recurrence: Option<Recurrence>,
 }
 
 impl Kernel {
@@ -250,6 +265,12 @@ impl Kernel {
 
     pub fn value_ids(&self) -> impl DoubleEndedIterator<Item = ValueId> + use<> {
         (0..self.values.len() as u32).map(ValueId)
+    }
+
+    /// The values that are needed whether or not another uses them: those stored and those carried.
+    pub fn roots(&self) -> impl Iterator<Item = ValueId> {
+        let carried = self.recurrence.iter().flat_map(|it| it.carried.as_flattened());
+        self.stores.iter().flat_map(Store::operands).chain(carried.copied())
     }
 
     pub fn axes_with(&self, role: Role) -> AxisSet {

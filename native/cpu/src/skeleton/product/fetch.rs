@@ -74,6 +74,7 @@ impl Tiling {
             given: vec![(sums, Span::Full, all.without(kernel.axes_with(consumed)))],
             results: result.into_iter().collect(),
             stores: kernel.stores.iter().filter(|_| result.is_none()).collect(),
+            ..Request::default()
         };
         let across = grids[1].side(even_piece(size[1], LANES, CHUNK));
         let down = grids[0].side(even_piece(size[0], LANES / across.length, 1));

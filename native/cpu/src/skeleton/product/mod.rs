@@ -9,6 +9,7 @@
 //! kernel alone.
 
 mod attention;
+mod batch;
 mod fetch;
 mod gather;
 mod left;
@@ -26,6 +27,7 @@ use rexla_ir::kernel::{Role, ValueId};
 use rexla_runtime::{Address, Result};
 
 pub(crate) use attention::Attention;
+pub(crate) use batch::Batch;
 pub(crate) use phases::Phases;
 pub(crate) use window::Window;
 

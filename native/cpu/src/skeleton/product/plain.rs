@@ -73,6 +73,11 @@ impl Matrix {
         Self::new(&plain, down, across).filter(|_| store.operands().eq([value]))
     }
 
+    /// Elements from one position along an axis to the next, if that is the same everywhere.
+    pub fn stride(&self, axis: usize) -> Option<i64> {
+        self.index.stride(axis)
+    }
+
     /// The part that starts at `point`.
     pub fn at(&self, buffers: &[Address], point: &[i64]) -> View {
         let bytes = self.dtype.bytes() as isize;

@@ -1,0 +1,119 @@
+//! The steps of a loop: a block for each trip, or kernels that do many trips by themselves.
+
+use rexla_ir::plan::{Slot, Step, Tensor};
+use rexla_ir::{Graph, GraphId, Op};
+
+use super::tasks::loaded;
+use super::{Planner, releases, shares};
+use crate::kernel::{Launch, recurrence};
+use crate::rewrite::Result;
+
+impl Planner<'_> {
+    /// A loop over the slots `state`, which hold the initial state before and the final one after,
+    /// at least at the positions `wanted`.
+    pub(super) fn repeat(
+        &mut self,
+        graphs: [GraphId; 2],
+        trips: Option<u64>,
+        state: &[Slot],
+        wanted: &[usize],
+    ) -> Result<Vec<Step>> {
+        let [test, body] = graphs.map(|id| self.module.graph(id));
+        if let Some(trips) = trips.filter(|_| recurrence::fits(body, self.target)) {
+            return self.in_kernels(body, trips, state, wanted);
+        }
+        // State that passes through stays in its slot, and costs a trip nothing.
+        let (mut lent, mut changed, mut changed_slots) = (Vec::new(), Vec::new(), Vec::new());
+        for ((&before, &after), &slot) in body.parameters().iter().zip(body.outputs()).zip(state) {
+            if before == after {
+                lent.push(before);
+            } else {
+                changed.push(after);
+                changed_slots.push(slot);
+            }
+        }
+        let next = self.slots(changed.len());
+        let mut steps = self.lower(body, state, &lent, &changed, &next)?;
+        steps.extend(shares(&next, &changed_slots).into_iter().chain(releases(&next)));
+        let body = self.block(steps);
+        if let Some(trips) = trips {
+            return Ok(vec![Step::Repeat { trips, body }]);
+        }
+        let flag = self.slot();
+        let steps = self.lower(test, state, test.parameters(), test.outputs(), &[flag])?;
+        Ok(vec![Step::While { test: self.block(steps), flag, body }])
+    }
+
+    /// Rounds of `Loop` kernels. A launch cannot be interrupted, so each round is of bounded work, but
+    /// no shorter than unrolling would make it.
+    fn in_kernels(
+        &mut self,
+        body: &Graph,
+        trips: u64,
+        state: &[Slot],
+        wanted: &[usize],
+    ) -> Result<Vec<Step>> {
+        let mut needed = recurrence::needed_state(body, wanted);
+        needed.sort_by_key(|&at| body.ty(body.outputs()[at]).elements());
+        let Some(but_one) = trips.checked_sub(1) else { return Ok(Vec::new()) };
+        let single = launches(body, &needed, 1).map(|(_, it)| (it.kernel.work(), it.ops.len()));
+        let (work, ops) = single.fold((1, 1), |most, it| (it.0.max(most.0), it.1.max(most.1)));
+        let stride =
+            (self.target.loop_work / work).max((self.target.max_nodes / ops) as u64).max(1);
+        let mut steps = Vec::new();
+        if but_one >= stride && !needed.is_empty() {
+            let round = self.round(body, stride, state, &needed)?;
+            steps.push(Step::Repeat { trips: but_one / stride, body: self.block(round) });
+        }
+        needed.retain(|at| wanted.contains(at));
+        steps.extend(self.round(body, but_one % stride + 1, state, &needed)?);
+        Ok(steps)
+    }
+
+    /// Takes the positions `stored` of the state through `trips` trips.
+    fn round(
+        &mut self,
+        body: &Graph,
+        trips: u64,
+        state: &[Slot],
+        stored: &[usize],
+    ) -> Result<Vec<Step>> {
+        let (mut steps, mut next, mut constants) = (Vec::new(), Vec::new(), Vec::new());
+        for (positions, launch) in launches(body, stored, trips) {
+            let input = |id| match &body.node(id).op {
+                Op::Parameter(at) => state[*at],
+                Op::Const(_, bytes) => {
+                    let (slot, step) = self.constant(bytes.clone());
+                    steps.push(step);
+                    constants.push(slot);
+                    slot
+                }
+                other => unreachable!("a loop kernel reads no {}", other.name()),
+            };
+            let mut slots: Vec<Slot> = loaded(&launch).map(input).collect();
+            for &at in positions {
+                let (slot, ty) = (self.slot(), body.ty(body.outputs()[at]));
+                steps.push(Step::Allocate { slot, bytes: ty.bytes() });
+                self.plan.results.push(Tensor { slot, ty: ty.clone() });
+                slots.push(slot);
+                next.push(slot);
+            }
+            steps.push(Step::Launch { kernel: self.kernel(launch.kernel, launch.ops)?, slots });
+        }
+        let old: Vec<Slot> = stored.iter().map(|&at| state[at]).collect();
+        steps.extend(releases(&constants).chain(releases(&old)));
+        steps.extend(shares(&next, &old).into_iter().chain(releases(&next)));
+        Ok(steps)
+    }
+}
+
+/// A launch for each size among `stored`, which is sorted by size, with the positions that it writes.
+fn launches<'a>(
+    body: &'a Graph,
+    stored: &'a [usize],
+    trips: u64,
+) -> impl Iterator<Item = (&'a [usize], Launch)> {
+    let size = move |at: usize| body.ty(body.outputs()[at]).elements();
+    let classes = stored.chunk_by(move |&a, &b| size(a) == size(b));
+    classes.map(move |class| (class, recurrence::launch(body, class, trips)))
+}

@@ -1,0 +1,123 @@
+//! What the passes of a reduction do for one another: they keep values, and prefetch memory.
+
+use std::ops::Range;
+
+use rexla_ir::index::AxisSet;
+use rexla_ir::kernel::{Scalar, ValueId};
+use rexla_ir::{Atom, BinaryOp, Index, Kernel};
+
+use crate::simd::CACHE_LINE;
+use crate::tile::{Request, Shape, Span};
+
+/// The most that a task keeps between passes.
+const KEPT_BYTES: usize = 1 << 20;
+
+/// Operands smaller than this are likely to be in the second cache already.
+const CACHED_BYTES: u64 = 512 << 10;
+
+/// Has later passes take arithmetic over the whole tile from the pass that first did it. Gives the values
+/// that each pass writes or reads, each with its offset among a tile's, and the size of a tile's.
+pub(super) fn keep(
+    kernel: &Kernel,
+    shape: Shape,
+    tiles: usize,
+    requests: &mut [Request],
+) -> (Vec<Vec<(ValueId, usize)>>, usize) {
+    let dependence = kernel.dependence();
+    let can_keep = |id: ValueId| {
+        use Scalar::{Binary, Compare, Convert, Select, Unary};
+        matches!(
+            kernel.value(id).scalar,
+            Unary(..) | Binary(..) | Compare(..) | Select(..) | Convert(_)
+        ) && shape.span(dependence[id.index()]) == Span::Full
+            && !is_one_step(kernel, &dependence, id)
+    };
+    // For each value that can be kept, the pass that computes it, and its offset once it is needed.
+    let mut sources: Vec<Option<(usize, Option<usize>)>> = vec![None; kernel.values.len()];
+    let (mut kept, mut bytes) = (vec![Vec::new(); requests.len()], 0);
+    for (pass, request) in requests.iter().enumerate() {
+        for id in request.needs(kernel, |id| sources[id.index()].is_some()) {
+            let Some((source, offset)) = &mut sources[id.index()] else {
+                sources[id.index()] = can_keep(id).then_some((pass, None));
+                continue;
+            };
+            let offset = *offset.get_or_insert_with(|| {
+                kept[*source].push((id, bytes));
+                let size = shape.lanes() * kernel.value(id).dtype.bytes();
+                let end = bytes + size.next_multiple_of(CACHE_LINE);
+                std::mem::replace(&mut bytes, end)
+            });
+            kept[pass].push((id, offset));
+        }
+    }
+    if bytes.saturating_mul(tiles) > KEPT_BYTES {
+        return (vec![Vec::new(); requests.len()], 0);
+    }
+    let all: AxisSet = (0..kernel.axes.len()).collect();
+    for (pass, request) in requests.iter_mut().enumerate() {
+        let is_earlier =
+            |id: &ValueId| sources[id.index()].is_some_and(|(source, _)| source < pass);
+        let earlier = kept[pass].iter().map(|(id, _)| *id).filter(is_earlier);
+        request.given.extend(earlier.map(|id| (id, Span::Full, all)));
+        // Only a result is sure to reach memory.
+        request.results.extend(kept[pass].iter().map(|(id, _)| *id).filter(|id| !is_earlier(id)));
+    }
+    (kept, bytes)
+}
+
+/// Whether a value is one cheap operation on one load, which costs less than keeping it would.
+fn is_one_step(kernel: &Kernel, dependence: &[AxisSet], id: ValueId) -> bool {
+    let Scalar::Binary(BinaryOp::Add | BinaryOp::Subtract | BinaryOp::Multiply, a, b) =
+        kernel.value(id).scalar
+    else {
+        return false;
+    };
+    let mut wide = [a, b].into_iter().filter(|it| dependence[it.index()] == dependence[id.index()]);
+    let is_plain = |id| streamed(kernel, id).is_some();
+    wide.next().is_some_and(is_plain) && wide.next().is_none()
+}
+
+/// The buffer and the index of a load that is adjacent along the last axis, with no conditions.
+fn streamed(kernel: &Kernel, id: ValueId) -> Option<(usize, &Index)> {
+    let scalar @ Scalar::Load { buffer, index, bounds } = &kernel.value(id).scalar else {
+        return None;
+    };
+    let is_plain = bounds.is_empty() && scalar.operands().is_empty();
+    (is_plain && index.stride(kernel.axes.len() - 1) == Some(1)).then_some((*buffer, index))
+}
+
+/// Memory would stand idle during the passes that work in cache. So one of them asks for the next
+/// task's rows, and one for the rows that the last pass will write.
+pub(super) fn hint(kernel: &Kernel, shape: Shape, requests: &mut [Request]) {
+    let (Some(rows), Some(columns)) = (shape.rows.axis, shape.columns.axis) else { return };
+    let last = requests.len() - 1;
+    let is_plain = |index: &Index| {
+        let is_linear = index.terms().iter().all(|(atom, _)| matches!(atom, Atom::Axis { .. }));
+        is_linear && index.stride(columns) == Some(1) && index.stride(rows) != Some(0)
+    };
+    if kernel.bytes_read() < CACHED_BYTES {
+        return;
+    }
+    let needs: Vec<Vec<ValueId>> = (requests.iter())
+        .map(|it| it.needs(kernel, |id| it.given.iter().any(|given| given.0 == id)))
+        .collect();
+    let cost = |id: &ValueId| match kernel.value(*id).scalar {
+        Scalar::Unary(op, _) if op.is_costly() => 16,
+        _ => 1,
+    };
+    let busiest =
+        |passes: Range<usize>| passes.max_by_key(|&at| needs[at].iter().map(cost).sum::<usize>());
+    if let Some(pass) = busiest(1..last + 1) {
+        let loads =
+            needs[0].iter().filter_map(|&id| streamed(kernel, id)).filter(|it| is_plain(it.1));
+        let next = |index: &Index| {
+            index.clone() + index.stride(rows).unwrap_or(0) * shape.rows.length as i64
+        };
+        requests[pass].hints.extend(loads.map(|(buffer, index)| (buffer, next(index))));
+    }
+    if let Some(pass) = busiest(1..last) {
+        let stores = requests[last].stores.iter().filter(|it| is_plain(&it.index));
+        let stores: Vec<_> = stores.map(|it| (it.buffer, it.index.clone())).collect();
+        requests[pass].hints.extend(stores);
+    }
+}
