@@ -95,7 +95,9 @@ defmodule Bench.Side do
     do: [System.get_env("REXLA_PYTHON", "python3"), "-B", "#{@workers}/peer.py", "#{name}"]
 
   defp command(_rexla) do
-    paths = Enum.flat_map(:code.get_path(), &["-pz", List.to_string(&1)])
+    # Consolidated protocols must come before Elixir's own, as they do in any Mix project.
+    flag = &if(Path.basename(&1) == "consolidated", do: "-pa", else: "-pz")
+    paths = Enum.flat_map(:code.get_path(), &[flag.(&1), List.to_string(&1)])
     ["elixir" | paths] ++ ["#{@workers}/rexla.exs"]
   end
 
