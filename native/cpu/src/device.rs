@@ -2,6 +2,7 @@
 
 use std::num::NonZero;
 use std::sync::Arc;
+use std::time::Duration;
 use std::{ptr, thread};
 
 use parking_lot::Mutex;
@@ -9,7 +10,7 @@ use rexla_ir::Kernel;
 use rexla_ir::routine::Call;
 use rexla_runtime::{Address, CodeCache, Device, Error, Program, Result, Target};
 
-use crate::pool::{Pool, Tasks};
+use crate::pool::{self, Pool, Tasks};
 use crate::skeleton::Schedule;
 use crate::{Level, region, window};
 
@@ -94,6 +95,10 @@ impl Device for CpuDevice {
         true
     }
 
+    fn help_received(&self) -> Duration {
+        pool::help_received()
+    }
+
     fn reserve(&self, bytes: u64) -> Result<Option<Address>> {
         let start = usize::try_from(bytes).ok().and_then(region::map);
         Ok(start.map(|start| start.as_ptr().expose_provenance() as Address))
@@ -157,10 +162,6 @@ struct CpuProgram {
 }
 
 impl Program for CpuProgram {
-    fn threads(&self) -> usize {
-        self.threads
-    }
-
     unsafe fn launch(&self, buffers: &[Address]) -> Result<()> {
         if buffers.len() != self.buffers {
             let (wanted, given) = (self.buffers, buffers.len());

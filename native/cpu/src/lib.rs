@@ -15,6 +15,7 @@ mod pool;
 mod region;
 mod routine;
 mod scratch;
+mod seat;
 #[macro_use]
 mod simd;
 mod skeleton;

@@ -5,19 +5,31 @@
 //! open jobs and is never held while a task runs.
 
 use std::any::Any;
+use std::cell::Cell;
 use std::io;
 use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
+use crate::seat;
+
 /// How long a thread polls before it sleeps. It spans the gap between the kernels of one plan.
 const PATIENCE: Duration = Duration::from_micros(200);
+
+thread_local! {
+    static HELP: Cell<Duration> = const { Cell::new(Duration::ZERO) };
+}
+
+/// The time that workers have ever spent on jobs of the calling thread.
+pub(crate) fn help_received() -> Duration {
+    HELP.get()
+}
 
 /// Called once by each thread that takes part, so that it sets up once for all of its tasks.
 type Body<'a> = dyn Fn(Tasks<'_>) + Sync + 'a;
@@ -54,7 +66,11 @@ struct Job {
     threads: usize,
     next: AtomicUsize,
     helpers: AtomicUsize,
+    /// Nanoseconds of the helpers that have left.
+    help: AtomicU64,
     caller: Thread,
+    /// The core that the caller was on.
+    core: Option<usize>,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
@@ -84,6 +100,8 @@ impl Job {
 #[derive(Default)]
 struct Board {
     open: Vec<Arc<Job>>,
+    /// The core on which each worker last began to wait.
+    cores: Vec<Option<usize>>,
     closed: bool,
 }
 
@@ -104,17 +122,24 @@ impl Shared {
 
     fn serve(&self) {
         let mut board = self.board.lock();
+        let number = board.cores.len();
+        board.cores.push(None);
         while !board.closed {
             if let Some(job) = board.open.iter().find(|job| job.wants_help()).cloned() {
                 job.helpers.fetch_add(1, Relaxed);
+                board.cores[number] = None;
                 drop(board);
+                let joined = Instant::now();
+                job.core.filter(|_| job.core == seat::current()).into_iter().for_each(seat::leave);
                 job.work();
+                job.help.fetch_add(joined.elapsed().as_nanos() as u64, Relaxed);
                 if job.helpers.fetch_sub(1, Release) == 1 {
                     job.caller.unpark();
                 }
                 board = self.board.lock();
             } else {
                 let seen = self.version.load(Relaxed);
+                board.cores[number] = seat::current();
                 drop(board);
                 poll(|| self.version.load(Relaxed) != seen);
                 board = self.board.lock();
@@ -180,14 +205,24 @@ impl Pool {
             threads,
             next: AtomicUsize::new(0),
             helpers: AtomicUsize::new(0),
+            help: AtomicU64::new(0),
             caller: thread::current(),
+            core: seat::current(),
             panic: Mutex::new(None),
         });
-        self.shared.post(|board| board.open.push(job.clone()));
+        let mut is_crowded = false;
+        self.shared.post(|board| {
+            board.open.push(job.clone());
+            is_crowded = job.core.is_some() && board.cores.contains(&job.core);
+        });
         for _ in 1..threads {
             if !self.shared.changed.notify_one() {
                 break;
             }
+        }
+        // A worker on this core has to run before it can leave.
+        if is_crowded {
+            thread::yield_now();
         }
         job.work();
         self.shared.board.lock().open.retain(|open| !Arc::ptr_eq(open, &job));
@@ -196,6 +231,7 @@ impl Pool {
         while !alone() {
             thread::park();
         }
+        HELP.set(HELP.get() + Duration::from_nanos(job.help.load(Relaxed)));
         if let Some(payload) = job.panic.lock().take() {
             panic::resume_unwind(payload);
         }
@@ -236,6 +272,15 @@ mod tests {
                 scope.spawn(|| (0..300).for_each(|tasks| assert_runs_each_once(&pool, tasks)));
             }
         });
+    }
+
+    #[test]
+    fn a_workers_time_is_counted_for_its_caller() {
+        let (pool, both, nap) = (pool(2), Barrier::new(2), Duration::from_millis(2));
+        pool.run(1, 2, &|_| thread::sleep(nap));
+        assert_eq!(help_received(), Duration::ZERO);
+        pool.run(2, 2, &|_| _ = (both.wait(), thread::sleep(nap)));
+        assert!(help_received() >= nap);
     }
 
     #[test]

@@ -35,10 +35,6 @@ fn failure(error: rexla_routines::Error) -> Error {
 }
 
 impl Program for CpuRoutine {
-    fn threads(&self) -> usize {
-        self.threads
-    }
-
     fn scratch_bytes(&self) -> u64 {
         self.prepared.scratch_bytes(self.threads) as u64
     }

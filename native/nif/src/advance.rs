@@ -25,6 +25,9 @@ const SHORT_SLICE: Duration = Duration::from_millis(5);
 /// A hundredth of a process's time slice.
 const PERCENT: Duration = Duration::from_micros(10);
 
+/// The reductions of the Elixir code around a call pay for this much.
+const UNCHARGED: Duration = Duration::from_micros(2);
+
 /// The most arguments that a normal scheduler decodes.
 const BRIEF_SOURCES: usize = 1024;
 
@@ -90,8 +93,10 @@ fn direct(
 }
 
 fn charge(env: Env, time: Duration) {
-    let percent = time.as_nanos() as u64 / PERCENT.as_nanos() as u64;
-    rustler::schedule::consume_timeslice(env, percent.clamp(1, 100) as i32);
+    if time > UNCHARGED {
+        let percent = time.as_nanos() as u64 / PERCENT.as_nanos() as u64;
+        rustler::schedule::consume_timeslice(env, percent.clamp(1, 100) as i32);
+    }
 }
 
 /// Charges the calling process for the time that `work` takes.

@@ -3,7 +3,7 @@
 //! A run that is not finished goes back to its process as a resource. If that process dies, the
 //! resource is dropped, and with it the run's loops and buffers.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use rexla_runtime::{Buffer, Error, Progress, Run};
@@ -92,11 +92,10 @@ pub fn done(env: Env, outputs: Vec<Buffer>) -> Term {
 }
 
 pub fn proceed(env: Env, code: Code, mut run: Run, slice: Duration) -> Result<Term> {
-    let (is_whole, started) = (!run.has_begun(), Instant::now());
-    let progress = run.advance_or_stall(slice);
-    if is_whole && progress.is_ok() {
-        code.executable().note_run(started.elapsed());
-    }
+    let progress = match run.has_begun() {
+        true => run.advance_or_stall(slice),
+        false => code.executable().note_run(|| run.advance_or_stall(slice)),
+    };
     Ok(match progress {
         Ok(Progress::Done(outputs)) => done(env, outputs),
         Ok(Progress::Yield) => {

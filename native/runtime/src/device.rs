@@ -51,6 +51,11 @@ pub trait Device: Any + Send + Sync {
     /// Whether addresses are host pointers and each call has finished when it returns.
     fn is_host(&self) -> bool;
 
+    /// The time that other threads have ever spent on launches of the calling one.
+    fn help_received(&self) -> Duration {
+        Duration::ZERO
+    }
+
     /// Whether each buffer should be a region of exactly its size, so that a memory checker sees
     /// its edges and its first use.
     fn wants_exact_regions(&self) -> bool {
@@ -165,11 +170,6 @@ pub trait Program: Any + Send + Sync {
     /// The working memory that each launch needs. Its contents are undefined at the start.
     fn scratch_bytes(&self) -> u64 {
         0
-    }
-
-    /// The most threads of the host that work on a launch, the caller's included.
-    fn threads(&self) -> usize {
-        1
     }
 
     /// Whether a launch only gives the device work, and never waits for a result.

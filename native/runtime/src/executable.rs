@@ -1,7 +1,7 @@
 //! A plan whose kernels and constants are on a device.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rexla_ir::Plan;
 use rexla_ir::plan::Step;
@@ -70,9 +70,8 @@ impl Executable {
             _ if work <= MODERATE_WORK => Length::Moderate,
             _ => Length::Long,
         };
-        let threads = programs.iter().chain(&routines).map(|it| it.threads()).fold(1, usize::max);
         let is_in_doubt = memory.device.is_host() && length != Length::Brief;
-        let pace = is_in_doubt.then(|| Pace::of(&plan, threads)).flatten();
+        let pace = is_in_doubt.then(|| Pace::of(&plan)).flatten();
         let (memory, stretches, direct) = (memory.clone(), Vec::new(), None);
         let mut code = Self {
             plan,
@@ -126,9 +125,13 @@ impl Executable {
         self.pace.as_ref().is_some_and(Pace::is_short)
     }
 
-    /// Notes how long a run took, or went on for before it was suspended.
-    pub fn note_run(&self, time: Duration) {
-        self.pace.iter().for_each(|pace| pace.note(time));
+    /// Does a run, or its part before it is suspended, and notes how long that would take the calling
+    /// thread alone. A failure says nothing about that.
+    pub fn note_run<T>(&self, run: impl FnOnce() -> Result<T>) -> Result<T> {
+        let Some(pace) = &self.pace else { return run() };
+        let (device, started) = (&self.memory.device, Instant::now());
+        let earlier = device.help_received();
+        run().inspect(|_| pace.note(started.elapsed() + (device.help_received() - earlier)))
     }
 
     /// How long one slow core could take, with one trip of each loop.

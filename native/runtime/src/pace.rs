@@ -26,31 +26,30 @@ const PROOFS: u32 = 2;
 const PROOFS_AFTER_A_SURPRISE: u32 = 64;
 
 pub(crate) struct Pace {
-    /// The longest that a run may have taken with its helpers.
-    limit: Duration,
     /// Short runs that are still to be seen. Callers may race for it, and then one run is not counted.
     owed: AtomicU32,
 }
 
 impl Pace {
-    /// `None` if one run says little about the next. `threads` is the most that a launch uses.
-    pub fn of(plan: &Plan, threads: usize) -> Option<Self> {
+    /// `None` if one run says little about the next.
+    pub fn of(plan: &Plan) -> Option<Self> {
         let new = || rexla_compile::peak_bytes(plan);
         let given = plan.inputs.iter().map(|input| input.ty.bytes());
         let given = given.chain(plan.constants.iter().map(|data| data.len() as u64));
         let room = MOST_BYTES.checked_sub(given.fold(0, u64::saturating_add))?;
         let is_steady = erratic_work(plan) <= BRIEF_WORK && new() <= room.min(MOST_NEW_BYTES);
-        is_steady.then(|| Self { limit: SHORT_RUN / threads.max(1) as u32, owed: PROOFS.into() })
+        is_steady.then(|| Self { owed: PROOFS.into() })
     }
 
     pub fn is_short(&self) -> bool {
         self.owed.load(Ordering::Relaxed) == 0
     }
 
+    /// `time` is that of all threads together.
     pub fn note(&self, time: Duration) {
         let owed = self.owed.load(Ordering::Relaxed);
         let left = match owed {
-            _ if time <= self.limit => owed.saturating_sub(1),
+            _ if time <= SHORT_RUN => owed.saturating_sub(1),
             0 if time > 2 * SHORT_RUN => PROOFS_AFTER_A_SURPRISE,
             _ => owed.max(PROOFS),
         };
@@ -94,10 +93,10 @@ mod tests {
     use super::*;
     use crate::Target;
 
-    fn pace(ty: &str, body: &str, threads: usize) -> Option<Pace> {
+    fn pace(ty: &str, body: &str) -> Option<Pace> {
         let text = format!("graph main(%x: {ty}) {{\n{body}\nreturn %y\n}}");
         let module = rexla_ir::syntax::parse(&text).unwrap();
-        Pace::of(&rexla_compile::compile(&module, &Target::CPU).unwrap(), threads)
+        Pace::of(&rexla_compile::compile(&module, &Target::CPU).unwrap())
     }
 
     #[test]
@@ -112,19 +111,19 @@ mod tests {
             ("f32[]", "%y = broadcast %x : f32[3000000]", false),
             ("f32[9]", "%call = host_call %x id=0\n%y = exp %x", false),
         ] {
-            assert_eq!(pace(ty, body, 1).is_some(), is_judged, "{body} of {ty}");
+            assert_eq!(pace(ty, body).is_some(), is_judged, "{body} of {ty}");
         }
     }
 
     #[test]
     fn trust_takes_short_runs_in_a_row_and_ends_with_one_long_run() {
-        let pace = pace("f32[100000]", "%y = exp %x", 4).unwrap();
+        let pace = pace("f32[100000]", "%y = exp %x").unwrap();
         let after = |micros: &[u64]| {
             micros.iter().for_each(|&time| pace.note(Duration::from_micros(time)));
             pace.is_short()
         };
-        assert!(!after(&[]) && !after(&[250, 251, 250]) && after(&[250]));
-        assert!(!after(&[300, 10]) && after(&[10]));
+        assert!(!after(&[]) && !after(&[1000, 1001, 1000]) && after(&[1000]));
+        assert!(!after(&[1200, 10]) && after(&[10]));
         assert!(!after(&[5000]) && !after(&[10; 63]) && after(&[10]));
     }
 }

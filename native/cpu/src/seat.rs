@@ -1,0 +1,50 @@
+//! Keeps a worker off the core of the caller that it helps.
+//!
+//! A VM's scheduler spins for a while after it hands a run to another thread. If no core is idle then,
+//! that thread may wake on a worker's core, and the two take turns until the system next balances its
+//! load, which is longer than many kernels last.
+
+/// The core that the calling thread is on, where the system says.
+#[cfg(target_os = "linux")]
+pub(crate) fn current() -> Option<usize> {
+    // SAFETY: the call has no arguments and touches no memory.
+    usize::try_from(unsafe { libc::sched_getcpu() }).ok()
+}
+
+/// Moves the calling thread off a core if it may use another, and leaves its affinity as it was.
+#[cfg(target_os = "linux")]
+pub(crate) fn leave(core: usize) {
+    let size = size_of::<libc::cpu_set_t>();
+    // SAFETY: zeros are an empty set, each call gets a set's true size, and the core is inside it.
+    unsafe {
+        let mut allowed: libc::cpu_set_t = std::mem::zeroed();
+        if core >= 8 * size || libc::sched_getaffinity(0, size, &mut allowed) != 0 {
+            return;
+        }
+        let mut others = allowed;
+        libc::CPU_CLR(core, &mut others);
+        // An empty set is refused.
+        if libc::sched_setaffinity(0, size, &others) == 0 {
+            libc::sched_setaffinity(0, size, &allowed);
+        }
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(crate) fn current() -> Option<usize> {
+    None
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(crate) fn leave(_: usize) {}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    #[test]
+    fn leaving_a_core_changes_no_affinity() {
+        let cores = || std::thread::available_parallelism().unwrap();
+        let before = cores();
+        [super::current().unwrap(), usize::MAX].into_iter().for_each(super::leave);
+        assert_eq!(cores(), before);
+    }
+}
