@@ -4,7 +4,7 @@ use fearless_simd::prelude::*;
 use rexla_ir::{DType, ReduceOp};
 
 use super::number::Accumulator;
-use super::{CHUNK, View, load, store};
+use super::{CHUNK, LONG_STREAM, View, load, store};
 use crate::Level;
 use crate::level::{Isa, at_level};
 
@@ -42,8 +42,8 @@ pub(crate) fn folder(level: Level, op: Option<ReduceOp>, dtype: DType) -> Folder
 
 fn folder_of<S: Isa, T: Accumulator<S>>(op: Option<ReduceOp>) -> Folder {
     macro_rules! run {
-        ($simd:expr, $fold:expr, $identity:expr, |$x:ident, $y:ident| $term:expr, $join:expr, $across:expr) => {
-            run::<S, T::Wide>(
+        ($simd:expr, $fold:expr, $identity:expr, |$x:ident, $y:ident| $term:expr, $join:expr, $across:expr, $abreast:literal) => {
+            run::<S, T::Wide, $abreast>(
                 $fold,
                 T::Wide::splat($simd, $identity),
                 #[inline(always)]
@@ -56,14 +56,15 @@ fn folder_of<S: Isa, T: Accumulator<S>>(op: Option<ReduceOp>) -> Folder {
         };
     }
     macro_rules! folder {
-        ($identity:expr, |$x:ident, $y:ident| $join:expr, $across:expr) => {
+        ($identity:expr, |$x:ident, $y:ident| $join:expr, $across:expr, $abreast:literal) => {
             compiled!(S, |simd, fold| run!(
                 simd,
                 *fold,
                 $identity,
                 |$x, $y| ($x, $y).0,
                 $join,
-                $across
+                $across,
+                $abreast
             ))
         };
     }
@@ -83,7 +84,7 @@ fn folder_of<S: Isa, T: Accumulator<S>>(op: Option<ReduceOp>) -> Folder {
                     fold.operands = fold.operands.map(|view| view.from(done, 0));
                     fold.rows -= done;
                 }
-                run!(simd, fold, $identity, |x, y| (x, y).0, T::$join(x, y), T::$across(x))
+                run!(simd, fold, $identity, |x, y| (x, y).0, T::$join(x, y), T::$across(x), false)
             })
         };
     }
@@ -98,7 +99,7 @@ fn folder_of<S: Isa, T: Accumulator<S>>(op: Option<ReduceOp>) -> Folder {
                 ($x:expr, $y:expr) => {{
                     let operands = [View { lane: $x, ..x }, View { lane: $y, ..y }];
                     let fold = Fold { operands, ..*fold };
-                    run!(simd, fold, T::from(false), |x, y| x * y, x + y, x.reduce_sum())
+                    run!(simd, fold, T::from(false), |x, y| x * y, x + y, x.reduce_sum(), false)
                 }};
             }
             match (x.lane, y.lane) {
@@ -107,8 +108,8 @@ fn folder_of<S: Isa, T: Accumulator<S>>(op: Option<ReduceOp>) -> Folder {
                 _ => with_steps!(size, size),
             }
         }),
-        Some(ReduceOp::Sum) => folder!(T::from(false), |x, y| x + y, x.reduce_sum()),
-        Some(ReduceOp::Product) => folder!(T::from(true), |x, y| x * y, x.reduce_product()),
+        Some(ReduceOp::Sum) => folder!(T::from(false), |x, y| x + y, x.reduce_sum(), true),
+        Some(ReduceOp::Product) => folder!(T::from(true), |x, y| x * y, x.reduce_product(), false),
         Some(ReduceOp::Min) => extreme!(T::GREATEST, min, reduce_min, min_across),
         Some(ReduceOp::Max) => extreme!(T::LEAST, max, reduce_max, max_across),
     }
@@ -151,11 +152,13 @@ unsafe fn plain_extremes<S: Isa, V: SimdBase<S>>(
     rows
 }
 
+/// Long rows go three at a time if `ABREAST`, which changes no result.
+///
 /// # Safety
 /// As for [`Folder`].
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "constant indices keep the arrays in registers")]
-unsafe fn run<S: Isa, V: SimdBase<S>>(
+unsafe fn run<S: Isa, V: SimdBase<S>, const ABREAST: bool>(
     fold: Fold,
     identity: V,
     term: impl Fn(V, V) -> V,
@@ -195,20 +198,35 @@ unsafe fn run<S: Isa, V: SimdBase<S>>(
     }
     let (whole, spare) = (lanes / V::LEN, lanes % V::LEN);
     let in_tail = V::Mask::from_bitmask(identity.token(), (1 << spare) - 1);
-    for row in 0..rows {
-        // Two chains hide the latency of `join`.
-        let (mut even, mut odd) = (identity, identity);
-        for pair in 0..whole / 2 {
-            even = join(even, term!(row, 2 * pair));
-            odd = join(odd, term!(row, 2 * pair + 1));
-        }
-        if whole % 2 == 1 {
-            even = join(even, term!(row, whole - 1));
-        }
-        if spare > 0 {
-            odd = join(odd, in_tail.select(term!(row, whole), identity));
-        }
-        // SAFETY: there is a result for each row.
-        unsafe { store(out, row, across(join(even, odd))) };
+    macro_rules! along {
+        ($first:expr, $count:literal) => {
+            // Two chains hide the latency of `join`.
+            let (mut even, mut odd) = ([identity; $count], [identity; $count]);
+            for pair in 0..whole / 2 {
+                for at in 0..$count {
+                    even[at] = join(even[at], term!($first + at, 2 * pair));
+                    odd[at] = join(odd[at], term!($first + at, 2 * pair + 1));
+                }
+            }
+            for at in 0..$count {
+                if whole % 2 == 1 {
+                    even[at] = join(even[at], term!($first + at, whole - 1));
+                }
+                if spare > 0 {
+                    odd[at] = join(odd[at], in_tail.select(term!($first + at, whole), identity));
+                }
+                // SAFETY: there is a result for each row.
+                unsafe { store(out, $first + at, across(join(even[at], odd[at]))) };
+            }
+        };
+    }
+    // Memory gives several streams more than it gives one.
+    let triples =
+        if ABREAST && lanes * size_of::<V::Element>() >= LONG_STREAM / 2 { rows / 3 } else { 0 };
+    for triple in 0..triples {
+        along!(3 * triple, 3);
+    }
+    for row in 3 * triples..rows {
+        along!(row, 1);
     }
 }

@@ -31,12 +31,12 @@ impl Lookahead {
     }
 
     #[inline(always)]
-    pub(super) fn is_done(&self) -> bool {
+    pub fn is_done(&self) -> bool {
         self.rows_left == 0
     }
 
     #[inline(always)]
-    pub(super) fn advance(&mut self) {
+    pub fn advance(&mut self) {
         prefetch(self.at);
         self.at = self.at.wrapping_add(CACHE_LINE);
         if self.at >= self.end {

@@ -112,6 +112,9 @@ pub(crate) const CHUNK: usize = 16;
 
 pub(crate) const CACHE_LINE: usize = 64;
 
+/// Bytes of adjacent memory that repay the time that the hardware takes to notice a stream.
+const LONG_STREAM: usize = 6 << 10;
+
 /// Rows of lanes in memory. Steps are in bytes, and a step of 0 repeats.
 ///
 /// Arithmetic needs `lane` to be the element's size, or else 0 with a whole chunk of equal lanes at

@@ -21,7 +21,7 @@ pub(crate) use stream::{Stream, Streamer};
 pub(crate) use taps::{Line, TAP_ROWS, Tapper, Taps};
 
 use super::number::Accumulator;
-use super::{CACHE_LINE, Lookahead, View, load, prefetch, store};
+use super::{CACHE_LINE, LONG_STREAM, Lookahead, View, load, prefetch, store};
 use crate::level::Isa;
 
 /// Rows that are held in registers together.

@@ -19,6 +19,9 @@ use crate::Level;
 use crate::pool::Tasks;
 use crate::scratch::Scratch;
 
+/// Operands smaller than this are likely to be in the second cache already.
+const CACHED_BYTES: u64 = 512 << 10;
+
 /// A position along each of a kernel's axes.
 type Point = smallvec::SmallVec<[i64; 8]>;
 

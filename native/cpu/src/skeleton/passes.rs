@@ -6,14 +6,12 @@ use rexla_ir::index::AxisSet;
 use rexla_ir::kernel::{Scalar, ValueId};
 use rexla_ir::{Atom, BinaryOp, Index, Kernel};
 
+use super::CACHED_BYTES;
 use crate::simd::CACHE_LINE;
 use crate::tile::{Request, Shape, Span};
 
 /// The most that a task keeps between passes.
 const KEPT_BYTES: usize = 1 << 20;
-
-/// Operands smaller than this are likely to be in the second cache already.
-const CACHED_BYTES: u64 = 512 << 10;
 
 /// Has later passes take arithmetic over the whole tile from the pass that first did it. Gives the values
 /// that each pass writes or reads, each with its offset among a tile's, and the size of a tile's.

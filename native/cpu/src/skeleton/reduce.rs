@@ -82,6 +82,12 @@ impl Reduce {
             {
                 traffic.reduce_shape(2 * lanes, threads)
             }
+            // Nor do more columns, which make longer streams.
+            (Direction::Down, Shape { columns: Side { axis: Some(axis), .. }, .. })
+                if lanes == LOADED_LANES && kernel.axes[axis].extent as usize >= 2 * LANES =>
+            {
+                traffic.reduce_shape(2 * lanes, threads)
+            }
             chosen => chosen,
         };
         let (outer, inner, span) = match direction {

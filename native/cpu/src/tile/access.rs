@@ -125,24 +125,24 @@ unsafe fn gather<T: Copy>(to: View, from: View, table: View, stride: i64, lanes:
 /// so short that many misses are outstanding at once.
 ///
 /// # Safety
-/// `source` gives the start of each row, which is readable, and `to` has room for them.
-#[inline(always)]
-unsafe fn gather_short_rows(
-    to: View,
-    source: impl Fn(usize) -> *mut u8,
-    rows: usize,
-    bytes: usize,
-) {
+/// The rows are in the tile and inside `buffer`, and `to` has room for them.
+#[inline(never)]
+unsafe fn gather_short_rows(to: View, buffer: View, at: Position, rows: usize, bytes: usize) {
+    // SAFETY: the caller's promise.
+    let source = move |row| buffer.at(0, unsafe { at.row_start(row) } as usize);
     for row in 0..rows.min(ROWS_AHEAD) {
         prefetch(source(row));
     }
     for_type!(bytes.ilog2(), Piece => for row in 0..rows {
-        let ahead = source((row + ROWS_AHEAD).min(rows - 1));
-        [ahead, ahead.wrapping_add(bytes - 1)].into_iter().for_each(|line| prefetch(line));
+        let (from, ahead) = (source(row), source((row + ROWS_AHEAD).min(rows - 1)));
+        prefetch(ahead);
+        if size_of::<Piece>() >= CACHE_LINE / 2 {
+            prefetch(ahead.wrapping_add(bytes - 1));
+        }
         for offset in [0, bytes - size_of::<Piece>()] {
             // SAFETY: each piece lies inside the row.
             unsafe {
-                let piece = source(row).add(offset).cast::<Piece>().read_unaligned();
+                let piece = from.add(offset).cast::<Piece>().read_unaligned();
                 to.at(row, 0).add(offset).cast::<Piece>().write_unaligned(piece);
             }
         }
@@ -298,8 +298,7 @@ impl Frame<'_> {
             }
             if bounds.is_empty() && load.at.by_lane.is_none() {
                 if at.lane_stride == 1 && lanes * bytes <= 2 * CACHE_LINE {
-                    let source = |row| buffer.at(0, at.row_start(row) as usize);
-                    return gather_short_rows(to, source, rows, lanes * bytes);
+                    return gather_short_rows(to, buffer, at, rows, lanes * bytes);
                 }
                 for row in 0..rows {
                     // The processor cannot guess where the next row is.

@@ -6,7 +6,9 @@ use fearless_simd::prelude::*;
 use rexla_ir::DType;
 
 use super::stored::{Stored, Vector, for_stored};
-use super::{Accumulator, CACHE_LINE, Lookahead, STRIP_ROWS, Sums, View, load, starts, store};
+use super::{
+    Accumulator, CACHE_LINE, LONG_STREAM, Lookahead, STRIP_ROWS, Sums, View, load, starts, store,
+};
 use crate::Level;
 use crate::level::{Isa, at_level};
 
@@ -60,6 +62,12 @@ impl Streamer {
     }
 }
 
+/// The hardware follows several long streams at once better than it serves requests, unless they pause
+/// for the arithmetic of many left rows.
+fn wants_prefetch(rows: usize, stream_bytes: usize) -> bool {
+    rows > 2 || stream_bytes < LONG_STREAM
+}
+
 /// Sweeps a group of right rows from end to end, while the next group is on its way.
 ///
 /// # Safety
@@ -67,7 +75,7 @@ impl Streamer {
 #[inline(always)]
 unsafe fn along_columns<S: Isa, W: Stored<S>>(simd: S, stream: &Stream) {
     let (mut ahead, mut wide, mut narrow) = (Lookahead::default(), 0, 0);
-    if stream.group < stream.depth {
+    if stream.group < stream.depth && wants_prefetch(stream.rows, stream.columns * size_of::<W>()) {
         let strips = stream.rows.div_ceil(STRIP_ROWS);
         let lines =
             |vectors: usize| (stream.group * vectors * W::BYTES).div_ceil(CACHE_LINE * strips);
@@ -163,7 +171,8 @@ unsafe fn along_depth<S: Isa, W: Stored<S>>(simd: S, stream: &Stream) {
     let mut ahead = Lookahead::new(stream.right.from(0, columns), stream.depth, stream.columns);
     for column in (0..stream.columns).step_by(COLUMNS) {
         // The strips of rows share the asking.
-        let mut unasked = COLUMNS;
+        let mut unasked =
+            if wants_prefetch(stream.rows, stream.depth * size_of::<W>()) { COLUMNS } else { 0 };
         let share = COLUMNS.div_ceil(stream.rows.div_ceil(3));
         for row in (0..stream.rows).step_by(3) {
             let part = Stream {

@@ -4,7 +4,7 @@ use fearless_simd::prelude::*;
 use rexla_ir::DType;
 
 use super::stored::{Stored, Vector, for_stored};
-use super::{Accumulator, Sums, View};
+use super::{Accumulator, CACHE_LINE, Lookahead, Sums, View};
 use crate::Level;
 use crate::level::{Isa, at_level};
 
@@ -34,6 +34,8 @@ pub(crate) struct Taps<'a> {
     pub out: View,
     pub rows: usize,
     pub lanes: usize,
+    /// Memory to ask for meanwhile, each about as large as `out`.
+    pub ahead: [Lookahead; 2],
 }
 
 #[derive(Clone, Copy)]
@@ -58,9 +60,13 @@ impl Tapper {
 /// As for [`Tapper::run`].
 #[inline(always)]
 unsafe fn run<S: Isa, W: Stored<S>>(simd: S, taps: &Taps) {
-    let Taps { input, lines, weights, out, rows, lanes } = *taps;
+    let Taps { input, lines, weights, out, rows, lanes, mut ahead } = *taps;
     for first in (0..rows).step_by(TAP_ROWS) {
         for lane in (0..lanes).step_by(Vector::<S, W>::LEN) {
+            for lookahead in ahead.iter_mut().filter(|it| !it.is_done()) {
+                (0..=TAP_ROWS * size_of::<Vector<S, W>>() / CACHE_LINE)
+                    .for_each(|_| lookahead.advance());
+            }
             let (mut sums, mut weights) = (Sums::new(simd), weights.from(0, lane));
             // SAFETY: whole vectors and whole groups of rows end inside the padding.
             unsafe {

@@ -11,15 +11,15 @@ use rexla_ir::index::AxisSet;
 use rexla_ir::kernel::Role;
 use rexla_runtime::{Address, Result};
 
-use super::fetch::{Tiler, Tiling, take_rows};
+use super::fetch::{Block, Tiler, Tiling, take_rows};
 use super::plain::{Linear, Matrix, Place};
 use super::{divide, piece};
 use crate::Level;
 use crate::pool::Tasks;
 use crate::scratch::Scratch;
-use crate::simd::{self, CHUNK, Copier, Line, TAP_ROWS, Tapper, Taps};
-use crate::skeleton::Point;
+use crate::simd::{self, CHUNK, Copier, Line, Lookahead, TAP_ROWS, Tapper, Taps, View};
 use crate::skeleton::grid::{Grid, even_piece};
+use crate::skeleton::{CACHED_BYTES, Point};
 
 const MOST_TAPS: usize = 128;
 
@@ -94,6 +94,8 @@ pub(crate) struct Window {
     size: [usize; 2],
     epilogue: Tiling,
     output: Option<Matrix>,
+    /// Whether the input is worth prefetching.
+    is_large: bool,
     tapper: Tapper,
     copier: Copier,
 }
@@ -135,6 +137,7 @@ impl Window {
             copier: simd::copier(level, input.dtype.bytes()),
             input: (input, input_steps),
             weights: (weights, weight_steps),
+            is_large: kernel.bytes_read() >= 2 * CACHED_BYTES,
             axes,
             planes,
             tapper,
@@ -148,6 +151,32 @@ impl Window {
 
     pub fn tasks(&self) -> usize {
         self.others.count * self.tiles()[0] * self.tiles()[1]
+    }
+
+    /// Over the last plane of a tile, which the one before it did not need, and over its output.
+    fn lookahead(
+        &self,
+        other: usize,
+        block: Block,
+        buffers: &[Address],
+        point: &mut [i64],
+    ) -> [Lookahead; 2] {
+        let (image, steps) = &self.input;
+        let Some(last) = self.planes.last().filter(|_| other < self.others.count && self.is_large)
+        else {
+            return Default::default();
+        };
+        self.others.place(other, point);
+        self.epilogue.place(block, point);
+        let [rows, lanes] = block.map(|it| it.len());
+        let [row, lane] = steps.map(|step| step.index as isize * image.dtype.bytes() as isize);
+        let plane = View { start: image.address(buffers, image.at(point) + last.place), row, lane };
+        let output =
+            self.output.as_ref().map(|it| Lookahead::new(it.at(buffers, point), rows, lanes));
+        [
+            Lookahead::new(plane, rows + last.halo[0], lanes + last.halo[1]),
+            output.unwrap_or_default(),
+        ]
     }
 
     /// # Safety
@@ -178,6 +207,7 @@ impl Window {
             let (rows, lanes) =
                 (piece(row, height, grids[0].count), piece(column, width, grids[1].count));
             let (block, size) = ([&rows, &lanes], [rows.len(), lanes.len()]);
+            let ahead = self.lookahead(other + 1, block, buffers, point);
             self.others.place(other, point);
             self.epilogue.place(block, point);
             let (origin, first) = (image.at(point), filter.at(point));
@@ -209,8 +239,15 @@ impl Window {
                         taps,
                     },
                 ));
-                let taps =
-                    Taps { input, lines: &lines, weights, out, rows: size[0], lanes: size[1] };
+                let taps = Taps {
+                    input,
+                    lines: &lines,
+                    weights,
+                    out,
+                    rows: size[0],
+                    lanes: size[1],
+                    ahead,
+                };
                 (self.tapper.run)(&taps);
                 if output.is_none() {
                     epilogue.finish(block, sums, point);
