@@ -4,13 +4,13 @@
 //! bounds or a table of rows, each row is one copy of its valid interval. Only a table of lanes makes it go
 //! lane by lane. All of them rely on the promises of [`Frame::run`].
 
-use std::ops::Range;
-
 use smallvec::SmallVec;
 
+use super::gather::{copy_lanes, gather, gather_short_rows};
+use super::position::{Limit, Position, narrow, rectangle};
 use super::{Access, Frame, Load, SlotId, Span};
 use crate::device::pointer;
-use crate::simd::{CACHE_LINE, CHUNK, View, prefetch};
+use crate::simd::{CACHE_LINE, CHUNK, View};
 
 /// What [`rexla_ir::kernel::Scalar::Within`] loads.
 static TRUE: u8 = 1;
@@ -20,157 +20,6 @@ static NOTHING: i64 = 0;
 
 /// Lanes of a gathered row that are prefetched; after those the processor has seen the stream.
 const FETCHED_AHEAD: usize = 512;
-
-/// How many short gathered rows are on their way.
-const ROWS_AHEAD: usize = 24;
-
-/// An [`Access`] in the current tile.
-#[derive(Clone, Copy)]
-struct Position {
-    origin: i64,
-    row_stride: i64,
-    lane_stride: i64,
-    by_row: View,
-    by_lane: View,
-}
-
-impl Position {
-    /// The index of a row's first lane, apart from the table of lanes.
-    ///
-    /// # Safety
-    /// The row is in the tile.
-    #[inline(always)]
-    unsafe fn row_start(&self, row: usize) -> i64 {
-        // SAFETY: a table has an entry for each row.
-        let entry = unsafe { self.by_row.at(0, row).cast::<i64>().read() };
-        self.origin + row as i64 * self.row_stride + entry
-    }
-
-    /// The index of a lane, given its row's [`Position::row_start`].
-    ///
-    /// # Safety
-    /// The lane is in the tile.
-    #[inline(always)]
-    unsafe fn at(&self, start: i64, row: usize, lane: usize) -> i64 {
-        // SAFETY: a table has an entry for each lane.
-        let entry = unsafe { self.by_lane.at(row, lane).cast::<i64>().read() };
-        start + lane as i64 * self.lane_stride + entry
-    }
-
-    /// The least and greatest index over a block, apart from the tables.
-    fn range(&self, (rows, lanes): (usize, usize)) -> (i64, i64) {
-        let down = (rows as i64 - 1) * self.row_stride;
-        let across = (lanes as i64 - 1) * self.lane_stride;
-        (self.origin + down.min(0) + across.min(0), self.origin + down.max(0) + across.max(0))
-    }
-
-    /// The strided elements of a buffer from `index` on.
-    fn view(&self, buffer: View, index: i64) -> View {
-        let [offset, row, lane] =
-            [index, self.row_stride, self.lane_stride].map(|count| count as isize * buffer.lane);
-        View { start: buffer.start.wrapping_offset(offset), row, lane }
-    }
-}
-
-/// Those of `lanes` for which `start + lane * stride` is in `0..limit`.
-fn narrow(lanes: Range<usize>, start: i64, stride: i64, limit: i64) -> Range<usize> {
-    // Mirroring the index about the middle of its range makes the stride positive.
-    let (start, stride) = if stride < 0 { (limit - 1 - start, -stride) } else { (start, stride) };
-    let first_to_reach = |target: i64| match (target - start, stride) {
-        (..=0, _) => 0,
-        (_, 0) => usize::MAX,
-        (distance, 1) => distance as usize,
-        (distance, _) => (distance as usize).div_ceil(stride as usize),
-    };
-    let first = first_to_reach(0).clamp(lanes.start, lanes.end);
-    first..first_to_reach(limit).clamp(first, lanes.end)
-}
-
-/// For each of `lanes`, copies an element between the addresses `(to, from)` that `pair` gives.
-///
-/// # Safety
-/// Those addresses are valid and aligned for an element of `bytes`.
-#[inline(always)]
-unsafe fn copy_lanes(
-    bytes: usize,
-    lanes: Range<usize>,
-    pair: impl Fn(usize) -> Option<(*mut u8, *mut u8)>,
-) {
-    for_width!(bytes, T => for lane in lanes {
-        if let Some((to, from)) = pair(lane) {
-            // SAFETY: the caller's promise.
-            unsafe { to.cast::<T>().write(from.cast::<T>().read()) }
-        }
-    })
-}
-
-/// Fetches each of `lanes` from `from`, at its entry in `table` plus `stride` for each lane.
-///
-/// # Safety
-/// Those elements are readable, and the lanes of `to` and `table` are adjacent and valid.
-#[inline(never)]
-unsafe fn gather<T: Copy>(to: View, from: View, table: View, stride: i64, lanes: Range<usize>) {
-    let (to, from, table) =
-        (to.start.cast::<T>(), from.start.cast::<T>(), table.start.cast::<i64>());
-    for lane in lanes {
-        // SAFETY: the caller's promise.
-        unsafe {
-            let index = table.add(lane).read() + lane as i64 * stride;
-            to.add(lane).write(from.wrapping_offset(index as isize).read());
-        }
-    }
-}
-
-/// Copies `rows` rows of up to two cache lines, each as two pieces that may overlap. The loop is
-/// so short that many misses are outstanding at once.
-///
-/// # Safety
-/// The rows are in the tile and inside `buffer`, and `to` has room for them.
-#[inline(never)]
-unsafe fn gather_short_rows(to: View, buffer: View, at: Position, rows: usize, bytes: usize) {
-    // SAFETY: the caller's promise.
-    let source = move |row| buffer.at(0, unsafe { at.row_start(row) } as usize);
-    for row in 0..rows.min(ROWS_AHEAD) {
-        prefetch(source(row));
-    }
-    for_type!(bytes.ilog2(), Piece => for row in 0..rows {
-        let (from, ahead) = (source(row), source((row + ROWS_AHEAD).min(rows - 1)));
-        prefetch(ahead);
-        if size_of::<Piece>() >= CACHE_LINE / 2 {
-            prefetch(ahead.wrapping_add(bytes - 1));
-        }
-        for offset in [0, bytes - size_of::<Piece>()] {
-            // SAFETY: each piece lies inside the row.
-            unsafe {
-                let piece = from.add(offset).cast::<Piece>().read_unaligned();
-                to.at(row, 0).add(offset).cast::<Piece>().write_unaligned(piece);
-            }
-        }
-    }, 0 => u8, 1 => u16, 2 => u32, 3 => u64, 4 => [u64; 2], 5 => [u64; 4], 6 | 7 => [u64; 8])
-}
-
-/// A bound that may fail somewhere in the current tile.
-struct Limit {
-    index: Position,
-    limit: i64,
-    /// Whether it must be tested lane by lane.
-    by_lane: bool,
-}
-
-/// The rows and lanes in which strided bounds hold, unless one of them cuts the tile diagonally.
-fn rectangle(
-    bounds: &[Limit],
-    (rows, lanes): (usize, usize),
-) -> Option<(Range<usize>, Range<usize>)> {
-    bounds.iter().try_fold(
-        (0..rows, 0..lanes),
-        |(down, across), Limit { index, limit, .. }| match (index.row_stride, index.lane_stride) {
-            (stride, 0) => Some((narrow(down, index.origin, stride, *limit), across)),
-            (0, stride) => Some((down, narrow(across, index.origin, stride, *limit))),
-            _ => None,
-        },
-    )
-}
 
 impl Frame<'_> {
     #[inline(always)]
@@ -389,21 +238,6 @@ impl Frame<'_> {
                         Some((buffer.at(0, at.at(start, row, lane) as usize), from.at(row, lane)))
                     });
                 }
-            }
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::narrow;
-
-    #[test]
-    fn the_valid_interval_is_the_lanes_that_pass_the_test() {
-        for (start, stride) in (-20..20).flat_map(|start| (-4..=4).map(move |step| (start, step))) {
-            for limit in 0..8 {
-                let passes = |lane: &usize| (0..limit).contains(&(start + *lane as i64 * stride));
-                assert!(narrow(2..9, start, stride, limit).eq((2..9).filter(passes)));
             }
         }
     }

@@ -11,8 +11,11 @@
 mod access;
 mod frame;
 mod fuse;
+mod gather;
 mod lower;
+mod position;
 mod registers;
+mod request;
 mod single;
 
 use rexla_ir::Index;
@@ -21,7 +24,7 @@ use smallvec::SmallVec;
 
 pub(crate) use frame::{Code, Frame};
 pub(crate) use fuse::recurrence;
-pub(crate) use lower::Request;
+pub(crate) use request::Request;
 pub(crate) use single::Single;
 
 use crate::simd::{CHUNK, Operation};

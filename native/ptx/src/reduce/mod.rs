@@ -5,6 +5,7 @@
 //! memory, so memory is read once. Rows that are long and too few to fill a card are cut into
 //! slices, and then each sweep is a launch.
 
+mod choose;
 mod kept;
 mod layout;
 mod packed;
@@ -18,8 +19,9 @@ use std::ops::Range;
 use rexla_ir::kernel::{Role, Skeleton, Store, ValueId};
 use rexla_ir::{Index, Kernel};
 
+use self::choose::LARGEST_BLOCK;
 use self::kept::Kept;
-use self::layout::{LARGEST_BLOCK, Layout, Rotation, Side};
+use self::layout::{Layout, Rotation, Side};
 use self::packed::Packed;
 use self::slices::Slices;
 use self::sweep::Sweep;

@@ -1,48 +1,16 @@
 //! Turns part of a kernel's body into a [`Program`], in one pass over its values.
-//!
-//! Indices are split here. What is linear in the tile's axes becomes strides. Quotients,
-//! remainders and values that vary inside a tile become ordinary `s64` instructions, so they are
-//! hoisted like any other and reach a load as a table.
+
+mod index;
 
 use rexla_ir::index::AxisSet;
 use rexla_ir::kernel::{Scalar, Store, ValueId, values_in};
-use rexla_ir::{Atom, BinaryOp, Bound, CompareOp, DType, Index, Kernel, Literal, Number};
+use rexla_ir::{BinaryOp, Bound, CompareOp, DType, Index, Kernel, Literal, Number};
 use smallvec::SmallVec;
 
-use super::{Access, COLLIDING_BYTES, Instruction, Load, Program, Shape, Slot, SlotId, Span, Step};
+use super::{
+    COLLIDING_BYTES, Instruction, Load, Program, Request, Shape, Slot, SlotId, Span, Step,
+};
 use crate::simd::Operation;
-
-/// What a program is to do for each tile.
-#[derive(Default)]
-pub(crate) struct Request<'a> {
-    /// Values that the caller supplies, which may depend on any of the given axes. Every reduction
-    /// that is needed is among them.
-    pub given: Vec<(ValueId, Span, AxisSet)>,
-    /// Values that the caller reads afterwards, over the whole tile.
-    pub results: Vec<ValueId>,
-    pub stores: Vec<&'a Store>,
-    /// Buffers, each with an index of no values, that are worth prefetching during the arithmetic.
-    pub hints: Vec<(usize, Index)>,
-}
-
-impl Request<'_> {
-    /// The values that the results and stores need, in body order. The operands of reductions and
-    /// of values that are `known` are not followed.
-    pub fn needs(&self, kernel: &Kernel, known: impl Fn(ValueId) -> bool) -> Vec<ValueId> {
-        let mut needed = vec![false; kernel.values.len()];
-        let stored = self.stores.iter().flat_map(|store| store.operands());
-        for root in self.results.iter().copied().chain(stored) {
-            needed[root.index()] = true;
-        }
-        for id in kernel.value_ids().rev() {
-            let scalar = &kernel.value(id).scalar;
-            if needed[id.index()] && !scalar.is_reduction() && !known(id) {
-                scalar.operands().iter().for_each(|operand| needed[operand.index()] = true);
-            }
-        }
-        kernel.value_ids().filter(|id| needed[id.index()]).collect()
-    }
-}
 
 pub(super) fn lower(kernel: &Kernel, shape: Shape, request: &Request) -> Program {
     let (slots, instructions, results) = Default::default();
@@ -80,14 +48,6 @@ fn exact_reciprocal(divisor: &Scalar) -> Option<Literal> {
     let exact = Number::Float(value.recip());
     let reciprocal = Literal::new(literal.dtype, exact);
     (is_power_of_two && reciprocal.number() == exact).then_some(reciprocal)
-}
-
-/// A factor and a shift with `n * factor >> shift == n / divisor` for every `n` below 2^31. The factor
-/// is too large by less than 1, which moves the quotient by less than `1 / divisor`.
-fn reciprocal(divisor: i64) -> Option<(i64, i64)> {
-    let divisor = u64::from(u32::try_from(divisor).ok()?);
-    let shift = 31 + divisor.next_power_of_two().ilog2();
-    Some(((1u64 << shift).div_ceil(divisor) as i64, shift.into()))
 }
 
 struct Lowering<'a> {
@@ -252,98 +212,5 @@ impl Lowering<'_> {
             instructions.insert(0, Instruction { step, slot, hoisted: false });
         }
         instructions.push(Instruction { step: Step::Store { buffer, at }, slot, hoisted: false });
-    }
-
-    /// Splits an index for an instruction of the given span.
-    fn access(&mut self, index: &Index, span: Span) -> Access {
-        let Shape { rows, columns, .. } = self.program.shape;
-        let mut access = Access { fixed: index.offset().into(), ..Access::default() };
-        for (atom, scale) in index.terms() {
-            let term = Index::from(atom.clone());
-            let varies = self.index_variation(&term).0;
-            if let Atom::Axis { axis, .. } = *atom {
-                if Some(axis) == if span == Span::Rows { rows.axis } else { columns.axis } {
-                    access.lane_stride = *scale;
-                } else if Some(axis) == rows.axis {
-                    access.row_stride = *scale;
-                }
-                access.strides.push((axis, *scale));
-            } else if varies == Span::One {
-                access.fixed = access.fixed + term * *scale;
-            } else {
-                let by_row = varies == Span::Rows && span != Span::Rows;
-                let table = if by_row { &mut access.by_row } else { &mut access.by_lane };
-                let mut sum = self.atom(atom);
-                if *scale != 1 {
-                    sum = self.with_constant(BinaryOp::Multiply, sum, *scale);
-                }
-                *table = Some(table.map_or(sum, |before| self.add(before, sum)));
-            }
-        }
-        access
-    }
-
-    fn atom(&mut self, atom: &Atom) -> SlotId {
-        let (op, dividend, divisor) = match atom {
-            Atom::Axis { .. } => return self.index(&atom.clone().into()),
-            Atom::Value { value, .. } => return self.of(*value),
-            Atom::Div(dividend, divisor) => (BinaryOp::Divide, dividend, *divisor),
-            Atom::Mod(dividend, divisor) => (BinaryOp::Remainder, dividend, *divisor),
-        };
-        let (is_narrow, dividend) = (dividend.fits_i32(), self.index(dividend));
-        // A dividend is never negative, so a power of two needs no division.
-        match (op, (divisor as u64).is_power_of_two()) {
-            (BinaryOp::Divide, true) => {
-                self.with_constant(BinaryOp::ShiftRight, dividend, divisor.ilog2().into())
-            }
-            (_, true) => self.with_constant(BinaryOp::And, dividend, divisor - 1),
-            _ if is_narrow && let Some((factor, shift)) = reciprocal(divisor) => {
-                let product = self.with_constant(BinaryOp::Multiply, dividend, factor);
-                let quotient = self.with_constant(BinaryOp::ShiftRight, product, shift);
-                if op == BinaryOp::Divide {
-                    return quotient;
-                }
-                let taken = self.with_constant(BinaryOp::Multiply, quotient, -divisor);
-                self.add(dividend, taken)
-            }
-            _ => self.with_constant(op, dividend, divisor),
-        }
-    }
-
-    /// The index as an `s64` slot.
-    fn index(&mut self, index: &Index) -> SlotId {
-        let split = self.access(index, Span::Full);
-        let linear = split.strides.iter().fold(split.fixed.clone(), |sum, &(axis, stride)| {
-            sum + Index::axis(axis, self.kernel.axes[axis].extent) * stride
-        });
-        let (span, axes) = self.index_variation(&linear);
-        let strided = self.access(&linear, span);
-        let ramp = self.emit(DType::S64.bytes(), (span, axes), Step::Ramp(strided));
-        split.tables().fold(ramp, |sum, table| self.add(sum, table))
-    }
-
-    fn add(&mut self, a: SlotId, b: SlotId) -> SlotId {
-        self.apply(Operation::Binary(BinaryOp::Add, DType::S64), DType::S64, [a, b])
-    }
-
-    /// Unsigned arithmetic serves, and is the faster: only a multiplier can be negative.
-    fn with_constant(&mut self, op: BinaryOp, a: SlotId, constant: i64) -> SlotId {
-        let b = self.constant(DType::U64, constant as u64);
-        self.apply(Operation::Binary(op, DType::U64), DType::U64, [a, b])
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn a_reciprocal_divides_exactly_on_both_sides_of_the_last_multiples() {
-        let (mut rng, top) = (fastrand::Rng::with_seed(1), i64::from(i32::MAX));
-        for divisor in (3..2000).chain([top, top + 2]).chain((0..2000).map(|_| rng.i64(3..top))) {
-            let (factor, shift) = super::reciprocal(divisor).unwrap();
-            let last = top - top % divisor;
-            for n in [0, divisor - 1, divisor, last - 1, last, top].map(|n| n.clamp(0, top)) {
-                assert_eq!((n * factor) >> shift, n / divisor, "{n} / {divisor}");
-            }
-        }
     }
 }

@@ -1,0 +1,84 @@
+//! Copies of elements or short rows whose places come from a table.
+
+use std::ops::Range;
+
+use super::position::Position;
+use crate::simd::{CACHE_LINE, View, prefetch};
+
+/// How many short gathered rows are on their way.
+const ROWS_AHEAD: usize = 24;
+
+/// For each of `lanes`, copies an element between the addresses `(to, from)` that `pair` gives.
+///
+/// # Safety
+/// Those addresses are valid and aligned for an element of `bytes`.
+#[inline(always)]
+pub(super) unsafe fn copy_lanes(
+    bytes: usize,
+    lanes: Range<usize>,
+    pair: impl Fn(usize) -> Option<(*mut u8, *mut u8)>,
+) {
+    for_width!(bytes, T => for lane in lanes {
+        if let Some((to, from)) = pair(lane) {
+            // SAFETY: the caller's promise.
+            unsafe { to.cast::<T>().write(from.cast::<T>().read()) }
+        }
+    })
+}
+
+/// Fetches each of `lanes` from `from`, at its entry in `table` plus `stride` for each lane.
+///
+/// # Safety
+/// Those elements are readable, and the lanes of `to` and `table` are adjacent and valid.
+#[inline(never)]
+pub(super) unsafe fn gather<T: Copy>(
+    to: View,
+    from: View,
+    table: View,
+    stride: i64,
+    lanes: Range<usize>,
+) {
+    let (to, from, table) =
+        (to.start.cast::<T>(), from.start.cast::<T>(), table.start.cast::<i64>());
+    for lane in lanes {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let index = table.add(lane).read() + lane as i64 * stride;
+            to.add(lane).write(from.wrapping_offset(index as isize).read());
+        }
+    }
+}
+
+/// Copies `rows` rows of up to two cache lines, each as two pieces that may overlap. The loop is
+/// so short that many misses are outstanding at once.
+///
+/// # Safety
+/// The rows are in the tile and inside `buffer`, and `to` has room for them.
+#[inline(never)]
+pub(super) unsafe fn gather_short_rows(
+    to: View,
+    buffer: View,
+    at: Position,
+    rows: usize,
+    bytes: usize,
+) {
+    // SAFETY: the caller's promise.
+    let source = move |row| buffer.at(0, unsafe { at.row_start(row) } as usize);
+    for row in 0..rows.min(ROWS_AHEAD) {
+        prefetch(source(row));
+    }
+    for_type!(bytes.ilog2(), Piece => for row in 0..rows {
+        let (from, ahead) = (source(row), source((row + ROWS_AHEAD).min(rows - 1)));
+        prefetch(ahead);
+        if size_of::<Piece>() >= CACHE_LINE / 2 {
+            prefetch(ahead.wrapping_add(bytes - 1));
+        }
+        for offset in [0, bytes - size_of::<Piece>()] {
+            // SAFETY: each piece lies inside the row.
+            unsafe {
+                let piece = from.add(offset).cast::<Piece>().read_unaligned();
+                to.at(row, 0).add(offset).cast::<Piece>().write_unaligned(piece);
+            }
+        }
+    }, 0 => u8, 1 => u16, 2 => u32, 3 => u64, 4 => [u64; 2], 5 => [u64; 4], 6 | 7 => [u64; 8])
+}

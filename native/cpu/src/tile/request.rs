@@ -1,0 +1,39 @@
+//! Which part of a kernel's body a tile program is to hold.
+
+use rexla_ir::index::AxisSet;
+use rexla_ir::kernel::{Store, ValueId};
+use rexla_ir::{Index, Kernel};
+
+use super::Span;
+
+/// What a program is to do for each tile.
+#[derive(Default)]
+pub(crate) struct Request<'a> {
+    /// Values that the caller supplies, which may depend on any of the given axes. Every reduction
+    /// that is needed is among them.
+    pub given: Vec<(ValueId, Span, AxisSet)>,
+    /// Values that the caller reads afterwards, over the whole tile.
+    pub results: Vec<ValueId>,
+    pub stores: Vec<&'a Store>,
+    /// Buffers, each with an index of no values, that are worth prefetching during the arithmetic.
+    pub hints: Vec<(usize, Index)>,
+}
+
+impl Request<'_> {
+    /// The values that the results and stores need, in body order. The operands of reductions and
+    /// of values that are `known` are not followed.
+    pub fn needs(&self, kernel: &Kernel, known: impl Fn(ValueId) -> bool) -> Vec<ValueId> {
+        let mut needed = vec![false; kernel.values.len()];
+        let stored = self.stores.iter().flat_map(|store| store.operands());
+        for root in self.results.iter().copied().chain(stored) {
+            needed[root.index()] = true;
+        }
+        for id in kernel.value_ids().rev() {
+            let scalar = &kernel.value(id).scalar;
+            if needed[id.index()] && !scalar.is_reduction() && !known(id) {
+                scalar.operands().iter().for_each(|operand| needed[operand.index()] = true);
+            }
+        }
+        kernel.value_ids().filter(|id| needed[id.index()]).collect()
+    }
+}
