@@ -4,11 +4,21 @@
 //! that thread may wake on a worker's core, and the two take turns until the system next balances its
 //! load, which is longer than many kernels last.
 
-/// The core that the calling thread is on, where the system says.
+/// The core that the calling thread is on, where the system says and threads may move.
 #[cfg(target_os = "linux")]
 pub(crate) fn current() -> Option<usize> {
+    static MAY_MOVE: std::sync::LazyLock<bool> =
+        std::sync::LazyLock::new(|| !is_filtered_service());
     // SAFETY: the call has no arguments and touches no memory.
-    usize::try_from(unsafe { libc::sched_getcpu() }).ok()
+    MAY_MOVE.then(|| usize::try_from(unsafe { libc::sched_getcpu() }).ok())?
+}
+
+/// systemd's filters of system calls may forbid a change of affinity, and by default they kill the
+/// process. Those of containers return an error.
+#[cfg(target_os = "linux")]
+fn is_filtered_service() -> bool {
+    // SAFETY: the call only reports the thread's mode.
+    std::env::var_os("INVOCATION_ID").is_some() && unsafe { libc::prctl(libc::PR_GET_SECCOMP) } != 0
 }
 
 /// Moves the calling thread off a core if it may use another, and leaves its affinity as it was.
@@ -44,7 +54,7 @@ mod tests {
     fn leaving_a_core_changes_no_affinity() {
         let cores = || std::thread::available_parallelism().unwrap();
         let before = cores();
-        [super::current().unwrap(), usize::MAX].into_iter().for_each(super::leave);
+        super::current().into_iter().chain([0, usize::MAX]).for_each(super::leave);
         assert_eq!(cores(), before);
     }
 }
