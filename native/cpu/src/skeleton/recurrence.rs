@@ -30,7 +30,7 @@ struct Input {
 
 enum Trips {
     Generated(Loops),
-    Interpreted(Code, u64),
+    Interpreted(Box<Code>, u64),
 }
 
 pub(crate) struct Loop {
@@ -77,7 +77,9 @@ impl Loop {
         let body = emit::is_enabled(level).then(|| tile::recurrence(kernel, shape, &request));
         let trips = match body.flatten().and_then(|body| Loops::new(&[body])) {
             Some(loops) => Trips::Generated(loops),
-            None => Trips::Interpreted(Code::new(kernel, level, shape, &request), kernel.trips()),
+            None => {
+                Trips::Interpreted(Code::new(kernel, level, shape, &request).into(), kernel.trips())
+            }
         };
         let carried = pairs.iter().map(|[load, _]| place(*load)).collect();
         Self { points, carried, stores: stores.collect(), inputs, trips }
