@@ -53,12 +53,16 @@ fn a_routine_with_too_little_heap_gives_an_error_and_then_works() {
     ] {
         let (client, module) = (client(), of_iota(ty, statement));
         client.compile(&module).unwrap();
-        let mut room = 0;
-        while let (Err(error), _) = heap::measure(room, || run(&client, &module)) {
-            assert!(matches!(error, Error::OutOfMemory { .. }), "{statement}: {error}");
-            room += room / 8 + (16 << 10);
-        }
-        assert!(room > 0, "{statement} of {ty} needs no heap");
+        // A thread keeps working memory from earlier factorisations, so each case gets a new one.
+        let search = std::thread::spawn(move || {
+            let mut room = 0;
+            while let (Err(error), _) = heap::measure(room, || run(&client, &module)) {
+                assert!(matches!(error, Error::OutOfMemory { .. }), "{statement}: {error}");
+                room += room / 8 + (16 << 10);
+            }
+            room
+        });
+        assert!(search.join().unwrap() > 0, "{statement} of {ty} needs no heap");
     }
 }
 
