@@ -56,6 +56,12 @@ impl Span {
     }
 }
 
+/// Whether `id` is a load that needs no other value.
+pub fn is_direct_load(kernel: &Kernel, id: ValueId) -> bool {
+    let scalar = &kernel.value(id).scalar;
+    matches!(scalar, Scalar::Load { .. }) && scalar.operands().is_empty()
+}
+
 /// A load or a store.
 #[derive(Clone, Copy)]
 struct Access<'a> {

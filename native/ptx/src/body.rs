@@ -8,7 +8,7 @@ use rexla_ir::{Atom, Bound, CompareOp, DType, Index, Kernel};
 use rustc_hash::FxHashSet;
 
 use crate::Argument;
-use crate::access::Span;
+use crate::access::{Span, is_direct_load};
 use crate::builder::{Array, Builder, Guard, Place, Val};
 
 /// The most registers to fill with loads ahead of their turn.
@@ -85,7 +85,7 @@ impl<'a> Body<'a> {
         let mut order =
             self.needed(roots, |id| points.iter().all(|point| point.known(id).is_some()));
         // The assembler cannot move a load across the branches of a math function.
-        let is_early = |id: &ValueId| self.is_direct_load(*id);
+        let is_early = |id: &ValueId| is_direct_load(self.kernel, *id);
         if order.iter().filter(|id| is_early(id)).count() * points.len() <= EARLY_LOADS {
             order.sort_by_key(|id| !is_early(id));
         }
@@ -118,7 +118,7 @@ impl<'a> Body<'a> {
     /// [`Body::evaluate`] of the same points finds them in registers.
     pub fn prefetch(&self, points: &[Point], root: ValueId) {
         let needed = self.kernel.slice([root]).into_iter();
-        self.evaluate(points, needed.filter(|&id| self.is_direct_load(id)));
+        self.evaluate(points, needed.filter(|&id| is_direct_load(self.kernel, id)));
     }
 
     /// Performs `stores` at each point whose guard holds.
@@ -146,11 +146,6 @@ impl<'a> Body<'a> {
             (site.index(index), self.b.both(site.within(bounds), point.guard))
         });
         (self.buffers[*buffer], places.collect())
-    }
-
-    fn is_direct_load(&self, id: ValueId) -> bool {
-        let scalar = &self.kernel.value(id).scalar;
-        matches!(scalar, Scalar::Load { .. }) && scalar.operands().is_empty()
     }
 
     fn value(&self, id: ValueId, points: &[Point], values: &Values) -> Vec<Val> {

@@ -4,6 +4,8 @@ use crate::Error;
 
 const OLDEST_CAPABILITY: (u32, u32) = (5, 0);
 const OLDEST_CUDA: (u32, u32) = (11, 4);
+/// The shared memory that the system keeps for each block.
+const RESERVED_BYTES: i64 = 1 << 10;
 
 /// A card and its driver. Both may be newer than any that is known here.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -29,6 +31,11 @@ impl Gpu {
             _ => (80, 99),
         };
         Self { capability, cuda, multiprocessors, shared_bytes: shared_kib << 10 }
+    }
+
+    /// The shared memory that each of so many blocks on one multiprocessor can use.
+    pub(crate) fn shared_bytes_each(&self, blocks: i64) -> i64 {
+        (i64::from(self.shared_bytes) + RESERVED_BYTES) / blocks - RESERVED_BYTES
     }
 
     /// Refuses a card or a driver that is too old.

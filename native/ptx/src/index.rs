@@ -165,6 +165,11 @@ pub fn div_ceil(count: i64, by: i64) -> i64 {
     (count + by - 1) / by
 }
 
+/// The least multiple of `unit` that is not below `count`.
+pub fn padded(count: i64, unit: i64) -> i64 {
+    div_ceil(count, unit) * unit
+}
+
 /// The least power of two that is not below `count`.
 pub fn power_above(count: i64) -> i64 {
     (count as u64).next_power_of_two() as i64

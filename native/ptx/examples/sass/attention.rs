@@ -7,9 +7,7 @@ use rexla_ir::DType::{BF16, F16, F32};
 use rexla_ptx::Gpu;
 
 use self::heads::{Heads, Mask};
-use crate::{A100, Case, H100, RTX5090, T4};
-
-const EARLY_H100: Gpu = Gpu { cuda: (12, 4), ..H100 };
+use crate::{A100, Case, EARLY_H100, H100, RTX5090, T4};
 
 const TOKENS: i64 = 4096;
 

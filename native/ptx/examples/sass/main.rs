@@ -24,6 +24,8 @@ pub const T4: Gpu = Gpu::typical((7, 5), (12, 4));
 pub const A100: Gpu = Gpu::typical((8, 0), (12, 4));
 pub const H800: Gpu = Gpu::typical((9, 0), (11, 8));
 pub const H100: Gpu = Gpu::typical((9, 0), (13, 0));
+/// With the oldest of the checked assemblers that has Hopper's instructions.
+pub const EARLY_H100: Gpu = Gpu { cuda: (12, 4), ..H100 };
 pub const RTX5090: Gpu = Gpu::typical((12, 0), (12, 8));
 
 /// The names of some variants, and the launches of a graph with them.

@@ -2,10 +2,7 @@
 
 use rexla_ptx::Gpu;
 
-use crate::{A100, Case, H100, H800, RTX5090, T4};
-
-/// The first driver's assembler that has Hopper's instructions and is at hand.
-const EARLY_H100: Gpu = Gpu { cuda: (12, 4), ..H100 };
+use crate::{A100, Case, EARLY_H100, H100, H800, RTX5090, T4};
 
 const WGMMA: &str = "HGMMA UTMALDG STG.128";
 const GATHERED: &str = "HGMMA UTMALDG LDGSTS.128 STG.128";

@@ -7,12 +7,12 @@ use rexla_ir::{DType, Index};
 
 use super::block::{Block, Seat};
 use super::partials::{self, Partials};
-use super::problem::{Cut, KEY, Problem, QUERY, VALUE, padded};
+use super::problem::{Cut, KEY, Problem, QUERY, VALUE};
 use super::softmax::{self, Row, float};
 use super::sweep::{self, Sweep};
 use crate::body::Body;
 use crate::builder::{Builder, Place, Val, WARP};
-use crate::index::{div_ceil, power_above, power_dividing, split};
+use crate::index::{div_ceil, padded, power_above, power_dividing, split};
 use crate::tensor::{Feed, Major, Tile};
 
 /// A warp's threads along the rows, and along the keys or the features.

@@ -6,12 +6,12 @@
 use rexla_ir::kernel::Role;
 use rexla_ir::{DType, Index};
 
-use super::problem::{Problem, padded};
+use super::problem::Problem;
 use super::softmax::{self, Row, Softmax, float};
 use crate::access::Accesses;
 use crate::body::Body;
 use crate::builder::{Array, Builder, Grid, Guard, Place};
-use crate::index::{div_ceil, power_dividing, split};
+use crate::index::{div_ceil, padded, power_dividing, split};
 use crate::tensor::{Results, epilogue};
 use crate::{Argument, cost};
 

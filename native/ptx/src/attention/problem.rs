@@ -96,11 +96,8 @@ impl<'a> Problem<'a> {
 
     /// `element` is `f32` or [`Problem::narrow_type`].
     pub fn sources(&self, element: DType) -> [Source<'a>; 3] {
-        [QUERY, KEY, VALUE].map(|at| {
-            let (kernel, wide) = (self.kernel, self.operands[at]);
-            let value = narrow(kernel, wide).filter(|_| element != DType::F32).unwrap_or(wide);
-            Source { kernel, value, spans: ROLES[at].map(|role| self.span(role)) }
-        })
+        [QUERY, KEY, VALUE]
+            .map(|at| Source::new(self.kernel, self.operands[at], element, ROLES[at]))
     }
 
     /// The blocks of so many rows that cover the queries.
@@ -142,9 +139,4 @@ pub fn with_groups_as_rows(kernel: &Kernel) -> Kernel {
         grouped.axes[axis].role = Role::Left;
     }
     grouped
-}
-
-/// The least multiple of `unit` that is not below `count`.
-pub fn padded(count: i64, unit: i64) -> i64 {
-    div_ceil(count, unit) * unit
 }

@@ -6,10 +6,11 @@ use std::fmt;
 
 use rexla_ir::DType;
 
-use super::problem::{Cut, Problem, padded};
+use super::problem::{Cut, Problem};
 use super::{sweep, wgmma};
 use crate::builder::{WARP, WARPGROUP};
 use crate::gpu::Isa;
+use crate::index::padded;
 use crate::tensor::{Family, Feed, Major, Path, Tile};
 use crate::{Error, Gpu};
 

@@ -8,7 +8,7 @@ use std::f64::consts::LOG2_E;
 
 use rexla_ir::{CompareOp, DType, Index};
 
-use crate::builder::{Builder, Val};
+use crate::builder::{Builder, Val, tree};
 
 /// From here on, two different logits are at least 32 apart, and the lesser counts for nothing.
 const HUGE: f64 = (1 << 29) as f64;
@@ -155,12 +155,4 @@ impl Softmax {
 
 fn exp2(b: &Builder, x: Val) -> Val {
     b.typed("ex2.approx.ftz", &[x])
-}
-
-/// In pairs, so that no instruction waits for the one before it.
-fn tree(values: &[Val], combine: &impl Fn(Val, Val) -> Val) -> Val {
-    match values.split_at(values.len() / 2) {
-        ([], [only]) => *only,
-        (low, high) => combine(tree(low, combine), tree(high, combine)),
-    }
 }

@@ -13,17 +13,13 @@ use super::softmax;
 use super::strips::{self, Strips};
 use super::sweep::Sweep;
 use crate::body::Body;
-use crate::builder::{Array, Builder, Factor, WARP, WARPGROUP};
+use crate::builder::{Array, Builder, Factor, WARP, WARPGROUP_REGISTERS, WARPGROUP_WARPS};
 use crate::index::{div_ceil, split};
 use crate::tensor::{Boxes, PIECE, step};
 
 pub const STAGES: i64 = 2;
 
-/// The warps of a warpgroup.
-pub const WARPS: i64 = WARPGROUP / WARP;
-
-/// The registers of a multiprocessor for each thread of one warpgroup, and what a feeder keeps.
-const REGISTERS: i64 = 512;
+/// The registers that a feeding thread keeps.
 const FEEDING_REGISTERS: i64 = 32;
 
 /// Older assemblers run the products one by one if a conversion to `f16` is the first to read their
@@ -40,8 +36,8 @@ pub fn shared_bytes(schedule: &Schedule) -> i64 {
 
 /// The registers that a thread starts with, and those that a multiplying one gets.
 pub fn registers(schedule: &Schedule) -> [i64; 2] {
-    let teams = schedule.warps / WARPS;
-    let share = REGISTERS / (teams + 1) / 8 * 8;
+    let teams = schedule.warps / WARPGROUP_WARPS;
+    let share = WARPGROUP_REGISTERS / (teams + 1) / 8 * 8;
     [share, (share + (share - FEEDING_REGISTERS) / teams) / 8 * 8]
 }
 
@@ -88,7 +84,7 @@ pub fn emit(body: &Body, problem: &Problem, schedule: &Schedule) -> Cut {
     let [share, wanted] = registers(schedule);
     let warp = b.uniform(b.resize(b.index(&block.thread.quotient(WARP)), DType::S32));
     b.either(
-        b.compare(CompareOp::Less, warp, warp.like(WARPS)),
+        b.compare(CompareOp::Less, warp, warp.like(WARPGROUP_WARPS)),
         || {
             b.trade_registers(share, FEEDING_REGISTERS);
             b.only_if(Some(b.compare(CompareOp::Equal, warp, warp.like(0))), || {
@@ -97,7 +93,7 @@ pub fn emit(body: &Body, problem: &Problem, schedule: &Schedule) -> Cut {
         },
         || {
             b.trade_registers(share, wanted);
-            let number = b.variable(b.sub(warp, warp.like(WARPS)), schedule.warps);
+            let number = b.variable(b.sub(warp, warp.like(WARPGROUP_WARPS)), schedule.warps);
             multiply(&block, schedule, &barriers, &number);
         },
     );
@@ -130,7 +126,7 @@ fn feed(block: &Block, schedule: &Schedule, barriers: &Barriers) {
 fn multiply(block: &Block, schedule: &Schedule, barriers: &Barriers, number: &Index) {
     let (b, element, lane) = (block.body.b, schedule.element, block.thread.modulo(WARP));
     let [queries, keys, values] = schedule.tiles();
-    let [team, _] = split(number, [schedule.warps / WARPS, WARPS]);
+    let [team, _] = split(number, [schedule.warps / WARPGROUP_WARPS, WARPGROUP_WARPS]);
     let strips = Strips::new(block, element, number.clone() * 16, 1, lane.clone());
     let deep = |nth: i64| Index::from(nth * step(element));
     let release = |operand: usize, trip: &Index| {
@@ -144,7 +140,11 @@ fn multiply(block: &Block, schedule: &Schedule, barriers: &Barriers, number: &In
         let (stage, scores) = (trip.modulo(STAGES), b.accumulators(schedule.keys));
         barriers.wait(&barriers.full(KEY, &trip), &trip);
         let products = (0..div_ceil(block.problem.depth, step(element))).map(|nth| {
-            let left = queries.descriptor(b, &0.into(), [team.clone() * (16 * WARPS), deep(nth)]);
+            let left = queries.descriptor(
+                b,
+                &0.into(),
+                [team.clone() * (16 * WARPGROUP_WARPS), deep(nth)],
+            );
             (&scores, Factor::Shared(left), keys.descriptor(b, &stage, [0.into(), deep(nth)]))
         });
         b.wgmma_anew(element, &products.collect::<Vec<_>>());

@@ -9,12 +9,15 @@ use rexla_ir::{CompareOp, DType, Index};
 use super::memory::{SHARED_WINDOW, prefix};
 use super::tensor::factor;
 use super::value::Class;
-use super::{Array, Builder, Guard, Name, Pred, Val, count, list};
+use super::{Array, Builder, Guard, Name, Pred, Val, WARP, count, list};
 use crate::gpu::Isa;
 use crate::{Argument, TensorMap};
 
 /// The threads that perform a `wgmma` together.
 pub const WARPGROUP: i64 = 128;
+pub const WARPGROUP_WARPS: i64 = WARPGROUP / WARP;
+/// The registers of a multiprocessor, for each thread of one warpgroup.
+pub const WARPGROUP_REGISTERS: i64 = 512;
 
 /// The registers that `wgmma` adds to. Unlike a [`Val`] they change, and behind the thread's back:
 /// even a move between a `wgmma` and its wait makes the assembler run them one by one.

@@ -217,3 +217,11 @@ impl Builder {
 pub fn count(bits: u32) -> Val {
     Val::int(DType::U32, bits.into())
 }
+
+/// Joins at least one value in pairs, so that no instruction waits for the one before it.
+pub fn tree(values: &[Val], combine: &impl Fn(Val, Val) -> Val) -> Val {
+    match values.split_at(values.len() / 2) {
+        ([], [only]) => *only,
+        (low, high) => combine(tree(low, combine), tree(high, combine)),
+    }
+}

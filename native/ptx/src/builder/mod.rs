@@ -9,6 +9,7 @@ mod control;
 mod hopper;
 mod instruction;
 mod memory;
+mod module;
 mod tensor;
 mod value;
 mod warp;
@@ -20,19 +21,15 @@ use rexla_ir::DType;
 use rustc_hash::FxHashMap;
 
 use crate::gpu::Isa;
-use crate::{Argument, Error, Gpu, Launch, Options};
+use crate::{Argument, Gpu, Options};
 
-pub use hopper::{Descriptor, Factor, WARPGROUP};
-pub use instruction::count;
+pub use hopper::{Descriptor, Factor, WARPGROUP, WARPGROUP_REGISTERS, WARPGROUP_WARPS};
+pub use instruction::{count, tree};
 pub use memory::{Array, Place, VECTOR_BYTES};
 use value::{Class, Reg};
 pub use value::{Guard, Operand, Pred, Val, suffix};
 
 pub const WARP: i64 = 32;
-const MAX_PARAMETERS: usize = 4096 / 8;
-
-/// The most shared memory that a module can declare, and that every card has.
-const STATIC_SHARED_BYTES: i64 = 48 << 10;
 
 /// A linear launch.
 #[derive(Clone, Copy, Debug)]
@@ -102,11 +99,6 @@ impl Builder {
         available
     }
 
-    /// The most shared memory that a block may use.
-    pub fn shared_limit(&self) -> i64 {
-        if self.options.portable { STATIC_SHARED_BYTES } else { self.gpu.shared_bytes.into() }
-    }
-
     /// Asks the assembler to use few enough registers for this many blocks on a multiprocessor.
     pub fn fit_blocks(&self, blocks: u32) {
         self.state.borrow_mut().resident_blocks = Some(blocks);
@@ -136,58 +128,6 @@ impl Builder {
         let operands: Vec<&dyn Operand> = operands.iter().map(|value| value as _).collect();
         let name = format!("{name} of {dtype}");
         Val::in_register(dtype, self.shared(&name, &operands, || vec![self.register(emit())])[0])
-    }
-
-    pub fn finish(self, entry: String, grid: Grid) -> Result<Launch, Error> {
-        let (needed, limit) = (self.state.borrow().shared_bytes, self.shared_limit());
-        if needed > limit {
-            return Err(Error(format!(
-                "a kernel needs {needed} bytes of shared memory; the card has {limit}"
-            )));
-        }
-        let state = self.state.into_inner();
-        let count = state.arguments.len();
-        if count > MAX_PARAMETERS {
-            return Err(Error(format!(
-                "a kernel has {count} parameters; CUDA allows {MAX_PARAMETERS}"
-            )));
-        }
-        let Isa { version, target } = state.isa;
-        let is_hopper = state.isa == Isa::HOPPER;
-        let parameters = state.arguments.iter().zip(0..).map(|(argument, at)| match argument {
-            Argument::TensorMap(_) => format!("\n\t.param .align 64 .b8 p{at}[128]"),
-            _ => format!("\n\t.param .u64 p{at}"),
-        });
-        // Hopper swizzles by address, in periods of 1,024 bytes.
-        let is_dynamic = is_hopper || state.shared_bytes > STATIC_SHARED_BYTES;
-        // The size is in the text, since it is set once for all the launches of a module.
-        let dynamic = match state.shared_bytes {
-            size if is_dynamic => format!(".extern .shared .align 1024 .b8 scratch[]; // {size}\n"),
-            _ => String::new(),
-        };
-        let mut lines = vec![
-            format!(".version {}.{}", version.0, version.1),
-            format!(".target sm_{}{}{}", target.0, target.1, if is_hopper { "a" } else { "" }),
-            format!(".address_size 64\n{dynamic}"),
-            format!(".visible .entry {entry}({}\n)", parameters.collect::<Vec<_>>().join(",")),
-            // Caps the registers, so that a launch never fails for want of them.
-            format!(".maxntid {}, 1, 1", grid.threads),
-        ];
-        lines.extend(state.resident_blocks.map(|blocks| format!(".minnctapersm {blocks}")));
-        lines.push("{".into());
-        for (class, count) in Class::ALL.into_iter().zip(state.registers) {
-            if count > 0 {
-                lines.push(format!("\t.reg .{} {}<{count}>;", class.name(), class.prefix()));
-            }
-        }
-        if state.shared_bytes > 0 && !is_dynamic {
-            lines.push(format!("\t.shared .align 16 .b8 scratch[{}];", state.shared_bytes));
-        }
-        lines.push(format!("\n{}\tret;\n}}\n", state.scopes[0].code));
-        let (blocks, threads) = (grid.blocks as u64, grid.threads as u32);
-        let (text, arguments) = (lines.join("\n"), state.arguments);
-        let shared_bytes = if is_dynamic { state.shared_bytes as u32 } else { 0 };
-        Ok(Launch { text, entry, blocks, threads, shared_bytes, arguments })
     }
 
     fn parameter(&self, argument: Argument) -> Val {

@@ -9,7 +9,7 @@ use super::schedule::{Tiling, can_pack};
 use super::{MOST_SCRATCH_BYTES, Product, Schedule, channels, derive, mma, split, wgmma};
 use crate::builder::VECTOR_BYTES;
 use crate::gpu::Isa;
-use crate::index::div_ceil;
+use crate::index::padded;
 use crate::tensor::{Family, Feed, Major, Path, epilogue};
 use crate::{Gpu, cost};
 
@@ -182,7 +182,7 @@ fn cycles(product: &Product, gpu: &Gpu, schedule: &Schedule) -> f64 {
     let ahead = if schedule.uses(Path::Registers) { 1 } else { stages - 1 };
     let term = busy.max(LATENCY / (ahead * depth * together) as f64);
 
-    let terms = div_ceil(product.terms_in(schedule.parts), depth) * depth;
+    let terms = padded(product.terms_in(schedule.parts), depth);
     let each = if schedule.parts > 1 {
         0
     } else {

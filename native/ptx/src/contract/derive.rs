@@ -8,7 +8,7 @@ use rexla_ir::{Atom, DType, Index, Kernel, Literal, ReduceOp};
 
 use super::{Product, Schedule};
 use crate::access::Span;
-use crate::index::div_ceil;
+use crate::index::padded;
 use crate::tensor::{LINE_BYTES, Path};
 
 /// The kernel with the `Inner` axis last along which its operands copy best. The compiler's order
@@ -36,7 +36,7 @@ pub fn pack(kernel: &mut Kernel, side: usize, schedule: &Schedule) -> Kernel {
     let (value, dtype) = (source.value, schedule.element);
     let [across, along] = schedule.feeds[side].major.orient(source.spans);
     let (batch, unit) = (Span::of(kernel, Role::Outer), LINE_BYTES / dtype.bytes() as i64);
-    let pitch = div_ceil(along.extent(), unit) * unit;
+    let pitch = padded(along.extent(), unit);
     let index = (position(&batch) * across.extent() + position(&across)) * pitch + position(&along);
     let buffer = kernel.buffers.len();
     let elements = batch.extent() * across.extent() * pitch;

@@ -38,9 +38,6 @@ const SHAPES: [([i64; 2], [i64; 2]); 15] = [
 const THREAD_REGISTERS: i64 = 248;
 const ALL_REGISTERS: i64 = 1 << 16;
 
-/// The shared memory that the system keeps for each block.
-pub const RESERVED_BYTES: i64 = 1 << 10;
-
 /// `schedule` with each tiling that fits the card.
 pub fn tilings(product: &Product, schedule: Schedule, gpu: &Gpu) -> Vec<Schedule> {
     let element = schedule.element;
@@ -52,7 +49,7 @@ pub fn tilings(product: &Product, schedule: Schedule, gpu: &Gpu) -> Vec<Schedule
         choices.into_iter().find_map(|(resident, shallowness)| {
             let depth = LINE_BYTES / shallowness / element.bytes() as i64;
             let tiling = Tiling { block, teams, depth, resident, ..Tiling::default() };
-            let room = (i64::from(gpu.shared_bytes) + RESERVED_BYTES) / resident - RESERVED_BYTES;
+            let room = gpu.shared_bytes_each(resident);
             let stages = (room / tiling.stage_bytes(element)).min(most);
             let schedule = Schedule { tiling: Tiling { stages, ..tiling }, ..schedule };
             let each =

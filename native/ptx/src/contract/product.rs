@@ -59,10 +59,8 @@ impl<'a> Product<'a> {
 
     /// `element` is `f32` or [`Product::narrow_type`].
     pub fn source(&self, side: usize, element: DType) -> Source<'a> {
-        let (kernel, operand) = (self.kernel, self.operands[side]);
-        let value = narrow(kernel, operand).filter(|_| element != DType::F32).unwrap_or(operand);
-        let spans = [[Role::Left, Role::Right][side], Role::Inner].map(|it| Span::of(kernel, it));
-        Source { kernel, value, spans }
+        let roles = [[Role::Left, Role::Right][side], Role::Inner];
+        Source::new(self.kernel, self.operands[side], element, roles)
     }
 
     /// Whether the operand changes along an axis of this role.

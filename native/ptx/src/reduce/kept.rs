@@ -7,10 +7,11 @@
 //! exponential, that value takes the load's place and is not computed again.
 
 use rexla_ir::Index;
-use rexla_ir::kernel::{Scalar, ValueId};
+use rexla_ir::kernel::ValueId;
 
 use super::layout::Layout;
 use super::team::Team;
+use crate::access::is_direct_load;
 use crate::body::{Body, Point};
 use crate::builder::{Array, Place, VECTOR_BYTES};
 
@@ -37,9 +38,7 @@ impl<'a> Kept<'a> {
         let is_streamed = |id: &ValueId| {
             let spans = layout.sides.iter().map(|side| &side.span).chain([&layout.inner]);
             let mut fastest = spans.filter_map(|span| span.axes.last());
-            let scalar = &kernel.value(*id).scalar;
-            matches!(scalar, Scalar::Load { .. })
-                && scalar.operands().is_empty()
+            is_direct_load(kernel, *id)
                 && fastest.all(|&axis| dependence[id.index()].contains(axis))
         };
         let points = layout.steps().saturating_mul(layout.lanes * layout.rows() * layout.threads());

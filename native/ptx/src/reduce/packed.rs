@@ -8,9 +8,10 @@ use rexla_ir::kernel::{Scalar, Store, ValueId};
 use rexla_ir::{DType, Index, Kernel};
 
 use super::layout::Layout;
+use crate::access::is_direct_load;
 use crate::body::{Body, Point};
 use crate::builder::{Array, Place, VECTOR_BYTES};
-use crate::index::div_ceil;
+use crate::index::padded;
 
 /// At under 2 KiB each.
 const MOST_REPEATED: usize = 4;
@@ -67,9 +68,7 @@ impl Packing {
 
         let dependence = kernel.dependence();
         let repeated = kernel.value_ids().filter(|&id| {
-            let scalar = &kernel.value(id).scalar;
-            matches!(scalar, Scalar::Load { .. })
-                && scalar.operands().is_empty()
+            is_direct_load(kernel, id)
                 && dependence[id.index()].intersects(layout.inner.axis_set())
                 && !dependence[id.index()].intersects(spans[0].axis_set())
         });
@@ -112,7 +111,7 @@ impl Packed<'_> {
             let (buffer, source) = body.sources(&[body.moved(&body.origin(), inner, &place)], id);
             let bytes = buffer.dtype.bytes() as i64;
             let first = end / bytes;
-            end += div_ceil(inner.extent() * bytes, VECTOR_BYTES) * VECTOR_BYTES;
+            end += padded(inner.extent() * bytes, VECTOR_BYTES);
             let shared = b.shared_array(buffer.dtype, end / bytes);
             copies.push((shared, vec![(place.0 + first, place.1)], b.load(buffer, &source)));
             rows.push((id, shared, first.into()));

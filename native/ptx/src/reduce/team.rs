@@ -4,7 +4,7 @@
 use rexla_ir::{BinaryOp, Index};
 
 use super::layout::Layout;
-use crate::builder::{Builder, Guard, Place, Val};
+use crate::builder::{Builder, Guard, Place, Val, tree};
 use crate::index::split;
 
 /// Rows that [`Team::join`] passes across warps between two barriers.
@@ -176,9 +176,5 @@ impl<'a> Team<'a> {
 
 /// Joins at least one value as a balanced tree.
 pub fn pairwise(b: &Builder, op: BinaryOp, values: &[Val]) -> Val {
-    if let [only] = values {
-        return *only;
-    }
-    let (low, high) = values.split_at(values.len() / 2);
-    b.binary(op, pairwise(b, op, low), pairwise(b, op, high))
+    tree(values, &|x, y| b.binary(op, x, y))
 }

@@ -1,6 +1,6 @@
 //! An operand of a product as the kernel computes it, and the ways in which it can reach a tile.
 
-use rexla_ir::kernel::{Scalar, ValueId, values_in};
+use rexla_ir::kernel::{Role, Scalar, ValueId, values_in};
 use rexla_ir::{Atom, Bound, DType, Index, Kernel};
 
 use super::Major;
@@ -47,6 +47,12 @@ pub fn narrow(kernel: &Kernel, operand: ValueId) -> Option<ValueId> {
 }
 
 impl<'a> Source<'a> {
+    /// `element` is `f32`, or the 16-bit type that `operand` was widened from.
+    pub fn new(kernel: &'a Kernel, operand: ValueId, element: DType, roles: [Role; 2]) -> Self {
+        let value = narrow(kernel, operand).filter(|_| element != DType::F32).unwrap_or(operand);
+        Self { kernel, value, spans: roles.map(|role| Span::of(kernel, role)) }
+    }
+
     pub fn element(&self) -> DType {
         self.kernel.value(self.value).dtype
     }

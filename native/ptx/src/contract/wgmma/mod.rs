@@ -4,91 +4,21 @@
 //! meet nowhere else. A block takes every so many tiles in turn, so the next tile's slabs arrive while
 //! this one's results are stored. Where two blocks share a multiprocessor, one multiplies meanwhile.
 
+mod tiling;
+
 use rexla_ir::{CompareOp, DType, Index};
 
-use super::mma::RESERVED_BYTES;
+pub use self::tiling::tilings;
+use self::tiling::{piece_bytes, registers};
 use super::product::Work;
-use super::schedule::Tiling;
 use super::{Product, Schedule};
-use crate::Gpu;
 use crate::body::Body;
-use crate::builder::{Array, Builder, Factor, Grid, Guard, Val, WARP, WARPGROUP};
+use crate::builder::{Array, Builder, Factor, Grid, Guard, Val, WARP, WARPGROUP, WARPGROUP_WARPS};
 use crate::index::{div_ceil, split};
-use crate::tensor::{Boxes, LINE_BYTES, PIECE, Patch, Path, Results, Stager, Tile, Window, step};
-
-/// Tiles as the instruction sees them, and their multiplying warpgroups along each side.
-const SHAPES: [([i64; 2], [i64; 2]); 9] = [
-    ([128, 256], [2, 1]),
-    ([256, 128], [2, 1]),
-    ([128, 128], [1, 1]),
-    ([128, 128], [2, 1]),
-    ([256, 64], [2, 1]),
-    ([64, 256], [1, 2]),
-    ([128, 64], [1, 1]),
-    ([64, 128], [1, 1]),
-    ([64, 64], [1, 1]),
-];
+use crate::tensor::{Boxes, PIECE, Patch, Path, Results, Stager, Tile, Window, step};
 
 /// The rows of one instruction.
 const ROWS: i64 = 64;
-
-const WARPS: i64 = WARPGROUP / WARP;
-
-const FEWEST_STAGES: i64 = 3;
-const MOST_STAGES: i64 = 6;
-
-/// The registers of a multiprocessor, for each thread of one warpgroup.
-const REGISTERS: i64 = 512;
-
-/// What a feeding thread keeps where the others need more: if it copies vectors, and if only boxes.
-const COPYING_REGISTERS: i64 = 88;
-const BOXING_REGISTERS: i64 = 40;
-
-/// `schedule` with each tiling that fits the card.
-pub fn tilings(schedule: Schedule, gpu: &Gpu) -> Vec<Schedule> {
-    let fit = |(block, teams): ([i64; 2], [i64; 2])| {
-        let resident = if teams == [1, 1] { 2 } else { 1 };
-        let mut tiling = Tiling {
-            block: schedule.orient(block),
-            teams: schedule.orient(teams),
-            depth: LINE_BYTES / schedule.element.bytes() as i64,
-            stages: 0,
-            resident,
-            workers: resident * i64::from(gpu.multiprocessors.max(1)),
-        };
-        let room = (i64::from(gpu.shared_bytes) + RESERVED_BYTES) / resident - RESERVED_BYTES;
-        let room = room - piece_bytes(&tiling) - 2 * MOST_STAGES * 8;
-        tiling.stages = (room / tiling.stage_bytes(schedule.element)).min(MOST_STAGES);
-        let schedule = Schedule { tiling, ..schedule };
-        (tiling.stages >= FEWEST_STAGES && registers(&schedule)[2] >= needed(&schedule))
-            .then_some(schedule)
-    };
-    SHAPES.into_iter().filter_map(fit).collect()
-}
-
-/// The registers of a multiplying thread: its sums, a slab's fragments of TF32, and the rest.
-fn needed(schedule: &Schedule) -> i64 {
-    let [rows, columns] = schedule.orient(schedule.tiling.patch());
-    let fragments = if schedule.element == DType::F32 { rows * LINE_BYTES / 4 } else { 0 };
-    (rows * columns + fragments) / WARPGROUP + 32
-}
-
-/// The registers that each thread starts with, and then those of a feeding and of a multiplying one.
-/// Only the largest patches need more than an even share.
-fn registers(schedule: &Schedule) -> [i64; 3] {
-    let teams = schedule.tiling.team_count();
-    let share = REGISTERS / (schedule.tiling.resident * (teams + 1)) / 8 * 8;
-    if schedule.tiling.patch().iter().product::<i64>() / WARPGROUP < 128 {
-        return [share; 3];
-    }
-    let kept = if schedule.uses(Path::Copies) { COPYING_REGISTERS } else { BOXING_REGISTERS };
-    [share, kept, (share + (share - kept) / teams) / 8 * 8]
-}
-
-/// The shared memory through which the results pass.
-fn piece_bytes(tiling: &Tiling) -> i64 {
-    tiling.team_count() * WARPS * PIECE * 4
-}
 
 pub fn emit(body: &Body, product: &Product, schedule: &Schedule) -> Grid {
     let (b, tiling) = (body.b, schedule.tiling);
@@ -108,7 +38,7 @@ pub fn emit(body: &Body, product: &Product, schedule: &Schedule) -> Grid {
     b.only_if(b.below(&thread, 1), || {
         for stage in (0..tiling.stages).map(Index::from) {
             b.init_barrier(barriers, &ring.full(&stage), feeders);
-            b.init_barrier(barriers, &ring.free(&stage), teams * WARPS);
+            b.init_barrier(barriers, &ring.free(&stage), teams * WARPGROUP_WARPS);
         }
         b.fence_proxy();
     });
@@ -118,7 +48,7 @@ pub fn emit(body: &Body, product: &Product, schedule: &Schedule) -> Grid {
     let trade = |wanted: i64| (wanted != share).then(|| b.trade_registers(share, wanted));
 
     let warp = b.uniform(b.resize(b.index(&thread.quotient(WARP)), DType::S32));
-    let feeds = b.compare(CompareOp::Less, warp, warp.like(WARPS));
+    let feeds = b.compare(CompareOp::Less, warp, warp.like(WARPGROUP_WARPS));
     let leads = b.compare(CompareOp::Equal, warp, warp.like(0));
     let block = Block {
         body,
@@ -141,7 +71,9 @@ pub fn emit(body: &Body, product: &Product, schedule: &Schedule) -> Grid {
         },
         || {
             trade(multiplying);
-            block.multiply(&b.variable(b.sub(warp, warp.like(WARPS)), teams * WARPS));
+            block.multiply(
+                &b.variable(b.sub(warp, warp.like(WARPGROUP_WARPS)), teams * WARPGROUP_WARPS),
+            );
         },
     );
     grid
@@ -281,7 +213,7 @@ impl Block<'_> {
         let ([left, right], [rows, columns]) =
             (schedule.orient(self.tiles), schedule.orient(tiling.patch()));
         let ([team, warp], lane) =
-            (split(number, [tiling.team_count(), WARPS]), self.thread.modulo(WARP));
+            (split(number, [tiling.team_count(), WARPGROUP_WARPS]), self.thread.modulo(WARP));
         let [down, along] = split(&team, schedule.orient(tiling.teams));
         let (top, first_column) = (down * rows, along * columns);
         // `wgmma` reads TF32 from shared memory only along the depth, and without rounding it.
