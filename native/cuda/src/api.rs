@@ -67,8 +67,7 @@ macro_rules! entry_points {
                 self.check(stringify!($name), unsafe { (self.$name)($($argument),*) })
             })*
 
-            $(#[allow(dead_code, reason = "only some kernels need it")]
-            pub(crate) unsafe fn $newer(&self, $($operand: $kind),*) -> Result<(), Problem> {
+            $(pub(crate) unsafe fn $newer(&self, $($operand: $kind),*) -> Result<(), Problem> {
                 let absent = CUresult::CUDA_ERROR_NOT_SUPPORTED as c_uint;
                 // SAFETY: the caller keeps the contract of the driver's function.
                 let code = self.$newer.map_or(absent, |call| unsafe { call($($operand),*) });

@@ -15,7 +15,7 @@ use rexla_runtime::Address;
 use crate::api::Api;
 use crate::card::Card;
 use crate::cause::{Cause, Problem};
-use crate::sequence::Graphs;
+use crate::graphs::Graphs;
 use crate::staging::Staging;
 
 /// One of the driver's opaque handles.

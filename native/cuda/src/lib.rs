@@ -12,6 +12,7 @@ mod device;
 mod driver;
 mod events;
 mod graph;
+mod graphs;
 mod jit;
 mod launch;
 mod library;

@@ -13,7 +13,7 @@ use super::{Key, Value};
 const MAGIC: &[u8] = b"REXLA\0";
 const VERSION: [u8; 2] = 1u16.to_le_bytes();
 
-/// No larger file is read or written.
+/// No more of a file is read.
 pub const MOST_BYTES: usize = 256 << 20;
 
 /// What a record takes besides its value.

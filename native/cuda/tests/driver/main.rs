@@ -9,10 +9,7 @@ mod sweep;
 mod tuning;
 
 use rexla_cuda::{CudaDevice, Driver, Unavailable};
-
-fn is_simulated() -> bool {
-    std::env::var_os("REXLA_SIM_PROFILE").is_some()
-}
+use rexla_dev::is_simulated;
 
 fn open() -> Option<CudaDevice> {
     match Driver::load() {

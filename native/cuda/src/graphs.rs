@@ -1,0 +1,140 @@
+//! The bounded store of one card's graphs, by the sequence that each replays.
+//!
+//! A graph is updated and launched under the store's lock, so runs of one executable can share it.
+
+use std::collections::HashMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use parking_lot::Mutex;
+use rexla_runtime::{Address, Result};
+
+use crate::context::Context;
+use crate::graph::Graph;
+use crate::sequence::Sequence;
+
+/// On one card. A graph takes some kilobytes of the host and of the card for each node.
+const MOST_GRAPHS: usize = 256;
+const MOST_NODES: usize = 1 << 15;
+
+/// A graph makes way only after this many replays of others. Else a cycle of more sequences than
+/// there is room for would build a graph for each launch.
+const IDLE_REPLAYS: u64 = 4096;
+
+/// A loop's state alternates between a few sets of blocks. A set that comes round again gets a graph
+/// of its own, if it would otherwise cost more than a few updates each time.
+const GRAPHS_OF_A_SEQUENCE: usize = 4;
+const FEW_UPDATES: usize = 4;
+
+#[derive(Default)]
+pub(crate) struct Graphs {
+    store: Mutex<Store>,
+    /// Sequences that have been dropped. Never locked during a call to the driver.
+    retired: Mutex<Vec<u64>>,
+}
+
+impl Graphs {
+    /// Says whether the kernels have been queued as a graph. If not, none has been.
+    ///
+    /// # Safety
+    /// As for `Program::launch`.
+    pub unsafe fn replay(&self, sequence: &Sequence, addresses: &[Address]) -> bool {
+        let mut store = self.store.lock();
+        store.replays += 1;
+        // SAFETY: the contract is the same.
+        unsafe { store.try_replay(sequence, addresses) }.unwrap_or_else(|error| {
+            tracing::debug!("kernels will be launched one by one, as their graph failed: {error}");
+            store.remove(&sequence.context, sequence.id);
+            store.entries.insert(sequence.id, Entry { refused: true, ..Entry::default() });
+            false
+        })
+    }
+
+    /// Leaves a sequence's graphs for [`Graphs::destroy_retired`]. Does not call the driver.
+    pub fn retire(&self, id: u64) {
+        self.retired.lock().push(id);
+    }
+
+    pub fn destroy_retired(&self, context: &Context) {
+        let mut store = self.store.lock();
+        let retired = std::mem::take(&mut *self.retired.lock());
+        retired.into_iter().for_each(|id| store.remove(context, id));
+    }
+}
+
+#[derive(Default)]
+struct Store {
+    entries: HashMap<u64, Entry>,
+    graphs: usize,
+    nodes: usize,
+    replays: u64,
+}
+
+#[derive(Default)]
+struct Entry {
+    graphs: Vec<Graph>,
+    nodes: usize,
+    last_replay: u64,
+    /// Hashes of the latest lists of addresses that needed many updates.
+    recent: [u64; 2 * GRAPHS_OF_A_SEQUENCE],
+    refused: bool,
+}
+
+impl Entry {
+    fn has_seen(&mut self, addresses: &[Address]) -> bool {
+        let mut hasher = DefaultHasher::new();
+        addresses.hash(&mut hasher);
+        let seen = self.recent.contains(&hasher.finish());
+        self.recent.rotate_right(1);
+        self.recent[0] = hasher.finish();
+        seen
+    }
+}
+
+impl Store {
+    /// # Safety
+    /// As for `Program::launch`.
+    unsafe fn try_replay(&mut self, sequence: &Sequence, addresses: &[Address]) -> Result<bool> {
+        let Sequence { id, context, nodes } = sequence;
+        let entry = self.entries.entry(*id).or_default();
+        if entry.refused {
+            return Ok(false);
+        }
+        (entry.last_replay, entry.nodes) = (self.replays, nodes.len());
+        let changes = entry.graphs.iter().map(|graph| graph.changes(nodes, addresses));
+        let mut nearest = changes.enumerate().min_by_key(|(_, changes)| changes.len());
+        let wants_another = nearest.as_ref().is_none_or(|(_, changes)| {
+            changes.len() > FEW_UPDATES
+                && entry.graphs.len() < GRAPHS_OF_A_SEQUENCE
+                && entry.has_seen(addresses)
+        });
+        let builds = wants_another && self.make_room(context, nodes.len());
+        let graphs = &mut self.entries.entry(*id).or_default().graphs;
+        if builds {
+            nearest = Some((graphs.len(), Vec::new()));
+            graphs.push(Graph::build(context, nodes, addresses)?);
+            (self.graphs, self.nodes) = (self.graphs + 1, self.nodes + nodes.len());
+        }
+        let Some((at, changes)) = nearest else { return Ok(false) };
+        // SAFETY: the caller vouches for the buffers, and the changes are this graph's.
+        unsafe { graphs[at].launch(context, nodes, addresses, &changes) }.map(|()| true)
+    }
+
+    fn make_room(&mut self, context: &Context, nodes: usize) -> bool {
+        while self.graphs >= MOST_GRAPHS || self.nodes + nodes > MOST_NODES {
+            let holders = self.entries.iter().filter(|(_, entry)| !entry.graphs.is_empty());
+            match holders.map(|(&id, entry)| (entry.last_replay, id)).min() {
+                Some((last, id)) if last + IDLE_REPLAYS < self.replays => self.remove(context, id),
+                _ => return false,
+            }
+        }
+        true
+    }
+
+    fn remove(&mut self, context: &Context, id: u64) {
+        let Some(entry) = self.entries.remove(&id) else { return };
+        for graph in entry.graphs {
+            (self.graphs, self.nodes) = (self.graphs - 1, self.nodes - entry.nodes);
+            graph.destroy(context);
+        }
+    }
+}
