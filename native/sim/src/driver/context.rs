@@ -3,11 +3,13 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
+use super::event::Event;
 use super::graph::{Executable, Graph};
 use super::link::Link;
 use super::module::Compiled;
 use super::sharing::Import;
-use super::stream::{Event, NULL_STREAM, Stream, Work};
+use super::stream::{NULL_STREAM, Stream};
+use super::work::Work;
 use super::{Handle, Sticky, new_handle};
 use crate::config::Config;
 use crate::exec::grid::Launch;

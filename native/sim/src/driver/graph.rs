@@ -6,7 +6,8 @@
 use std::collections::{BinaryHeap, HashMap};
 
 use super::context::Context;
-use super::stream::{Point, Work};
+use super::stream::Point;
+use super::work::Work;
 use super::{Handle, complain, new_handle};
 use crate::exec::grid::Launch;
 use crate::status::{Outcome, Status, require};

@@ -6,7 +6,8 @@
 
 use super::Handle;
 use super::context::Context;
-use super::stream::{NULL_STREAM, Work};
+use super::stream::NULL_STREAM;
+use super::work::Work;
 use crate::heap::{Allocation, Origin};
 use crate::status::{Outcome, Status, require};
 

@@ -5,12 +5,14 @@
 
 pub mod context;
 pub mod cubin;
+mod event;
 pub mod graph;
 pub mod link;
 pub mod memory;
 pub mod module;
 pub mod sharing;
 pub mod stream;
+mod work;
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};

@@ -10,7 +10,7 @@ use std::sync::{Arc, Weak};
 
 use super::context::Context;
 use super::cubin::hash;
-use super::stream::Work;
+use super::work::Work;
 use super::{Handle, complain};
 use crate::heap::{Allocation, Origin};
 use crate::status::{Outcome, Status, require};

@@ -1,53 +1,19 @@
-//! Streams and events. Work runs as late as the API allows, so a missing synchronisation shows.
+//! Streams. Work runs as late as the API allows, so a missing synchronisation shows.
 //!
 //! Waiting for a stream runs its queue and whatever that waits for, and nothing else. A wait
 //! always names work that was queued before it, so waits cannot form a cycle.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, OnceLock};
 
 use super::context::Context;
-use super::sharing::Remote;
-use super::{Handle, complain, new_handle};
-use crate::exec::grid::Launch;
-use crate::exec::traffic::Traffic;
-use crate::monitor::rules::Reporting;
+use super::work::Work;
+use super::{Handle, new_handle};
 use crate::status::{Outcome, Status, require};
 
 pub const NULL_STREAM: Handle = 0;
 const LEGACY_STREAM: Handle = 1;
 /// A real queue makes its caller wait at about this depth too.
 const MAX_QUEUED: usize = 1024;
-
-/// The clock's price list. It makes times repeatable and is no model of a card.
-const NANOSECONDS_AN_ITEM: u64 = 1000;
-const BYTES_A_NANOSECOND: usize = 16;
-
-pub enum Work {
-    Launch(Launch),
-    /// Pageable host memory, copied when the call was made.
-    Write {
-        target: u64,
-        bytes: Vec<u8>,
-    },
-    Copy {
-        target: u64,
-        source: u64,
-        length: usize,
-    },
-    Fill {
-        target: u64,
-        pattern: [u8; 4],
-        length: usize,
-    },
-    Peer {
-        target: Remote,
-        source: Remote,
-        length: usize,
-    },
-    Stamp(Arc<OnceLock<u64>>),
-    Wait(Point),
-}
 
 /// The moment at which a stream has finished `count` items.
 #[derive(Clone, Copy)]
@@ -63,11 +29,6 @@ pub struct Stream {
     blocking: bool,
     /// A destroyed stream is kept until its work is done.
     destroyed: bool,
-}
-
-pub struct Event {
-    timed: bool,
-    record: Option<(Point, Arc<OnceLock<u64>>)>,
 }
 
 impl Stream {
@@ -138,7 +99,7 @@ impl Context {
         self.streams.get(&point.stream).is_none_or(|stream| stream.finished >= point.count)
     }
 
-    fn reach(&mut self, point: Point) -> Outcome {
+    pub(super) fn reach(&mut self, point: Point) -> Outcome {
         let mut goals = vec![point];
         while let Some(&goal) = goals.last() {
             if self.has_reached(goal) {
@@ -158,74 +119,6 @@ impl Context {
         Ok(())
     }
 
-    fn perform(&mut self, work: Work) -> Outcome {
-        let span = |address, length| {
-            self.heap.span(address, length).expect("freeing memory waits for all work")
-        };
-        let moving = |length: usize| NANOSECONDS_AN_ITEM + (length / BYTES_A_NANOSECOND) as u64;
-        self.clock += match work {
-            Work::Write { target, bytes } => {
-                span(target, bytes.len()).write(&bytes);
-                moving(bytes.len())
-            }
-            Work::Copy { target, source, length } => {
-                span(target, length).copy_from(span(source, length));
-                moving(length)
-            }
-            Work::Fill { target, pattern, length } => {
-                span(target, length).fill(pattern);
-                moving(length)
-            }
-            Work::Peer { target, source, length } => {
-                let (Some(to), Some(from)) =
-                    (target.allocation.upgrade(), source.allocation.upgrade())
-                else {
-                    let report = "a peer copy runs after its memory was freed".into();
-                    return Err(self.lose(Status::ILLEGAL_ADDRESS, report));
-                };
-                let ends = to.span(target.address, length).zip(from.span(source.address, length));
-                let (to, from) = ends.expect("the call checked both ends");
-                to.copy_from(from);
-                moving(length)
-            }
-            Work::Stamp(time) => {
-                time.get_or_init(|| self.clock);
-                0
-            }
-            Work::Wait(_) => 0,
-            Work::Launch(launch) => NANOSECONDS_AN_ITEM + self.run(&launch)?,
-        };
-        Ok(())
-    }
-
-    /// Reports a fault and makes it stick.
-    fn lose(&self, status: Status, report: String) -> Status {
-        complain(&report);
-        let status = if self.config.profile.is_future() { Status::FUTURE_FAULT } else { status };
-        self.sticky.get_or_init(|| (status, report)).0
-    }
-
-    /// Runs a kernel, and gives the number of ops that its warps executed.
-    fn run(&self, launch: &Launch) -> Outcome<u64> {
-        let mut state = self.config.monitor.lock();
-        state.totals.kernels_run += 1;
-        let (reporting, finds_races) = (state.rules.traffic, state.rules.global_races);
-        drop(state);
-        let mut traffic = (reporting.is_some() || finds_races).then(|| Traffic::new(finds_races));
-        let executed = launch
-            .run(&self.heap, traffic.as_mut())
-            .map_err(|report| self.lose(report.fault.status, report.to_string()))?;
-        if let (Some(traffic), Some(reporting)) = (traffic, reporting) {
-            let report = traffic.report(launch, reporting != Reporting::Print);
-            if reporting != Reporting::Keep {
-                complain(&report);
-            }
-            let (totals, kept) = (traffic.totals(launch), reporting == Reporting::Keep);
-            self.config.monitor.lock().add_traffic(totals, kept.then_some(report));
-        }
-        Ok(executed)
-    }
-
     pub fn synchronise(&mut self) -> Outcome {
         let ends: Vec<_> =
             self.streams.iter().map(|(&handle, stream)| stream.end(handle)).collect();
@@ -238,7 +131,7 @@ impl Context {
     }
 
     /// Pending work is "not ready" once, and then runs, so that a polling loop ends.
-    fn poll(&mut self, point: Point) -> Outcome {
+    pub(super) fn poll(&mut self, point: Point) -> Outcome {
         let ready = self.has_reached(point);
         self.reach(point)?;
         require(ready, Status::NOT_READY)
@@ -250,57 +143,5 @@ impl Context {
 
     pub fn query_stream(&mut self, stream: Handle) -> Outcome {
         self.poll(self.end(stream)?)
-    }
-
-    pub fn create_event(&mut self, timed: bool) -> Handle {
-        let handle = new_handle();
-        self.events.insert(handle, Event { timed, record: None });
-        handle
-    }
-
-    pub fn destroy_event(&mut self, event: Handle) -> Outcome {
-        self.events.remove(&event).map(drop).ok_or(Status::INVALID_HANDLE)
-    }
-
-    /// Where the event was last recorded.
-    fn recorded(&self, event: Handle) -> Outcome<Option<Point>> {
-        let event = self.events.get(&event).ok_or(Status::INVALID_HANDLE)?;
-        Ok(event.record.as_ref().map(|record| record.0))
-    }
-
-    pub fn record_event(&mut self, event: Handle, stream: Handle) -> Outcome {
-        self.recorded(event)?;
-        let time = Arc::<OnceLock<_>>::default();
-        self.enqueue(stream, Work::Stamp(time.clone()))?;
-        let point = self.end(stream)?;
-        self.events.entry(event).and_modify(|event| event.record = Some((point, time)));
-        Ok(())
-    }
-
-    pub fn wait_for_event(&mut self, stream: Handle, event: Handle) -> Outcome {
-        match self.recorded(event)? {
-            Some(point) => self.enqueue(stream, Work::Wait(point)),
-            None => self.check_stream(stream),
-        }
-    }
-
-    pub fn synchronise_event(&mut self, event: Handle) -> Outcome {
-        self.recorded(event)?.map_or(Ok(()), |point| self.reach(point))
-    }
-
-    pub fn query_event(&mut self, event: Handle) -> Outcome {
-        self.recorded(event)?.map_or(Ok(()), |point| self.poll(point))
-    }
-
-    /// A measure of the work done between two events, which says nothing about a card's time.
-    pub fn elapsed_milliseconds(&self, start: Handle, end: Handle) -> Outcome<f32> {
-        let time = |event| match self.events.get(&event) {
-            Some(Event { timed: true, record: Some((_, time)) }) => {
-                time.get().copied().ok_or(Status::NOT_READY)
-            }
-            _ => Err(Status::INVALID_HANDLE),
-        };
-        let (start, end) = (time(start)?, time(end)?);
-        Ok((end as i64 - start as i64) as f32 / 1e6)
     }
 }

@@ -22,6 +22,7 @@ pub mod registers;
 mod scene;
 mod shared;
 pub mod traffic;
+mod transfer;
 mod units;
 mod warp;
 mod wgmma;

@@ -7,7 +7,7 @@
 
 use std::sync::atomic::{Ordering, fence};
 
-use super::access::{Direction, Memory};
+use super::access::Memory;
 use super::copies::Copies;
 use super::fault::{Step, fault, require_defined};
 use super::groups::{Flight, Groups};
@@ -15,6 +15,7 @@ use super::local::Local;
 use super::program::{Action, Barrier, Exchange, Program};
 use super::registers::Registers;
 use super::scene::Scene;
+use super::transfer::Direction;
 use super::{ALL_LANES, LANES};
 use crate::status::Status;
 

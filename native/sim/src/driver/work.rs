@@ -1,0 +1,112 @@
+//! The items of a stream's queue, and what each does when its turn comes.
+
+use std::sync::{Arc, OnceLock};
+
+use super::complain;
+use super::context::Context;
+use super::sharing::Remote;
+use super::stream::Point;
+use crate::exec::grid::Launch;
+use crate::exec::traffic::Traffic;
+use crate::monitor::rules::Reporting;
+use crate::status::{Outcome, Status};
+
+/// The clock's price list. It makes times repeatable and is no model of a card.
+const NANOSECONDS_AN_ITEM: u64 = 1000;
+const BYTES_A_NANOSECOND: usize = 16;
+
+pub enum Work {
+    Launch(Launch),
+    /// Pageable host memory, copied when the call was made.
+    Write {
+        target: u64,
+        bytes: Vec<u8>,
+    },
+    Copy {
+        target: u64,
+        source: u64,
+        length: usize,
+    },
+    Fill {
+        target: u64,
+        pattern: [u8; 4],
+        length: usize,
+    },
+    Peer {
+        target: Remote,
+        source: Remote,
+        length: usize,
+    },
+    Stamp(Arc<OnceLock<u64>>),
+    Wait(Point),
+}
+
+impl Context {
+    pub(super) fn perform(&mut self, work: Work) -> Outcome {
+        let span = |address, length| {
+            self.heap.span(address, length).expect("freeing memory waits for all work")
+        };
+        let moving = |length: usize| NANOSECONDS_AN_ITEM + (length / BYTES_A_NANOSECOND) as u64;
+        self.clock += match work {
+            Work::Write { target, bytes } => {
+                span(target, bytes.len()).write(&bytes);
+                moving(bytes.len())
+            }
+            Work::Copy { target, source, length } => {
+                span(target, length).copy_from(span(source, length));
+                moving(length)
+            }
+            Work::Fill { target, pattern, length } => {
+                span(target, length).fill(pattern);
+                moving(length)
+            }
+            Work::Peer { target, source, length } => {
+                let (Some(to), Some(from)) =
+                    (target.allocation.upgrade(), source.allocation.upgrade())
+                else {
+                    let report = "a peer copy runs after its memory was freed".into();
+                    return Err(self.lose(Status::ILLEGAL_ADDRESS, report));
+                };
+                let ends = to.span(target.address, length).zip(from.span(source.address, length));
+                let (to, from) = ends.expect("the call checked both ends");
+                to.copy_from(from);
+                moving(length)
+            }
+            Work::Stamp(time) => {
+                time.get_or_init(|| self.clock);
+                0
+            }
+            Work::Wait(_) => 0,
+            Work::Launch(launch) => NANOSECONDS_AN_ITEM + self.run(&launch)?,
+        };
+        Ok(())
+    }
+
+    /// Reports a fault and makes it stick.
+    fn lose(&self, status: Status, report: String) -> Status {
+        complain(&report);
+        let status = if self.config.profile.is_future() { Status::FUTURE_FAULT } else { status };
+        self.sticky.get_or_init(|| (status, report)).0
+    }
+
+    /// Runs a kernel, and gives the number of ops that its warps executed.
+    fn run(&self, launch: &Launch) -> Outcome<u64> {
+        let mut state = self.config.monitor.lock();
+        state.totals.kernels_run += 1;
+        let (reporting, finds_races) = (state.rules.traffic, state.rules.global_races);
+        drop(state);
+        let mut traffic = (reporting.is_some() || finds_races).then(|| Traffic::new(finds_races));
+        let executed = launch
+            .run(&self.heap, traffic.as_mut())
+            .map_err(|report| self.lose(report.fault.status, report.to_string()))?;
+        if let (Some(traffic), Some(reporting)) = (traffic, reporting) {
+            let report = traffic.report(launch, reporting != Reporting::Print);
+            if reporting != Reporting::Keep {
+                complain(&report);
+            }
+            let (totals, kept) = (traffic.totals(launch), reporting == Reporting::Keep);
+            self.config.monitor.lock().add_traffic(totals, kept.then_some(report));
+        }
+        Ok(executed)
+    }
+}
