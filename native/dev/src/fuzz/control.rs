@@ -12,7 +12,8 @@ use rexla_ir::graph::Builder;
 use rexla_ir::{BinaryOp, DType, GraphId, Literal, NodeId, Op, TensorType};
 
 use super::counter::Counter;
-use super::generator::{Dice, Generator, VALID};
+use super::dice::Dice;
+use super::generator::{Generator, VALID};
 use crate::evaluate::Element;
 use crate::{Case, Outcome, Tensor};
 

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use rexla_ir::{BinaryOp, CompareOp, DType, Literal};
 
-use super::generator::Dice;
+use super::dice::Dice;
 use crate::scalar;
 
 /// `for (i = start; i test limit; i = i advance step)`.

@@ -1,8 +1,10 @@
 //! Random modules, each from one seed, checked on every subject and shrunk if they fail.
 
 mod compute;
+mod contract;
 mod control;
 mod counter;
+mod dice;
 mod generator;
 mod movement;
 mod operands;
