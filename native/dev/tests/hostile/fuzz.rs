@@ -6,6 +6,7 @@ use std::env;
 use std::ops::Range;
 
 use fastrand::Rng;
+use rexla_dev::fuzz::setting;
 
 use crate::grow::grow;
 use crate::mutate::mutate;
@@ -60,7 +61,6 @@ fn shrink(text: String, kind: &str) -> String {
 
 /// `count` seeds, unless the environment asks for others.
 pub fn seeds(count: u64) -> Range<u64> {
-    let setting = |name, default| env::var(name).map_or(default, |text| text.parse().expect(name));
     let first = setting("REXLA_FUZZ_SEED", 0);
     first..first + setting("REXLA_FUZZ_GRAPHS", count)
 }
