@@ -120,6 +120,9 @@ impl Store {
     }
 
     fn make_room(&mut self, context: &Context, nodes: usize) -> bool {
+        if nodes > MOST_NODES {
+            return false;
+        }
         while self.graphs >= MOST_GRAPHS || self.nodes + nodes > MOST_NODES {
             let holders = self.entries.iter().filter(|(_, entry)| !entry.graphs.is_empty());
             match holders.map(|(&id, entry)| (entry.last_replay, id)).min() {

@@ -16,6 +16,8 @@ const VERSION: [u8; 2] = 1u16.to_le_bytes();
 /// No more of a file is read.
 pub const MOST_BYTES: usize = 256 << 20;
 
+pub const HEAD_BYTES: usize = MAGIC.len() + VERSION.len();
+
 /// What a record takes besides its value.
 pub const RECORD_BYTES: usize = 32 + 8 + 32;
 

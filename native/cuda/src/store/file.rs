@@ -50,6 +50,10 @@ impl ProgramFile {
         // Writers in this VM keep each other's records. One in another VM can cost a recompile.
         static WRITING: Mutex<()> = Mutex::new(());
         let _writing = WRITING.lock();
+        let own: usize = needed.values().map(|value| archive::RECORD_BYTES + value.len()).sum();
+        if archive::HEAD_BYTES + own > archive::MOST_BYTES {
+            return Err(io::Error::other(format!("{own} bytes of code are more than it can hold")));
+        }
         let earlier = records(&self.path)?;
         let mut seen: HashSet<_> = needed.keys().copied().collect();
         let mut bytes = 0;
@@ -72,7 +76,7 @@ fn records(path: &Path) -> io::Result<Vec<(Key, Value)>> {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
         opened => opened?,
     };
-    let mut bytes = access::read(&file, 8)?;
+    let mut bytes = access::read(&file, archive::HEAD_BYTES)?;
     // EXLA's has a version byte and then an Erlang term.
     if let [b'E', b'X', b'L', b'A', _, 131, ..] = bytes[..] {
         return Ok(Vec::new());
@@ -89,4 +93,18 @@ fn records(path: &Path) -> io::Result<Vec<(Key, Value)>> {
     }
     bytes.extend(access::read(&file, usize::MAX)?);
     Ok(archive::decode(&bytes).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn code_that_could_not_be_read_back_is_not_written() {
+        let path = std::env::temp_dir().join(format!("rexla-large-{}", std::process::id()));
+        let value: Value = vec![0; 1 << 20].into();
+        let needed = (0..=u8::MAX).map(|number| (Key::of(&[&[number]]), value.clone())).collect();
+        let error = ProgramFile::open(&path).write(&needed).unwrap_err();
+        assert!(error.to_string().contains("more than it can hold") && !path.exists(), "{error}");
+    }
 }

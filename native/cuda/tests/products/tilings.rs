@@ -41,9 +41,9 @@ fn every_tiling_passes_its_probe() {
         let floats = |bytes: &[u8]| -> Vec<f32> {
             bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect()
         };
-        let errors =
+        let mut errors =
             floats(&found).into_iter().zip(floats(&wanted)).map(|(x, y)| f64::from(x - y).abs());
-        assert!(errors.fold(0.0, f64::max) <= probe.tolerance, "{}", probe.variant);
+        assert!(errors.all(|error| error <= probe.tolerance), "{}", probe.variant);
         // A misplaced term would show.
         assert!(probe.tolerance < 1.0, "{}: {}", probe.variant, probe.tolerance);
     }
