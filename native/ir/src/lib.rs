@@ -8,6 +8,7 @@
 
 #![forbid(unsafe_code)]
 
+mod axis_set;
 mod dtype;
 mod error;
 pub mod graph;

@@ -26,8 +26,7 @@ use tensor::{Tensor, build};
 
 /// The module with those routines expanded, or `None` if it has none.
 pub(crate) fn expand(module: &Module, target: &Target) -> Result<Option<Module>> {
-    let mut nodes = module.graphs().iter().flat_map(|graph| graph.nodes());
-    if target.has_routines || !nodes.any(|(_, node)| expandable(&node.op).is_some()) {
+    if target.has_routines || !module.nodes().any(|node| expandable(&node.op).is_some()) {
         return Ok(None);
     }
     let expanded = rewrite(module, &|builder, op, args, _| match expandable(op) {

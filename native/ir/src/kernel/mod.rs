@@ -315,7 +315,7 @@ impl Kernel {
         self.value_ids().filter(|id| needed[id.index()]).collect()
     }
 
-    /// The `Reduce` and `Dot` values, grouped so that each group needs only earlier groups. One
+    /// The reductions, grouped so that each group needs only earlier groups. One
     /// pass over the `Inner` axes computes a whole group.
     pub fn passes(&self) -> Vec<Vec<ValueId>> {
         let mut passes: Vec<Vec<ValueId>> = Vec::new();

@@ -129,13 +129,8 @@ fn is_elementwise(function: &Graph) -> bool {
         && function.nodes().filter(|(id, _)| live[id.index()]).all(|(id, node)| {
             let derived = node.args.iter().any(|arg| varies[arg.index()]);
             varies[id.index()] = derived || matches!(node.op, Op::Parameter(0 | 1));
-            !derived || (maps_elements(&node.op) && scalar(&node.ty))
+            !derived || (node.op.is_elementwise() && scalar(&node.ty))
         })
-}
-
-fn maps_elements(op: &Op) -> bool {
-    use Op::{Binary, Bitcast, Compare, Convert, Select, Unary};
-    matches!(op, Unary(_) | Binary(_) | Compare(_) | Select | Convert(_) | Bitcast(_))
 }
 
 /// Copies the function into the open graph. Its elementwise ops broadcast.
@@ -146,7 +141,7 @@ fn apply(builder: &mut Builder, function: &Graph, args: &[NodeId]) -> Result<Nod
         let operands: Vec<_> = node.args.iter().map(|arg| copies[arg.index()]).collect();
         copies[id.index()] = match node.op {
             Op::Parameter(at) => args[at],
-            _ if maps_elements(&node.op) => builder.elementwise(node.op.clone(), &operands)?,
+            _ if node.op.is_elementwise() => builder.elementwise(node.op.clone(), &operands)?,
             _ => builder.add(node.op.clone(), &operands)?,
         };
     }
