@@ -10,7 +10,7 @@ defmodule Rexla.Program do
   alias Nx.Defn.Expr
   alias Nx.Tensor, as: T
   alias Rexla.{Backend, Callback, Compat, CustomCall, Executable, Graph, Lacking, Lowering}
-  alias Rexla.{Placement, Tree, Value}
+  alias Rexla.{Idioms, Placement, Tree, Value}
 
   @enforce_keys [:graphs, :inputs, :callbacks]
   defstruct @enforce_keys
@@ -28,7 +28,7 @@ defmodule Rexla.Program do
   """
   @spec new(term(), keyword()) :: t()
   def new(container, opts) do
-    roots = leaves(container)
+    roots = container |> leaves() |> Idioms.rewrite()
     nodes = Tree.nodes(roots, :all)
     captured = Enum.filter(nodes, &match?(%{op: :tensor, args: [%{data: %Backend{}}]}, &1.data))
     {values, graph} = Enum.map_reduce(captured, %Graph{}, &Graph.parameter(Value.spec(&1), &2))

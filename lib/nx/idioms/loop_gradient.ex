@@ -1,0 +1,6 @@
+defmodule Rexla.Idioms.LoopGradient do
+  @moduledoc false
+
+  @spec rewrite([Rexla.Value.tensor()]) :: [Rexla.Value.tensor()]
+  def rewrite(roots), do: roots
+end
