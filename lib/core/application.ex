@@ -1,6 +1,7 @@
 defmodule Rexla.Application do
   @moduledoc false
-  # Starts the servers behind locks, logs and memory, and owns their tables. It opens no device.
+  # Starts the servers behind locks, logs, caches and memory, and owns their tables. It opens no
+  # device.
 
   use Application
 
@@ -8,7 +9,7 @@ defmodule Rexla.Application do
   def start(_type, _args) do
     Rexla.Cache.create_tables()
     Rexla.Sweeper.create_tables()
-    children = [Rexla.Lock, Rexla.Log, Rexla.Sweeper, Rexla.Trimmer]
+    children = [Rexla.Lock, Rexla.Log, Rexla.CodeVersion, Rexla.Sweeper, Rexla.Trimmer]
     Supervisor.start_link(children, strategy: :one_for_one, name: Rexla.Supervisor)
   end
 end

@@ -32,6 +32,16 @@ defmodule Rexla.Cache do
   @spec fetch(table(), term(), (-> value)) :: value when value: term()
   def fetch(table, key, compute), do: lookup(table, key, fn -> miss(table, key, compute) end)
 
+  @doc "The key of a value that holds only for this version of the loaded code."
+  @spec traced(Rexla.CodeVersion.t(), term()) :: term()
+  def traced(version, key), do: {:traced, version, key}
+
+  @spec evict_traced() :: :ok
+  def evict_traced do
+    for {table, _} <- @capacities, do: :ets.match_delete(table, {{:traced, :_, :_}, :_, :_})
+    :ok
+  end
+
   @doc "Evicts all that holds at least `bytes`, here and in each device's cache of executables."
   @spec evict_large(pos_integer()) :: :ok
   def evict_large(bytes) do

@@ -1,11 +1,13 @@
 defmodule Rexla.Jit do
   @moduledoc false
   # Compiles a numerical function once for each signature. The cache key holds all that tracing can
-  # see: the function, the structure of its arguments, and the options.
+  # see: the function, the structure of its arguments, the options, and the version of the code
+  # that it may call.
 
   require Logger
   alias Nx.Defn.Composite
-  alias Rexla.{Cache, Client, Compat, Compilation, Executable, Format, Program, Recent, Value}
+  alias Rexla.{Cache, Client, CodeVersion, Compat, Compilation, Executable, Format, Program}
+  alias Rexla.{Recent, Value}
   alias Rexla.Jit.{Closure, Compiled, Recompilation, Settings}
 
   @doc """
@@ -89,7 +91,8 @@ defmodule Rexla.Jit do
 
   defp fetch(occasion, key, vars, fun, settings) do
     signature = signature(vars)
-    recent_key = {key, signature, settings.client, settings.program, settings.cache}
+    loads = CodeVersion.loads()
+    recent_key = {loads, key, signature, settings.client, settings.program, settings.cache}
     recent = if not settings.debug, do: Recent.get(__MODULE__, recent_key)
 
     with nil <- recent do
@@ -117,6 +120,9 @@ defmodule Rexla.Jit do
     {compiled, times} =
       Compilation.measure(key, fn -> fun.(vars) end, &Compiled.new(&1, settings))
 
+    # Tracing loads modules on demand. They must be seen now for their replacement to be noticed.
+    CodeVersion.current()
+
     if settings.debug do
       Logger.debug(
         "Rexla compilation of #{inspect(key)}: cache miss, traced in " <>
@@ -127,8 +133,11 @@ defmodule Rexla.Jit do
     compiled
   end
 
-  defp cache_key(key, signature, settings),
-    do: {settings.client, Closure.digest(key), signature, settings.program, settings.cache}
+  defp cache_key(key, signature, %{client: client} = settings) do
+    device = {client.name, client.device_id}
+    key = {device, Closure.digest(key), signature, settings.program, settings.cache}
+    Cache.traced(CodeVersion.current(), key)
+  end
 
   defp signature(vars) do
     leaf = &{&1.type, &1.shape, &1.names, &1.vectorized_axes}

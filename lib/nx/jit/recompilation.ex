@@ -2,11 +2,12 @@ defmodule Rexla.Jit.Recompilation do
   @moduledoc false
   # Warns, once, about a function that compiles again and again, and says what keeps changing.
   #
-  # Each function has a counter on each device. Only the last few compilations before the warning
-  # are described and compared, and all of it lives in a bounded table.
+  # Each function has a counter on each device, which starts again when code is replaced. Only the
+  # last few compilations before the warning are described and compared, and all of it lives in a
+  # bounded table.
 
   require Logger
-  alias Rexla.{Cache, Lock, Options}
+  alias Rexla.{Cache, CodeVersion, Lock, Options}
   alias Rexla.Jit.{Closure, Facts, Settings}
 
   @table :rexla_recompilations
@@ -27,7 +28,8 @@ defmodule Rexla.Jit.Recompilation do
   @spec note(term(), [term()], Settings.t(), term()) :: :ok
   def note(key, vars, settings, group) do
     with limit when is_integer(limit) <- limit() do
-      id = {settings.client.ref, Closure.code(key), :erlang.phash2(group)}
+      function = {settings.client.ref, Closure.code(key), :erlang.phash2(group)}
+      id = {CodeVersion.current(), function}
       facts = fn -> Facts.new(key, vars, settings) end
 
       # Under the lock, whoever reaches the limit finds the facts of those before.
@@ -38,10 +40,13 @@ defmodule Rexla.Jit.Recompilation do
   end
 
   defp count(key, id, limit, facts) do
-    count = @table |> Cache.fetch(id, fn -> :atomics.new(1, []) end) |> :atomics.add_get(1, 1)
-    if count in compared(limit), do: Cache.fetch(@table, {id, count}, facts)
+    counter = Cache.fetch(@table, entry(id, :count), fn -> :atomics.new(1, []) end)
+    count = :atomics.add_get(counter, 1, 1)
+    if count in compared(limit), do: Cache.fetch(@table, entry(id, count), facts)
     if count == limit, do: warn(key, id, limit)
   end
+
+  defp entry({version, function}, part), do: Cache.traced(version, {function, part})
 
   defp compared(limit), do: (limit - @compared + 1)..limit//1
 
@@ -54,7 +59,7 @@ defmodule Rexla.Jit.Recompilation do
 
   defp warn(key, id, limit) do
     history =
-      for n <- compared(limit), facts = Cache.get(@table, {id, n}), do: facts
+      for n <- compared(limit), facts = Cache.get(@table, entry(id, n)), do: facts
 
     Logger.warning(
       "Rexla has compiled #{inspect(users_function(key))} #{limit} times#{cause(changes(history))} " <>
