@@ -289,12 +289,14 @@ impl<'a> Frame<'a> {
 
     unsafe fn spread(&mut self, slot: SlotId, source: SlotId) {
         let (to, view) = (self.claim(slot), self.places[source].view);
-        let from = match self.program.slots[source].span {
-            Span::Rows => View { row: view.lane, lane: 0, ..view },
-            _ => view,
+        let (from, extent) = match self.program.slots[source].span {
+            Span::Rows => (View { row: view.lane, lane: 0, ..view }, self.extent(slot)),
+            // This does not run again when only the rows change, and a later tile may have more.
+            _ => (view, (self.program.shape.rows.length, self.columns)),
         };
-        // SAFETY: the source has a lane for each row or column, and the two own their registers.
-        unsafe { self.copy(slot, to, from, self.extent(slot)) }
+        // SAFETY: the source has a lane for each row or column, and the two own their registers,
+        // which hold the tallest tile.
+        unsafe { self.copy(slot, to, from, extent) }
     }
 }
 

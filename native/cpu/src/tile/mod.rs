@@ -200,7 +200,8 @@ enum Step {
 struct Instruction {
     step: Step,
     slot: SlotId,
-    /// Whether the result lasts from tile to tile, until one of the slot's axes moves.
+    /// Whether the result lasts from tile to tile, until one of the slot's axes moves. Tiles come in
+    /// any order, so it must fill every lane that any tile at that position of those axes reads.
     hoisted: bool,
 }
 
