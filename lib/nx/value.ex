@@ -19,6 +19,14 @@ defmodule Rexla.Value do
   @type tensor :: %Nx.Tensor{}
   @type spec :: {Nx.Type.t(), tuple()}
 
+  # For each float with less range than `f32`, the magnitudes from which on a number rounds to 0, and
+  # to more than the greatest finite one.
+  @ranges %{
+    {:f, 16} => {2 ** -25, 65_520},
+    {:f, 8} => {2 ** -17, 61_440},
+    {:f8_e4m3fn, 8} => {2 ** -10, 464}
+  }
+
   @doc "The type and shape of a value or a tensor. Vectorized axes count as leading axes."
   @spec spec(t() | tensor()) :: spec()
   def spec(%Nx.Tensor{vectorized_axes: [_ | _]} = tensor), do: spec(Nx.devectorize(tensor))
@@ -70,6 +78,20 @@ defmodule Rexla.Value do
   def holds?({:f, 16}, integer), do: abs(integer) <= 2 ** 11
   def holds?({:bf, 16}, integer), do: abs(integer) <= 2 ** 8
   def holds?(_type, _integer), do: false
+
+  @doc """
+  Whether a constant of `type` would lose `number` altogether. Nx gives every integer in a program
+  the type `s32`, and a float the type of the tensor that it meets, whatever their size.
+  """
+  @spec out_of_range?(term(), Nx.Type.t()) :: boolean()
+  def out_of_range?(number, {:s, 32}) when is_integer(number), do: not holds?({:s, 32}, number)
+
+  def out_of_range?(number, type) when is_number(number) and is_map_key(@ranges, type) do
+    {underflow, overflow} = @ranges[type]
+    number != 0 and (abs(number) <= underflow or abs(number) >= overflow)
+  end
+
+  def out_of_range?(_number, _type), do: false
 
   @spec convert(t(), Nx.Type.t()) :: t()
   def convert(%{type: type} = value, type), do: value
