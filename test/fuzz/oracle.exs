@@ -104,11 +104,10 @@ defmodule Rexla.Fuzz.Oracle do
 
   ## Other ops
 
-  defp whole(op, [a | _] = args, %{type: type}) do
+  defp whole(op, args, %{type: type}) do
     results = Numbers.elements(reference(op, args))
 
     cond do
-      op in @window_scatters and not ordered_in_32_bits?(a) -> nil
       op in [:window_max, :window_min] -> Enum.map(results, &{saturate(&1, type), 0})
       certain?(op, type) -> Enum.map(results, &{Numbers.convert(&1, type), 0})
       true -> Enum.zip_with(results, sizes(op, args, type), &accumulated(&1, &2, type))
@@ -125,14 +124,18 @@ defmodule Rexla.Fuzz.Oracle do
 
   defp saturate(number, type), do: Numbers.convert(number, type)
 
-  # That is how the reference compares the elements of a window, where it lets no NaN win.
-  defp ordered_in_32_bits?(a) do
-    numbers = Enum.uniq([0.0, 1.0 | Nx.to_flat_list(a)])
-    narrowed = Enum.uniq_by(numbers, &Numbers.convert(&1, {:f, 32}))
+  # The reference compares a window's elements in 32 bits, and lets padding win but no NaN. So it is
+  # given their ranks, already padded with a lower one.
+  defp reference(op, [a, source, initial, window, opts]) when op in @window_scatters do
+    padding =
+      case opts[:padding] do
+        edges when is_list(edges) -> edges
+        mode -> elem(Nx.Shape.pool(a.shape, window, strides(a, opts), mode, strides(a, [])), 1)
+      end
 
-    if float?(a),
-      do: :nan not in numbers and narrowed == numbers,
-      else: Enum.all?(numbers, &(abs(&1) < 2 ** 31))
+    padded = Nx.pad(ranks(op, a), -1, for({low, high} <- padding, do: {low, high, 0}))
+    totals = Nx.window_scatter_max(padded, source, initial, window, strides: strides(a, opts))
+    Nx.pad(totals, initial, for({low, high} <- padding, do: {-low, -high, 0}))
   end
 
   # In the reference the last NaN wins, whatever `:tie_break` says.
@@ -159,6 +162,19 @@ defmodule Rexla.Fuzz.Oracle do
   end
 
   defp reference(op, args), do: apply(Ops.module(op), op, args)
+
+  defp strides(a, opts) do
+    with stride when is_integer(stride) <- opts[:strides] || 1,
+         do: List.duplicate(stride, Nx.rank(a))
+  end
+
+  # For each element, how many it beats.
+  defp ranks(op, a) do
+    sign = if op == :window_scatter_max, do: 1, else: -1
+    special = %{nan: {2, 0}, infinity: {sign, 0}, neg_infinity: {-sign, 0}}
+    keys = for element <- Nx.to_flat_list(a), do: special[element] || {0, sign * element}
+    Numbers.tensor(for(key <- keys, do: Enum.count(keys, &(&1 < key))), {:s, 32}, a)
+  end
 
   # For each result, a size that no partial result exceeds, and how many of its ULPs may be lost.
   defp sizes(op, args, _type) when op in @sums do

@@ -68,14 +68,10 @@ defmodule Rexla.ScatterTest do
     end
   end
 
-  test "window scatters, with ties, overlaps and padding" do
-    for op <- [:window_scatter_max, :window_scatter_min],
-        {opts, places} <- [
-          {[strides: [2, 1]], {2, 4}},
-          {[strides: [1, 2], padding: [{1, 0}, {1, 2}]], {5, 4}}
-        ] do
-      args = [sample({5, 6}, :s32), sample(places, :f32), plain(1)]
-      assert_agrees(&apply(Nx, op, [&1, &2, &3, {2, 3}, opts]), args)
+  test "window scatters, with ties and overlaps" do
+    for op <- [:window_scatter_max, :window_scatter_min] do
+      args = [sample({5, 6}, :s32), sample({2, 4}, :f32), plain(1)]
+      assert_agrees(&apply(Nx, op, [&1, &2, &3, {2, 3}, [strides: [2, 1]]]), args)
     end
 
     args = [plain([1.0, :nan, 2.0, 2.0]), plain([10, 20])]

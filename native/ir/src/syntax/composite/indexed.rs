@@ -3,10 +3,12 @@
 //! Each coordinate is clamped or checked on its own before they are joined into one position, so
 //! one that is out of range never lands in another row.
 
-use super::{Attributes, coordinates, predicate};
+use super::{Attributes, predicate};
 use crate::error::{Result, bail, ensure};
 use crate::graph::{Axes, Builder};
-use crate::{BinaryOp, CompareOp, DType, Dims, Literal, NodeId, Op, ReduceOp, Routine, TensorType};
+use crate::{
+    BinaryOp, CompareOp, DType, Dims, Literal, NodeId, Number, Op, ReduceOp, Routine, TensorType,
+};
 
 /// `indices` has the extents of `a`, but for `axis`.
 pub(super) fn take_along_axis(
@@ -95,7 +97,8 @@ pub(super) fn update(
 }
 
 /// Starts from `initial` everywhere, and adds each element of `source` where its window of `a` has
-/// its extreme. The last of equal extremes wins. The padding holds `initial`, and takes part.
+/// its extreme. The last of equal extremes wins. Padding never does, even in a tie, and a window
+/// that holds nothing else adds nothing.
 pub(super) fn window_scatter(
     builder: &mut Builder,
     op: ReduceOp,
@@ -104,30 +107,32 @@ pub(super) fn window_scatter(
 ) -> Result<NodeId> {
     let ty = builder.ty(a).clone();
     let rank = ty.rank();
-    let (sizes, strides) = (attributes.dims("sizes")?, attributes.dims_or("strides", 1, rank)?);
+    let window = Op::Window {
+        dims: attributes.dims("sizes")?,
+        strides: attributes.dims_or("strides", 1, rank)?,
+        dilations: attributes.dims_or("dilations", 1, rank)?,
+    };
     let padding = attributes.padding(rank)?;
     ensure!(padding.iter().all(|pad| pad.interior == 0), "takes no interior padding");
-    let filler = builder.convert(initial, ty.dtype)?;
-    let padded = builder.add(Op::Pad(padding.clone()), &[a, filler])?;
-    let dilations = Dims::from_elem(1, rank);
-    let window = Op::Window { dims: sizes.clone(), strides: strides.clone(), dilations };
-    let windows = builder.add(window, &[padded])?;
-    let places = TensorType::new(DType::S64, &builder.ty(windows).dims[..rank]);
-    let wanted = places.with_dtype(builder.ty(initial).dtype);
+    let windows_of = |builder: &mut Builder, tensor, filler| {
+        let padded = builder.add(Op::Pad(padding.clone()), &[tensor, filler])?;
+        builder.add(window.clone(), &[padded])
+    };
+    let identity = builder.splat(op.identity(ty.dtype), &[])?;
+    let windows = windows_of(builder, a, identity)?;
+    let wanted = TensorType::new(builder.ty(initial).dtype, &builder.ty(windows).dims[..rank]);
     ensure!(*builder.ty(source) == wanted, "the source is {}, not {wanted}", builder.ty(source));
 
-    let windows =
-        builder.reshape(windows, &[&places.dims[..], &[sizes.iter().product()]].concat())?;
-    let chosen = predicate::locate(builder, op, ReduceOp::Max, windows, rank)?;
-    let mut at = coordinates(builder, chosen, &sizes)?;
-    for (axis, at) in at.iter_mut().enumerate() {
-        let place = builder.add(Op::Iota { ty: places.clone(), axis }, &[])?;
-        let start = builder.binary_int(BinaryOp::Multiply, place, strides[axis])?;
-        let start = builder.binary_int(BinaryOp::Subtract, start, padding[axis].low)?;
-        let offset = builder.convert(*at, DType::S64)?;
-        *at = builder.binary(BinaryOp::Add, start, offset)?;
-    }
-    let rows = checked_rows(builder, &at, &ty.dims)?;
+    // Padding has the position -1, which loses to that of any element and which a scatter drops.
+    let flat = builder.positions(&[ty.elements()], 0)?;
+    let nowhere = builder.scalar_like(flat, Number::Int(-1))?;
+    let positions = builder.reshape(flat, &ty.dims)?;
+    let positions = windows_of(builder, positions, nowhere)?;
+    let within: Axes = (rank..2 * rank).collect();
+    let is_extreme = predicate::is_extreme(builder, op, windows, &within)?;
+    let candidates = builder.select(is_extreme, positions, nowhere)?;
+    let rows = builder.reduce(ReduceOp::Max, candidates, &within)?;
+    let rows = builder.convert(rows, DType::S64)?;
     let table = builder.broadcast_to(initial, &ty.dims)?;
     scatter(builder, true, table, ty.elements(), rows, source)
 }

@@ -2,7 +2,7 @@
 
 use super::Attributes;
 use crate::error::Result;
-use crate::graph::{Axes, Builder};
+use crate::graph::Builder;
 use crate::{BinaryOp, CompareOp, DType, Literal, NodeId, Number, Op, ReduceOp, UnaryOp};
 
 pub(super) fn is_nan(builder: &mut Builder, a: NodeId) -> Result<NodeId> {
@@ -49,8 +49,7 @@ pub(super) fn quantify(
     builder.add(Op::Reduce(op, axes), &[truth])
 }
 
-/// Finds the extreme, then the first or last position that holds it. A row with a NaN has NaN as
-/// its extreme, which nothing equals, so only its NaNs are candidates.
+/// The first or last position that holds the extreme.
 pub(super) fn position_of(
     builder: &mut Builder,
     op: ReduceOp,
@@ -63,30 +62,30 @@ pub(super) fn position_of(
         Some(axis) => (a, axis),
         None => (builder.reshape(a, &[builder.ty(a).elements()])?, 0),
     };
-    let position = locate(builder, op, pick, a, axis)?;
+    let (found, dims) = (is_extreme(builder, op, a, &[axis])?, builder.ty(a).dims.clone());
+    let positions = builder.positions(&dims, axis)?;
+    let never = builder.splat(pick.identity(builder.ty(positions).dtype), &dims)?;
+    let candidates = builder.add(Op::Select, &[found, positions, never])?;
+    let position = builder.reduce(pick, candidates, &[axis])?;
     builder.convert(position, dtype)
 }
 
-/// Of the positions along `axis` that hold the extreme `op`, the one that `pick` chooses.
-pub(super) fn locate(
+/// Whether each element is the extreme `op` along `axes`. A row with a NaN has NaN as its extreme,
+/// which nothing equals, so there only the NaNs count.
+pub(super) fn is_extreme(
     builder: &mut Builder,
     op: ReduceOp,
-    pick: ReduceOp,
     a: NodeId,
-    axis: usize,
+    axes: &[usize],
 ) -> Result<NodeId> {
     let ty = builder.ty(a).clone();
-    let reduced = Axes::from_slice(&[axis]);
-    let extreme = builder.add(Op::Reduce(op, reduced.clone()), &[a])?;
-    let kept = (0..ty.rank()).filter(|&other| other != axis).collect();
+    let extreme = builder.reduce(op, a, axes)?;
+    let kept = (0..ty.rank()).filter(|other| !axes.contains(other)).collect();
     let extreme = builder.add(Op::Broadcast { dims: ty.dims.clone(), axes: kept }, &[extreme])?;
-    let mut found = builder.add(Op::Compare(CompareOp::Equal), &[a, extreme])?;
-    if ty.dtype.is_float() {
-        let nan = is_nan(builder, a)?;
-        found = builder.add(Op::Binary(BinaryOp::Or), &[found, nan])?;
+    let is_equal = builder.add(Op::Compare(CompareOp::Equal), &[a, extreme])?;
+    if !ty.dtype.is_float() {
+        return Ok(is_equal);
     }
-    let positions = builder.positions(&ty.dims, axis)?;
-    let never = builder.splat(pick.identity(builder.ty(positions).dtype), &ty.dims)?;
-    let candidates = builder.add(Op::Select, &[found, positions, never])?;
-    builder.add(Op::Reduce(pick, reduced), &[candidates])
+    let nan = is_nan(builder, a)?;
+    builder.add(Op::Binary(BinaryOp::Or), &[is_equal, nan])
 }
