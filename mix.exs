@@ -45,7 +45,7 @@ defmodule Rexla.MixProject do
 
   # Only the folder that scripts/package lays out has `prebuilt`, so Hex publishes from no other.
   defp package do
-    texts = ~w(README.md CONTRIBUTING.md LICENSE docs notebooks)
+    texts = ~w(README.md CHANGELOG.md CONTRIBUTING.md LICENSE docs notebooks)
 
     [
       licenses: ["Apache-2.0"],
@@ -56,7 +56,7 @@ defmodule Rexla.MixProject do
   end
 
   defp docs do
-    pages = ~w(README.md notebooks/*.livemd docs/*.md CONTRIBUTING.md)
+    pages = ~w(README.md CHANGELOG.md notebooks/*.livemd docs/*.md CONTRIBUTING.md)
 
     [
       main: "readme",
