@@ -19,10 +19,9 @@ networks = [
     |> Axon.max_pool(kernel_size: 2)
     |> Axon.flatten()
     |> Axon.dropout(rate: 0.25, seed: 1),
-  # Nx's gradient of a `while` is wrong for a recurrence, with any compiler, so this is unrolled.
   lstm:
     input
-    |> Axon.lstm(12, recurrent_initializer: :zeros, unroll: :static, name: "lstm")
+    |> Axon.lstm(12, recurrent_initializer: :zeros, name: "lstm")
     |> elem(0)
     |> Axon.nx(& &1[[.., -1]])
 ]

@@ -7,7 +7,16 @@ defmodule Rexla.Idioms do
   alias Rexla.Idioms.{LinearAlgebra, LoopGradient}
   alias Rexla.Value
 
-  @doc "Rewrites the expressions whose results are `roots`."
+  @doc """
+  Rewrites the expressions whose results are `roots`.
+
+  Linear algebra goes first, since it replaces the loops in Nx's factorisations along with their
+  gradients. The gradient loops that remain are recognised by how Nx wrote them.
+  """
   @spec rewrite([Value.tensor()]) :: [Value.tensor()]
-  def rewrite(roots), do: roots |> LoopGradient.rewrite() |> LinearAlgebra.rewrite()
+  def rewrite(roots), do: roots |> LinearAlgebra.rewrite() |> LoopGradient.rewrite(roots)
+
+  @doc "Mends gradients only, and leaves an expression that Nx can differentiate again."
+  @spec mend_gradients([Value.tensor()]) :: [Value.tensor()]
+  def mend_gradients(roots), do: LoopGradient.rewrite(roots, roots)
 end

@@ -1,6 +1,6 @@
 defmodule Rexla.Tree do
   @moduledoc false
-  # Questions about an `Nx.Defn.Expr` as a whole. Each visits a shared node once.
+  # Questions about an `Nx.Defn.Expr` as a whole, and rewrites of one. Each visits a shared node once.
 
   alias Nx.Defn.{Composite, Expr, Tree}
   alias Nx.Tensor, as: T
@@ -28,6 +28,16 @@ defmodule Rexla.Tree do
     roots |> Enum.reduce({[], %{}}, &visit(&1, &2, mode, stop?)) |> elem(0)
   end
 
+  @spec operands(tensor(), :all | :scope) :: [tensor()]
+  def operands(node, mode) do
+    {_, operands} = Tree.apply_args(node, mode, [], &{&1, [&1 | &2]})
+
+    # A function's parameters are not those of the scope around it.
+    for %T{data: %Expr{op: op}} = operand <- Enum.reverse(operands),
+        op != :fun or mode == :all,
+        do: operand
+  end
+
   @doc """
   For each node of a scope, the number of `cond` branches around the place where it is computed.
 
@@ -47,6 +57,68 @@ defmodule Rexla.Tree do
     |> Map.new(fn {key, place} -> {key, length(place)} end)
   end
 
+  @doc """
+  Rewrites the nodes that `roots` need, operands first. Returns the new roots, and what each id became.
+
+  `fun` is given each node, the same with its operands rewritten, and what is done so far. A node keeps
+  its id if no operand changed. The ids in `done` become the nodes given there, and their operands are not followed.
+  The inputs of a `custom_grad` count as operands, so that the result can still be differentiated.
+  """
+  @spec rewrite([tensor()], :all | :scope, done, (tensor(), tensor(), done -> tensor())) ::
+          {[tensor()], done}
+        when done: %{term() => tensor()}
+  def rewrite(roots, mode, done \\ %{}, fun),
+    do: Enum.map_reduce(roots, done, &rewrite_node(&1, &2, mode, fun))
+
+  @doc "Rewrites with a function of the node whose operands are rewritten already."
+  @spec map([tensor()], :all | :scope, (tensor() -> tensor())) :: [tensor()]
+  def map(roots, mode, fun),
+    do: roots |> rewrite(mode, fn _, node, _ -> fun.(node) end) |> elem(0)
+
+  @doc "Replaces nodes of one scope, which are given by id."
+  @spec substitute([tensor()], %{term() => tensor()}) :: [tensor()]
+  def substitute(roots, nodes),
+    do: roots |> rewrite(:scope, nodes, fn _, node, _ -> node end) |> elem(0)
+
+  @doc "The node without vectorized axes, names or a context, so that Nx combines it with any other."
+  @spec bare(tensor()) :: tensor()
+  def bare(node) do
+    node = Nx.devectorize(node)
+    %{node | names: Enum.map(node.names, fn _ -> nil end), data: %{node.data | context: nil}}
+  end
+
+  # Uses of one node may differ in their names and vectorized axes, so each keeps its own.
+  defp rewrite_node(%T{data: %Expr{id: id}} = node, done, mode, fun) do
+    case done do
+      %{^id => new} ->
+        {%{node | data: new.data}, done}
+
+      %{} ->
+        {rebuilt, done} = rebuild(node, done, mode, fun)
+        new = fun.(node, rebuilt, done)
+        {%{node | data: new.data}, Map.put(done, id, new)}
+    end
+  end
+
+  defp rebuild(node, done, mode, fun) do
+    operand = fn old, {done, changed?} ->
+      {new, done} = rewrite_node(old, done, mode, fun)
+      {new, {done, changed? or new.data.id != old.data.id}}
+    end
+
+    {args, {done, changed?}} =
+      case Tree.apply_args(node, mode, {done, false}, operand) do
+        {[inner, %{custom_grad: {inputs, rule}} = metadata], acc} ->
+          {inputs, acc} = Enum.map_reduce(inputs, acc, &operand.(Expr.tensor(&1), &2))
+          {[inner, %{metadata | custom_grad: {inputs, rule}}], acc}
+
+        other ->
+          other
+      end
+
+    {if(changed?, do: Tree.put_args(node, args), else: node), done}
+  end
+
   defp visit(node, {order, seen} = acc, mode, stop?) do
     if is_map_key(seen, key(node)) do
       acc
@@ -56,15 +128,6 @@ defmodule Rexla.Tree do
       {order, seen} = Enum.reduce(operands, acc, &visit(&1, &2, mode, stop?))
       {[node | order], seen}
     end
-  end
-
-  defp operands(node, mode) do
-    {_, operands} = Tree.apply_args(node, mode, [], &{&1, [&1 | &2]})
-
-    # A function's parameters are not those of the scope around it.
-    for %T{data: %Expr{op: op}} = operand <- Enum.reverse(operands),
-        op != :fun or mode == :all,
-        do: operand
   end
 
   # A place is the list of branches around it, outermost first.

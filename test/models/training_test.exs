@@ -11,27 +11,18 @@ defmodule Rexla.Models.TrainingTest do
   @moduletag :axon
   @moduletag :capture_log
 
-  for name <- [:mlp, :cnn, :lstm, :unrolled_lstm] do
+  for name <- [:mlp, :cnn, :lstm, :gru, :conv_lstm, :stacked_lstm] do
     test "the #{name}'s loss, gradients and next state are the reference's" do
-      model = network(unquote(name))
-      {_init, forward} = Axon.build(model, mode: :train)
       {x, y} = batch()
+      args = [params(network(unquote(name), :dynamic), x, mode: :train), x, y]
 
-      step = fn state, x, y ->
-        Nx.Defn.value_and_grad(
-          Axon.ModelState.trainable_parameters(state),
-          fn parameters ->
-            output = forward.(Axon.ModelState.update(state, parameters), x)
-            {loss(y, output.prediction), output.state}
-          end,
-          &elem(&1, 0)
-        )
-      end
-
-      args = [params(model, x, mode: :train), x, y]
-      assert_within(compiled(step, args), expected(step, args), 1.0e-5)
+      # The reference's own gradient of a loop is wrong, so it gets the recurrence unrolled.
+      found = compiled(step(network(unquote(name), :dynamic)), args)
+      assert_within(found, expected(step(network(unquote(name), :static)), args), 1.0e-5)
     end
+  end
 
+  for name <- [:mlp, :cnn, :lstm] do
     test "the #{name}'s loss falls in Axon.Loop" do
       %{metrics: metrics} = unquote(name) |> trainer() |> train(epochs: 4, iterations: 10)
       losses = for epoch <- 0..3, do: Nx.to_number(metrics[epoch]["epoch"])
@@ -72,12 +63,28 @@ defmodule Rexla.Models.TrainingTest do
     assert peak < 200_000_000
   end
 
-  defp network(name), do: name |> layers(Axon.input("x")) |> Axon.dense(3, activation: :softmax)
+  defp step(model) do
+    {_init, forward} = Axon.build(model, mode: :train)
 
-  defp layers(:mlp, x), do: x |> Axon.flatten() |> Axon.dense(8, activation: :relu)
-  defp layers(:wide_mlp, x), do: x |> Axon.flatten() |> Axon.dense(4096, activation: :relu)
+    fn state, x, y ->
+      Nx.Defn.value_and_grad(
+        Axon.ModelState.trainable_parameters(state),
+        fn parameters ->
+          output = forward.(Axon.ModelState.update(state, parameters), x)
+          {loss(y, output.prediction), output.state}
+        end,
+        &elem(&1, 0)
+      )
+    end
+  end
 
-  defp layers(:cnn, x) do
+  defp network(name, unroll),
+    do: name |> layers(Axon.input("x"), unroll) |> Axon.dense(3, activation: :softmax)
+
+  defp layers(:mlp, x, _), do: x |> Axon.flatten() |> Axon.dense(8, activation: :relu)
+  defp layers(:wide_mlp, x, _), do: x |> Axon.flatten() |> Axon.dense(4096, activation: :relu)
+
+  defp layers(:cnn, x, _) do
     # Batch norm cancels a bias, whose gradient would be rounding errors alone.
     x
     |> Axon.reshape({:batch, 5, 6, 1})
@@ -89,11 +96,17 @@ defmodule Rexla.Models.TrainingTest do
     |> Axon.dropout(rate: 0.25, seed: 1)
   end
 
-  defp layers(:lstm, x), do: lstm(x, :dynamic)
-  defp layers(:unrolled_lstm, x), do: lstm(x, :static)
+  defp layers(name, x, unroll) when name in [:lstm, :gru],
+    do: x |> recurrent(name, unroll) |> Axon.nx(& &1[[.., -1]])
 
-  defp lstm(x, unroll),
-    do: x |> Axon.lstm(4, seed: 1, unroll: unroll) |> elem(0) |> Axon.nx(& &1[[.., -1]])
+  defp layers(:stacked_lstm, x, unroll),
+    do: x |> recurrent(:lstm, unroll) |> recurrent(:lstm, unroll) |> Axon.flatten()
+
+  defp layers(:conv_lstm, x, unroll),
+    do: x |> Axon.reshape({:batch, 5, 1, 2, 3}) |> recurrent(:conv_lstm, unroll) |> Axon.flatten()
+
+  defp recurrent(x, layer, unroll),
+    do: Axon |> apply(layer, [x, 4, [seed: 1, unroll: unroll]]) |> elem(0)
 
   defp batch do
     labels = [[1, 0, 0], [0, 1, 0], [0, 0, 1], [0, 1, 0], [1, 0, 0], [0, 0, 1]]
@@ -104,7 +117,7 @@ defmodule Rexla.Models.TrainingTest do
     do: Axon.Losses.categorical_cross_entropy(y, prediction, reduction: :mean)
 
   defp trainer(name) do
-    network(name)
+    network(name, :dynamic)
     |> Axon.Loop.trainer(&loss/2, Polaris.Optimizers.adam(learning_rate: 0.03), log: 0, seed: 1)
     |> Axon.Loop.metric(&loss/2, "epoch")
     |> Map.put(:output_transform, & &1)
