@@ -7,7 +7,7 @@
 use smallvec::SmallVec;
 
 use super::gather::{copy_lanes, gather, gather_short_rows};
-use super::position::{Limit, Position, narrow, rectangle};
+use super::position::{Buffer, Limit, Position, narrow, rectangle};
 use super::{Access, Frame, Load, SlotId, Span};
 use crate::device::pointer;
 use crate::simd::{CACHE_LINE, CHUNK, View};
@@ -44,8 +44,9 @@ impl Frame<'_> {
     }
 
     /// A whole buffer, with elements of the slot's size.
-    fn elements(&self, slot: SlotId, buffer: usize) -> View {
-        View::new(pointer(self.buffers[buffer]), 0, self.program.slots[slot].bytes)
+    fn buffer(&self, slot: SlotId, buffer: usize) -> Buffer {
+        let elements = View::new(pointer(self.buffers[buffer]), 0, self.program.slots[slot].bytes);
+        Buffer { elements, length: self.program.lengths[buffer] }
     }
 
     /// Whether a strided block of a buffer is laid out as arithmetic needs the slot to be.
@@ -73,12 +74,12 @@ impl Frame<'_> {
 
     #[inline(always)]
     pub(super) unsafe fn load(&mut self, slot: SlotId, load: &Load) {
-        // SAFETY: with no bounds, a kernel promises that the element is inside its buffer.
+        // SAFETY: the element is checked to be inside its buffer.
         unsafe {
             match (load.buffer, self.program.slots[slot].span) {
-                (Some((buffer, _)), Span::One) if load.bounds.is_empty() => {
-                    let index = self.locate(&load.at).origin as usize;
-                    self.fill(slot, self.elements(slot, buffer).at(0, index))
+                (Some(buffer), Span::One) if load.bounds.is_empty() => {
+                    let index = self.locate(&load.at).origin;
+                    self.fill(slot, self.buffer(slot, buffer).element(index))
                 }
                 _ => self.load_block(slot, load),
             }
@@ -88,12 +89,12 @@ impl Frame<'_> {
     #[inline(never)]
     unsafe fn load_block(&mut self, slot: SlotId, load: &Load) {
         let (to, extent @ (rows, lanes)) = (self.claim(slot), self.extent(slot));
-        let (buffer, elements) = match load.buffer {
-            Some((buffer, elements)) => (self.elements(slot, buffer), elements),
-            None => (View::new((&raw const TRUE).cast_mut(), 0, 0), 0),
+        let buffer = match load.buffer {
+            Some(buffer) => self.buffer(slot, buffer),
+            None => Buffer { elements: View::new((&raw const TRUE).cast_mut(), 0, 0), length: 1 },
         };
-        // SAFETY: only elements whose bounds hold are read, and a kernel promises that those are
-        // inside their buffer. A pointer is kept only if the lanes that pad it are inside too.
+        // SAFETY: each element that is read is checked to be inside its buffer. A pointer is kept
+        // only if the lanes that pad it are inside too.
         unsafe {
             let at = self.locate(&load.at);
             // Bounds that hold all over this tile, as most do, need no more thought.
@@ -112,10 +113,11 @@ impl Frame<'_> {
             if bounds.is_empty() && load.at.is_strided() {
                 let swept = self.swept_extent(slot).1;
                 let padding = (swept.next_multiple_of(CHUNK) - swept) as i64;
-                if self.can_stand_for(slot, &at) && at.range(extent).1 + padding < elements {
-                    self.places[slot].view = at.view(buffer, at.origin);
+                let from = buffer.block(&at, at.origin, extent);
+                if self.can_stand_for(slot, &at) && at.range(extent).1 + padding < buffer.length {
+                    self.places[slot].view = from;
                 } else {
-                    self.copy(slot, to, at.view(buffer, at.origin), extent);
+                    self.copy(slot, to, from, extent);
                 }
                 return;
             }
@@ -135,32 +137,25 @@ impl Frame<'_> {
                     self.copy(slot, to.from(gap.start, 0), zero, (gap.len(), lanes));
                 }
                 if !down.is_empty() && !across.is_empty() {
-                    let from = at.view(buffer, at.origin).from(down.start, across.start);
-                    self.copy(
-                        slot,
-                        to.from(down.start, across.start),
-                        from,
-                        (down.len(), across.len()),
-                    );
+                    let first = at.at(at.row_start(down.start), down.start, across.start);
+                    let size = (down.len(), across.len());
+                    let from = buffer.block(&at, first, size);
+                    self.copy(slot, to.from(down.start, across.start), from, size);
                 }
                 return;
             }
             if bounds.is_empty() && load.at.by_lane.is_none() {
                 if at.lane_stride == 1 && lanes * bytes <= 2 * CACHE_LINE {
-                    return gather_short_rows(to, buffer, at, rows, lanes * bytes);
+                    return gather_short_rows(to, buffer, at, rows, lanes);
                 }
                 for row in 0..rows {
                     // The processor cannot guess where the next row is.
                     if row + 1 < rows && at.lane_stride == 1 {
-                        at.view(buffer, at.row_start(row + 1))
+                        at.view(buffer.elements, at.row_start(row + 1))
                             .prefetch(1, lanes.min(FETCHED_AHEAD));
                     }
-                    self.copy(
-                        slot,
-                        to.from(row, 0),
-                        at.view(buffer, at.row_start(row)),
-                        (1, lanes),
-                    );
+                    let from = buffer.block(&at, at.row_start(row), (1, lanes));
+                    self.copy(slot, to.from(row, 0), from, (1, lanes));
                 }
                 return;
             }
@@ -176,19 +171,18 @@ impl Frame<'_> {
                 }
                 let start = at.row_start(row);
                 if !tests_lanes && load.at.by_lane.is_some() {
-                    let (from, to) = (buffer.from(0, start as usize), to.from(row, 0));
-                    let (table, stride) = (at.by_lane.from(row, 0), at.lane_stride);
-                    for_width!(bytes, T => gather::<T>(to, from, table, stride, valid));
+                    let (to, table) = (to.from(row, 0), at.by_lane.from(row, 0));
+                    for_width!(bytes, T => gather::<T>(to, buffer, table, (start, at.lane_stride), valid));
                 } else if tests_lanes {
                     copy_lanes(bytes, valid, |lane| {
                         let holds = |Limit { index, limit, .. }: &Limit| {
                             (0..*limit).contains(&index.at(index.row_start(row), row, lane))
                         };
-                        let from = buffer.at(0, at.at(start, row, lane) as usize);
-                        bounds.iter().all(holds).then(|| (to.at(row, lane), from))
+                        let from = || buffer.element(at.at(start, row, lane));
+                        bounds.iter().all(holds).then(|| (to.at(row, lane), from()))
                     });
                 } else if !valid.is_empty() {
-                    let from = at.view(buffer, at.at(start, row, valid.start));
+                    let from = buffer.block(&at, at.at(start, row, valid.start), (1, valid.len()));
                     self.copy(slot, to.from(row, valid.start), from, (1, valid.len()));
                 }
             }
@@ -202,7 +196,7 @@ impl Frame<'_> {
         let fits = self.can_stand_for(slot, &at)
             && (lanes.is_multiple_of(CHUNK) || is_exact && lanes > CHUNK);
         self.places[slot].home = if fits {
-            at.view(self.elements(slot, buffer), at.origin)
+            self.buffer(slot, buffer).block(&at, at.origin, self.extent(slot))
         } else {
             self.register(slot)
         };
@@ -211,19 +205,21 @@ impl Frame<'_> {
     pub(super) unsafe fn point_at(&mut self, slot: SlotId, buffer: usize, at: &Access) {
         // SAFETY: the access of a hint uses no slot.
         let at = unsafe { self.locate(at) };
-        self.places[slot].view = at.view(self.elements(slot, buffer), at.origin);
+        self.places[slot].view = at.view(self.buffer(slot, buffer).elements, at.origin);
     }
 
     pub(super) unsafe fn store(&mut self, slot: SlotId, buffer: usize, access: &Access) {
-        let (from, buffer) = (self.places[slot].view, self.elements(slot, buffer));
-        // SAFETY: a kernel promises that its stores are inside their buffer and apart from each
-        // other, and the slot covers the tile.
+        let (from, buffer) = (self.places[slot].view, self.buffer(slot, buffer));
+        // SAFETY: the stores are checked to be inside their buffer, a kernel promises that they are
+        // apart from each other, and the slot covers the tile.
         unsafe {
             let at = self.locate(access);
             if access.is_strided() {
-                let to = at.view(buffer, at.origin);
+                let to = buffer.block(&at, at.origin, (self.rows, self.columns));
                 if self.rows * self.columns == 1 {
-                    copy_lanes(buffer.lane as usize, 0..1, |_| Some((to.start, from.start)));
+                    copy_lanes(buffer.elements.lane as usize, 0..1, |_| {
+                        Some((to.start, from.start))
+                    });
                 } else if to.start != from.start {
                     self.copy(slot, to, from, (self.rows, self.columns));
                 }
@@ -232,10 +228,11 @@ impl Frame<'_> {
             for row in 0..self.rows {
                 let start = at.row_start(row);
                 if access.by_lane.is_none() {
-                    self.copy(slot, at.view(buffer, start), from.from(row, 0), (1, self.columns));
+                    let to = buffer.block(&at, start, (1, self.columns));
+                    self.copy(slot, to, from.from(row, 0), (1, self.columns));
                 } else {
-                    copy_lanes(buffer.lane as usize, 0..self.columns, |lane| {
-                        Some((buffer.at(0, at.at(start, row, lane) as usize), from.at(row, lane)))
+                    copy_lanes(buffer.elements.lane as usize, 0..self.columns, |lane| {
+                        Some((buffer.element(at.at(start, row, lane)), from.at(row, lane)))
                     });
                 }
             }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::position::Position;
+use super::position::{Buffer, Position};
 use crate::simd::{CACHE_LINE, View, prefetch};
 
 /// How many short gathered rows are on their way.
@@ -26,25 +26,26 @@ pub(super) unsafe fn copy_lanes(
     })
 }
 
-/// Fetches each of `lanes` from `from`, at its entry in `table` plus `stride` for each lane.
+/// Fetches each of `lanes` from `from`, at `start` plus its entry in `table` plus `stride` for each lane.
 ///
 /// # Safety
-/// Those elements are readable, and the lanes of `to` and `table` are adjacent and valid.
+/// The buffer is readable and of `T`, and the lanes of `to` and `table` are adjacent and valid.
 #[inline(never)]
 pub(super) unsafe fn gather<T: Copy>(
     to: View,
-    from: View,
+    from: Buffer,
     table: View,
-    stride: i64,
+    (start, stride): (i64, i64),
     lanes: Range<usize>,
 ) {
-    let (to, from, table) =
-        (to.start.cast::<T>(), from.start.cast::<T>(), table.start.cast::<i64>());
+    let (to, table) = (to.start.cast::<T>(), table.start.cast::<i64>());
+    // With a constant step, an address needs no multiplication.
+    let from = Buffer { elements: View::new(from.elements.start, 0, size_of::<T>()), ..from };
     for lane in lanes {
         // SAFETY: the caller's promise.
         unsafe {
-            let index = table.add(lane).read() + lane as i64 * stride;
-            to.add(lane).write(from.wrapping_offset(index as isize).read());
+            let index = start + table.add(lane).read() + lane as i64 * stride;
+            to.add(lane).write(from.element(index).cast::<T>().read());
         }
     }
 }
@@ -53,17 +54,20 @@ pub(super) unsafe fn gather<T: Copy>(
 /// so short that many misses are outstanding at once.
 ///
 /// # Safety
-/// The rows are in the tile and inside `buffer`, and `to` has room for them.
+/// The rows are in the tile, their lanes are adjacent, and `to` has room for them.
 #[inline(never)]
 pub(super) unsafe fn gather_short_rows(
     to: View,
-    buffer: View,
+    buffer: Buffer,
     at: Position,
     rows: usize,
-    bytes: usize,
+    lanes: usize,
 ) {
+    let bytes = lanes * buffer.elements.lane as usize;
+    // A row is inside if it starts early enough, which takes one comparison.
+    let starts = Buffer { length: (buffer.length + 1 - lanes as i64).max(0), ..buffer };
     // SAFETY: the caller's promise.
-    let source = move |row| buffer.at(0, unsafe { at.row_start(row) } as usize);
+    let source = move |row| starts.element(unsafe { at.row_start(row) });
     for row in 0..rows.min(ROWS_AHEAD) {
         prefetch(source(row));
     }

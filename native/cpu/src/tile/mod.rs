@@ -152,8 +152,8 @@ impl Access {
 
 #[derive(Clone, Debug)]
 struct Load {
-    /// A buffer and its element count. With none, every element is a `u8` 1.
-    buffer: Option<(usize, i64)>,
+    /// With none, every element is a `u8` 1.
+    buffer: Option<usize>,
     at: Access,
     /// The result is 0 unless each of these is at least 0 and below its limit.
     bounds: Vec<(Access, i64)>,
@@ -208,6 +208,8 @@ struct Instruction {
 #[derive(Clone, Debug)]
 pub(crate) struct Program {
     shape: Shape,
+    /// The number of elements in each of the kernel's buffers.
+    lengths: Vec<i64>,
     slots: Vec<Slot>,
     /// Those that are hoisted come first.
     instructions: Vec<Instruction>,

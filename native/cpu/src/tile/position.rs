@@ -52,6 +52,43 @@ impl Position {
     }
 }
 
+/// A kernel's buffer, whose every use is checked. An index may come from scratch memory, so a fault
+/// in the tile program would otherwise reach any address in the VM.
+#[derive(Clone, Copy)]
+pub(super) struct Buffer {
+    pub elements: View,
+    pub length: i64,
+}
+
+impl Buffer {
+    #[inline(always)]
+    fn check(self, index: i64) {
+        if index as u64 >= self.length as u64 {
+            outside(index, self.length)
+        }
+    }
+
+    #[inline(always)]
+    pub fn element(self, index: i64) -> *mut u8 {
+        self.check(index);
+        self.elements.at(0, index as usize)
+    }
+
+    /// The block with the strides of `at` that starts at `index`, and is not empty.
+    #[inline(always)]
+    pub fn block(self, at: &Position, index: i64, extent: (usize, usize)) -> View {
+        let (least, greatest) = Position { origin: index, ..*at }.range(extent);
+        self.check(least);
+        self.check(greatest);
+        at.view(self.elements, index)
+    }
+}
+
+#[cold]
+fn outside(index: i64, length: i64) -> ! {
+    panic!("a CPU kernel computed the index {index} for a buffer of {length} elements")
+}
+
 /// Those of `lanes` for which `start + lane * stride` is in `0..limit`.
 pub(super) fn narrow(lanes: Range<usize>, start: i64, stride: i64, limit: i64) -> Range<usize> {
     // Mirroring the index about the middle of its range makes the stride positive.
@@ -91,7 +128,19 @@ pub(super) fn rectangle(
 
 #[cfg(test)]
 mod tests {
-    use super::narrow;
+    use super::*;
+
+    #[test]
+    fn a_block_is_refused_if_any_corner_is_outside_its_buffer() {
+        let (buffer, none) = (Buffer { elements: View::default(), length: 12 }, View::default());
+        let is_given = |index, row_stride, lane_stride| {
+            let at = Position { origin: 0, row_stride, lane_stride, by_row: none, by_lane: none };
+            std::panic::catch_unwind(|| _ = buffer.block(&at, index, (3, 4))).is_ok()
+        };
+        assert!(is_given(0, 4, 1) && is_given(11, -4, -1) && is_given(3, 4, -1));
+        assert!(!is_given(1, 4, 1) && !is_given(10, -4, -1) && !is_given(2, 4, -1));
+        assert!(!is_given(i64::MAX, 4, 1) && !is_given(i64::MIN, -4, -1));
+    }
 
     #[test]
     fn the_valid_interval_is_the_lanes_that_pass_the_test() {

@@ -53,7 +53,7 @@ impl Single {
         for instruction in &program.instructions {
             let slot = instruction.slot;
             match &instruction.step {
-                Step::Load(Load { buffer: Some((buffer, _)), at, bounds }) if bounds.is_empty() => {
+                Step::Load(Load { buffer: Some(buffer), at, bounds }) if bounds.is_empty() => {
                     loaded[slot] = operand(slot, *buffer, at);
                 }
                 Step::Apply(operation, sources) if applied.is_none() => {

@@ -15,7 +15,8 @@ use crate::simd::Operation;
 pub(super) fn lower(kernel: &Kernel, shape: Shape, request: &Request) -> Program {
     let (slots, instructions, results) = Default::default();
     let values = vec![None; kernel.values.len()];
-    let program = Program { shape, slots, instructions, values, results, bytes: 0 };
+    let lengths = kernel.buffers.iter().map(|buffer| buffer.elements).collect();
+    let program = Program { shape, lengths, slots, instructions, values, results, bytes: 0 };
     let mut lowering = Lowering { kernel, program, spreads: Vec::new() };
     for &(id, span, axes) in &request.given {
         let slot = lowering.slot(kernel.value(id).dtype.bytes(), span, axes);
@@ -179,7 +180,7 @@ impl Lowering<'_> {
         let (span, axes) =
             self.variation(axes, value.scalar.operands().iter().map(|&a| self.of(a)));
         let load = Load {
-            buffer: buffer.map(|buffer| (buffer, self.kernel.buffers[buffer].elements)),
+            buffer,
             at: self.access(at, span),
             bounds: bounds.iter().map(|it| (self.access(&it.index, span), it.limit)).collect(),
         };
