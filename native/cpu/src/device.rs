@@ -11,7 +11,8 @@ use rexla_ir::routine::Call;
 use rexla_runtime::{Address, CodeCache, Device, Error, Program, Result, Target};
 
 use crate::pool::{self, Pool, Tasks};
-use crate::skeleton::Schedule;
+use crate::skeleton::{Config, Schedule};
+use crate::stress::{self, StressedProgram};
 use crate::{Level, region, window};
 
 /// More threads than any machine has cores; a larger request is a mistake.
@@ -32,6 +33,7 @@ pub struct Options {
 pub struct CpuDevice {
     level: Level,
     pool: Arc<Pool>,
+    is_stressed: bool,
 }
 
 impl CpuDevice {
@@ -49,7 +51,13 @@ impl CpuDevice {
         let cores = thread::available_parallelism().map_or(1, NonZero::get);
         let named = |number| thread::Builder::new().name(format!("rexla-cpu-{number}"));
         let pool = start_pool(options.threads, cores, named)?;
-        Ok(Self { level, pool: Arc::new(pool) })
+        let is_stressed = std::env::var_os("REXLA_CPU_STRESS").is_some_and(|value| value == "1");
+        Ok(Self { level, pool: Arc::new(pool), is_stressed })
+    }
+
+    /// Opens the device for tests, with poisoned memory, tiny tiles and shuffled tasks.
+    pub fn stressed(options: Options) -> Result<Self> {
+        Ok(Self { is_stressed: true, ..Self::new(options)? })
     }
 
     pub fn level(&self) -> Level {
@@ -86,6 +94,13 @@ pub(crate) fn pointer(address: Address) -> *mut u8 {
     ptr::with_exposed_provenance_mut(address as usize)
 }
 
+pub(crate) fn check_buffers(wanted: usize, buffers: &[Address]) -> Result<()> {
+    match buffers.len() {
+        given if given == wanted => Ok(()),
+        given => Err(Error::Invalid(format!("a kernel of {wanted} buffers was given {given}"))),
+    }
+}
+
 impl Device for CpuDevice {
     fn target(&self) -> Target {
         Target::CPU
@@ -99,14 +114,22 @@ impl Device for CpuDevice {
         pool::help_received()
     }
 
+    fn wants_exact_regions(&self) -> bool {
+        self.is_stressed
+    }
+
     fn reserve(&self, bytes: u64) -> Result<Option<Address>> {
-        let start = usize::try_from(bytes).ok().and_then(region::map);
+        let start = usize::try_from(bytes).ok().and_then(|bytes| match self.is_stressed {
+            true => stress::allocate(bytes, stress::POISONS[0]),
+            false => region::map(bytes),
+        });
         Ok(start.map(|start| start.as_ptr().expose_provenance() as Address))
     }
 
     unsafe fn release(&self, start: Address, bytes: u64) {
+        let free = if self.is_stressed { stress::free } else { region::unmap };
         // SAFETY: the caller returns a region of `reserve`, with its size.
-        unsafe { region::unmap(pointer(start), bytes as usize) }
+        unsafe { free(pointer(start), bytes as usize) }
     }
 
     unsafe fn write(&self, to: Address, data: &[u8]) -> Result<()> {
@@ -132,7 +155,7 @@ impl Device for CpuDevice {
     }
 
     fn load_routine(&self, call: &Call, _: &CodeCache) -> Result<Box<dyn Program>> {
-        crate::routine::load(call, &self.pool)
+        crate::routine::load(call, &self.pool, self.is_stressed)
     }
 
     fn load(&self, kernels: &[Arc<Kernel>], _: &CodeCache) -> Result<Vec<Box<dyn Program>>> {
@@ -143,8 +166,11 @@ impl Device for CpuDevice {
                 .clamp(1, self.threads() as u64) as usize;
             let unrolled = window::unrolled(kernel);
             let kernel = unrolled.as_ref().unwrap_or(kernel);
+            if self.is_stressed {
+                return Ok(Box::new(StressedProgram::new(kernel, self.level, self.threads())?) as _);
+            }
             Ok(Box::new(CpuProgram {
-                schedule: Schedule::new(kernel, self.level, threads)?,
+                schedule: Schedule::new(kernel, Config { level: self.level, threads, shrink: 1 })?,
                 buffers: kernel.buffers.len(),
                 threads,
                 pool: self.pool.clone(),
@@ -163,10 +189,7 @@ struct CpuProgram {
 
 impl Program for CpuProgram {
     unsafe fn launch(&self, buffers: &[Address]) -> Result<()> {
-        if buffers.len() != self.buffers {
-            let (wanted, given) = (self.buffers, buffers.len());
-            return Err(Error::Invalid(format!("a kernel of {wanted} buffers was given {given}")));
-        }
+        check_buffers(self.buffers, buffers)?;
         if self.threads == 1 {
             // SAFETY: the caller vouches for the buffers, and `CpuDevice::new` has checked the level.
             return unsafe { self.schedule.run(buffers, Tasks::all(self.schedule.tasks())) };

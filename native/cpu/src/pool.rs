@@ -34,16 +34,25 @@ pub(crate) fn help_received() -> Duration {
 /// Called once by each thread that takes part, so that it sets up once for all of its tasks.
 type Body<'a> = dyn Fn(Tasks<'_>) + Sync + 'a;
 
-/// The tasks that fall to one thread, claimed as it goes.
+/// The tasks that fall to one thread, claimed as it goes. They may come in any order.
 pub(crate) struct Tasks<'a> {
     claimed: Range<usize>,
-    job: Option<&'a Job>,
+    more: Source<'a>,
 }
 
-impl Tasks<'_> {
+enum Source<'a> {
+    Job(&'a Job),
+    List(&'a [usize]),
+}
+
+impl<'a> Tasks<'a> {
     /// Every task, for a thread that works alone.
     pub fn all(tasks: usize) -> Self {
-        Self { claimed: 0..tasks, job: None }
+        Self { claimed: 0..tasks, more: Source::List(&[]) }
+    }
+
+    pub fn listed(tasks: &'a [usize]) -> Self {
+        Self { claimed: 0..0, more: Source::List(tasks) }
     }
 }
 
@@ -53,7 +62,10 @@ impl Iterator for Tasks<'_> {
     #[inline]
     fn next(&mut self) -> Option<usize> {
         if self.claimed.is_empty() {
-            self.claimed = self.job?.claim()?;
+            match &mut self.more {
+                Source::Job(job) => self.claimed = job.claim()?,
+                Source::List(tasks) => return tasks.split_off_first().copied(),
+            }
         }
         self.claimed.next()
     }
@@ -87,7 +99,7 @@ impl Job {
     }
 
     fn work(&self) {
-        let tasks = Tasks { claimed: 0..0, job: Some(self) };
+        let tasks = Tasks { claimed: 0..0, more: Source::Job(self) };
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| (self.body)(tasks)));
         // However the body ended, no thread is to join again or to start another task.
         self.next.store(self.tasks, Relaxed);

@@ -3,6 +3,7 @@
 use std::slice;
 use std::sync::Arc;
 
+use fastrand::Rng;
 use rexla_ir::routine::Call;
 use rexla_routines::{Prepared, Workers};
 use rexla_runtime::{Address, Error, Program, Result, host};
@@ -10,6 +11,7 @@ use smallvec::SmallVec;
 
 use crate::device::{WORK_PER_THREAD, pointer};
 use crate::pool::Pool;
+use crate::stress;
 
 /// Threads that share a matrix pass its lines between their caches, so each needs more work than in a
 /// kernel.
@@ -19,12 +21,14 @@ struct CpuRoutine {
     prepared: Prepared,
     threads: usize,
     pool: Arc<Pool>,
+    is_stressed: bool,
 }
 
-pub(crate) fn load(call: &Call, pool: &Arc<Pool>) -> Result<Box<dyn Program>> {
+pub(crate) fn load(call: &Call, pool: &Arc<Pool>, is_stressed: bool) -> Result<Box<dyn Program>> {
     let prepared = Prepared::new(call).map_err(failure)?;
-    let threads = (call.work() / WORK_PER_THREAD).clamp(1, pool.threads() as u64) as usize;
-    Ok(Box::new(CpuRoutine { prepared, threads, pool: pool.clone() }))
+    let work_per_thread = if is_stressed { 1 } else { WORK_PER_THREAD };
+    let threads = (call.work() / work_per_thread).clamp(1, pool.threads() as u64) as usize;
+    Ok(Box::new(CpuRoutine { prepared, threads, pool: pool.clone(), is_stressed }))
 }
 
 fn failure(error: rexla_routines::Error) -> Error {
@@ -56,13 +60,20 @@ impl Program for CpuRoutine {
             .collect();
         let mut results: SmallVec<[&mut [u8]; 3]> = results
             // SAFETY: the caller vouches for the size, and nothing else is using a result. Regions
-            // are mapped pages, so even bytes that were never written have a value.
+            // start zeroed or poisoned, so even bytes that were never written have a value.
             .map(|(&at, bytes)| unsafe { slice::from_raw_parts_mut(pointer(at), bytes) })
             .collect();
         let run = |tasks, body: &(dyn Fn(usize) + Sync)| {
             self.pool.run(self.threads, tasks, &|tasks| tasks.for_each(body));
         };
-        let workers = Workers { threads: self.threads, run: &run, grain: GRAIN };
+        let run_shuffled = |tasks, body: &(dyn Fn(usize) + Sync)| {
+            let order = stress::shuffled(tasks, &mut Rng::with_seed(tasks as u64));
+            run(tasks, &|task| body(order[task]));
+        };
+        let workers = match self.is_stressed {
+            true => Workers { threads: self.threads, run: &run_shuffled, grain: 1 },
+            false => Workers { threads: self.threads, run: &run, grain: GRAIN },
+        };
         self.prepared.run_in(&inputs, &mut results, scratch, workers).map_err(failure)
     }
 }

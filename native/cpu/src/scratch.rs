@@ -8,8 +8,8 @@ use std::ptr::NonNull;
 
 use rexla_runtime::{Result, host};
 
-use crate::region;
 use crate::simd::CACHE_LINE;
+use crate::{region, stress};
 
 /// Pages cost nothing until they are touched, so the first block suits nearly every kernel.
 const FIRST_BLOCK: usize = 1 << 20;
@@ -29,12 +29,23 @@ impl Drop for Block {
     }
 }
 
-/// A bump allocator. What it hands out lasts until [`Scratch::with`] returns.
+struct PoisonedBlock(NonNull<u8>, usize);
+
+impl Drop for PoisonedBlock {
+    fn drop(&mut self) {
+        // SAFETY: the block owns its memory.
+        unsafe { stress::free(self.0.as_ptr(), self.1) }
+    }
+}
+
+/// A bump allocator. What it hands out lasts as long as it does.
 #[derive(Default)]
 pub(crate) struct Scratch {
     current: Option<Block>,
     used: usize,
     outgrown: Vec<Block>,
+    /// In stress mode, the byte that fills each request, and the blocks that it has filled.
+    poison: Option<(u8, Vec<PoisonedBlock>)>,
 }
 
 thread_local! {
@@ -50,24 +61,36 @@ impl Scratch {
         outcome
     }
 
+    /// Gives each request a block of its own, filled with `byte`.
+    pub fn poisoned(byte: u8) -> Self {
+        Self { poison: Some((byte, Vec::new())), ..Self::default() }
+    }
+
     /// Memory that starts on a cache line.
     #[inline]
     pub fn take(&mut self, bytes: usize) -> Result<*mut u8> {
         let end = self.used + bytes.next_multiple_of(CACHE_LINE);
-        let start = match &self.current {
-            Some(block) if end <= block.bytes => block.start,
-            _ => self.grow(end)?,
-        };
-        // A new block is entered at the old offset, so next time everything fits in it.
-        Ok(start.as_ptr().wrapping_add(std::mem::replace(&mut self.used, end)))
+        match &self.current {
+            Some(block) if end <= block.bytes => {
+                Ok(block.start.as_ptr().wrapping_add(std::mem::replace(&mut self.used, end)))
+            }
+            _ => self.take_from_new_block(bytes, end),
+        }
     }
 
     #[cold]
-    fn grow(&mut self, least: usize) -> Result<NonNull<u8>> {
-        let bytes = least.next_power_of_two().max(FIRST_BLOCK);
+    fn take_from_new_block(&mut self, bytes: usize, end: usize) -> Result<*mut u8> {
+        if let Some((byte, blocks)) = &mut self.poison {
+            let start =
+                stress::allocate(bytes, *byte).ok_or_else(|| host::shortage(bytes as u64))?;
+            blocks.push(PoisonedBlock(start, bytes));
+            return Ok(start.as_ptr());
+        }
+        let bytes = end.next_power_of_two().max(FIRST_BLOCK);
         let start = region::map(bytes).ok_or_else(|| host::shortage(bytes as u64))?;
         self.outgrown.extend(self.current.replace(Block { start, bytes }));
-        Ok(start)
+        // A new block is entered at the old offset, so next time everything fits in it.
+        Ok(start.as_ptr().wrapping_add(std::mem::replace(&mut self.used, end)))
     }
 }
 

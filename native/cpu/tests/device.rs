@@ -20,14 +20,18 @@ fn case(parameters: &str, body: &str, values: Values) -> Case {
     Case::parse(&text, values).unwrap_or_else(|error| panic!("{error}\n{text}"))
 }
 
-/// Each level agrees with the evaluator, and gives the same bits for any number of threads.
+/// Each level agrees with the evaluator in stress mode too, and gives the same bits for any number of threads.
 fn check_case(case: &Case) {
     let expected = case.expected().unwrap();
     for level in Level::available() {
         let [alone, few, many] =
             [1, 2, 7].map(|threads| subject(level, threads).run(case).unwrap());
-        if let Err(error) = expected.admit(&alone) {
-            panic!("{}: {error}\n{}", level.name(), case.module);
+        let device = CpuDevice::stressed(Options { level: Some(level), threads: Some(3) }).unwrap();
+        let stressed = Subject { name: "stressed".into(), client: Client::new(Arc::new(device)) };
+        for (mode, outcome) in [("plain", &alone), ("stressed", &stressed.run(case).unwrap())] {
+            if let Err(error) = expected.admit(outcome) {
+                panic!("{}, {mode}: {error}\n{}", level.name(), case.module);
+            }
         }
         assert!(alone == few && alone == many, "threads change the result of\n{}", case.module);
     }

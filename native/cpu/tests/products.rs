@@ -10,16 +10,21 @@ use rexla_ir::kernel::Skeleton;
 use rexla_runtime::{Client, Target};
 
 /// The statements are separated by semicolons, and the result is `%y`. It must be one kernel of the
-/// skeleton, agree with the evaluator, and have the same bits for any number of threads.
+/// skeleton, agree with the evaluator in stress mode too, and have the same bits for any number of threads.
 fn check_as(skeleton: Skeleton, parameters: &str, body: &str) {
     let text = format!("graph main({parameters}) {{\n{}\nreturn %y\n}}", body.replace(';', "\n"));
     let case = Case::parse(&text, Values::Ordinary).unwrap_or_else(|it| panic!("{it}\n{text}"));
     let expected = case.expected().unwrap();
     for level in Level::available() {
-        let outcomes = [1, 3].map(|threads| {
-            let options = Options { level: Some(level), threads: Some(threads) };
+        let options = |threads| Options { level: Some(level), threads: Some(threads) };
+        let devices = [
+            CpuDevice::new(options(1)),
+            CpuDevice::new(options(3)),
+            CpuDevice::stressed(options(3)),
+        ];
+        let outcomes = devices.map(|device| {
             let target = Target { has_attention: true, ..Target::CPU };
-            let client = Client::with_target(target, Arc::new(CpuDevice::new(options).unwrap()));
+            let client = Client::with_target(target, Arc::new(device.unwrap()));
             let executable = client.compile(&case.module).unwrap();
             let kernels = &executable.plan().kernels;
             assert!(
@@ -29,6 +34,9 @@ fn check_as(skeleton: Skeleton, parameters: &str, body: &str) {
             Subject { name: level.name().into(), client }.run(&case).unwrap()
         });
         expected.admit(&outcomes[0]).unwrap_or_else(|it| panic!("{level:?}: {it}\n{text}"));
+        expected
+            .admit(&outcomes[2])
+            .unwrap_or_else(|it| panic!("{level:?}, stressed: {it}\n{text}"));
         assert!(outcomes[0] == outcomes[1], "threads change the result of\n{text}");
     }
 }
@@ -202,6 +210,33 @@ fn attention_keeps_the_meaning_of_masks_across_slices_of_the_keys() {
             );
             check_as(Skeleton::Attention, &parameters, &body);
         }
+    }
+}
+
+#[test]
+fn attention_over_the_greatest_values_does_not_overflow() {
+    let text = "# input 0: 0
+        # input 1: 1.7014118346046923e38
+        graph main(%q: f32[256,16], %v: f32[256,16]) {
+            %s = dot %q, %q left=[1] right=[1]
+            %m = reduce_max %s axes=[1]
+            %mb = broadcast %m axes=[0] : f32[256,256]
+            %d = subtract %s, %mb
+            %e = exp %d
+            %t = sum %e axes=[1]
+            %tb = broadcast %t axes=[0] : f32[256,256]
+            %p = divide %e, %tb
+            %y = dot %p, %v left=[1] right=[0]
+            return %y
+        }";
+    let case = Case::parse(text, Values::Ordinary).unwrap();
+    for level in Level::available() {
+        let device = CpuDevice::new(Options { level: Some(level), threads: Some(1) }).unwrap();
+        let client = Client::new(Arc::new(device));
+        let executable = client.compile(&case.module).unwrap();
+        assert_eq!(executable.plan().kernels[0].kernel.skeleton, Skeleton::Attention);
+        let outcome = Subject { name: level.name().into(), client }.run(&case).unwrap();
+        assert!(outcome.outputs[0] == case.inputs[1], "{level:?}");
     }
 }
 

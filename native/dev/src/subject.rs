@@ -42,7 +42,8 @@ pub fn devices() -> Vec<Subject> {
 }
 
 /// Each of [`devices`] fused, unfused and with tiny budgets. The interpreter comes first, and also
-/// runs what is compiled for a GPU. Each CPU level runs each target once, on 1 thread or on 3.
+/// runs what is compiled for a GPU. Each CPU level runs each target once, on 1 thread or on 3, and
+/// in stress mode both fused and unfused.
 pub fn subjects() -> Vec<Subject> {
     let mut subjects = Vec::new();
     for (name, device) in open() {
@@ -100,7 +101,15 @@ fn cpus() -> Vec<Named> {
             let device = CpuDevice::new(options).expect("an available level opens");
             (format!("cpu {} x{threads}", level.name()), Arc::new(device))
         };
-        Level::available().into_iter().flat_map(|level| [open(level, 1), open(level, 3)]).collect()
+        let stressed = |level: Level| -> Named {
+            let options = Options { level: Some(level), threads: Some(3) };
+            let device = CpuDevice::stressed(options).expect("an available level opens");
+            (format!("cpu {} stressed", level.name()), Arc::new(device))
+        };
+        Level::available()
+            .into_iter()
+            .flat_map(|level| [stressed(level), open(level, 1), open(level, 3)])
+            .collect()
     }
 }
 

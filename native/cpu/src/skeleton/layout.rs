@@ -6,6 +6,7 @@ use rexla_ir::index::AxisSet;
 use rexla_ir::kernel::{Role, Scalar};
 use rexla_ir::{Index, Kernel};
 
+use super::Config;
 use super::grid::even_piece;
 use crate::simd::{CHUNK, Direction};
 use crate::tile::{LANES, Shape, Side};
@@ -109,8 +110,9 @@ impl<'a> Traffic<'a> {
     }
 
     /// A tile of about `lanes`, one side of which is reduced and the other kept. Only the kept
-    /// side depends on `threads`.
-    pub fn reduce_shape(&self, lanes: usize, threads: usize) -> (Direction, Shape) {
+    /// side depends on the number of threads.
+    pub fn reduce_shape(&self, lanes: usize, config: Config) -> (Direction, Shape) {
+        let (lanes, threads) = (config.sized(lanes), config.threads);
         let inner = self.kernel.axes_with(Role::Inner);
         let all: AxisSet = (0..self.kernel.axes.len()).collect();
         let outer = all.without(inner);
@@ -120,7 +122,7 @@ impl<'a> Traffic<'a> {
                 (Direction::Across, self.shape(axis, outer, lanes, lanes.min(FOLDED_COLUMNS)))
             }
             Some(axis) => {
-                let widest = (lanes / FOLDED_ROWS).max(LANES / 4);
+                let widest = (lanes / FOLDED_ROWS).max(config.sized(LANES / 4));
                 let mut shape = self.shape(axis, inner, lanes, widest);
                 let others = outer.without(AxisSet::of(axis)).iter().map(|it| self.extent(it));
                 let (extent, cuts) = (self.extent(axis), threads.div_ceil(others.product()));

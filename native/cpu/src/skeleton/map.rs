@@ -4,10 +4,9 @@ use rexla_ir::Kernel;
 use rexla_ir::kernel::Role;
 use rexla_runtime::{Address, Result};
 
-use super::Point;
 use super::grid::Grid;
 use super::layout::Traffic;
-use crate::Level;
+use super::{Config, Point};
 use crate::pool::Tasks;
 use crate::scratch::Scratch;
 use crate::tile::{Code, Frame, LANES, Request, Single};
@@ -19,17 +18,18 @@ pub(crate) struct Map {
     axes: usize,
     grid: Grid,
     code: Code,
-    pub single: Option<Single>,
+    single: Option<Single>,
 }
 
 impl Map {
-    pub fn new(kernel: &Kernel, level: Level) -> Self {
+    pub fn new(kernel: &Kernel, config: Config) -> Self {
+        let level = config.level;
         let (axes, traffic) = (kernel.axes.len(), Traffic::new(kernel));
         let request = Request { stores: kernel.stores.iter().collect(), ..Request::default() };
-        let mut shape = traffic.map_shape(LANES);
-        let has_many_tiles = kernel.extent(Role::Outer) as usize > LANES;
+        let mut shape = traffic.map_shape(config.sized(LANES));
+        let has_many_tiles = kernel.extent(Role::Outer) as usize > config.sized(LANES);
         if has_many_tiles && Code::would_stream(kernel, level, shape, &request) {
-            shape = traffic.map_shape(STREAMED_LANES);
+            shape = traffic.map_shape(config.sized(STREAMED_LANES));
         }
         Self {
             axes,
@@ -37,6 +37,11 @@ impl Map {
             code: Code::new(kernel, level, shape, &request),
             single: Single::new(kernel, level, shape, &request),
         }
+    }
+
+    /// Whether it is one small operation, which takes no scratch memory and would feel fetching any.
+    pub fn is_single(&self) -> bool {
+        self.single.is_some()
     }
 
     pub fn tasks(&self) -> usize {
@@ -51,6 +56,11 @@ impl Map {
         tasks: Tasks,
         scratch: &mut Scratch,
     ) -> Result<()> {
+        if let Some(single) = &self.single {
+            // SAFETY: the caller's promise, and the whole kernel is the only task.
+            tasks.for_each(|_| unsafe { single.run(buffers) });
+            return Ok(());
+        }
         let (grid, shape) = (&self.grid, self.code.shape());
         let mut frame = Frame::new(&self.code, buffers, scratch)?;
         if self.axes == 0 {

@@ -20,10 +20,31 @@ use crate::pool::Tasks;
 use crate::scratch::Scratch;
 
 /// Operands smaller than this are likely to be in the second cache already.
-const CACHED_BYTES: u64 = 512 << 10;
+const CACHED_BYTES: usize = 512 << 10;
 
 /// A position along each of a kernel's axes.
 type Point = smallvec::SmallVec<[i64; 8]>;
+
+/// What a schedule is made for.
+#[derive(Clone, Copy)]
+pub(crate) struct Config {
+    pub level: Level,
+    /// Guides how finely a kernel is cut, and changes no result.
+    pub threads: usize,
+    /// Divides each size that was chosen to suit a cache. It is 1 except in stress mode.
+    pub shrink: usize,
+}
+
+impl Config {
+    fn sized(self, size: usize) -> usize {
+        (size / self.shrink).max(1)
+    }
+
+    /// Whether a kernel reads more than `caches` times what is likely to be in cache already.
+    fn overflows_cache(self, kernel: &Kernel, caches: u64) -> bool {
+        kernel.bytes_read() >= caches * self.sized(CACHED_BYTES) as u64
+    }
+}
 
 pub(crate) enum Schedule {
     Map(Box<map::Map>),
@@ -38,32 +59,30 @@ pub(crate) enum Schedule {
 }
 
 impl Schedule {
-    /// `kernel` has been verified. `threads` guides how finely it is cut, and changes no result.
-    pub fn new(kernel: &Kernel, level: Level, threads: usize) -> Result<Self> {
+    /// `kernel` has been verified.
+    pub fn new(kernel: &Kernel, config: Config) -> Result<Self> {
         Ok(match kernel.skeleton {
-            Skeleton::Map if let Some(it) = transpose::Transpose::new(kernel, level) => {
+            Skeleton::Map if let Some(it) = transpose::Transpose::new(kernel, config) => {
                 Self::Transpose(it.into())
             }
-            Skeleton::Map => Self::Map(map::Map::new(kernel, level).into()),
-            Skeleton::Loop => Self::Loop(recurrence::Loop::new(kernel, level).into()),
-            Skeleton::Contract if let Some(batch) = product::Batch::new(kernel, level) => {
+            Skeleton::Map => Self::Map(map::Map::new(kernel, config).into()),
+            Skeleton::Loop => Self::Loop(recurrence::Loop::new(kernel, config).into()),
+            Skeleton::Contract if let Some(batch) = product::Batch::new(kernel, config) => {
                 Self::Batch(batch.into())
             }
-            Skeleton::Contract if let Some(window) = product::Window::new(kernel, level) => {
+            Skeleton::Contract if let Some(window) = product::Window::new(kernel, config) => {
                 Self::Window(window.into())
             }
-            Skeleton::Contract if let Some(it) = product::Phases::new(kernel, level, threads) => {
+            Skeleton::Contract if let Some(it) = product::Phases::new(kernel, config) => {
                 Self::Phases(it.into())
             }
-            Skeleton::Contract if let Some(it) = product::Product::new(kernel, level, threads) => {
+            Skeleton::Contract if let Some(it) = product::Product::new(kernel, config) => {
                 Self::Product(it.into())
             }
             Skeleton::Reduce | Skeleton::Rows | Skeleton::Contract => {
-                Self::Reduce(reduce::Reduce::new(kernel, level, threads).into())
+                Self::Reduce(reduce::Reduce::new(kernel, config).into())
             }
-            Skeleton::Attention => {
-                Self::Attention(product::Attention::new(kernel, level, threads).into())
-            }
+            Skeleton::Attention => Self::Attention(product::Attention::new(kernel, config).into()),
             other @ Skeleton::Bundle => {
                 return Err(Error::Invalid(format!("the CPU's target asks for no {other} kernel")));
             }
@@ -89,14 +108,27 @@ impl Schedule {
     /// them, and no other thread runs the same tasks.
     pub unsafe fn run(&self, buffers: &[Address], tasks: Tasks) -> Result<()> {
         if let Self::Map(map) = self
-            && let Some(single) = &map.single
+            && map.is_single()
         {
-            // SAFETY: the caller's promise, and the whole kernel is the only task.
-            tasks.for_each(|_| unsafe { single.run(buffers) });
-            return Ok(());
+            // SAFETY: the caller's promise.
+            return unsafe { map.run(buffers, tasks, &mut Scratch::default()) };
         }
         // SAFETY: the caller's promise.
-        Scratch::with(|scratch| unsafe {
+        Scratch::with(|scratch| unsafe { self.run_in(buffers, tasks, scratch) })
+    }
+
+    /// The same in given scratch memory.
+    ///
+    /// # Safety
+    /// As for [`Schedule::run`].
+    pub unsafe fn run_in(
+        &self,
+        buffers: &[Address],
+        tasks: Tasks,
+        scratch: &mut Scratch,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
             match self {
                 Self::Map(map) => map.run(buffers, tasks, scratch),
                 Self::Transpose(transpose) => transpose.run(buffers, tasks, scratch),
@@ -108,6 +140,6 @@ impl Schedule {
                 Self::Window(window) => window.run(buffers, tasks, scratch),
                 Self::Attention(attention) => attention.run(buffers, tasks, scratch),
             }
-        })
+        }
     }
 }

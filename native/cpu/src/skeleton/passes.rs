@@ -6,7 +6,7 @@ use rexla_ir::index::AxisSet;
 use rexla_ir::kernel::{Scalar, ValueId};
 use rexla_ir::{Atom, BinaryOp, Index, Kernel};
 
-use super::CACHED_BYTES;
+use super::Config;
 use crate::simd::CACHE_LINE;
 use crate::tile::{Request, Shape, Span};
 
@@ -17,6 +17,7 @@ const KEPT_BYTES: usize = 1 << 20;
 /// that each pass writes or reads, each with its offset among a tile's, and the size of a tile's.
 pub(super) fn keep(
     kernel: &Kernel,
+    config: Config,
     shape: Shape,
     tiles: usize,
     requests: &mut [Request],
@@ -48,7 +49,7 @@ pub(super) fn keep(
             kept[pass].push((id, offset));
         }
     }
-    if bytes.saturating_mul(tiles) > KEPT_BYTES {
+    if bytes.saturating_mul(tiles) > config.sized(KEPT_BYTES) {
         return (vec![Vec::new(); requests.len()], 0);
     }
     let all: AxisSet = (0..kernel.axes.len()).collect();
@@ -93,9 +94,6 @@ pub(super) fn hint(kernel: &Kernel, shape: Shape, requests: &mut [Request]) {
         let is_linear = index.terms().iter().all(|(atom, _)| matches!(atom, Atom::Axis { .. }));
         is_linear && index.stride(columns) == Some(1) && index.stride(rows) != Some(0)
     };
-    if kernel.bytes_read() < CACHED_BYTES {
-        return;
-    }
     let needs: Vec<Vec<ValueId>> = (requests.iter())
         .map(|it| it.needs(kernel, |id| it.given.iter().any(|given| given.0 == id)))
         .collect();

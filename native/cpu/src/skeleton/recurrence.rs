@@ -8,7 +8,7 @@ use rexla_ir::kernel::{Role, Scalar, ValueId};
 use rexla_runtime::{Address, Result};
 use smallvec::SmallVec;
 
-use crate::Level;
+use super::Config;
 use crate::device::pointer;
 use crate::emit::{self, Loops, Stream};
 use crate::pool::Tasks;
@@ -35,6 +35,7 @@ enum Trips {
 
 pub(crate) struct Loop {
     points: usize,
+    task_points: usize,
     inputs: Vec<Input>,
     /// The input that takes each of a trip's results.
     carried: Vec<usize>,
@@ -44,7 +45,8 @@ pub(crate) struct Loop {
 }
 
 impl Loop {
-    pub fn new(kernel: &Kernel, level: Level) -> Self {
+    pub fn new(kernel: &Kernel, config: Config) -> Self {
+        let level = config.level;
         let pairs = kernel.recurrence.as_ref().map_or(&[][..], |it| &it.carried);
         let input = |value| {
             let Scalar::Load { buffer, index, .. } = &kernel.value(value).scalar else {
@@ -67,7 +69,8 @@ impl Loop {
         });
 
         let (points, axes) = (kernel.extent(Role::Outer) as usize, kernel.axes_with(Role::Outer));
-        let side = Side { axis: axes.iter().next(), length: points.min(POINTS) };
+        let task_points = points.min(config.sized(POINTS));
+        let side = Side { axis: axes.iter().next(), length: task_points };
         let request = Request {
             given: inputs.iter().map(|it| (it.value, Span::Full, axes)).collect(),
             results: pairs.iter().map(|[_, next]| *next).collect(),
@@ -82,11 +85,11 @@ impl Loop {
             }
         };
         let carried = pairs.iter().map(|[load, _]| place(*load)).collect();
-        Self { points, carried, stores: stores.collect(), inputs, trips }
+        Self { points, task_points, carried, stores: stores.collect(), inputs, trips }
     }
 
     pub fn tasks(&self) -> usize {
-        self.points.div_ceil(POINTS)
+        self.points.div_ceil(self.task_points)
     }
 
     /// # Safety
@@ -100,7 +103,7 @@ impl Loop {
         // For each input, its register and a spare one.
         let mut registers = SmallVec::<[[View; 2]; 8]>::new();
         for &Input { bytes, .. } in &self.inputs {
-            let size = self.points.min(POINTS).next_multiple_of(CHUNK) * bytes;
+            let size = self.task_points.next_multiple_of(CHUNK) * bytes;
             registers.push(
                 [scratch.take(size)?, scratch.take(size)?].map(|it| View::new(it, size, bytes)),
             );
@@ -111,8 +114,8 @@ impl Loop {
                 (Some(Frame::new(code, buffers, scratch)?), std::ptr::null_mut())
             }
         };
-        for first in tasks.map(|task| task * POINTS) {
-            let lanes = POINTS.min(self.points - first);
+        for first in tasks.map(|task| task * self.task_points) {
+            let lanes = self.task_points.min(self.points - first);
             let padded = lanes.next_multiple_of(CHUNK);
             // SAFETY: the points are this task's, and registers hold whole chunks of them. The kernel
             // promises that a buffer has an element for each point, unless its load is of the first.

@@ -11,11 +11,11 @@ use rexla_ir::{Kernel, ReduceOp};
 use rexla_runtime::{Address, Result};
 use smallvec::SmallVec;
 
-use super::Point;
 use super::grid::Grid;
 use super::layout::Traffic;
 use super::partials::Partials;
 use super::passes::{hint, keep};
+use super::{Config, Point};
 use crate::Level;
 use crate::pool::Tasks;
 use crate::scratch::Scratch;
@@ -58,7 +58,8 @@ pub(crate) struct Reduce {
 }
 
 impl Reduce {
-    pub fn new(kernel: &Kernel, level: Level, threads: usize) -> Self {
+    pub fn new(kernel: &Kernel, config: Config) -> Self {
+        let level = config.level;
         let inner_axes = kernel.axes_with(Role::Inner);
         let all: AxisSet = (0..kernel.axes.len()).collect();
         let outer_axes = all.without(inner_axes);
@@ -70,23 +71,23 @@ impl Reduce {
         }
 
         let (traffic, lanes) = (Traffic::new(kernel), lanes(kernel, &requests));
-        let (direction, shape) = match traffic.reduce_shape(lanes, threads) {
+        let (direction, shape) = match traffic.reduce_shape(lanes, config) {
             // More rows make no sum longer, and spread the cost of a tile.
             (Direction::Across, _) if lanes == LOADED_LANES => {
-                traffic.reduce_shape(4 * lanes, threads)
+                traffic.reduce_shape(4 * lanes, config)
             }
             (Direction::Across, shape)
                 if requests.len() > 1
                     && shape.rows.length <= FEW_ROWS
                     && shape.columns.length == kernel.extent(Role::Inner) as usize =>
             {
-                traffic.reduce_shape(2 * lanes, threads)
+                traffic.reduce_shape(2 * lanes, config)
             }
             // Nor do more columns, which make longer streams.
             (Direction::Down, Shape { columns: Side { axis: Some(axis), .. }, .. })
                 if lanes == LOADED_LANES && kernel.axes[axis].extent as usize >= 2 * LANES =>
             {
-                traffic.reduce_shape(2 * lanes, threads)
+                traffic.reduce_shape(2 * lanes, config)
             }
             chosen => chosen,
         };
@@ -98,8 +99,8 @@ impl Reduce {
         let inner = (Grid::new(kernel, inner_axes.iter(), &[inner]), inner);
 
         let totals = |span| reductions.iter().map(move |it| (it.value, span, outer_axes));
-        let (kept, kept_bytes) = keep(kernel, shape, inner.0.count, &mut requests);
-        if direction == Direction::Across {
+        let (kept, kept_bytes) = keep(kernel, config, shape, inner.0.count, &mut requests);
+        if direction == Direction::Across && config.overflows_cache(kernel, 1) {
             hint(kernel, shape, &mut requests);
         }
         let passes = requests.into_iter().zip(kept).map(|(mut request, kept)| {

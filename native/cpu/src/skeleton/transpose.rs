@@ -7,9 +7,8 @@ use rexla_ir::kernel::{Role, Scalar};
 use rexla_ir::{Index, Kernel};
 use rexla_runtime::{Address, Result};
 
-use super::Point;
 use super::grid::{Grid, even_piece};
-use crate::Level;
+use super::{Config, Point};
 use crate::device::pointer;
 use crate::pool::Tasks;
 use crate::scratch::Scratch;
@@ -19,7 +18,7 @@ use crate::tile::{COLLIDING_BYTES, Side};
 const BYTES: usize = 4;
 
 /// Fewer elements than this are likely to be in the second cache, where ordinary tiles do as well.
-const LEAST_ELEMENTS: i64 = 1 << 17;
+const LEAST_ELEMENTS: usize = 1 << 17;
 
 /// The most rows and columns of a tile, and the most rows of one that goes through scratch memory.
 const TILE: [usize; 2] = [32, 128];
@@ -51,14 +50,16 @@ pub(crate) struct Transpose {
 
 impl Transpose {
     /// `None` unless the kernel, a map, is such a copy.
-    pub fn new(kernel: &Kernel, level: Level) -> Option<Self> {
+    pub fn new(kernel: &Kernel, config: Config) -> Option<Self> {
+        let level = config.level;
         let ([value], [store]) = (&kernel.values[..], &kernel.stores[..]) else { return None };
         let Scalar::Load { buffer, index, bounds } = &value.scalar else { return None };
         let adjacent =
             |index: &Index| (0..kernel.axes.len()).find(|&it| index.stride(it) == Some(1));
         let [rows, columns] = [adjacent(index)?, adjacent(&store.index)?];
         let [height, width] = [rows, columns].map(|axis| kernel.axes[axis].extent as usize);
-        let is_large = kernel.extent(Role::Outer) >= LEAST_ELEMENTS && height.min(width) >= CHUNK;
+        let is_large = kernel.extent(Role::Outer) as usize >= config.sized(LEAST_ELEMENTS)
+            && height.min(width) >= CHUNK;
         if rows == columns || !is_large || !bounds.is_empty() || value.dtype.bytes() != BYTES {
             return None;
         }
@@ -78,9 +79,9 @@ impl Transpose {
         let sides = [
             Side {
                 axis: Some(rows),
-                length: even_piece(height, tallest.next_multiple_of(CHUNK), CHUNK),
+                length: even_piece(height, config.sized(tallest).next_multiple_of(CHUNK), CHUNK),
             },
-            Side { axis: Some(columns), length: even_piece(width, TILE[1], CHUNK) },
+            Side { axis: Some(columns), length: even_piece(width, config.sized(TILE[1]), CHUNK) },
         ];
         let others = (0..kernel.axes.len()).filter(|axis| ![rows, columns].contains(axis));
         Some(Self {

@@ -3,6 +3,9 @@
 //! Each query keeps its greatest logit so far, and its total weight and weighted values relative to
 //! that. The greatest starts as the least finite number, so that minus infinity has no weight, and
 //! a row of nothing else ends as 0 / 0.
+//!
+//! The division by the total comes last. So that large values cannot overflow before it, all weights
+//! are scaled by a power of two that keeps their total under 1, and that the division cancels exactly.
 
 use std::f32::consts::{LN_2, LOG2_E};
 
@@ -26,6 +29,8 @@ pub(crate) struct Weights {
     pub rows: usize,
     pub keys: usize,
     pub features: usize,
+    /// The greatest weight is 2 to the minus this.
+    pub headroom: u32,
     /// Whether the state and the sums hold nothing yet.
     pub is_first: bool,
 }
@@ -61,7 +66,7 @@ impl Softmax {
 /// As for [`Softmax::weigh`].
 #[inline(always)]
 unsafe fn weigh<S: Isa>(simd: S, weights: &Weights) {
-    let Weights { logits, sums, state, rows, keys, features, is_first } = *weights;
+    let Weights { logits, sums, state, rows, keys, features, headroom, is_first } = *weights;
     let vectors = keys.div_ceil(CHUNK);
     // SAFETY: whole vectors end inside the rows' padding.
     unsafe {
@@ -81,7 +86,7 @@ unsafe fn weigh<S: Isa>(simd: S, weights: &Weights) {
             *state = [greatest, total];
             if !is_first && greatest != before {
                 let (scale, sums) =
-                    (exp(simd, f32x16::<S>::splat(simd, before - greatest)), sums.at(row, 0));
+                    (exp(simd, f32x16::<S>::splat(simd, before - greatest), 0), sums.at(row, 0));
                 state[1] *= scale.as_slice()[0];
                 for at in 0..features.div_ceil(CHUNK) {
                     store(sums, at, load::<f32x16<S>>(sums, at) * scale);
@@ -93,7 +98,7 @@ unsafe fn weigh<S: Isa>(simd: S, weights: &Weights) {
             let (greatest, mut sum) =
                 (f32x16::<S>::splat(simd, *greatest), f32x16::<S>::splat(simd, 0.0));
             for at in 0..vectors {
-                let weight = exp(simd, load::<f32x16<S>>(logits, at) - greatest);
+                let weight = exp(simd, load::<f32x16<S>>(logits, at) - greatest, headroom);
                 store(logits, at, weight);
                 sum += weight;
             }
@@ -102,9 +107,9 @@ unsafe fn weigh<S: Isa>(simd: S, weights: &Weights) {
     }
 }
 
-/// `e^x` for `x <= 0`, within a relative `(4 + 2|x|) 2^-24`, or 0 where that is below `2^-125`.
+/// `e^x / 2^halvings` for `x <= 0`, within a relative `(4 + 2|x|) 2^-24`, or 0 where that is below `2^-125`.
 #[inline(always)]
-fn exp<S: Isa>(simd: S, x: f32x16<S>) -> f32x16<S> {
+fn exp<S: Isa>(simd: S, x: f32x16<S>, halvings: u32) -> f32x16<S> {
     /// Adding this rounds to a whole number, and leaves its biased exponent in the low bits.
     const ROUNDER: f32 = (3 << 22) as f32 + 127.0;
     /// The Taylor series of `2^r`.
@@ -123,8 +128,8 @@ fn exp<S: Isa>(simd: S, x: f32x16<S>) -> f32x16<S> {
     for term in (0..6).rev() {
         sum = sum.mul_add(rest, SERIES[term]);
     }
-    let scale = f32x16::<S>::from_bits(rounded.to_bits() << 23);
-    power.simd_lt(-125.0).select(f32x16::<S>::splat(simd, 0.0), sum * scale)
+    let scale = f32x16::<S>::from_bits((rounded - halvings as f32).to_bits() << 23);
+    power.simd_lt(halvings as f32 - 125.0).select(f32x16::<S>::splat(simd, 0.0), sum * scale)
 }
 
 #[cfg(test)]
@@ -143,6 +148,7 @@ mod tests {
                 rows: 1,
                 keys: logits.len(),
                 features: 0,
+                headroom: 0,
                 is_first: true,
             };
             // SAFETY: the level is available, the row is whole chunks, and there are no sums.

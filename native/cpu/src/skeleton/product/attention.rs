@@ -13,12 +13,11 @@ use super::fetch::{Tiler, Tiling, take_rows};
 use super::left::{Left, LeftReader, Rows};
 use super::right::{InPlace, Right, RightReader};
 use super::{piece, pieces};
-use crate::Level;
 use crate::pool::Tasks;
 use crate::scratch::Scratch;
 use crate::simd::{BAND, CHUNK, Softmax, Weights};
-use crate::skeleton::Point;
 use crate::skeleton::grid::{Grid, even_piece};
+use crate::skeleton::{Config, Point};
 
 /// The scores of a band: half of a small first cache.
 const SCORES: usize = 192 * BAND;
@@ -43,7 +42,8 @@ pub(crate) struct Attention {
 }
 
 impl Attention {
-    pub fn new(kernel: &Kernel, level: Level, threads: usize) -> Self {
+    pub fn new(kernel: &Kernel, config: Config) -> Self {
+        let Config { level, threads, .. } = config;
         let (mut scored, mut attended) = (None, None);
         for id in kernel.value_ids() {
             match kernel.value(id).scalar {
@@ -57,7 +57,11 @@ impl Attention {
         let [batch, queries, keys, depth, features] =
             [Role::Outer, Role::Left, Role::Inner, Role::Depth, Role::Right]
                 .map(|role| Grid::new(kernel, kernel.axes_with(role).iter(), &[]));
-        let slice = even_piece(keys.count, (SCORES / queries.count.min(BAND)).min(1024), 4 * CHUNK);
+        let slice = even_piece(
+            keys.count,
+            config.sized((SCORES / queries.count.min(BAND)).min(1024)),
+            4 * CHUNK,
+        );
         // Each task packs all keys, so queries are cut only as far as the threads need.
         let wanted = if threads > 1 { (4 * threads).div_ceil(batch.count) } else { 1 };
         let tallest = queries.count.div_ceil(wanted).clamp(4 * BAND, TALLEST);
@@ -69,14 +73,14 @@ impl Attention {
         Self {
             axes: kernel.axes.len(),
             counts: [queries.count, keys.count, depth.count, features.count],
-            height: even_piece(queries.count, tallest, BAND),
-            queries: Left::new(kernel, level, query, [&queries, &depth], depth.count, false),
+            height: even_piece(queries.count, config.sized(tallest), BAND),
+            queries: Left::new(kernel, config, query, [&queries, &depth], depth.count, false),
             keys: right(key, [&depth, &keys], [depth.count, slice]),
-            logits: Tiling::after(kernel, level, (score, Some(logit)), over_keys, [BAND, slice]),
+            logits: Tiling::after(kernel, config, (score, Some(logit)), over_keys, [BAND, slice]),
             values: right(value, [&keys, &features], [slice, features.count]),
             epilogue: Tiling::after(
                 kernel,
-                level,
+                config,
                 (attend, None),
                 over_features,
                 [BAND, features.count],
@@ -133,6 +137,7 @@ impl Attention {
                             rows: band.len(),
                             keys: slice.len(),
                             features,
+                            headroom: key_count.ilog2() + 1,
                             is_first: slice.start == 0,
                         };
                         (self.softmax.weigh)(&weights);

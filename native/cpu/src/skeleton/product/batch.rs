@@ -9,12 +9,11 @@ use rexla_runtime::{Address, Result};
 
 use super::Form;
 use super::plain::Matrix;
-use crate::Level;
 use crate::pool::Tasks;
 use crate::scratch::Scratch;
 use crate::simd::{self, CHUNK, Copier, Entries, Smalls, Transfer, View};
-use crate::skeleton::Point;
 use crate::skeleton::grid::Grid;
+use crate::skeleton::{Config, Point};
 use crate::tile::{LANES, Side};
 
 /// The most rows, columns and depth of an entry.
@@ -34,7 +33,8 @@ pub(crate) struct Batch {
 
 impl Batch {
     /// `None` unless the kernel only multiplies such matrices as they lie in memory.
-    pub fn new(kernel: &Kernel, level: Level) -> Option<Self> {
+    pub fn new(kernel: &Kernel, config: Config) -> Option<Self> {
+        let level = config.level;
         let dot = kernel.passes()[0][0];
         let (dtype, operands) = (kernel.value(dot).dtype, kernel.value(dot).scalar.operands());
         let sides = [Role::Left, Role::Right].map(|role| kernel.axes_with(role));
@@ -57,8 +57,8 @@ impl Batch {
             stepping(Matrix::loaded(kernel, operands[1], &depth, &columns))?,
             stepping(Matrix::stored(kernel, dot, &rows, &columns).filter(is_dense))?,
         ];
-        let entries =
-            batch.side((2 * LANES / (rows.count.max(depth.count) * columns.count)).max(1));
+        let entries = batch
+            .side((config.sized(2 * LANES) / (rows.count.max(depth.count) * columns.count)).max(1));
         Some(Self {
             axes: kernel.axes.len(),
             grid: Grid::new(kernel, kernel.axes_with(Role::Outer).iter(), &[entries]),

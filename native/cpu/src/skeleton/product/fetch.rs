@@ -14,6 +14,7 @@ use super::plain::Matrix;
 use crate::Level;
 use crate::scratch::Scratch;
 use crate::simd::{self, CHUNK, Copier, Transfer, View};
+use crate::skeleton::Config;
 use crate::skeleton::grid::{Grid, even_piece};
 use crate::tile::{Code, Frame, LANES, Request, Shape, Span};
 
@@ -63,7 +64,7 @@ impl Tiling {
     /// Starts from blocks of `sums` of at most `size`. Gives `result`, or else does the stores.
     pub fn after(
         kernel: &Kernel,
-        level: Level,
+        config: Config,
         (sums, result): (ValueId, Option<ValueId>),
         grids: [&Grid; 2],
         size: [usize; 2],
@@ -76,8 +77,9 @@ impl Tiling {
             stores: kernel.stores.iter().filter(|_| result.is_none()).collect(),
             ..Request::default()
         };
-        let across = grids[1].side(even_piece(size[1], LANES, CHUNK));
-        let down = grids[0].side(even_piece(size[0], LANES / across.length, 1));
+        let (level, lanes) = (config.level, config.sized(LANES));
+        let across = grids[1].side(even_piece(size[1], lanes, CHUNK));
+        let down = grids[0].side(even_piece(size[0], lanes / across.length, 1));
         let code = Code::new(kernel, level, Shape::new(down, across), &request);
         let bytes = kernel.value(sums).dtype.bytes();
         let (grids, copier) = (grids.map(Grid::clone), simd::copier(level, bytes));

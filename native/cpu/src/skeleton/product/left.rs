@@ -12,9 +12,9 @@ use rexla_runtime::{Address, Result};
 use super::fetch::{Block, Tiler, Tiling, take_rows};
 use super::gather::Gather;
 use super::plain::{Linear, Matrix, Place};
-use crate::Level;
 use crate::scratch::Scratch;
 use crate::simd::{BAND, View};
+use crate::skeleton::Config;
 use crate::skeleton::grid::Grid;
 use crate::tile::LANES;
 
@@ -43,7 +43,7 @@ impl Left {
     /// `grids` are the rows and the depth. Only if it `may_gather` does it give [`Rows::Gathered`].
     pub fn new(
         kernel: &Kernel,
-        level: Level,
+        config: Config,
         value: ValueId,
         grids @ [rows, depth]: [&Grid; 2],
         slice: usize,
@@ -59,10 +59,10 @@ impl Left {
         let rectangles = Linear::of(kernel, value)
             .filter(|it| it.dtype == dtype)
             .and_then(|it| it.steps(grids.map(Grid::last_axis)).map(|steps| (it, steps)));
-        let lanes = depth.side(slice.min(LANES)).length;
-        let sizes = [[(2 * LANES / lanes).min(BAND), lanes], [BAND, 64]];
+        let lanes = depth.side(slice.min(config.sized(LANES))).length;
+        let sizes = [[(config.sized(2 * LANES) / lanes).min(BAND), lanes], [BAND, 64]];
         Self {
-            tiling: Tiling::operand(kernel, level, value, grids, sizes),
+            tiling: Tiling::operand(kernel, config.level, value, grids, sizes),
             matrix,
             windows,
             rectangles,

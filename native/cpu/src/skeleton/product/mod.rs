@@ -31,11 +31,9 @@ pub(crate) use batch::Batch;
 pub(crate) use phases::Phases;
 pub(crate) use window::Window;
 
-use super::Point;
 use super::grid::{Grid, even_piece};
 use super::layout::Traffic;
-use crate::Level;
-
+use super::{Config, Point};
 use crate::scratch::Scratch;
 use crate::simd::{BAND, CHUNK, Multiplier, STRIP_ROWS};
 use fetch::{Tiler, Tiling, take_rows};
@@ -109,7 +107,7 @@ impl Form {
     /// The form with only the last of its column axes, if its right operand can be read in place.
     fn in_place(
         kernel: &Kernel,
-        level: Level,
+        config: Config,
         operands: [ValueId; 2],
         [rows, columns]: [AxisSet; 2],
     ) -> Option<(Self, InPlace)> {
@@ -117,8 +115,9 @@ impl Form {
         let form = Self::new(kernel, operands, [rows, AxisSet::of(last)]);
         let grids = [&form.depth, &form.columns];
         let is_wide = form.columns.count >= if columns == AxisSet::of(last) { 4 } else { CHUNK };
-        let slice = even_piece(form.depth.count, STREAMED.0, CHUNK);
-        let right = InPlace::new(kernel, level, operands[1], grids, [form.rows.count, slice])?;
+        let slice = even_piece(form.depth.count, config.sized(STREAMED.0), CHUNK);
+        let right =
+            InPlace::new(kernel, config.level, operands[1], grids, [form.rows.count, slice])?;
         is_wide.then_some((form, right))
     }
 }
@@ -139,7 +138,8 @@ pub(crate) struct Product {
 
 impl Product {
     /// `None` for a product that is better run as a reduction.
-    pub fn new(kernel: &Kernel, level: Level, threads: usize) -> Option<Self> {
+    pub fn new(kernel: &Kernel, config: Config) -> Option<Self> {
+        let Config { level, threads, .. } = config;
         let dot = kernel.passes()[0][0];
         let (dtype, operands) = (kernel.value(dot).dtype, kernel.value(dot).scalar.operands());
         let (bytes, [a, b]) = (dtype.bytes(), [operands[0], operands[1]]);
@@ -151,18 +151,18 @@ impl Product {
         }
         // With too few columns to fill a vector, the left operand is the one to stream.
         let is_narrow = columns < rows && columns <= 4;
-        let in_place = is_narrow.then(|| Form::in_place(kernel, level, [b, a], [n, m])).flatten();
+        let in_place = is_narrow.then(|| Form::in_place(kernel, config, [b, a], [n, m])).flatten();
         let (form, right, [height, width, slice]) = match in_place
-            .or_else(|| Form::in_place(kernel, level, [a, b], [m, n]))
+            .or_else(|| Form::in_place(kernel, config, [a, b], [m, n]))
         {
             Some((form, right)) => {
                 let Form { batch, rows, columns, depth, .. } = &form;
-                let widest = STREAMED.1 / bytes / rows.count.min(BAND);
+                let widest = config.sized(STREAMED.1) / bytes / rows.count.min(BAND);
                 // Wide blocks make long streams, so there are no more than threads can share.
                 let cuts = columns.count.div_ceil(widest);
                 let cuts = cuts.next_multiple_of(threads.div_ceil(batch.count));
                 let width = columns.count.div_ceil(cuts).next_multiple_of(2 * CHUNK);
-                let slice = even_piece(depth.count, STREAMED.0, CHUNK);
+                let slice = even_piece(depth.count, config.sized(STREAMED.0), CHUNK);
                 let size = [rows.count, width.min(columns.count), slice];
                 (form, Right::InPlace(right), size)
             }
@@ -176,12 +176,12 @@ impl Product {
                 // A left operand that must be turned is turned for each block, so those are wider.
                 let is_turned =
                     Matrix::loaded(kernel, a, rows, depth).is_some_and(|it| it.lane > 1);
-                let most = SLICE_BYTES / if is_turned { 2 } else { share };
+                let most = config.sized(SLICE_BYTES) / if is_turned { 2 } else { share };
                 let slice = even_piece(depth.count, most / bytes, CHUNK);
-                let widest = (PANEL_BYTES / share / bytes / slice).min(BLOCK.1);
+                let widest = config.sized((PANEL_BYTES / share / bytes / slice).min(BLOCK.1));
                 let unit = Multiplier::new(level, dtype).panel.max(CHUNK);
                 let (height, width) =
-                    block(batch.count, (rows.count, columns.count), widest, unit, threads);
+                    block(batch.count, (rows.count, columns.count), widest, unit, config);
                 let right = Right::packed(kernel, level, b, [depth, columns], [slice, width]);
                 (form, right, [height, width, slice])
             }
@@ -190,8 +190,8 @@ impl Product {
         let is_packed = matches!(right, Right::Packed(_));
         Some(Self {
             axes: kernel.axes.len(),
-            left: Left::new(kernel, level, operands[0], [rows, depth], slice, is_packed),
-            epilogue: Tiling::after(kernel, level, (dot, None), [rows, columns], [BAND, width]),
+            left: Left::new(kernel, config, operands[0], [rows, depth], slice, is_packed),
+            epilogue: Tiling::after(kernel, config, (dot, None), [rows, columns], [BAND, width]),
             output: Matrix::stored(kernel, dot, rows, columns)
                 .filter(|it| it.lane == 1 && (rows.count == 1 || !right.revisits_sums())),
             form,
@@ -295,11 +295,12 @@ fn block(
     (rows, columns): (usize, usize),
     widest: usize,
     unit: usize,
-    threads: usize,
+    config: Config,
 ) -> (usize, usize) {
     // What fetching an element costs, in multiply-adds.
     const LEFT: f64 = 3.0;
     const RIGHT: f64 = 12.0;
+    let threads = config.threads;
     let sizes = |total: usize, most: usize, unit: usize| {
         let fewest = total.div_ceil(most);
         let cuts = fewest..fewest + 2 * threads.min(16);
@@ -312,7 +313,7 @@ fn block(
         rounds * (height as f64 + RIGHT) * (width as f64 + LEFT)
     };
     let widths = sizes(columns, (widest / unit).max(1) * unit, unit);
-    sizes(rows, BLOCK.0, STRIP_ROWS)
+    sizes(rows, config.sized(BLOCK.0), STRIP_ROWS)
         .flat_map(|height| widths.clone().map(move |width| (height, width)))
         .min_by(|a, b| time(a).total_cmp(&time(b)))
         .expect("there is a size")

@@ -10,10 +10,10 @@ use rexla_runtime::{Address, Result};
 
 use super::Product;
 use super::plain::Plain;
-use crate::Level;
 use crate::device::pointer;
 use crate::pool::Tasks;
 use crate::scratch::Scratch;
+use crate::skeleton::Config;
 
 /// Each phase has tile programs of its own to make.
 const MOST_PHASES: i64 = 16;
@@ -122,7 +122,7 @@ pub(crate) struct Phases {
 
 impl Phases {
     /// `None` if the kernel is not of this kind.
-    pub fn new(kernel: &Kernel, level: Level, threads: usize) -> Option<Self> {
+    pub fn new(kernel: &Kernel, config: Config) -> Option<Self> {
         let dot = kernel.value(kernel.passes()[0][0]);
         let operands = dot.scalar.operands();
         let sides = [0, 1].map(|side| (combs(kernel, operands[side]), side));
@@ -133,9 +133,9 @@ impl Phases {
         if count > MOST_PHASES || dtype.bytes() > dot.dtype.bytes() {
             return None;
         }
-        let parts = (0..count)
-            .map(|it| Product::new(&phase(kernel, operands[side], &combs, it), level, threads));
-        let (parts, whole) = (parts.collect::<Option<_>>()?, Product::new(kernel, level, threads)?);
+        let parts =
+            (0..count).map(|it| Product::new(&phase(kernel, operands[side], &combs, it), config));
+        let (parts, whole) = (parts.collect::<Option<_>>()?, Product::new(kernel, config)?);
         Some(Self { whole, parts, weights: (buffer, elements, dtype) })
     }
 
@@ -180,15 +180,19 @@ impl Phases {
         unsafe {
             let is_finite = self.has_finite_weights(buffers);
             let parts = if is_finite { &self.parts[..] } else { std::slice::from_ref(&self.whole) };
-            // A thread's tasks come in rising order.
-            let (mut tasks, mut first) = (tasks.peekable(), 0);
-            for part in parts {
-                let end = first + part.tasks();
-                if tasks.peek().is_some_and(|&task| task < end) {
-                    let mut own = || Some(tasks.next_if(|&task| task < end)? - first);
-                    part.run(buffers, &mut std::iter::from_fn(&mut own), scratch)?;
-                }
-                first = end;
+            let numbered = parts.iter().scan(0, |end, part| {
+                let first = std::mem::replace(end, *end + part.tasks());
+                Some((part, first..*end))
+            });
+            let mut tasks = tasks.peekable();
+            while let Some(&next) = tasks.peek() {
+                // The launch has as many tasks as the choice with the most.
+                let Some((part, numbers)) = numbered.clone().find(|it| it.1.contains(&next)) else {
+                    tasks.next();
+                    continue;
+                };
+                let own = || Some(tasks.next_if(|task| numbers.contains(task))? - numbers.start);
+                part.run(buffers, &mut std::iter::from_fn(own), scratch)?;
             }
         }
         Ok(())

@@ -14,12 +14,11 @@ use rexla_runtime::{Address, Result};
 use super::fetch::{Block, Tiler, Tiling, take_rows};
 use super::plain::{Linear, Matrix, Place};
 use super::{divide, piece};
-use crate::Level;
 use crate::pool::Tasks;
 use crate::scratch::Scratch;
 use crate::simd::{self, CHUNK, Copier, Line, Lookahead, TAP_ROWS, Tapper, Taps, View};
 use crate::skeleton::grid::{Grid, even_piece};
-use crate::skeleton::{CACHED_BYTES, Point};
+use crate::skeleton::{Config, Point};
 
 const MOST_TAPS: usize = 128;
 
@@ -102,7 +101,8 @@ pub(crate) struct Window {
 
 impl Window {
     /// `None` if the kernel is not of this kind.
-    pub fn new(kernel: &Kernel, level: Level) -> Option<Self> {
+    pub fn new(kernel: &Kernel, config: Config) -> Option<Self> {
+        let level = config.level;
         let (dot, axes) = (kernel.passes()[0][0], kernel.axes.len());
         let (operands, inner) =
             (kernel.value(dot).scalar.operands(), kernel.axes_with(Role::Inner));
@@ -125,19 +125,20 @@ impl Window {
             return None;
         }
         let [rows, lanes] = [down, across].map(|axis| grid(AxisSet::of(axis)));
-        let width = even_piece(lanes.count, TILE.0, CHUNK);
-        let height = even_piece(rows.count, TILE.1 / width.next_multiple_of(CHUNK), TAP_ROWS);
+        let width = even_piece(lanes.count, config.sized(TILE.0), CHUNK);
+        let height =
+            even_piece(rows.count, config.sized(TILE.1) / width.next_multiple_of(CHUNK), TAP_ROWS);
         let numbered = planes.iter().enumerate();
         Some(Self {
             others: grid(kept.without(AxisSet::of(down) | AxisSet::of(across))),
             lines: numbered.flat_map(|(at, it)| it.lines().map(move |line| (at, line))).collect(),
             size: [height, width],
-            epilogue: Tiling::after(kernel, level, (dot, None), [&rows, &lanes], [height, width]),
+            epilogue: Tiling::after(kernel, config, (dot, None), [&rows, &lanes], [height, width]),
             output: Matrix::stored(kernel, dot, &rows, &lanes),
             copier: simd::copier(level, input.dtype.bytes()),
             input: (input, input_steps),
             weights: (weights, weight_steps),
-            is_large: kernel.bytes_read() >= 2 * CACHED_BYTES,
+            is_large: config.overflows_cache(kernel, 2),
             axes,
             planes,
             tapper,
