@@ -24,9 +24,10 @@ defmodule Rexla.Backend do
   alias Rexla.{Stepwise, Value}
 
   @enforce_keys [:buffer]
-  defstruct @enforce_keys
+  defstruct [:buffer, :literal]
 
-  @type t :: %__MODULE__{buffer: Buffer.t()}
+  @typedoc "`:literal` is the number that fills the tensor, if its type cannot hold that."
+  @type t :: %__MODULE__{buffer: Buffer.t(), literal: number() | nil}
 
   @doc false
   @spec wrap(Value.tensor(), Buffer.t()) :: Value.tensor()
@@ -48,7 +49,11 @@ defmodule Rexla.Backend do
   def constant(out, number, opts) do
     case Value.spec(out) do
       {type, {}} ->
-        place(out, element(type, number), Remote.client!(opts))
+        tensor = place(out, element(type, number), Remote.client!(opts))
+
+        if Value.out_of_range?(number, type),
+          do: put_in(tensor.data.literal, number),
+          else: tensor
 
       {type, shape} ->
         Eager.run(:broadcast, out, [scalar(type, number), shape, []], Remote.client!(opts))
@@ -125,7 +130,11 @@ defmodule Rexla.Backend do
   ## Ops
 
   @impl true
-  def reshape(out, tensor), do: view(out, tensor)
+  def reshape(out, tensor), do: out |> view(tensor) |> keep_literal(tensor)
+
+  @impl true
+  def broadcast(out, tensor, shape, axes),
+    do: :broadcast |> Eager.run(out, [tensor, shape, axes]) |> keep_literal(tensor)
 
   @impl true
   def squeeze(out, tensor, _axes), do: view(out, tensor)
@@ -190,7 +199,14 @@ defmodule Rexla.Backend do
   end
 
   # An op that is given a function has to trace it.
-  defp jit(tensors, fun), do: Jit.op(fun, tensors, Placement.client_of(tensors))
+  defp jit(tensors, fun) do
+    literals = Enum.map(tensors, &Eager.literal/1)
+    fun = if Enum.any?(literals), do: &fun.(with_constants(&1, literals)), else: fun
+    Jit.op(fun, tensors, Placement.client_of(tensors))
+  end
+
+  defp with_constants(parameters, literals),
+    do: Enum.zip_with(parameters, literals, &if(&2, do: Expr.constant(&1, &2, []), else: &1))
 
   defp client(tensor), do: tensor.data.buffer.client
   defp place(out, source, client), do: wrap(out, Buffer.place(source, Value.spec(out), client))
@@ -198,6 +214,11 @@ defmodule Rexla.Backend do
   # Shares the memory, under a handle that can be deallocated on its own.
   defp view(out, tensor),
     do: place(Compat.kept(out), Placement.source(tensor), Placement.client_of([tensor]))
+
+  # Nx reshapes and broadcasts a number before it meets a vectorized tensor.
+  defp keep_literal(result, tensor) do
+    if number = Eager.literal(tensor), do: put_in(result.data.literal, number), else: result
+  end
 
   defp scalar(type, number), do: plain(type, Packing.from_device(element(type, number), type))
 

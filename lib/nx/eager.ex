@@ -1,7 +1,8 @@
 defmodule Rexla.Eager do
   @moduledoc false
   # Runs one Nx op as a graph of its own. Every tensor is a parameter, so a cache key holds types,
-  # shapes and attributes but no values, and a cached op that is small takes one NIF call.
+  # shapes and attributes but no values, and a cached op that is small takes one NIF call. The
+  # exception is a number that its tensor's type could not hold, which is a constant as in a `defn`.
   #
   # Its key in `Rexla.Recent` also has the operands' clients, so a hit there needs no placement.
 
@@ -22,6 +23,10 @@ defmodule Rexla.Eager do
     Backend.wrap(Compat.kept(out), buffer)
   end
 
+  @doc "The number that fills a tensor whose type cannot hold it, or `nil`."
+  @spec literal(Value.tensor()) :: number() | nil
+  def literal(%T{data: data}), do: if(is_struct(data, Backend), do: data.literal)
+
   # Adds each argument to `key`, and each tensor to `sources`.
   defp describe(
          [%T{type: type, shape: shape, vectorized_axes: axes, data: data} = tensor | args],
@@ -29,11 +34,15 @@ defmodule Rexla.Eager do
          sources
        ) do
     case data do
-      %{buffer: %{ref: ref, client: client}} when node(ref) == node() ->
+      %{buffer: %{ref: ref, client: client}, literal: nil} when node(ref) == node() ->
         describe(args, [{shape, type, axes, client} | key], [ref | sources])
 
+      %{buffer: %{ref: ref, client: client}, literal: number} when node(ref) == node() ->
+        describe(args, [{shape, type, axes, client, number} | key], [ref | sources])
+
       _ ->
-        describe(args, [{shape, type, axes, nil} | key], [Placement.source(tensor) | sources])
+        key = [{shape, type, axes, nil, literal(tensor)} | key]
+        describe(args, key, [Placement.source(tensor) | sources])
     end
   end
 
@@ -82,8 +91,14 @@ defmodule Rexla.Eager do
   defp options(_op), do: []
 
   defp parameterize(%T{} = tensor, {tensors, count}) do
-    {type, shape} = Value.spec(tensor)
-    {%Value{id: count, type: type, shape: shape}, {[tensor | tensors], count + 1}}
+    {type, shape} = spec = Value.spec(tensor)
+
+    value =
+      if number = literal(tensor),
+        do: Value.constant(number, spec),
+        else: %Value{id: count, type: type, shape: shape}
+
+    {value, {[tensor | tensors], count + 1}}
   end
 
   defp parameterize(list, acc) when is_list(list), do: Enum.map_reduce(list, acc, &parameterize/2)

@@ -3,14 +3,18 @@ defmodule Rexla.Value do
   # A tensor in a graph that is being written: either a statement that is in the graph already,
   # and so has an `id`, or a small tree of statements still to be added. The helpers leave out
   # statements that would change nothing.
+  #
+  # Two kinds of value know more than their type holds. A constant has the number that was written,
+  # and a sum of narrow floats has its `unrounded` form in `f32`.
 
-  defstruct [:id, :op, :type, :shape, args: [], attributes: []]
+  defstruct [:id, :op, :type, :shape, :unrounded, args: [], attributes: []]
 
   @type t :: %__MODULE__{
           id: non_neg_integer() | nil,
           op: atom(),
           type: Nx.Type.t() | nil,
           shape: tuple() | nil,
+          unrounded: t() | nil,
           args: [t()],
           attributes: keyword()
         }
@@ -18,14 +22,6 @@ defmodule Rexla.Value do
   @typedoc "`Nx.Tensor.t()` allows only data that has no fields, which no real tensor is."
   @type tensor :: %Nx.Tensor{}
   @type spec :: {Nx.Type.t(), tuple()}
-
-  # For each float with less range than `f32`, the magnitudes from which on a number rounds to 0, and
-  # to more than the greatest finite one.
-  @ranges %{
-    {:f, 16} => {2 ** -25, 65_520},
-    {:f, 8} => {2 ** -17, 61_440},
-    {:f8_e4m3fn, 8} => {2 ** -10, 464}
-  }
 
   @doc "The type and shape of a value or a tensor. Vectorized axes count as leading axes."
   @spec spec(t() | tensor()) :: spec()
@@ -61,13 +57,44 @@ defmodule Rexla.Value do
   def constant(value, {type, _} = spec),
     do: new(:const, [], [value: Rexla.Compat.constant(value, type)], spec)
 
+  @doc "The finite real number that a constant was made from, or `nil`."
+  @spec number(t()) :: number() | nil
+  def number(%{op: :const, attributes: [value: value]}) when is_number(value), do: value
+  def number(%__MODULE__{}), do: nil
+
   @doc "The integer that fills a constant, or `nil`."
   @spec integer(t()) :: integer() | nil
-  def integer(%{op: :const, attributes: [value: value], type: type}) when is_integer(value) do
-    if holds?(type, value), do: value
+  def integer(value) do
+    number = number(value)
+    if is_integer(number) and holds?(value.type, number), do: number
   end
 
-  def integer(%__MODULE__{}), do: nil
+  @doc "An integer constant that is too large for Nx's `s32` gets a type that it fits."
+  @spec whole(t()) :: t()
+  def whole(%{type: {:s, 32}, shape: shape} = value) do
+    number = number(value)
+
+    cond do
+      not out_of_range?(number, {:s, 32}) -> value
+      type = Enum.find([s: 64, u: 64], &holds?(&1, number)) -> constant(number, {type, shape})
+      true -> constant(number * 1.0, {{:f, 64}, shape})
+    end
+  end
+
+  def whole(value), do: value
+
+  @doc "Whether `type` represents each element that `value` may have exactly."
+  @spec fits?(t(), Nx.Type.t()) :: boolean()
+  def fits?(%{type: type}, type), do: true
+
+  def fits?(%{type: {kind, bits}} = value, type) do
+    case {integer(value), kind} do
+      {nil, :u} -> holds?(type, 2 ** bits - 1)
+      {nil, :s} -> holds?(type, -(2 ** (bits - 1)))
+      {nil, _float} -> match?({:f, wider} when wider > bits, type)
+      {integer, _} -> holds?(type, integer)
+    end
+  end
 
   @doc "Whether `type` represents `integer`, and all between it and 0, exactly."
   @spec holds?(Nx.Type.t(), integer()) :: boolean()
@@ -86,20 +113,41 @@ defmodule Rexla.Value do
   @spec out_of_range?(term(), Nx.Type.t()) :: boolean()
   def out_of_range?(number, {:s, 32}) when is_integer(number), do: not holds?({:s, 32}, number)
 
-  def out_of_range?(number, type) when is_number(number) and is_map_key(@ranges, type) do
-    {underflow, overflow} = @ranges[type]
-    number != 0 and (abs(number) <= underflow or abs(number) >= overflow)
+  def out_of_range?(number, type) do
+    case range(type) do
+      {underflow, overflow} when is_number(number) and number != 0 ->
+        abs(number) <= underflow or abs(number) >= overflow
+
+      _ ->
+        false
+    end
   end
 
-  def out_of_range?(_number, _type), do: false
+  @doc """
+  For a float with less range than `f32`, the magnitudes at which a number rounds to 0, and at
+  which it rounds past the greatest finite one.
+  """
+  @spec range(Nx.Type.t()) :: {float(), float()} | nil
+  def range({:f, 16}), do: {2.0 ** -25, 65_520.0}
+  def range({:f, 8}), do: {2.0 ** -17, 61_440.0}
+  def range({:f8_e4m3fn, 8}), do: {2.0 ** -10, 464.0}
+  def range(_type), do: nil
 
   @spec convert(t(), Nx.Type.t()) :: t()
   def convert(%{type: type} = value, type), do: value
-  def convert(value, type), do: new(:convert, [value], {type, value.shape})
+  def convert(value, type), do: new(:convert, [whole(value)], {type, value.shape})
 
   @spec reshape(t(), tuple()) :: t()
   def reshape(%{shape: shape} = value, shape), do: value
-  def reshape(value, shape), do: new(:reshape, [value], {value.type, shape})
+
+  def reshape(%{type: type, unrounded: unrounded} = value, shape) do
+    if number = number(value),
+      do: constant(number, {type, shape}),
+      else: %{
+        new(:reshape, [value], {type, shape})
+        | unrounded: unrounded && reshape(unrounded, shape)
+      }
+  end
 
   @spec transpose(t(), [non_neg_integer()]) :: t()
   def transpose(value, axes) do
@@ -111,7 +159,7 @@ defmodule Rexla.Value do
   @doc "A `u8` that is not 0 exactly where `value` is not."
   @spec truth(t()) :: t()
   def truth(%{type: {:u, 8}} = value), do: value
-  def truth(value), do: new(:nonzero, [value], {{:u, 8}, value.shape})
+  def truth(value), do: new(:nonzero, [whole(value)], {{:u, 8}, value.shape})
 
   @doc "The shape made of these axes of `shape`."
   @spec extents(tuple(), [non_neg_integer()]) :: tuple()

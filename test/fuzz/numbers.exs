@@ -55,6 +55,28 @@ defmodule Rexla.Fuzz.Numbers do
     if rounded > greatest, do: overflow(sign, type), else: sign * rounded
   end
 
+  @doc "What an op that adds or multiplies in `type` takes an element for."
+  @spec operand(element(), Nx.Type.t()) :: element()
+  def operand(number, {kind, bits} = type) when kind not in [:s, :u] and bits < 32 do
+    rounded = convert(number, type)
+    greatest = elem(range(type), 1)
+
+    kept? =
+      is_integer(number) or rounded == 0 or number in [:infinity, :neg_infinity] or
+        (is_float(number) and abs(number) >= greatest + ulp(greatest, type) / 2)
+
+    if kept? and (is_integer(number) or kind != :bf), do: convert(number, {:f, 32}), else: rounded
+  end
+
+  def operand(number, type), do: convert(number, type)
+
+  @doc "Rounds the result of arithmetic, which for a narrow float is done in `f32`."
+  @spec result(element(), Nx.Type.t()) :: element()
+  def result(number, {kind, bits} = type) when kind not in [:s, :u] and bits < 32,
+    do: number |> convert({:f, 32}) |> convert(type)
+
+  def result(number, type), do: convert(number, type)
+
   @doc "A tensor on `Nx.BinaryBackend` with the shape and the vectorized axes of `like`."
   @spec tensor([element()], Nx.Type.t(), Rexla.Value.tensor()) :: Rexla.Value.tensor()
   def tensor(elements, type, like) do

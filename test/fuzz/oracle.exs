@@ -19,6 +19,8 @@ defmodule Rexla.Fuzz.Oracle do
   @products ~w(product cumulative_product window_product)a
   @ordering ~w(min max cumulative_min cumulative_max reduce window_reduce)a
   @window_scatters [:window_scatter_max, :window_scatter_min]
+  @widening ~w(add subtract multiply divide remainder pow atan2 dot conv indexed_add
+               triangular_solve)a ++ @window_scatters
   @mixing [:fft, :ifft, :solve, :triangular_solve | @window_scatters]
 
   @doc "Whether the result has the same bits however it is compiled."
@@ -61,9 +63,13 @@ defmodule Rexla.Fuzz.Oracle do
     do: operand(op, position, Nx.tensor(arg, type: Nx.Type.infer(arg)), type)
 
   defp operand(op, position, %Nx.Tensor{} = tensor, type) do
-    own? = op in @uncast or {op, position} == {:select, 0} or (op in @indexed and position == 1)
+    own? =
+      op in @uncast or (op in @indexed and position == 1) or
+        (position == 0 and op in [:select | @window_scatters])
+
     type = if own?, do: tensor.type, else: type
-    elements = for element <- Numbers.elements(tensor), do: Numbers.convert(element, type)
+    convert = if op in @widening, do: &Numbers.operand/2, else: &Numbers.convert/2
+    elements = for element <- Numbers.elements(tensor), do: convert.(element, type)
     Numbers.tensor(elements, wide(type), tensor)
   end
 

@@ -18,7 +18,7 @@ defmodule Rexla.Fuzz.Scalar do
       complex(op, elements, types, type)
     else
       result = rule(op, elements, type) || reference(op, elements, types)
-      if result == :any, do: :any, else: within(Numbers.convert(result, type), op, type)
+      if result == :any, do: :any, else: within(Numbers.result(result, type), op, type)
     end
   end
 

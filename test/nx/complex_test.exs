@@ -15,10 +15,10 @@ defmodule Rexla.ComplexTest do
     assert_agrees(fun, [plain([Complex.new(1.5, 2), Complex.new(-3, 0.25)]), plain([2, -1])])
   end
 
-  test "sign is the direction, and atan2 is NaN off the real line" do
+  test "sign is the direction, and atan2 is an arctangent off the real line too" do
     a = plain([Complex.new(3, -4), 0, -2])
     assert_gives(&Nx.sign/1, [a], plain([Complex.new(0.6, -0.8), 0, -1]))
-    expected = plain([Complex.new(:nan, 0), 0, -:math.pi() / 4])
+    expected = plain([Complex.new(1.3112233, -0.31042828), 0, -:math.pi() / 4])
     assert_gives(&Nx.atan2(&1, 2), [a], expected)
   end
 

@@ -4,23 +4,32 @@ defmodule Rexla.Lowering.Elementwise do
   # holds both operands, so that it compares the numbers and not their roundings.
 
   import Rexla.Value
+  alias Rexla.Lowering.Narrow
   alias Rexla.Value
 
   @arithmetic ~w(negate conjugate sign bitwise_not population_count count_leading_zeros sqrt rsqrt
                  cbrt exp expm1 log log1p sigmoid sin cos tan asin acos atan sinh cosh tanh asinh
                  acosh atanh erf erfc erf_inv floor ceil round add subtract multiply divide remainder
-                 pow atan2 min max bitwise_and bitwise_or bitwise_xor left_shift right_shift clip)a
-  @uncast ~w(abs real imag is_nan is_infinity logical_and logical_or logical_xor bitcast)a
+                 pow atan2 bitwise_and bitwise_or bitwise_xor left_shift right_shift)a
+  @extremes ~w(min max clip)a
+  @uncast ~w(abs real imag is_nan is_infinity bitcast)a
+  @logical ~w(logical_and logical_or logical_xor)a
   @comparisons ~w(equal not_equal less less_equal greater greater_equal)a
 
   @spec ops() :: [atom()]
-  def ops, do: @arithmetic ++ @uncast ++ @comparisons ++ ~w(as_type quotient select)a
+  def ops,
+    do:
+      @arithmetic ++
+        @extremes ++ @uncast ++ @logical ++ @comparisons ++ ~w(as_type quotient select)a
 
   @spec lower(atom(), [Value.t()], Value.spec(), keyword()) :: Value.t()
   def lower(:as_type, [a], {type, _}, _opts), do: convert(a, type)
   def lower(:quotient, args, out, opts), do: lower(:divide, args, out, opts)
   def lower(op, args, out, _opts) when op in @uncast, do: map(op, args, out)
-  def lower(op, [a, b], out, _opts) when op in @comparisons, do: compare(op, a, b, out)
+  def lower(op, [a, b], out, _opts) when op in @logical, do: map(op, [whole(a), whole(b)], out)
+
+  def lower(op, [a, b], out, _opts) when op in @comparisons,
+    do: compare(op, whole(a), whole(b), out)
 
   def lower(:cbrt, [a], {{:c, _} = type, _} = out, opts),
     do: lower(:pow, [a, constant(1 / 3, {type, {}})], out, opts)
@@ -32,17 +41,24 @@ defmodule Rexla.Lowering.Elementwise do
     new(:select, [truth(length), new(:complex, parts, out), a], out)
   end
 
-  # Nx defines it only on the real line.
+  # Off the real line it is `-i log((x + iy) / sqrt(x² + y²))`, as in XLA.
   def lower(:atan2, args, {{:c, _} = type, shape} = out, _opts) do
     real = Nx.Type.to_real(type)
     parts = &for(a <- args, do: new(&1, [convert(a, type)], {real, a.shape}))
     off_line = map(:logical_or, parts.(:imag), {{:u, 8}, shape})
     angle = convert(map(:atan2, parts.(:real), {real, shape}), type)
-    new(:select, [off_line, constant(:nan, {type, {}}), angle], out)
+    new(:select, [off_line, complex_angle(Enum.map(args, &convert(&1, type)), out), angle], out)
   end
 
-  def lower(op, args, {type, _} = out, _opts) when op in @arithmetic,
-    do: map(op, Enum.map(args, &convert(&1, type)), out)
+  def lower(:divide, args, {type, _} = out, _opts),
+    do: Narrow.compute(Narrow.quotient_operands(args, type), out, &map(:divide, &1, &2))
+
+  def lower(op, args, out, _opts) when op in @arithmetic,
+    do: Narrow.compute(args, out, &map(op, &1, &2))
+
+  # The result is one of the operands, so they may as well be rounded first.
+  def lower(op, args, {type, _} = out, _opts) when op in @extremes,
+    do: map(op, Enum.map(args, &saturate(&1, type)), out)
 
   def lower(:select, [condition, a, b], {type, _} = out, _opts),
     do: map(:select, [truth(condition), convert(a, type), convert(b, type)], out)
@@ -53,6 +69,25 @@ defmodule Rexla.Lowering.Elementwise do
     if Enum.any?(args, &(&1.shape == shape)),
       do: new(op, args, out),
       else: new(op, [new(:broadcast, [first], {first.type, shape}) | rest], out)
+  end
+
+  # A limit beyond the range of `s32` limits nothing, and must not wrap into it.
+  defp saturate(value, type) do
+    if type == {:s, 32} and out_of_range?(number(value), type),
+      do: constant(if(number(value) > 0, do: :infinity, else: :neg_infinity), spec(value)),
+      else: convert(value, type)
+  end
+
+  # Both operands are first divided by their size, so that the squares stay in range.
+  defp complex_angle(args, {type, shape} = out) do
+    real = Nx.Type.to_real(type)
+    size = map(:max, for(a <- args, do: new(:abs, [a], {real, a.shape})), {real, shape})
+    [y, x] = for a <- args, do: map(:divide, [a, convert(size, type)], out)
+    times_i = &map(:multiply, [&1, constant(Complex.new(0, &2), {type, {}})], out)
+    squares = for a <- [x, y], do: map(:multiply, [a, a], out)
+    radius = new(:sqrt, [map(:add, squares, out)], out)
+    direction = map(:divide, [map(:add, [x, times_i.(y, 1)], out), radius], out)
+    times_i.(new(:log, [direction], out), -1)
   end
 
   defp compare(op, a, b, out) do
@@ -88,16 +123,5 @@ defmodule Rexla.Lowering.Elementwise do
     wider = if floats?, do: [f: 32, f: 64], else: [Nx.Type.merge(a.type, b.type)]
     exact = Enum.find([a.type, b.type | wider], &(fits?(a, &1) and fits?(b, &1)))
     exact || if(floats?, do: {:f, 64})
-  end
-
-  defp fits?(%{type: type}, type), do: true
-
-  defp fits?(%{type: {kind, bits}} = value, type) do
-    case {integer(value), kind} do
-      {nil, :u} -> holds?(type, 2 ** bits - 1)
-      {nil, :s} -> holds?(type, -(2 ** (bits - 1)))
-      {nil, _float} -> match?({:f, wider} when wider > bits, type)
-      {integer, _} -> holds?(type, integer)
-    end
   end
 end

@@ -4,7 +4,7 @@ defmodule Rexla.Lowering.General do
   # user's function. Their statements take any axis and type, so little but the names changes here.
 
   import Rexla.Value
-  alias Rexla.Lowering.{Contraction, Movement}
+  alias Rexla.Lowering.{Contraction, Movement, Narrow}
   alias Rexla.Value
 
   @spec ops() :: [atom()]
@@ -28,18 +28,22 @@ defmodule Rexla.Lowering.General do
 
   def lower(op, [a, indices, updates, opts], {type, _} = out, _opts)
       when op in [:indexed_add, :indexed_put] do
-    updates = updates |> convert(type) |> unflatten(a, indices, opts[:axes])
-    new(op, [convert(a, type), indices, updates], [axes: opts[:axes]], out)
+    args = [a, unflatten(updates, a, indices, opts[:axes])]
+    args = if op == :indexed_put, do: Enum.map(args, &convert(&1, type)), else: args
+
+    Narrow.compute(args, out, fn [a, updates], out ->
+      new(op, [a, Movement.index(indices), updates], [axes: opts[:axes]], out)
+    end)
   end
 
-  def lower(op, [a, source, initial, window, opts], {type, _} = out, _opts)
+  def lower(op, [a, source, initial, window, opts], out, _opts)
       when op in [:window_scatter_max, :window_scatter_min] do
     {low, high} = Enum.unzip(opts[:padding])
     attributes = [sizes: Tuple.to_list(window), strides: opts[:strides], low: low, high: high]
-    new(op, [a, convert(source, type), convert(initial, type)], attributes, out)
+    Narrow.compute([source, initial], out, &new(op, [a | &1], attributes, &2))
   end
 
-  def lower(:triangular_solve, [a, b, opts], {type, _} = out, _opts) do
+  def lower(:triangular_solve, [a, b, opts], out, _opts) do
     attributes = [
       lower: !!opts[:lower],
       right: !opts[:left_side],
@@ -47,7 +51,7 @@ defmodule Rexla.Lowering.General do
       conjugate: opts[:transform_a] == :conjugate
     ]
 
-    new(:triangular_solve, [convert(a, type), convert(b, type)], attributes, out)
+    Narrow.compute([a, b], out, &new(:triangular_solve, &1, attributes, &2))
   end
 
   def lower(:reduce, [a, initial, opts, {function, extra}], {type, _} = out, _opts) do

@@ -19,6 +19,14 @@ defmodule Rexla.Lowering.Movement do
   def pad_edges(a, filler, edges),
     do: pad(a, filler, for({low, high} <- edges, do: {low, high, 0}))
 
+  @doc "Positions that never wrap. A constant beyond `s64` is out of range for any tensor, and stays so."
+  @spec index(Value.t()) :: Value.t()
+  def index(value) do
+    if value.type == {:s, 32} and out_of_range?(number(value), value.type),
+      do: constant(value |> number() |> max(-1) |> min(2 ** 63 - 1), {{:s, 64}, value.shape}),
+      else: value
+  end
+
   defp pad(a, filler, config) do
     if Enum.all?(config, &(&1 == {0, 0, 0})) do
       a
@@ -36,7 +44,9 @@ defmodule Rexla.Lowering.Movement do
   defp move(op, [a | _], {_, shape}) when op in [:reshape, :squeeze], do: reshape(a, shape)
   defp move(:transpose, [a, axes], _out), do: transpose(a, axes)
   defp move(:reverse, [a, axes], out), do: new(:reverse, [a], [axes: axes], out)
-  defp move(:gather, [a, at, opts], out), do: new(:gather, [a, at], [axes: opts[:axes]], out)
+
+  defp move(:gather, [a, at, opts], out),
+    do: new(:gather, [a, index(at)], [axes: opts[:axes]], out)
 
   # When Nx merges two broadcasts that each add leading axes, it keeps the axes of the first. Where
   # those cannot be right, the last axes are meant, which is the statement's default. To a
@@ -87,6 +97,6 @@ defmodule Rexla.Lowering.Movement do
 
   defp padded(extent, {low, high, interior}), do: low + extent + (extent - 1) * interior + high
 
-  defp start(%Value{} = value), do: value
-  defp start(integer), do: constant(integer, {{:s, 64}, {}})
+  defp start(%Value{} = value), do: index(value)
+  defp start(integer), do: index(constant(integer, {{:s, 32}, {}}))
 end
