@@ -50,7 +50,10 @@ defmodule Rexla.Jit do
   @spec cached?(function(), [term()], keyword()) :: boolean()
   def cached?(fun, args, opts) do
     probe(fun, args, opts, fn key, vars, _fun, _args, opts ->
-      Cache.member?(:rexla_jit, cache_key(key, signature(vars), Settings.new(opts)))
+      settings = Settings.new(opts)
+
+      Closure.hashable?(key) and
+        Cache.member?(:rexla_jit, cache_key(key, signature(vars), settings))
     end)
   end
 
@@ -95,10 +98,18 @@ defmodule Rexla.Jit do
     recent_key = {loads, key, signature, settings.client, settings.program, settings.cache}
     recent = if not settings.debug, do: Recent.get(__MODULE__, recent_key)
 
-    with nil <- recent do
-      {compiled, light?} = fetch_shared(occasion, key, signature, vars, fun, settings)
-      if light?, do: Recent.put(__MODULE__, recent_key, compiled)
-      compiled
+    cond do
+      recent ->
+        recent
+
+      Closure.hashable?(key) ->
+        {compiled, light?} = fetch_shared(occasion, key, signature, vars, fun, settings)
+        if light?, do: Recent.put(__MODULE__, recent_key, compiled)
+        compiled
+
+      # It is lowered for each call, and its graph finds the executable.
+      true ->
+        build(key, vars, fun, settings)
     end
   end
 

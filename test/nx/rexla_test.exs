@@ -85,6 +85,16 @@ defmodule RexlaTest do
   end
 
   @tag :host_only
+  test "a closure may hold an expression with shared nodes, as a stage of a graph does" do
+    for depth <- [3, 60, 61, 60] do
+      doubled = fn x -> Enum.reduce(1..depth, x, fn _, x -> Nx.add(x, x) end) end
+      expression = Nx.Defn.debug_expr(doubled).(1.0)
+      stage = fn _ -> expression end
+      assert Nx.to_number(Rexla.jit_apply(stage, [1.0])) == 2 ** depth
+      assert Rexla.cached?(stage, [1.0]) == (depth == 3)
+    end
+  end
+
   test "a very long chain compiles" do
     fun = fn a -> Enum.reduce(1..20_000, a, fn _, sum -> Nx.subtract(sum, a) end) end
     assert_close(Rexla.jit_apply(fun, [plain([1, 2])]), plain([-19_999, -39_998]))
