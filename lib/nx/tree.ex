@@ -80,6 +80,11 @@ defmodule Rexla.Tree do
   def substitute(roots, nodes),
     do: roots |> rewrite(:scope, nodes, fn _, node, _ -> node end) |> elem(0)
 
+  @doc "Runs `fun` as Nx runs a function that it traces, so that what it builds are expressions."
+  @spec tracing((-> [tensor()])) :: [tensor()]
+  def tracing(fun),
+    do: Tuple.to_list(Nx.Defn.debug_expr_apply(fn -> List.to_tuple(fun.()) end, []))
+
   @doc "The node without vectorized axes, names or a context, so that Nx combines it with any other."
   @spec bare(tensor()) :: tensor()
   def bare(node) do

@@ -19,39 +19,53 @@ defmodule Rexla.Gradients.Differences do
   end
 
   @doc """
-  Checks the gradient of `fun` for each of `args` along a random direction. Returns `:ok`,
-  `{:error, message}`, or `:not_smooth` if the differences themselves disagree.
+  Checks the gradient of `fun`, which takes the list `args`, along a random direction for each.
+  Returns `:ok` or `{:error, message}`; or else `:not_smooth` if the differences themselves disagree,
+  and `{:refused, message}` if Nx raises before there is anything to compile.
 
-  `:rewrite` is applied to the gradient's expressions.
+  `:rewrite` is applied to the gradient's expressions. With `:vectorize`, a list of names, the
+  arguments are vectorized before the gradient is taken.
   """
   def check(fun, args, opts \\ []) do
-    results = Tree.leaves(Nx.Defn.debug_expr_apply(fun, args))
-    weights = results |> Enum.map(&random(Nx.devectorize(&1).shape)) |> List.to_tuple()
     args = List.to_tuple(args)
-    rewrite = Keyword.get(opts, :rewrite, & &1)
+    vectorize = &each(&1, fn tensor -> Nx.vectorize(tensor, opts[:vectorize] || []) end)
+    results = &(&1 |> Tuple.to_list() |> fun.() |> Tree.leaves() |> List.to_tuple())
+    objective = &weighted_sum(results.(&1), vectorize.(&2))
+    gradient = fn args, weights -> Nx.Defn.grad(vectorize.(args), &objective.(&1, weights)) end
 
-    objective = fn args, weights ->
-      fun
-      |> apply(Tuple.to_list(args))
-      |> Tree.leaves()
-      |> Enum.zip_with(Tuple.to_list(weights), &Nx.sum(Nx.multiply(Nx.devectorize(&1), &2)))
-      |> Enum.reduce(&Nx.add/2)
-    end
+    with {:ok, traced} <- trace(&results.(vectorize.(&1)), [args]),
+         weights = each(traced, &random(Nx.devectorize(&1).shape)),
+         {:ok, _} <- trace(gradient, [args, weights]) do
+      total = Rexla.jit(&Nx.sum(Nx.devectorize(objective.(vectorize.(&1), &2))), client: :host)
+      rewrite = Keyword.get(opts, :rewrite, & &1)
 
-    gradient = fn args, weights ->
-      Nx.Defn.grad(args, &objective.(&1, weights))
+      (&(gradient.(&1, &2) |> Tuple.to_list() |> rewrite.() |> List.to_tuple()))
+      |> Rexla.jit_apply([args, weights], precision: :highest)
       |> Tuple.to_list()
-      |> rewrite.()
-      |> List.to_tuple()
+      |> Enum.with_index(fn gradient, position ->
+        # Nx 0.12 does not vectorize a gradient that is zero.
+        gradient = Nx.broadcast(Nx.devectorize(gradient), elem(args, position).shape)
+        compare(gradient, position, args, &Nx.to_number(total.(&1, weights)))
+      end)
+      |> Enum.find(:ok, &(&1 != :ok))
     end
+  end
 
-    value = Rexla.jit(objective, client: :host)
+  defp each(tuple, fun), do: tuple |> Tuple.to_list() |> Enum.map(fun) |> List.to_tuple()
 
-    gradient
-    |> Rexla.jit_apply([args, weights], precision: :highest)
-    |> Tuple.to_list()
-    |> Enum.with_index(&compare(&1, &2, args, fn args -> Nx.to_number(value.(args, weights)) end))
-    |> Enum.find(:ok, &(&1 != :ok))
+  defp weighted_sum(results, weights) do
+    Tuple.to_list(results)
+    |> Enum.zip_with(Tuple.to_list(weights), fn result, weight ->
+      result = if weight.vectorized_axes == [], do: Nx.devectorize(result), else: result
+      Nx.sum(Nx.multiply(result, weight))
+    end)
+    |> Enum.reduce(&Nx.add/2)
+  end
+
+  defp trace(fun, args) do
+    {:ok, Nx.Defn.debug_expr_apply(fun, args)}
+  rescue
+    error -> {:refused, Exception.message(error)}
   end
 
   defp compare(gradient, position, args, value) do
@@ -70,7 +84,7 @@ defmodule Rexla.Gradients.Differences do
       not Enum.all?(values, &is_number/1) ->
         :not_smooth
 
-      gradient.shape != arg.shape or not Enum.all?(slopes, &is_number/1) ->
+      not Enum.all?(slopes, &is_number/1) ->
         {:error, "the gradient of argument #{position} is #{inspect(gradient)}"}
 
       true ->

@@ -4,8 +4,8 @@ defmodule Rexla.Gradients.LoopTest do
   use Rexla.Case, async: true
 
   import Nx.Defn
-  import Rexla.Gradients.Differences
-  alias Rexla.Gradients.Loops
+  import Rexla.Gradients.Differences, only: [random: 1]
+  alias Rexla.Gradients.{Differences, Loops}
   alias Rexla.Idioms.LoopGradient
 
   setup do
@@ -20,6 +20,7 @@ defmodule Rexla.Gradients.LoopTest do
 
   defn power(a), do: elem(while({x = a, a}, _ <- 1..2, do: {x * a, a}), 0)
 
+  defp check(fun, args, opts \\ []), do: Differences.check(&apply(fun, &1), args, opts)
   defp slope(fun), do: &Nx.Defn.grad(&1, fun)
 
   test "the first three derivatives of a cube" do

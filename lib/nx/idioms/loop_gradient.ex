@@ -27,7 +27,7 @@ defmodule Rexla.Idioms.LoopGradient do
 
       candidates ->
         program = %{candidates: candidates, loops: loops, limits: limits}
-        Loop.tracing(fn -> Tree.map(roots, :all, &replace(&1, program)) end)
+        Tree.tracing(fn -> Tree.map(roots, :all, &replace(&1, program)) end)
     end
   end
 

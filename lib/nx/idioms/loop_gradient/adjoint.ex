@@ -6,6 +6,7 @@ defmodule Rexla.Idioms.LoopGradient.Adjoint do
   # which needs nothing but the gradient of another plain loop.
 
   alias Nx.Defn.Expr
+  alias Rexla.Idioms.GradientRules
   alias Rexla.Idioms.LoopGradient.{Effects, Loop, Pullback, Recognition, Sweep}
   alias Rexla.{Idioms, Tree}
 
@@ -78,8 +79,10 @@ defmodule Rexla.Idioms.LoopGradient.Adjoint do
     Enum.take(state, length(seeds)) ++ Enum.slice(final, length(seeds), length(seeds))
   end
 
-  defp pullback(outputs, inputs, cotangents, limits),
-    do: Pullback.of(outputs, inputs, cotangents, &reverse(&1, &2, &3, limits))
+  defp pullback(outputs, inputs, cotangents, limits) do
+    results = Pullback.of(outputs, inputs, cotangents, &reverse(&1, &2, &3, limits))
+    GradientRules.rewrite(results, outputs)
+  end
 
   defp with_rule(results, inputs, rule) do
     results

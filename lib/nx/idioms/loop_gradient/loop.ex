@@ -46,11 +46,6 @@ defmodule Rexla.Idioms.LoopGradient.Loop do
     %{loop | condition: condition, body: body}
   end
 
-  @doc "Runs `fun` as Nx runs a function that it traces, so that what it builds are expressions."
-  @spec tracing((-> [tensor()])) :: [tensor()]
-  def tracing(fun),
-    do: Tuple.to_list(Nx.Defn.debug_expr_apply(fn -> List.to_tuple(fun.()) end, []))
-
   @doc "A parameter of no scope, with the shape of `like`."
   @spec placeholder(tensor(), Nx.Type.t()) :: tensor()
   def placeholder(like, type),
