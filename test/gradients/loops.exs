@@ -140,6 +140,32 @@ defmodule Rexla.Gradients.Loops do
     out
   end
 
+  defn masked_scan(x, w) do
+    {_, _, out} =
+      while {x, w, out = 0 * w}, i <- 0..(Nx.axis_size(w, 0) - 1) do
+        {x, out} =
+          cond do
+            i == 1 -> {x * Nx.take(w, i), out}
+            i == 7 -> {x, out}
+            true -> {Nx.sin(x + w[i] * w[0]), Nx.put_slice(out, [i, 0], Nx.new_axis(x * x, 0))}
+          end
+
+        {Nx.tanh(x), w, out}
+      end
+
+    out
+  end
+
+  defn nested_scan(x, w) do
+    {x, _} =
+      while {x, w}, i <- 0..(Nx.axis_size(w, 0) - 1) do
+        {x, _, _} = while {x, w, i}, j <- 0..2, do: {Nx.sin(x + w[i][j] * Nx.reverse(x)), w, i}
+        {x, w}
+      end
+
+    x
+  end
+
   defn in_place(x, w) do
     while buffer = Nx.concatenate([x, Nx.flatten(w)]), i <- 1..12 do
       buffer = Nx.put_slice(buffer, [i], Nx.new_axis(Nx.sin(buffer[i - 1] + buffer[i]), 0))
@@ -191,6 +217,7 @@ defmodule Rexla.Gradients.Loops do
   def names do
     ~w(counted counting_down partly_unrolled generator until_large one_tensor never in_sequence
        nested triangular in_branches with_branches guarded one_value_twice swapping integer_state
-       in_a_map scan in_place scattering vectorized vectorized_test custom_rule)a
+       in_a_map scan masked_scan nested_scan in_place scattering vectorized vectorized_test
+       custom_rule)a
   end
 end

@@ -7,7 +7,7 @@ defmodule Rexla.Idioms.LoopGradient.Adjoint do
 
   alias Nx.Defn.Expr
   alias Rexla.Idioms.GradientRules
-  alias Rexla.Idioms.LoopGradient.{Effects, Loop, Pullback, Recognition, Sweep}
+  alias Rexla.Idioms.LoopGradient.{Effects, Loop, Pullback, Recognition, Slices, Sweep}
   alias Rexla.{Idioms, Tree}
 
   @typep tensor :: Rexla.Value.tensor()
@@ -51,7 +51,8 @@ defmodule Rexla.Idioms.LoopGradient.Adjoint do
 
     # A `custom_grad` closes over the body as it was, hooks included.
     step =
-      loop.body
+      loop
+      |> Slices.through_inner_loops()
       |> pullback(loop.parameters, seeds, limits)
       |> cast(seeds)
       |> Effects.without(hooks)

@@ -8,7 +8,7 @@ defmodule Rexla.Idioms.LoopGradient.Pullback do
 
   alias Nx.Defn.Expr
   alias Nx.Tensor, as: T
-  alias Rexla.Idioms.LoopGradient.Loop
+  alias Rexla.Idioms.LoopGradient.{Loop, Slices}
   alias Rexla.Tree
 
   @typep tensor :: Rexla.Value.tensor()
@@ -59,8 +59,8 @@ defmodule Rexla.Idioms.LoopGradient.Pullback do
     inputs = free_variables(List.flatten(branches), scope.depths[node.data.id], scope)
 
     custom_grad(node, inputs, copies, fn cotangents ->
-      [last | others] = Enum.map(branches, &branch(&1, inputs, cotangents, scope.loop_rule))
-      tests |> Enum.map(&Tree.bare/1) |> Enum.zip(others) |> Expr.cond(last) |> Tree.leaves()
+      branches = Enum.map(branches, &branch(&1, inputs, cotangents, scope.loop_rule))
+      tests |> Enum.map(&Tree.bare/1) |> Slices.branch(branches)
     end)
   end
 
@@ -95,7 +95,7 @@ defmodule Rexla.Idioms.LoopGradient.Pullback do
       end)
 
     cotangents = Enum.zip_with(cotangents, results, &Nx.broadcast(&1, Tree.bare(&2).shape))
-    List.to_tuple(of(results, inputs, cotangents, loop_rule))
+    of(results, inputs, cotangents, loop_rule)
   end
 
   # The nodes that a gradient can flow through, down to those for which `stop?` holds.
