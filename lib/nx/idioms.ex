@@ -4,7 +4,7 @@ defmodule Rexla.Idioms do
   # or slow as written. Each is recognised by its structure and replaced. One that does not match
   # runs as written.
 
-  alias Rexla.Idioms.{GradientRules, LinearAlgebra, LoopGradient}
+  alias Rexla.Idioms.{GradientRules, GuardedLoops, LinearAlgebra, LoopGradient}
   alias Rexla.Value
 
   @doc """
@@ -14,8 +14,13 @@ defmodule Rexla.Idioms do
   gradients. The gradient loops that remain are recognised by how Nx wrote them.
   """
   @spec rewrite([Value.tensor()]) :: [Value.tensor()]
-  def rewrite(roots),
-    do: roots |> LinearAlgebra.rewrite() |> GradientRules.rewrite() |> LoopGradient.rewrite(roots)
+  def rewrite(roots) do
+    roots
+    |> LinearAlgebra.rewrite()
+    |> GradientRules.rewrite()
+    |> LoopGradient.rewrite(roots)
+    |> GuardedLoops.rewrite()
+  end
 
   @doc "Mends gradients only, and leaves an expression that Nx can differentiate again."
   @spec mend_gradients([Value.tensor()]) :: [Value.tensor()]

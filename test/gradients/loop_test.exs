@@ -50,13 +50,63 @@ defmodule Rexla.Gradients.LoopTest do
     end
   end
 
+  describe "equals the unrolled loop's gradient" do
+    defn noisy(x, opts) do
+      {x, _} =
+        while {x, key = Nx.Random.key(1)}, _ <- 1..3, unroll: opts[:unroll] do
+          {noise, key} = Nx.Random.uniform(key, shape: Nx.shape(x), type: Nx.type(x))
+          {Nx.sin(x + Nx.reverse(x) * noise), key}
+        end
+
+      x
+    end
+
+    defn named(x, opts) do
+      while x = Nx.rename(x, [:place]), _ <- 1..3, unroll: opts[:unroll] do
+        largest = stop_grad(Nx.reduce(x, 0, &Nx.max/2))
+        Nx.cumulative_sum(Nx.sin(x + largest), axis: :place)
+      end
+    end
+
+    defn many(x, opts) do
+      state =
+        while state = spread(x), _ <- 1..3, unroll: opts[:unroll] do
+          shift(state)
+        end
+
+      state[1] * state[40]
+    end
+
+    deftransformp spread(x), do: Map.new(1..40, &{&1, Nx.add(x, &1 / 40)})
+
+    deftransformp shift(state),
+      do: Map.new(state, fn {k, x} -> {k, Nx.sin(Nx.multiply(x, state[rem(k, 40) + 1]))} end)
+
+    for {name, type, bound} <- [
+          {:noisy, :f32, 1.0e-6},
+          {:noisy, :bf16, 0.03},
+          {:named, :f32, 1.0e-5},
+          {:many, :f32, 1.0e-6}
+        ] do
+      test "for #{name} state of #{type}" do
+        [found, expected] =
+          for unroll <- [false, true] do
+            fun = slope(&Nx.sum(unquote(name)(&1, unroll: unroll)))
+            Nx.to_list(Rexla.jit_apply(fun, [plain([0.25, -0.5, 0.75], unquote(type))]))
+          end
+
+        for {a, b} <- Enum.zip(found, expected), do: assert_in_delta(a, b, unquote(bound))
+      end
+    end
+  end
+
   describe "second derivatives" do
     defn steepness(x, w, opts) do
       grad({x, w}, fn {x, w} -> Nx.sum(Nx.sin(opts[:of].(x, w))) end) |> elem(0)
     end
 
     for name <-
-          ~w(counted generator until_large one_tensor nested triangular in_place with_branches custom_rule)a do
+          ~w(counted generator until_large one_tensor nested triangular in_place guarded custom_rule)a do
       test "of #{name}", %{args: args} do
         assert check(&steepness(&1, &2, of: fn x, w -> Loops.unquote(name)(x, w) end), args) ==
                  :ok
@@ -187,6 +237,19 @@ defmodule Rexla.Gradients.LoopTest do
             slope(slope(&logged/1))
           ],
           do: assert(calls(fun) == %{forward: [2.0, 4.0, 8.0]})
+    end
+  end
+
+  describe "a loop in a branch" do
+    defn doublings(x) do
+      if x > 0, do: while(x, x < 10, do: hook(2 * x, :forward)) ** 2, else: 3 * x
+    end
+
+    test "is not run for the gradient unless the branch is taken" do
+      both = &value_and_grad(&1, fn x -> doublings(x) end)
+      assert_close(Rexla.jit_apply(both, [-1.0]), {plain(-3.0), plain(3.0)})
+      assert_close(Rexla.jit_apply(both, [2.0]), {plain(256.0), plain(256.0)})
+      assert calls(both) == %{forward: [4.0, 8.0, 16.0]}
     end
   end
 

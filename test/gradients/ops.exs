@@ -22,8 +22,7 @@ defmodule Rexla.Gradients.Ops do
              dynamic_slice put_slice concatenate stack take take_along_axis gather indexed_add
              indexed_put diagonal triangle diff sort top_k median weighted_mean covariance dot outer
              conv fft2 rfft irfft complex)a
-  @linear_algebra ~w(cholesky lu qr eigh svd invert pinv determinant solve triangular_solve norm
-                     matrix_power least_squares)a
+  @linear_algebra ~w(cholesky lu invert determinant solve triangular_solve matrix_power)a
 
   def all do
     @anywhere ++
