@@ -10,7 +10,7 @@ defmodule Rexla.Gradients.Programs do
   def forms, do: [:composed, :vectorized, :per_example, :counted, :conditional, :branching]
 
   def check(form, op) do
-    {args, fun, text} = new(form, op)
+    {args, fun, text} = Nx.with_default_backend(Nx.BinaryBackend, fn -> new(form, op) end)
     {Differences.check(fun, args, vectorize: if(form == :per_example, do: [:example])), text}
   end
 
