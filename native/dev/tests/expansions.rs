@@ -217,7 +217,7 @@ fn cholesky_reads_the_lower_triangle() {
             }
         }
     }
-    let not_definite = Data::ints(DType::F32, &[2, 2, 2], &[1, 2, 2, 1, 1, 1, 1, 1]);
+    let not_definite = Data::ints(DType::F32, &[2, 2, 2], &[1, 2, 2, 1, 0, 1, 1, 0]);
     for [l] in run(Routine::Cholesky, &[&not_definite]) {
         assert!(l.matrices().iter().all(|l| l[1][1].is_nan()));
     }

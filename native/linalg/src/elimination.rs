@@ -3,6 +3,7 @@
 
 use std::ops::Range;
 
+use rexla_host::lanes::Real;
 use rexla_host::{Result, Workers, rows_per_piece, vectorized};
 
 use crate::matrix::{Matrix, adjoint, copy};
@@ -24,7 +25,17 @@ pub(crate) fn cholesky<T: Scalar>(a: Ref<T>, mut l: Mut<T>, workers: Workers) {
     };
     each_row(l.again(), &|i, row| row[..=i].copy_from_slice(&a.row(i)[..=i]));
     halve_cholesky(l.again(), workers);
-    each_row(l, &|i, row| row[i + 1..].fill(T::of(0.0)));
+    each_row(l, &|i, row| {
+        let zeros_from = if row[i].real() == zero_root::<T>() { i } else { i + 1 };
+        row[zeros_from..].fill(T::of(0.0));
+    });
+}
+
+/// Stands for the root of a pivot of 0 until the end; no true root is as small. Divided by it, the
+/// zeros below such a pivot in a semidefinite matrix stay 0, and anything else makes a later pivot
+/// negative.
+fn zero_root<T: Scalar>() -> f64 {
+    T::Part::MIN_POSITIVE
 }
 
 /// The upper triangle is working space.
@@ -54,7 +65,7 @@ fn narrow_cholesky<T: Scalar>(mut a: Mut<T>) {
         let less =
             |x: T, row: &[T]| row.iter().zip(&*known).fold(x, |x, (&a, b)| x - a * b.conjugated());
         let pivot = less(rest[0], known).real();
-        let root = if pivot > 0.0 { pivot.sqrt() } else { f64::NAN };
+        let root = if pivot == 0.0 { zero_root::<T>() } else { pivot.sqrt() };
         rest[0] = T::of(root);
         for i in 0..later.rows() {
             let row = later.row(i);

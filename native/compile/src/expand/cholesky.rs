@@ -1,7 +1,7 @@
 //! Cholesky by outer products: each step finishes one column of the factor, and takes it out of the
 //! columns to its right. No element of the lower triangle depends on one of the upper.
 
-use rexla_ir::{Number, UnaryOp};
+use rexla_ir::UnaryOp;
 
 use super::tensor::{Tensor, repeat};
 
@@ -10,9 +10,11 @@ pub(super) fn cholesky(a: Tensor) -> Tensor {
     let [l] = repeat(n, [a], |k, [a]| {
         let (dtype, column) = (a.dtype(), a.column(k));
         let pivot = a.diagonal(k, column).convert(dtype.real());
-        let root = pivot.gt(0).select(pivot.unary(UnaryOp::Sqrt), Number::Float(f64::NAN));
+        let root = pivot.unary(UnaryOp::Sqrt);
         let [i, _] = column.coordinates();
-        let column = i.gt(k).select(column.over_real(root), i.eq(k).select(root.convert(dtype), 0));
+        // A semidefinite matrix has only zeros below a pivot of 0.
+        let below = (pivot.eq(0) & column.eq(0)).select(column, column.over_real(root));
+        let column = i.gt(k).select(below, i.eq(k).select(root.convert(dtype), 0));
         let rest = a - column * column.reshape(&[batch, 1, n]).conjugate();
         let [_, j] = a.coordinates();
         [j.gt(k).select(rest, j.eq(k).select(column, a))]

@@ -215,7 +215,14 @@ fn what_is_free_follows_a_convention() {
 fn a_bad_pivot_gives_infinity_or_nan() {
     assert_eq!(printed(Routine::TriangularSolve { lower: true }, &[&[0.0], &[1.0]]), "[[inf]]");
     assert_eq!(printed(Routine::Cholesky, &[&[1.0, 0.0, 2.0, 1.0]]), "[[1.0, 0.0, 2.0, NaN]]");
-    assert_eq!(printed(Routine::Cholesky, &[&[0.0]]), "[[NaN]]");
+    assert_eq!(printed(Routine::Cholesky, &[&[-1.0]]), "[[NaN]]");
+    assert!(printed(Routine::Cholesky, &[&[0.0, 1.0, 1.0, 0.0]]).ends_with("NaN]]"));
+}
+
+#[test]
+fn a_semidefinite_matrix_has_a_cholesky_factor() {
+    assert_eq!(printed(Routine::Cholesky, &[&[0.0, 0.0, 0.0, 4.0]]), "[[0.0, 0.0, 0.0, 2.0]]");
+    assert_eq!(printed(Routine::Cholesky, &[&[25.0; 4]]), "[[5.0, 0.0, 5.0, 0.0]]");
 }
 
 #[test]

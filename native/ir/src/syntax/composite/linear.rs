@@ -6,10 +6,13 @@
 use super::{Attributes, indexed, swap_last};
 use crate::error::{Result, bail, ensure};
 use crate::graph::Builder;
-use crate::{BinaryOp, CompareOp, DType, Dims, NodeId, Op, ReduceOp, Routine, UnaryOp};
+use crate::{BinaryOp, CompareOp, DType, Dims, NodeId, Number, Op, ReduceOp, Routine, UnaryOp};
 
 /// Up to this order a determinant is written out: one kernel, and exact for small integers.
 const WRITTEN_OUT: i64 = 3;
+
+/// More than the rounding error of a sum of logarithms in double precision.
+const LOG_SLACK: f64 = 1e-9;
 
 pub(super) fn triangular_solve(
     builder: &mut Builder,
@@ -48,9 +51,13 @@ pub(super) fn determinant(builder: &mut Builder, a: NodeId) -> Result<NodeId> {
     let (n, ty) = (order(builder, a)?, builder.ty(a).clone());
     let a = widen(builder, a)?;
     let determinant = match n {
-        ..=WRITTEN_OUT => minor(builder, a, &(0..n).collect::<Vec<_>>())?,
+        ..=WRITTEN_OUT => {
+            let a = double(builder, a)?;
+            minor(builder, a, &(0..n).collect::<Vec<_>>())?
+        }
         _ => pivot_product(builder, a, n)?,
     };
+    let determinant = builder.convert(determinant, builder.ty(a).dtype)?;
     let determinant = builder.reshape(determinant, &ty.dims[..ty.rank() - 2])?;
     narrow(builder, determinant, ty.dtype)
 }
@@ -114,7 +121,7 @@ fn pivot_product(builder: &mut Builder, a: NodeId, n: i64) -> Result<NodeId> {
     strides[axis] = n + 1;
     let starts = Dims::from_elem(0, axis + 1);
     let pivots = builder.add(Op::Slice { starts, dims: dims[..=axis].into(), strides }, &[flat])?;
-    let product = builder.reduce(ReduceOp::Product, pivots, &[axis])?;
+    let product = long_product(builder, pivots, axis)?;
 
     let down = builder.reshape(rows, &[batch, &[n, 1]].concat())?;
     let across = builder.reshape(rows, &[batch, &[1, n]].concat())?;
@@ -126,6 +133,42 @@ fn pivot_product(builder: &mut Builder, a: NodeId, n: i64) -> Result<NodeId> {
     let odd = builder.binary_int(BinaryOp::And, inversions, 1)?;
     let negated = builder.unary(UnaryOp::Negate, product)?;
     builder.select(odd, negated, product)
+}
+
+/// A product in double precision. Where a partial product leaves the range although no factor does,
+/// the result comes from the sum of the logarithms.
+fn long_product(builder: &mut Builder, factors: NodeId, axis: usize) -> Result<NodeId> {
+    let factors = double(builder, factors)?;
+    let dtype = builder.ty(factors).dtype;
+    let plain = builder.reduce(ReduceOp::Product, factors, &[axis])?;
+
+    let sizes = builder.unary(UnaryOp::Abs, factors)?;
+    let logs = builder.unary(UnaryOp::Log, sizes)?;
+    let log = builder.reduce(ReduceOp::Sum, logs, &[axis])?;
+    let size = builder.unary(UnaryOp::Exp, log)?;
+    let (sizes, size) = (builder.convert(sizes, dtype)?, builder.convert(size, dtype)?);
+    let phases = builder.binary(BinaryOp::Divide, factors, sizes)?;
+    let phase = builder.reduce(ReduceOp::Product, phases, &[axis])?;
+    let from_logs = builder.binary(BinaryOp::Multiply, phase, size)?;
+
+    // A factor of 0 makes the product 0 whatever the others came to, unless one is NaN or infinite.
+    let minus_infinity = builder.scalar_like(log, Number::Float(f64::NEG_INFINITY))?;
+    let has_zero = builder.compare(CompareOp::Equal, log, minus_infinity)?;
+    let from_logs = builder.select(has_zero, size, from_logs)?;
+
+    let plain_size = builder.unary(UnaryOp::Abs, plain)?;
+    let plain_log = builder.unary(UnaryOp::Log, plain_size)?;
+    let gap = builder.binary(BinaryOp::Subtract, plain_log, log)?;
+    let gap = builder.unary(UnaryOp::Abs, gap)?;
+    let slack = builder.scalar_like(gap, Number::Float(LOG_SLACK))?;
+    let agrees = builder.compare(CompareOp::Less, gap, slack)?;
+    let not_finite = builder.compare(CompareOp::NotEqual, from_logs, from_logs)?;
+    let keep = builder.binary(BinaryOp::Or, agrees, not_finite)?;
+    builder.select(keep, plain, from_logs)
+}
+
+fn double(builder: &mut Builder, a: NodeId) -> Result<NodeId> {
+    builder.convert(a, if builder.ty(a).dtype.is_complex() { DType::C128 } else { DType::F64 })
 }
 
 fn order(builder: &Builder, a: NodeId) -> Result<i64> {
