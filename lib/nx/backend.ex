@@ -20,7 +20,8 @@ defmodule Rexla.Backend do
   alias Nx.Defn.Expr
   alias Nx.Tensor, as: T
   alias Rexla.Backend.Printing
-  alias Rexla.{Buffer, Compat, Eager, Jit, Native, Packing, Placement, Pointer, Program, Remote}
+  alias Rexla.{Buffer, Compat, Eager, Jit, Native, Packing, Placement, Pointer, Remote}
+  alias Rexla.Idioms.LinearAlgebra.Signs
   alias Rexla.{Stepwise, Value}
 
   @enforce_keys [:buffer]
@@ -160,8 +161,8 @@ defmodule Rexla.Backend do
     {tensors, rest} = Enum.split_while(args, &(not is_list(&1)))
 
     # Only `Nx.Defn.Evaluator` passes expressions as `out`, and it may be running a gradient.
-    if expression?(out),
-      do: jit(tensors, &Expr.block(struct, nil, Program.differentiated(&1) ++ rest, body)),
+    if expression?(out) and Signs.free?(struct),
+      do: jit(tensors, &Signs.evaluated(struct, hd(&1), body)),
       else: jit(tensors, &Expr.block(struct, nil, &1 ++ rest, body))
   end
 

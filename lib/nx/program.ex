@@ -41,7 +41,6 @@ defmodule Rexla.Program do
       callbacks: %{},
       captured: Enum.map(captured, &Tree.key/1),
       hooks?: Enum.any?(nodes, &calls_hook?(&1.data, opts)),
-      gradient?: Enum.any?(nodes, &gradient_input?(&1.data)),
       # Of the graph or scope that is being written:
       graph: graph,
       known: Map.new(Enum.zip_with(captured, values, &{Tree.key(&1), [&2]})),
@@ -57,10 +56,6 @@ defmodule Rexla.Program do
       callbacks: state.callbacks
     }
   end
-
-  @doc "Marks expressions as Nx marks those that it takes a gradient for."
-  @spec differentiated([Value.tensor()]) :: [Value.tensor()]
-  def differentiated(nodes), do: Enum.map(nodes, &Expr.metadata(&1, %{Nx.Defn.Grad => :to_grad}))
 
   defp leaves(container), do: container |> Tree.leaves() |> Enum.map(&Expr.tensor/1)
   defp walk_all(nodes, state), do: Enum.flat_map_reduce(nodes, state, &walk/2)
@@ -119,7 +114,7 @@ defmodule Rexla.Program do
     {args, outer} = walk_all(args, outer)
     roots = leaves(body)
 
-    if Lowering.Block.native?(block, outer.gradient?) do
+    if Lowering.Block.native?(block) do
       {Lowering.Block.lower(block, args, Enum.map(roots, &Value.spec/1)), outer}
     else
       known = Map.new(bindings(args, outer))
@@ -181,9 +176,6 @@ defmodule Rexla.Program do
   end
 
   defp operand(node, state), do: walk_one(node, state)
-
-  defp gradient_input?(%Expr{op: op, args: args}),
-    do: op == :metadata and match?([_, %{Nx.Defn.Grad => :to_grad}], args)
 
   ## Control flow
 

@@ -27,7 +27,9 @@ defmodule Rexla.Doctests.NxTest do
     "cholesky/1" => {:largest, 2},
     "lu/1" => {:largest, 2},
     "multivariate_normal/4" => {:largest, 2},
-    "matrix_power/2" => {:largest, 8},
+    # The cube of an inverse whose condition number is 60: the printed one is off by 38 units, and
+    # one that a GPU computes in single precision by as many the other way.
+    "matrix_power/2" => {:largest, 128},
     # The printed numbers come from an iteration that stops early, and are this far from the truth.
     "least_squares/3" => {:largest, 16},
     "pinv/2" => {:largest, 128}

@@ -1,6 +1,38 @@
 defmodule Rexla.Idioms.LinearAlgebra do
   @moduledoc false
+  # Linear algebra that Nx writes out as ordinary nodes: the default bodies that its gradient
+  # traces again, and the test for a singular matrix in `invert`.
+  #
+  # Each is found by tracing the installed Nx on the same operand and comparing the two. A program
+  # with none of them costs two walks over its nodes. The pass may be run on its own result.
 
-  @spec rewrite([Rexla.Value.tensor()]) :: [Rexla.Value.tensor()]
-  def rewrite(roots), do: roots
+  alias Rexla.Idioms.LinearAlgebra.{DefaultBody, Index, Inverse, Operand}
+  alias Rexla.Idioms.LoopGradient.Precision
+  alias Rexla.{Tree, Value}
+
+  @spec rewrite([Value.tensor()]) :: [Value.tensor()]
+  def rewrite(roots) do
+    nodes = Index.nodes(roots)
+    operands = Operand.all(nodes)
+    determinants = Inverse.determinants(nodes)
+
+    if operands == [] and determinants == [] do
+      roots
+    else
+      tracing(fn ->
+        index = Index.new(nodes)
+        bodies = DefaultBody.replacements(operands, index)
+
+        roots =
+          Index.substitute(roots, Map.merge(bodies, Inverse.replacements(determinants, index)))
+
+        # A body's loops have cotangents of too narrow a type, as any loops do.
+        if bodies == %{}, do: roots, else: Tree.map(roots, :all, &Precision.defer/1)
+      end)
+    end
+  end
+
+  # Nx's functions build expressions only while a function is being traced.
+  defp tracing(fun),
+    do: fn -> List.to_tuple(fun.()) end |> Nx.Defn.debug_expr_apply([]) |> Tuple.to_list()
 end
