@@ -1,25 +1,38 @@
 defmodule Rexla.Idioms.LinearAlgebra do
   @moduledoc false
   # Linear algebra that Nx writes out as ordinary nodes: the default bodies that its gradient
-  # traces again, and the test for a singular matrix in `invert`.
+  # traces again, the test for a singular matrix in `invert`, and the gradient of the branch
+  # in `pinv`.
   #
   # Each is found by tracing the installed Nx on the same operand and comparing the two. A program
   # with none of them costs two walks over its nodes. The pass may be run on its own result.
 
-  alias Rexla.Idioms.LinearAlgebra.{DefaultBody, Index, Inverse, Operand}
-  alias Rexla.Idioms.LoopGradient.Precision
+  alias Rexla.Idioms.LinearAlgebra.{DefaultBody, Index, Inverse, Operand, Pseudoinverse}
+  alias Rexla.Idioms.LoopGradient.{Loop, Precision}
   alias Rexla.{Tree, Value}
 
   @spec rewrite([Value.tensor()]) :: [Value.tensor()]
   def rewrite(roots) do
     nodes = Index.nodes(roots)
+
+    case Pseudoinverse.operands(nodes) do
+      [] ->
+        replace(roots, nodes)
+
+      operands ->
+        roots = Loop.tracing(fn -> Pseudoinverse.rewrite(roots, operands, Index.new(nodes)) end)
+        replace(roots, Index.nodes(roots))
+    end
+  end
+
+  defp replace(roots, nodes) do
     operands = Operand.all(nodes)
     determinants = Inverse.determinants(nodes)
 
     if operands == [] and determinants == [] do
       roots
     else
-      tracing(fn ->
+      Loop.tracing(fn ->
         index = Index.new(nodes)
         bodies = DefaultBody.replacements(operands, index)
 
@@ -31,8 +44,4 @@ defmodule Rexla.Idioms.LinearAlgebra do
       end)
     end
   end
-
-  # Nx's functions build expressions only while a function is being traced.
-  defp tracing(fun),
-    do: fn -> List.to_tuple(fun.()) end |> Nx.Defn.debug_expr_apply([]) |> Tuple.to_list()
 end

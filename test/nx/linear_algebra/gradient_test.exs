@@ -70,6 +70,25 @@ defmodule Rexla.LinearAlgebra.GradientTest do
     for {name, fun} <- losses([:lu, :solve]), do: assert_gradient(fun, a, name)
   end
 
+  # Nx's rule for the branch in `pinv` counts twice whatever else has reached its operand.
+  test "pinv among other uses of its operand" do
+    for {fun, shape} <- [
+          {&Nx.multiply(LinAlg.pinv(&1), &1), {3, 3}},
+          {&then(Nx.sin(&1), fn x -> Nx.dot(x, LinAlg.least_squares(x, &1[[.., 0]])) end),
+           {4, 2}},
+          {&{LinAlg.pinv(&1), LinAlg.pinv(&1), LinAlg.pinv(Nx.cos(&1))}, {4, 2}},
+          {&then(LinAlg.pinv(&1), fn p -> Nx.multiply(LinAlg.pinv(definite(p)), p) end), {3, 3}},
+          {&then(Nx.sin(&1), fn x -> Nx.multiply(LinAlg.pinv(x), x) end), {3}},
+          {&Nx.add(LinAlg.pinv(times(&1, 0)), &1), {3, 3}}
+        ] do
+      assert_native_gradient(&loss(fun.(&1)), random(shape, :f64), inspect(fun))
+    end
+
+    [a, b] = [random({4, 2}, :f64), random({4}, :f64)]
+    fit = &grad(&1, fn {a, b} -> Nx.sum(LinAlg.least_squares(a, b)) end)
+    assert_within(elem(compiled(fit, [{a, b}]), 1), Nx.sum(LinAlg.pinv(a), axes: [0]), 1.0e-12)
+  end
+
   test "second derivatives" do
     for {name, fun} <- losses([:qr, :eigh, :cholesky, :invert]),
         do: assert_native_gradient(derivative(fun), random({3, 3}, :f64), name)

@@ -31,7 +31,7 @@ defmodule Rexla.Idioms.LinearAlgebra.DefaultBody do
       if {view.data.id, name} in seen do
         {replacements, seen}
       else
-        x = Derivative.unnamed(view)
+        x = Tree.bare(view)
 
         {found, nodes} =
           name |> factorisations(x) |> Enum.map(&replace(&1, x, index)) |> Enum.unzip()
@@ -146,7 +146,7 @@ defmodule Rexla.Idioms.LinearAlgebra.DefaultBody do
   # transpose of `p`, which is the same only if the rows change places in pairs.
   defp untransposed({node, %T{data: %Expr{op: :elem, args: [_, 0]}}}, index) do
     for p <- [node | users(index, node, :reshape)], transposed <- users(index, p, :transpose) do
-      {transposed, Derivative.unnamed(p)}
+      {transposed, Tree.bare(p)}
     end
   end
 

@@ -10,13 +10,14 @@ defmodule Rexla.Idioms.LinearAlgebra.Derivative do
   alias Nx.Defn.{Expr, Kernel}
   alias Nx.Tensor, as: T
   alias Rexla.Idioms.LinearAlgebra.Pattern
-  alias Rexla.Value
+  alias Rexla.{Tree, Value}
 
   # Nx has a rule for the first derivative of all but `eigh`, so these reach the second.
   @orders %{LinAlg.Eigh => 2, LinAlg.QR => 1, LinAlg.Cholesky => 1}
 
   @typedoc "Nodes of the program with their replacements, and all nodes of the copy that has them."
   @type copy :: {[{Value.tensor(), Value.tensor()}], [Value.tensor()]}
+  @typep of_tensors :: ([Value.tensor()] -> [Value.tensor()])
   @typep factorise :: (Value.tensor() -> [Value.tensor()])
 
   @doc """
@@ -35,15 +36,35 @@ defmodule Rexla.Idioms.LinearAlgebra.Derivative do
         do: fn -> find(order, pattern, traced, closed) end
   end
 
-  @doc "A node with no names and no vectorized axes."
-  @spec unnamed(Value.tensor()) :: Value.tensor()
-  def unnamed(node) do
-    node = Nx.devectorize(node)
-    %{node | names: Enum.map(node.names, fn _ -> nil end)}
+  @doc "The terms of a sum."
+  @spec terms(Value.tensor()) :: [Value.tensor()]
+  def terms(%T{data: %Expr{op: :add, args: [a, b]}}), do: terms(a) ++ terms(b)
+  def terms(node), do: [node]
+
+  @doc "`value` with the type and the extents of `node`."
+  @spec like(Value.tensor() | number(), Value.tensor()) :: Value.tensor()
+  def like(value, node) do
+    {type, shape} = Value.spec(node)
+    value |> Expr.tensor() |> Tree.bare() |> Nx.as_type(type) |> Nx.broadcast(shape)
+  end
+
+  @doc "From a function of `count` tensors, the one from those and its results' cotangents to theirs."
+  @spec pullback(of_tensors(), pos_integer()) :: of_tensors()
+  def pullback(fun, count) do
+    fn args ->
+      {inputs, cotangents} = Enum.split(args, count)
+
+      List.to_tuple(inputs)
+      |> Nx.Defn.grad(fn inputs ->
+        outputs = fun.(Tuple.to_list(inputs))
+        Kernel.custom_grad(Expr.tensor(0.0), outputs, fn _ -> cotangents end)
+      end)
+      |> Tuple.to_list()
+    end
   end
 
   defp find(0, pattern, traced, closed) do
-    source = unnamed(pattern.source)
+    source = Tree.bare(pattern.source)
 
     # Nx adds up what each use gives to a tensor in an order that depends on the whole program. So
     # the terms are matched, and the widest takes the whole sum.
@@ -59,10 +80,10 @@ defmodule Rexla.Idioms.LinearAlgebra.Derivative do
   end
 
   defp find(order, %Pattern{source: source, holes: holes} = pattern, traced, closed) do
-    inputs = [unnamed(source) | holes]
+    inputs = [Tree.bare(source) | holes]
 
     more =
-      for output <- traced.(inputs), do: Expr.parameter(unnamed(output), source.data.context, 0)
+      for output <- traced.(inputs), do: Expr.parameter(Tree.bare(output), nil, 0)
 
     count = length(inputs)
 
@@ -72,28 +93,6 @@ defmodule Rexla.Idioms.LinearAlgebra.Derivative do
       pullback(traced, count),
       pullback(closed, count)
     )
-  end
-
-  defp terms(%T{data: %Expr{op: :add, args: [a, b]}}), do: terms(a) ++ terms(b)
-  defp terms(node), do: [node]
-
-  defp like(value, node) do
-    {type, shape} = Value.spec(node)
-    value |> Expr.tensor() |> unnamed() |> Nx.as_type(type) |> Nx.broadcast(shape)
-  end
-
-  # From a function of `count` tensors, the one from those and its results' cotangents to theirs.
-  defp pullback(fun, count) do
-    fn args ->
-      {inputs, cotangents} = Enum.split(args, count)
-
-      List.to_tuple(inputs)
-      |> Nx.Defn.grad(fn inputs ->
-        outputs = fun.(Tuple.to_list(inputs))
-        Kernel.custom_grad(Expr.tensor(0.0), outputs, fn _ -> cotangents end)
-      end)
-      |> Tuple.to_list()
-    end
   end
 
   # The rule is written in the differentiable factors, so it can be differentiated in turn.

@@ -8,8 +8,8 @@ defmodule Rexla.Idioms.LinearAlgebra.Inverse do
   alias Nx.Block.LinAlg
   alias Nx.Defn.Expr
   alias Nx.Tensor, as: T
-  alias Rexla.Idioms.LinearAlgebra.{Derivative, Index, Pattern}
-  alias Rexla.{Lowering, Value}
+  alias Rexla.Idioms.LinearAlgebra.{Index, Pattern}
+  alias Rexla.{Lowering, Tree, Value}
 
   @doc "The operands of determinants, which may be those of `invert`."
   @spec determinants([Value.tensor()]) :: [Value.tensor()]
@@ -22,7 +22,7 @@ defmodule Rexla.Idioms.LinearAlgebra.Inverse do
 
   @spec replacements([Value.tensor()], Index.t()) :: Index.replacements()
   def replacements(operands, index) do
-    for a <- Enum.map(operands, &Derivative.unnamed/1),
+    for a <- Enum.map(operands, &Tree.bare/1),
         template = trace(a),
         pattern = %Pattern{index: index, source: a},
         test = Enum.find(Pattern.own_nodes(pattern, [template]), &test?/1),

@@ -9,7 +9,7 @@ defmodule Rexla.Idioms.LinearAlgebra.Signs do
   alias Nx.Block.LinAlg
   alias Nx.Defn.Expr
   alias Nx.Tensor, as: T
-  alias Rexla.Idioms.LinearAlgebra.{Derivative, Index}
+  alias Rexla.Idioms.LinearAlgebra.Index
   alias Rexla.{Tree, Value}
 
   @spec free?(struct()) :: boolean()
@@ -50,7 +50,7 @@ defmodule Rexla.Idioms.LinearAlgebra.Signs do
     body = Index.as_written(operand, &prepare.(Tree.leaves(callback.(block, &1))))
 
     aligned =
-      align(block, Enum.map(native, &Derivative.unnamed/1), Enum.map(body, &Derivative.unnamed/1))
+      align(block, Enum.map(native, &Tree.bare/1), Enum.map(body, &Tree.bare/1))
 
     Enum.zip_with(native, aligned, &%{&1 | data: Nx.as_type(&2, &1.type).data})
   end
