@@ -2,23 +2,28 @@ defmodule Rexla.WindowTest do
   # Padding in window ops. `Nx.BinaryBackend` lets it win a scatter, so the reference is written here.
   use Rexla.Case, async: true
 
+  @compile {:no_warn_undefined, Axon.Layers}
+
   # For each window in row-major order, the positions of the elements that it holds.
   defp windows(shape, sizes, opts) do
     dilations = opts[:window_dilations] || List.duplicate(1, tuple_size(shape))
     axes = [Tuple.to_list(shape), Tuple.to_list(sizes), opts[:strides], opts[:padding], dilations]
 
-    for {extent, size, stride, {low, high}, dilation} <- Enum.zip(axes), reduce: [[0]] do
+    for axis <- Enum.zip(axes), reduce: [[0]] do
       windows ->
-        reach = (size - 1) * dilation
-
-        for window <- windows, first <- -low..(extent + high - 1 - reach)//stride do
-          for outer <- window,
-              at <- first..(first + reach)//dilation,
-              at in 0..(extent - 1),
-              do: outer * extent + at
-        end
+        for window <- windows, along <- along(axis), do: extend(window, along, elem(axis, 0))
     end
   end
+
+  defp along({extent, size, stride, {low, high}, dilation}) do
+    reach = (size - 1) * dilation
+
+    for first <- -low..(extent + high - 1 - reach)//stride,
+        do: Enum.filter(first..(first + reach)//dilation, &(&1 in 0..(extent - 1)))
+  end
+
+  defp extend(window, along, extent),
+    do: for(outer <- window, at <- along, do: outer * extent + at)
 
   defp scattered(direction, a, source, initial, sizes, opts) do
     elements = List.to_tuple(Nx.to_flat_list(a))
@@ -124,12 +129,67 @@ defmodule Rexla.WindowTest do
       end
     end
 
+    # With these strides, Nx does not notice that it has dropped the dilations.
+    @dilated [strides: [2, 3], padding: [{1, 1}, {0, 1}], window_dilations: [2, 3]]
+
+    test "with dilations goes to each window's extreme, where its value is used" do
+      a = sample({5, 6}, :f32)
+
+      for {direction, op} <- [max: :window_max, min: :window_min] do
+        loss = &Nx.sum(apply(Nx, op, [&1, {2, 2}, @dilated]))
+        {_, gradient} = Rexla.jit_apply(&Nx.Defn.value_and_grad(&1, loss), [a])
+
+        assert_close(
+          gradient,
+          scattered(direction, a, Stream.cycle([1.0]), 0.0, {2, 2}, @dilated)
+        )
+      end
+    end
+
+    test "with dilations is not confused with a scatter that a user wrote, or with a pool of another tensor" do
+      undilated = Keyword.delete(@dilated, :window_dilations)
+      a = sample({5, 6}, :f32)
+
+      unpool =
+        &Nx.window_scatter_max(&1, Nx.window_max(&1, {2, 2}, @dilated), 0, {2, 2}, undilated)
+
+      pooled = Nx.to_flat_list(reference(&Nx.window_max(&1, {2, 2}, @dilated), [a]))
+      assert_gives(unpool, [a], scattered(:max, a, pooled, 0.0, {2, 2}, undilated))
+
+      both =
+        &Nx.sum(Nx.add(Nx.window_max(&1, {2, 2}, @dilated), Nx.window_max(&2, {2, 2}, undilated)))
+
+      apart = fn a -> both.(a, Nx.negate(Nx.negate(a))) end
+      {_, gradient} = Rexla.jit_apply(&Nx.Defn.value_and_grad(&1, apart), [a])
+
+      parts =
+        for opts <- [@dilated, undilated],
+            do: scattered(:max, a, Stream.cycle([1.0]), 0.0, {2, 2}, opts)
+
+      assert_close(gradient, reference(&Nx.add/2, parts))
+    end
+
+    @tag :axon
+    test "of Axon's with dilations goes to each window's maximum" do
+      a = reference(&Nx.subtract(&1, 2), [sample({2, 5, 7, 3}, :f32)])
+
+      opts = [
+        strides: [1, 2, 2, 1],
+        padding: List.duplicate({0, 0}, 4),
+        window_dilations: [1, 2, 2, 1]
+      ]
+
+      loss = &Nx.sum(Axon.Layers.max_pool(&1, kernel_size: 2, window_dilations: 2))
+      {_, gradient} = Rexla.jit_apply(&Nx.Defn.value_and_grad(&1, loss), [a])
+      assert_close(gradient, scattered(:max, a, Stream.cycle([1.0]), 0.0, {1, 2, 2, 1}, opts))
+    end
+
     @tag :axon
     test "of Axon's goes to each window's maximum" do
       a = reference(&Nx.subtract(&1, 2), [sample({2, 5, 6, 3}, :f32)])
       opts = [strides: [1, 2, 2, 1], padding: [{0, 0}, {1, 1}, {1, 1}, {0, 0}]]
       expected = scattered(:max, a, Stream.cycle([1.0]), 0.0, {1, 3, 3, 1}, opts)
-      pool = &apply(Axon.Layers, :max_pool, [&1, [kernel_size: 3, strides: 2, padding: :same]])
+      pool = &Axon.Layers.max_pool(&1, kernel_size: 3, strides: 2, padding: :same)
       assert_gives(&Nx.Defn.grad(&1, fn a -> Nx.sum(pool.(a)) end), [a], expected)
     end
   end
