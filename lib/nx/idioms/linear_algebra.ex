@@ -8,7 +8,7 @@ defmodule Rexla.Idioms.LinearAlgebra do
   # with none of them costs two walks over its nodes. The pass may be run on its own result.
 
   alias Rexla.Idioms.LinearAlgebra.{DefaultBody, Index, Inverse, Operand, Pseudoinverse}
-  alias Rexla.Idioms.LoopGradient.{Loop, Precision}
+  alias Rexla.Idioms.LoopGradient.Precision
   alias Rexla.{Tree, Value}
 
   @spec rewrite([Value.tensor()]) :: [Value.tensor()]
@@ -20,7 +20,7 @@ defmodule Rexla.Idioms.LinearAlgebra do
         replace(roots, nodes)
 
       operands ->
-        roots = Loop.tracing(fn -> Pseudoinverse.rewrite(roots, operands, Index.new(nodes)) end)
+        roots = Tree.tracing(fn -> Pseudoinverse.rewrite(roots, operands, Index.new(nodes)) end)
         replace(roots, Index.nodes(roots))
     end
   end
@@ -32,7 +32,7 @@ defmodule Rexla.Idioms.LinearAlgebra do
     if operands == [] and determinants == [] do
       roots
     else
-      Loop.tracing(fn ->
+      Tree.tracing(fn ->
         index = Index.new(nodes)
         bodies = DefaultBody.replacements(operands, index)
 
