@@ -16,6 +16,8 @@ use crate::Target;
 pub(crate) fn fits(body: &Graph, target: &Target) -> bool {
     let (mut inputs, mut ops) = (0, 0);
     let is_plain = body.nodes().all(|(_, node)| match node.op {
+        // A complex element is two values. It gets here only if the body does nothing but move it.
+        _ if node.ty.dtype.is_complex() => false,
         Op::Parameter(_) | Op::Const(..) => {
             inputs += usize::from(node.as_literal().is_none());
             true
