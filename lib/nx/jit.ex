@@ -6,9 +6,9 @@ defmodule Rexla.Jit do
 
   require Logger
   alias Nx.Defn.Composite
-  alias Rexla.{Cache, Client, CodeVersion, Compat, Compilation, Executable, Format, Program}
-  alias Rexla.{Recent, Value}
+  alias Rexla.{Cache, Client, CodeVersion, Compat, Compilation, Executable, Format}
   alias Rexla.Jit.{Closure, Compiled, Recompilation, Settings}
+  alias Rexla.{Program, Recent, Value}
 
   @doc """
   Returns the function that `Nx.Defn.Compiler` asks for, which may be sent to another node.
