@@ -5,7 +5,7 @@ defmodule Rexla.Idioms.LinearAlgebra do
   # in `pinv`.
   #
   # Each is found by tracing the installed Nx on the same operand and comparing the two. A program
-  # with none of them costs two walks over its nodes. The pass may be run on its own result.
+  # with none of them costs a few walks over its nodes. The pass may be run on its own result.
 
   alias Rexla.Idioms.LinearAlgebra.{DefaultBody, Index, Inverse, Operand, Pseudoinverse}
   alias Rexla.Idioms.LoopGradient.Precision

@@ -101,6 +101,12 @@ defmodule Rexla.LinearAlgebra.GradientTest do
     if batched_gradients?(), do: assert(error.message =~ "Gram matrix")
   end
 
+  test "the gradient of a complex eigh raises too" do
+    a = symmetric(Nx.complex(random({2, 2}, :f32), random({2, 2}, :f32, 1)))
+    size = &then(LinAlg.eigh(&1), fn {w, v} -> loss({Nx.abs(w), Nx.abs(v)}) end)
+    assert_raise ArgumentError, ~r/eigh.*complex/, fn -> compiled(&grad(&1, size), [a]) end
+  end
+
   test "batches and vectorized matrices" do
     a = random({2, 3, 3}, :f64)
     names = if batched_gradients?(), do: [:eigh, :qr, :cholesky, :lu], else: [:eigh]
@@ -220,6 +226,10 @@ defmodule Rexla.LinearAlgebra.GradientTest do
       found = evaluated(&grad(&1, fn a -> half_square(rebuild.(a)) end), [a])
       assert_within(found, a, 1.0e-2, name)
     end
+
+    complex = Nx.complex(random({3, 2}, :f32), random({3, 2}, :f32, 1))
+    body = Rexla.Case.reference(&LinAlg.qr/1, [Nx.backend_copy(complex, Nx.BinaryBackend)])
+    assert_within(evaluated(&LinAlg.qr/1, [complex]), body, 1.0e-3)
 
     for a <- [
           symmetric(random({4, 4}, :f32)),

@@ -164,6 +164,15 @@ defmodule Rexla.LinearAlgebra.RankTest do
     assert Nx.to_number(LinAlg.determinant(Nx.broadcast(1.0e30, {2, 2}))) == 0
   end
 
+  test "the search for invert leaves a determinant of any type, or of a constant, alone" do
+    for type <- [:u2, :s4, :u8, :s64, :f8, :f8_e4m3fn, :bf16, :c128] do
+      a = Nx.as_type(Nx.tensor([[1, 1], [0, 1]]), type)
+      assert_within(compiled(&LinAlg.determinant/1, [a]), Nx.tensor(1), 0)
+    end
+
+    assert Nx.to_number(compiled(fn -> LinAlg.determinant(Nx.broadcast(0, {4, 4})) end, [])) == 0
+  end
+
   test "cholesky of a semidefinite matrix has zeros, and of an indefinite one NaN" do
     for n <- [2, 20], type <- [:f32, :c64] do
       expected = Nx.as_type(Nx.multiply(Nx.equal(Nx.iota({n, n}, axis: 1), 0), 5), type)

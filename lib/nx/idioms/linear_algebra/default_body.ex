@@ -24,6 +24,10 @@ defmodule Rexla.Idioms.LinearAlgebra.DefaultBody do
   @second_derivative "Nx's second derivatives of Nx.LinAlg.svd/2, and so of pinv/2, are wrong. " <>
                        "Use Nx.LinAlg.eigh/2 or Nx.LinAlg.invert/1 of the Gram matrix instead"
 
+  # Nx gives real cotangents to the complex state of the body's loops.
+  @complex_eigh "Nx's gradient of Nx.LinAlg.eigh/2 is wrong for complex matrices. Use the real " <>
+                  "matrix [[re, -im], [im, re]] instead, which has each eigenvalue twice"
+
   @spec replacements([Operand.t()], Index.t()) :: Index.replacements()
   def replacements(operands, index) do
     # A body's own nodes have the name too, and need no second look.
@@ -115,11 +119,23 @@ defmodule Rexla.Idioms.LinearAlgebra.DefaultBody do
     {pairs, nodes} = {Enum.flat_map(copies, &elem(&1, 0)), Enum.flat_map(copies, &elem(&1, 1))}
 
     cond do
-      closed?(pairs, nodes, index) -> {replaced(pairs, block, index), nodes}
-      derivatives != [] -> settle(copies ++ hd(derivatives).(), tl(derivatives), block, x, index)
-      is_struct(block, LinAlg.SVD) -> raise ArgumentError, @second_derivative
-      Signs.free?(block) -> {with_body_signs(block, x, index), nodes}
-      true -> {replaced(pairs, block, index), nodes}
+      closed?(pairs, nodes, index) ->
+        {replaced(pairs, block, index), nodes}
+
+      derivatives != [] ->
+        settle(copies ++ hd(derivatives).(), tl(derivatives), block, x, index)
+
+      is_struct(block, LinAlg.Eigh) and Nx.Type.complex?(x.type) ->
+        raise ArgumentError, @complex_eigh
+
+      is_struct(block, LinAlg.SVD) ->
+        raise ArgumentError, @second_derivative
+
+      Signs.free?(block) ->
+        {with_body_signs(block, x, index), nodes}
+
+      true ->
+        {replaced(pairs, block, index), nodes}
     end
   end
 

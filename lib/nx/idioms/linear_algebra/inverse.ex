@@ -23,7 +23,7 @@ defmodule Rexla.Idioms.LinearAlgebra.Inverse do
   @spec replacements([Value.tensor()], Index.t()) :: Index.replacements()
   def replacements(operands, index) do
     for a <- Enum.map(operands, &Tree.bare/1),
-        template = trace(a),
+        %T{data: %Expr{op: :metadata, args: [template, _]}} <- [trace(a)],
         pattern = %Pattern{index: index, source: a},
         test = Enum.find(Pattern.own_nodes(pattern, [template]), &test?/1),
         match <- Pattern.matches(pattern, [template]),
@@ -37,8 +37,10 @@ defmodule Rexla.Idioms.LinearAlgebra.Inverse do
   # metadata that holds its rule.
   defp trace(a) do
     names = for axis <- Enum.drop(Nx.axes(a), -2), do: :"batch_#{axis}"
-    %T{data: %Expr{op: :metadata, args: [inverse, _]}} = Nx.LinAlg.invert(Nx.vectorize(a, names))
-    inverse
+    Nx.LinAlg.invert(Nx.vectorize(a, names))
+  rescue
+    # What Nx cannot invert, such as a constant whose folding fails, has only a determinant.
+    _ in [ArgumentError, ArithmeticError, FunctionClauseError] -> nil
   end
 
   # A second derivative branches on the same comparison.

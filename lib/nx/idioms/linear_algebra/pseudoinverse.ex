@@ -41,17 +41,19 @@ defmodule Rexla.Idioms.LinearAlgebra.Pseudoinverse do
     end
   end
 
-  # For each gradient of `pinv(a)`, the terms of the cotangent that it gives to `a`.
+  # For each gradient of `pinv(a)`, the terms of the cotangent that it gives to `a`. A real result
+  # that goes into complex arithmetic gets a complex cotangent, for which Nx writes other nodes.
   defp cotangents(a, index) do
-    for {hole, terms} <- List.wrap(trace(a)),
+    for type <- Enum.uniq([Nx.Type.to_floating(a.type), Nx.Type.to_complex(a.type)]),
+        {hole, terms} <- List.wrap(trace(a, type)),
         pattern = %Pattern{index: index, source: a, holes: [hole], wildcards: [@eps]},
         match <- Pattern.matches(pattern, terms),
         do: Enum.map(terms, &match[&1.data.id])
   end
 
-  defp trace(a) do
+  defp trace(a, type) do
     inverse = &[Nx.LinAlg.pinv(hd(&1), eps: @eps)]
-    hole = Expr.parameter(hd(inverse.([a])), nil, 0)
+    hole = Expr.parameter(%{hd(inverse.([a])) | type: type}, nil, 0)
     [%T{data: %Expr{op: :cond} = branch}] = Derivative.pullback(inverse, 1).([a, hole])
     {hole, Derivative.terms(List.last(branch.args))}
   rescue
