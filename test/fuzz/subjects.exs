@@ -74,8 +74,11 @@ defmodule Rexla.Fuzz.Subjects do
   end
 
   # The next three keep the determinant in range, which they need where no compiler sees them whole.
-  defp factorisation(:invert, n, type),
-    do: [fun: &LinAlg.invert/1, operand: arrange(small(n), type), degrees: [-1]]
+  # Nx's gradient of a vectorized inverse is ill-typed where it does not raise.
+  defp factorisation(:invert, n, type) do
+    a = Nx.devectorize(arrange(small(n), type), keep_names: false)
+    [fun: &LinAlg.invert/1, operand: a, degrees: [-1]]
+  end
 
   defp factorisation(:determinant, n, type),
     do: [fun: &LinAlg.determinant/1, operand: arrange(small(n), type), degrees: [min(n, 5)]]
