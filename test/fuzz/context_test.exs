@@ -9,6 +9,7 @@ defmodule Rexla.Fuzz.ContextTest do
   use ExUnit.Case, async: true
 
   import Nx.Defn
+  alias Nx.Defn.{Compiler, Composite}
   alias Rexla.Fuzz.Subjects
   alias Rexla.Tree
 
@@ -40,7 +41,7 @@ defmodule Rexla.Fuzz.ContextTest do
     flush = &Nx.select(Nx.less(Nx.abs(&1), 1.0e-4), 0, &1)
     assert "scaled by 1.0e-6" in disagreements(%{subject | fun: flush})
 
-    switch = &if(Nx.Defn.Compiler.current() == Nx.Defn.Evaluator, do: Nx.negate(&1), else: &1)
+    switch = &if(Compiler.current() == Nx.Defn.Evaluator, do: Nx.negate(&1), else: &1)
     assert "with no compiler" in disagreements(%{subject | fun: switch})
   end
 
@@ -140,7 +141,7 @@ defmodule Rexla.Fuzz.ContextTest do
     results
   end
 
-  deftransformp(zeros(results), do: Nx.Defn.Composite.traverse(results, &Nx.subtract(&1, &1)))
+  deftransformp(zeros(results), do: Composite.traverse(results, &Nx.subtract(&1, &1)))
 
   defp compiled(fun, args), do: Tree.leaves(Rexla.jit_apply(fun, args, precision: :highest))
   defp evaluated(fun, args), do: Tree.leaves(jit_apply(fun, args, compiler: Nx.Defn.Evaluator))

@@ -26,22 +26,17 @@ defmodule Rexla.Idioms.LinearAlgebra do
   end
 
   defp replace(roots, nodes) do
-    operands = Operand.all(nodes)
-    determinants = Inverse.determinants(nodes)
-
-    if operands == [] and determinants == [] do
-      roots
-    else
-      Tree.tracing(fn ->
-        index = Index.new(nodes)
-        bodies = DefaultBody.replacements(operands, index)
-
-        roots =
-          Index.substitute(roots, Map.merge(bodies, Inverse.replacements(determinants, index)))
-
-        # A body's loops have cotangents of too narrow a type, as any loops do.
-        if bodies == %{}, do: roots, else: Tree.map(roots, :all, &Precision.defer/1)
-      end)
+    case {Operand.all(nodes), Inverse.determinants(nodes)} do
+      {[], []} -> roots
+      found -> Tree.tracing(fn -> replace(roots, found, Index.new(nodes)) end)
     end
+  end
+
+  defp replace(roots, {operands, determinants}, index) do
+    bodies = DefaultBody.replacements(operands, index)
+    roots = Index.substitute(roots, Map.merge(bodies, Inverse.replacements(determinants, index)))
+
+    # A body's loops have cotangents of too narrow a type, as any loops do.
+    if bodies == %{}, do: roots, else: Tree.map(roots, :all, &Precision.defer/1)
   end
 end

@@ -29,22 +29,19 @@ defmodule Rexla.Idioms.LinearAlgebra.DefaultBody do
                   "matrix [[re, -im], [im, re]] instead, which has each eigenvalue twice"
 
   @spec replacements([Operand.t()], Index.t()) :: Index.replacements()
-  def replacements(operands, index) do
-    # A body's own nodes have the name too, and need no second look.
-    Enum.reduce(operands, {%{}, MapSet.new()}, fn {view, name}, {replacements, seen} ->
-      if {view.data.id, name} in seen do
-        {replacements, seen}
-      else
-        x = Tree.bare(view)
+  def replacements(operands, index),
+    do: operands |> Enum.reduce({%{}, MapSet.new()}, &search(&1, &2, index)) |> elem(0)
 
-        {found, nodes} =
-          name |> factorisations(x) |> Enum.map(&replace(&1, x, index)) |> Enum.unzip()
-
-        seen = for node <- Enum.concat(nodes), into: seen, do: {node.data.id, name}
-        {Enum.reduce(found, replacements, &Map.merge/2), seen}
-      end
-    end)
-    |> elem(0)
+  # A body's own nodes have the name too, and need no second look.
+  defp search({view, name}, {replacements, seen}, index) do
+    if {view.data.id, name} in seen do
+      {replacements, seen}
+    else
+      x = Tree.bare(view)
+      {found, nodes} = Enum.unzip(for fun <- factorisations(name, x), do: replace(fun, x, index))
+      seen = for node <- Enum.concat(nodes), into: seen, do: {node.data.id, name}
+      {Enum.reduce(found, replacements, &Map.merge/2), seen}
+    end
   end
 
   # Nx differentiates `qr` only where `r` is square, and there the mode makes no difference.

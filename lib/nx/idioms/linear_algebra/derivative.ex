@@ -54,14 +54,14 @@ defmodule Rexla.Idioms.LinearAlgebra.Derivative do
     fn args ->
       {inputs, cotangents} = Enum.split(args, count)
 
-      List.to_tuple(inputs)
-      |> Nx.Defn.grad(fn inputs ->
-        outputs = fun.(Tuple.to_list(inputs))
-        Kernel.custom_grad(Expr.tensor(0.0), outputs, fn _ -> cotangents end)
-      end)
-      |> Tuple.to_list()
+      seeded = &seed(fun.(Tuple.to_list(&1)), cotangents)
+      inputs |> List.to_tuple() |> Nx.Defn.grad(seeded) |> Tuple.to_list()
     end
   end
+
+  # A scalar whose gradient starts from these cotangents.
+  defp seed(outputs, cotangents),
+    do: Kernel.custom_grad(Expr.tensor(0.0), outputs, fn _ -> cotangents end)
 
   defp find(0, pattern, traced, closed) do
     source = Tree.bare(pattern.source)

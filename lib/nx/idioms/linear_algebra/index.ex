@@ -4,7 +4,7 @@ defmodule Rexla.Idioms.LinearAlgebra.Index do
   # of a block that has a native form never runs, so it is left out. So is one that
   # `as_written/2` makes.
 
-  alias Nx.Defn.Expr
+  alias Nx.Defn.{Expr, Tree}
   alias Nx.Tensor, as: T
   alias Rexla.{Lowering, Value}
 
@@ -64,7 +64,7 @@ defmodule Rexla.Idioms.LinearAlgebra.Index do
         _ ->
           {args, done} = map_operands(node, done, &substitute(&1, &2, replacements))
           same? = Enum.all?(operands(node), &(done[&1.data.id].id == &1.data.id))
-          {if(same?, do: node, else: Nx.Defn.Tree.put_args(node, args)).data, done}
+          {if(same?, do: node, else: Tree.put_args(node, args)).data, done}
       end
 
     {%{node | data: data}, Map.put(done, id, data)}
@@ -84,7 +84,7 @@ defmodule Rexla.Idioms.LinearAlgebra.Index do
   defp map_operands(%T{data: %Expr{op: op, args: args}} = node, acc, fun) do
     mode = if op == :block and closed?(hd(args)), do: :scope, else: :all
 
-    Nx.Defn.Tree.apply_args(node, mode, acc, fn
+    Tree.apply_args(node, mode, acc, fn
       %T{data: %Expr{}} = operand, acc -> fun.(operand, acc)
       options, acc -> {options, acc}
     end)

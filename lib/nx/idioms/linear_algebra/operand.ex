@@ -4,7 +4,7 @@ defmodule Rexla.Idioms.LinearAlgebra.Operand do
   # matrices along an axis of its own naming. The name only says where to look: a match decides.
 
   alias Nx.Block.LinAlg
-  alias Nx.Defn.Expr
+  alias Nx.Defn.{Expr, Tree}
   alias Nx.Tensor, as: T
   alias Rexla.Idioms.LinearAlgebra.Index
   alias Rexla.Value
@@ -36,7 +36,7 @@ defmodule Rexla.Idioms.LinearAlgebra.Operand do
   def sliced_like(%T{data: %Expr{id: id}}, %T{data: %Expr{id: id}}, other), do: other
 
   def sliced_like(%T{data: %Expr{args: [inner | rest]}} = node, source, other),
-    do: Nx.Defn.Tree.put_args(node, [sliced_like(inner, source, other) | rest])
+    do: Tree.put_args(node, [sliced_like(inner, source, other) | rest])
 
   defp named(nodes) do
     for node <- nodes,

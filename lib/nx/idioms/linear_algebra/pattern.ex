@@ -49,17 +49,14 @@ defmodule Rexla.Idioms.LinearAlgebra.Pattern do
   # from the source keeps the search near it, however large the program is.
   defp candidates(%{index: index, source: source} = pattern, root) do
     case route(root, %{source.data.id => []}, pattern) do
-      {[_ | _] = ops, _} ->
-        List.foldr(ops, [source], fn op, nodes ->
-          users =
-            for node <- nodes, user <- Index.users(index, node), user.data.op == op, do: user
-
-          Enum.uniq_by(users, & &1.data.id)
-        end)
-
-      _ ->
-        []
+      {[_ | _] = ops, _} -> List.foldr(ops, [source], &users(&1, &2, index))
+      _ -> []
     end
+  end
+
+  defp users(op, nodes, index) do
+    users = for node <- nodes, user <- Index.users(index, node), user.data.op == op, do: user
+    Enum.uniq_by(users, & &1.data.id)
   end
 
   # The ops on the shortest way down to the source, or `nil`.
