@@ -82,8 +82,12 @@ defmodule Rexla.Tree do
 
   @doc "Runs `fun` as Nx runs a function that it traces, so that what it builds are expressions."
   @spec tracing((-> [tensor()])) :: [tensor()]
-  def tracing(fun),
-    do: Tuple.to_list(Nx.Defn.debug_expr_apply(fn -> List.to_tuple(fun.()) end, []))
+  def tracing(fun) do
+    Tuple.to_list(Nx.Defn.debug_expr_apply(fn -> List.to_tuple(fun.()) end, []))
+  after
+    # Nx leaves the function there, which would keep the program and its captured tensors alive.
+    Process.delete(Nx.Defn.Debug)
+  end
 
   @doc "The node without vectorized axes, names or a context, so that Nx combines it with any other."
   @spec bare(tensor()) :: tensor()

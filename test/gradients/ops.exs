@@ -6,6 +6,7 @@ defmodule Rexla.Gradients.Ops do
   # stays smooth if its first argument moves by 0.1.
 
   import Rexla.Gradients.Differences, only: [random: 1, random: 3]
+  alias Nx.Defn.Expr
 
   @anywhere ~w(abs asinh atan cos cosh erf erfc exp expm1 negate sigmoid sin sinh tanh real
                floor ceil round sign)a
@@ -22,7 +23,8 @@ defmodule Rexla.Gradients.Ops do
              dynamic_slice put_slice concatenate stack take take_along_axis gather indexed_add
              indexed_put diagonal triangle diff sort top_k median weighted_mean covariance dot outer
              conv fft2 rfft irfft complex)a
-  @linear_algebra ~w(cholesky lu invert determinant solve triangular_solve matrix_power)a
+  @linear_algebra ~w(cholesky lu qr eigh svd invert pinv determinant solve triangular_solve norm
+                     matrix_power least_squares)a
 
   def all do
     @anywhere ++
@@ -337,7 +339,7 @@ defmodule Rexla.Gradients.Ops do
   end
 
   def draw(:least_squares) do
-    a = Nx.add(random({4, 2}, -0.2, 0.2), Nx.eye({4, 2}, backend: Nx.BinaryBackend))
+    a = Nx.add(random({4, 2}, -0.2, 0.2), Nx.eye({4, 2}))
     linear(:least_squares, [a, right_side(a, true)])
   end
 
@@ -360,7 +362,7 @@ defmodule Rexla.Gradients.Ops do
   end
 
   defp call(op, args, rest \\ []) do
-    traced = for arg <- rest, do: if(is_struct(arg), do: Nx.Defn.Expr.tensor(arg), else: arg)
+    traced = for arg <- rest, do: if(is_struct(arg), do: Expr.tensor(arg), else: arg)
     {args, &apply(Nx, op, &1 ++ traced), rest}
   end
 
@@ -416,9 +418,9 @@ defmodule Rexla.Gradients.Ops do
   defp matrix(kind) do
     rows = Enum.random(1..4)
     columns = if kind == :square, do: rows, else: Enum.random(1..4)
-    diagonal = for i <- 1..rows, do: for(j <- 1..columns, do: if(i == j, do: 1 + i, else: 0))
+    diagonal = Nx.multiply(Nx.eye({rows, columns}), Nx.add(Nx.iota({rows, 1}), 2))
     shape = List.to_tuple(Enum.random([[], [], [2]]) ++ [rows, columns])
-    Nx.add(random(shape, -0.2, 0.2), Rexla.Case.plain(diagonal, :f64))
+    Nx.add(random(shape, -0.2, 0.2), diagonal)
   end
 
   defp right_side(a, left?) do

@@ -46,51 +46,50 @@ defmodule Rexla.Idioms.GuardedLoops do
   # For each `cond` that has any: by branch, the loops that an earlier one has in the same branch, and
   # the nodes from outside.
   defp shared_loops(conds, always) do
-    conds
-    |> Enum.flat_map_reduce(MapSet.new(), fn node, seen ->
-      {by_branch, seen} =
-        Enum.map_reduce(Enum.with_index(branches(node)), seen, fn {branch, index}, seen ->
-          {outside, inside} =
-            Tree.leaves(branch)
-            |> Tree.nodes(:scope, &(&1.data.id in always))
-            |> Enum.split_with(&(&1.data.id in always))
+    {found, _seen} =
+      Enum.map_reduce(conds, MapSet.new(), fn node, seen ->
+        {by_branch, seen} =
+          Enum.map_reduce(Enum.with_index(branches(node)), seen, &survey(&1, &2, always))
 
-          loops = for %T{data: %Expr{op: :while, id: id}} <- inside, do: {index, id}
-          shared = for {_, id} = loop <- loops, loop in seen, do: id
-          {{shared, ids(outside)}, Enum.into(loops, seen)}
-        end)
+        {{node.data.id, by_branch}, seen}
+      end)
 
-      {if(Enum.all?(by_branch, &match?({[], _}, &1)), do: [], else: [{node.data.id, by_branch}]),
-       seen}
-    end)
-    |> elem(0)
+    Enum.reject(found, fn {_, by_branch} -> Enum.all?(by_branch, &match?({[], _}, &1)) end)
+  end
+
+  defp survey({branch, index}, seen, always) do
+    outside? = &(&1.data.id in always)
+
+    {outside, inside} =
+      branch |> Tree.leaves() |> Tree.nodes(:scope, outside?) |> Enum.split_with(outside?)
+
+    loops = for %T{data: %Expr{op: :while, id: id}} <- inside, do: {index, id}
+    shared = for {_, id} = loop <- loops, loop in seen, do: id
+    {{shared, ids(outside)}, Enum.into(loops, seen)}
   end
 
   defp unshare(node, nil, _done), do: node
 
   defp unshare(%T{data: %Expr{args: [clauses, _]}} = node, by_branch, done) do
-    [last | others] =
-      Enum.zip_with(branches(node), by_branch, fn branch, {loops, outside} ->
-        loops = ids(Enum.map(loops, &done[&1]))
-        outside = Map.new(outside, &{done[&1].data.id, done[&1]})
-
-        {leaves, _} =
-          Tree.rewrite(Tree.leaves(branch), :scope, outside, fn old, new, _ ->
-            if old.data.id in loops, do: copy(new), else: new
-          end)
-
-        if is_tuple(branch), do: List.to_tuple(leaves), else: hd(leaves)
-      end)
-
+    [last | others] = Enum.zip_with(branches(node), by_branch, &copy_loops(&1, &2, done))
     Nx.Defn.Tree.put_args(node, [Enum.zip_with(clauses, others, &{elem(&1, 0), &2}), last])
+  end
+
+  defp copy_loops(branch, {loops, outside}, done) do
+    loops = ids(Enum.map(loops, &done[&1]))
+    outside = Map.new(outside, &{done[&1].data.id, done[&1]})
+    copy = fn old, new, _ -> if old.data.id in loops, do: copy(new), else: new end
+    branch |> Tree.leaves() |> Tree.rewrite(:scope, outside, copy) |> elem(0) |> shaped_as(branch)
   end
 
   defp copy(%T{data: %Expr{args: [initial, parameters, condition, body]}} = loop) do
     roots = [condition | Tree.leaves(body)]
     [condition | leaves] = Effects.without(roots, Effects.hooks(roots))
-    body = if is_tuple(body), do: List.to_tuple(leaves), else: hd(leaves)
-    Nx.Defn.Tree.put_args(loop, [initial, parameters, condition, body])
+    Nx.Defn.Tree.put_args(loop, [initial, parameters, condition, shaped_as(leaves, body)])
   end
+
+  defp shaped_as(leaves, like),
+    do: if(is_tuple(like), do: List.to_tuple(leaves), else: hd(leaves))
 
   defp branches(%T{data: %Expr{args: [clauses, last]}}),
     do: [last | Enum.map(clauses, &elem(&1, 1))]

@@ -3,7 +3,7 @@ defmodule Rexla.Idioms.GradientRules.Clip do
   # Nx 0.12 writes the gradient of `clip` as g * select(mask, g, 0), which has the cotangent twice.
   # The second becomes 1. The product itself is left alone, since Nx moves constant factors out of it.
 
-  alias Nx.Defn.Expr
+  alias Nx.Defn.{Expr, Tree}
   alias Nx.Tensor, as: T
   alias Rexla.Idioms.GradientRules
 
@@ -17,28 +17,8 @@ defmodule Rexla.Idioms.GradientRules.Clip do
 
     clips = for %T{data: %Expr{op: :clip, args: args}} <- nodes, into: MapSet.new(), do: ids(args)
 
-    inside =
-      for {node, {:inside, clip}} <- selects,
-          squared?(node, users, clip in clips),
-          do: {node, clip}
-
-    # The masks of the limits are too plain to be known by themselves.
-    limits =
-      for [x, low, high] <- Enum.concat(clips, Enum.map(inside, &elem(&1, 1))),
-          form <- [{:below, [x, low, high]}, {:above, [x, high]}],
-          into: MapSet.new(),
-          do: form
-
-    found =
-      Enum.map(inside, &elem(&1, 0)) ++
-        for {node, form} <- selects, form in limits, squared?(node, users, true), do: node
-
-    # A mask has a second select once Nx has differentiated the faulty gradient in its turn.
-    twice? =
-      Enum.any?(selects, fn {%T{data: %Expr{args: [mask | _]}}, {kind, clip}} ->
-        kind == :inside and clip in clips and
-          Enum.count(users[mask.data.id], &(&1.data.op == :select)) > 1
-      end)
+    found = faulty_selects(selects, clips, users)
+    twice? = Enum.any?(selects, &differentiated?(&1, clips, users))
 
     cond do
       (found == [] and not twice?) or not faulty?() ->
@@ -52,6 +32,30 @@ defmodule Rexla.Idioms.GradientRules.Clip do
       true ->
         for select <- found, do: {select.data.id, &repair/1}
     end
+  end
+
+  defp faulty_selects(selects, clips, users) do
+    {inside, known} =
+      Enum.unzip(
+        for {node, {:inside, clip}} <- selects,
+            squared?(node, users, clip in clips),
+            do: {node, clip}
+      )
+
+    # The masks of the limits are too plain to be known by themselves.
+    limits =
+      for [x, low, high] <- Enum.concat(clips, known),
+          form <- [{:below, [x, low, high]}, {:above, [x, high]}],
+          into: MapSet.new(),
+          do: form
+
+    inside ++ for {node, form} <- selects, form in limits, squared?(node, users, true), do: node
+  end
+
+  # A mask has a second select once Nx has differentiated the faulty gradient in its turn.
+  defp differentiated?({%T{data: %Expr{args: [mask | _]}}, {kind, clip}}, clips, users) do
+    kind == :inside and clip in clips and
+      Enum.count(users[mask.data.id], &(&1.data.op == :select)) > 1
   end
 
   # What a mask may say of a clip's operand, given by the ids of that and the limits.
@@ -109,7 +113,7 @@ defmodule Rexla.Idioms.GradientRules.Clip do
   end
 
   defp repair(%T{data: %Expr{args: [mask, _, zero]}} = select),
-    do: Nx.Defn.Tree.put_args(select, [mask, Expr.tensor(1.0), zero])
+    do: Tree.put_args(select, [mask, Expr.tensor(1.0), zero])
 
   defp faulty? do
     gradient = fn x, g -> Nx.Defn.grad(x, &Nx.multiply(Nx.clip(&1, 0.0, 1.0), g)) end

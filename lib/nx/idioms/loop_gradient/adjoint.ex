@@ -6,9 +6,10 @@ defmodule Rexla.Idioms.LoopGradient.Adjoint do
   # which needs nothing but the gradient of another plain loop.
 
   alias Nx.Defn.Expr
+  alias Rexla.Idioms
   alias Rexla.Idioms.GradientRules
   alias Rexla.Idioms.LoopGradient.{Effects, Loop, Pullback, Recognition, Slices, Sweep}
-  alias Rexla.{Idioms, Tree}
+  alias Rexla.Tree
 
   @typep tensor :: Rexla.Value.tensor()
 

@@ -22,25 +22,8 @@ defmodule Rexla.Idioms.LoopGradient.Effects do
 
   @doc "Puts its value in the place of each of these hooks."
   @spec without([tensor()], MapSet.t()) :: [tensor()]
-  def without(roots, hooks) do
-    value = &(&1.data |> Compat.hook_steps() |> elem(1) |> Tree.leaves())
-
-    {roots, _} =
-      Tree.rewrite(roots, :all, fn old, new, _ ->
-        case {old.data, new} do
-          {%{op: :elem, args: [tuple, at]}, %{data: %{args: [hook, _]}}} ->
-            if tuple.data.id in hooks, do: Enum.at(value.(hook), at), else: new
-
-          {_, %{type: {:tuple, _}}} ->
-            new
-
-          {%{id: id}, _} ->
-            if id in hooks, do: hd(value.(new)), else: new
-        end
-      end)
-
-    roots
-  end
+  def without(roots, hooks),
+    do: roots |> Tree.rewrite(:all, fn old, new, _ -> bypass(old.data, new, hooks) end) |> elem(0)
 
   @doc "The same values, which have `effect` computed along with them."
   @spec after_running([tensor()], tensor()) :: [tensor()]
@@ -51,4 +34,12 @@ defmodule Rexla.Idioms.LoopGradient.Effects do
     |> Tuple.to_list()
     |> tl()
   end
+
+  defp bypass(%{op: :elem, args: [tuple, at]}, node, hooks),
+    do: if(tuple.data.id in hooks, do: Enum.at(values(hd(node.data.args)), at), else: node)
+
+  defp bypass(_old, %{type: {:tuple, _}} = node, _hooks), do: node
+  defp bypass(%{id: id}, node, hooks), do: if(id in hooks, do: hd(values(node)), else: node)
+
+  defp values(hook), do: hook.data |> Compat.hook_steps() |> elem(1) |> Tree.leaves()
 end

@@ -21,15 +21,16 @@ defmodule Rexla.Idioms.LoopGradient.Iterations do
     state = Map.new(Enum.zip(Loop.id(loop), Enum.zip(initial, loop.body)))
     progression = &progression(origin.(&1), state, origin)
 
-    with %T{data: %Expr{op: op, args: [a, b]}} when is_map_key(@mirrored, op) <-
-           origin.(loop.condition) do
-      case {progression.(a), progression.(b)} do
-        {{first, step}, {limit, 0}} -> count(op, first, step, limit, a.type)
-        {{limit, 0}, {first, step}} -> count(@mirrored[op], first, step, limit, b.type)
-        _ -> nil
-      end
-    else
-      _ -> nil
+    case origin.(loop.condition).data do
+      %Expr{op: op, args: [a, b]} when is_map_key(@mirrored, op) ->
+        case {progression.(a), progression.(b)} do
+          {{first, step}, {limit, 0}} -> count(op, first, step, limit, a.type)
+          {{limit, 0}, {first, step}} -> count(@mirrored[op], first, step, limit, b.type)
+          _ -> nil
+        end
+
+      %Expr{} ->
+        nil
     end
   end
 

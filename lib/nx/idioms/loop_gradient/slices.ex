@@ -1,6 +1,6 @@
 defmodule Rexla.Idioms.LoopGradient.Slices do
   @moduledoc false
-  # Keeps an iteration that touches a slice of a large tensor from costing the whole tensor, which
+  # Keeps the cotangent of a slice of a large tensor from costing the whole tensor, which
   # would make a scan over a sequence quadratic.
 
   alias Nx.Defn.Expr
@@ -19,8 +19,8 @@ defmodule Rexla.Idioms.LoopGradient.Slices do
     Tree.map(roots, :scope, fn
       %T{data: %Expr{op: :add, args: [a, b]}} = sum when a.shape == b.shape ->
         case {sparse?(a), sparse?(b)} do
-          {false, true} -> add(opaque(Nx.as_type(a, sum.type)), b)
-          {true, false} -> add(opaque(Nx.as_type(b, sum.type)), a)
+          {false, true} -> add(Nx.as_type(Tree.bare(a), sum.type), b)
+          {true, false} -> add(Nx.as_type(Tree.bare(b), sum.type), a)
           _ -> sum
         end
 
@@ -75,44 +75,12 @@ defmodule Rexla.Idioms.LoopGradient.Slices do
     Enum.map(loop.body, &Map.get(passed, &1.data.id, &1))
   end
 
-  @doc """
-  The updates of small parts that make `next` out of `parameter`, the last first. It is `nil` if `next`
-  comes about in any other way.
-  """
-  @spec updates(tensor(), tensor(), (tensor() -> tensor())) :: [tensor()] | nil
-  def updates(next, parameter, origin) do
-    case origin.(next) do
-      %T{data: %Expr{id: id}} when id == parameter.data.id ->
-        []
-
-      %T{data: %Expr{op: op, args: [target, _, part | _]}} = update
-      when op in [:put_slice, :indexed_put, :indexed_add] ->
-        earlier =
-          2 * Nx.flat_size(part) < Nx.flat_size(target) && updates(target, parameter, origin)
-
-        if earlier, do: [update | earlier]
-
-      _ ->
-        nil
-    end
+  @doc "What putting `part` at `starts` would overwrite."
+  @spec under(tensor(), [tensor()], tensor()) :: tensor()
+  def under(target, starts, part) do
+    # Without the metadata Nx would merge a slice of a slice, and add their starts before clamping.
+    target |> Tree.bare() |> Expr.metadata(%{}) |> Nx.slice(starts, Tuple.to_list(part.shape))
   end
-
-  @doc "What undoes an update: the part that it overwrites, and the tensors that say where."
-  @spec undo_record(tensor()) :: [tensor()]
-  def undo_record(%T{data: %Expr{op: :put_slice, args: [target, starts, part]}}) do
-    starts = Enum.map(starts, &Tree.bare/1)
-    [Nx.slice(opaque(target), starts, Tuple.to_list(part.shape)) | starts]
-  end
-
-  def undo_record(%T{data: %Expr{args: [target, indices, _, opts]}}),
-    do: [Nx.gather(Tree.bare(target), Tree.bare(indices), opts), Tree.bare(indices)]
-
-  @spec undo(tensor(), tensor(), [tensor()]) :: tensor()
-  def undo(%T{data: %Expr{op: :put_slice}}, updated, [part | starts]),
-    do: Nx.put_slice(updated, starts, part)
-
-  def undo(%T{data: %Expr{args: [_, _, _, opts]}}, updated, [part, indices]),
-    do: Nx.indexed_put(updated, indices, part, opts)
 
   # What the branches give for one cotangent, each result as a list by branch, and a function that
   # makes the cotangent out of those results.
@@ -170,10 +138,7 @@ defmodule Rexla.Idioms.LoopGradient.Slices do
 
   defp add(total, %T{data: %Expr{op: :put_slice, args: [_, starts, part]}}) do
     starts = Enum.map(starts, &Tree.bare/1)
-    sum = total |> Nx.slice(starts, Tuple.to_list(part.shape)) |> Nx.add(Tree.bare(part))
+    sum = Nx.add(under(total, starts, part), Tree.bare(part))
     Nx.put_slice(total, starts, sum)
   end
-
-  # Nx would merge a slice of a slice, and add up their starts before they are clamped.
-  defp opaque(node), do: Expr.metadata(Tree.bare(node), %{})
 end

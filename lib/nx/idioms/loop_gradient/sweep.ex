@@ -7,8 +7,9 @@ defmodule Rexla.Idioms.LoopGradient.Sweep do
   # the overwritten parts are. Shapes are static, so a loop that is too long for one tape, or whose
   # length is not known, is cut into segments that start from `Checkpoints`.
 
-  alias Rexla.Idioms.LoopGradient.{Checkpoints, Dataflow, Iterations, Loop, Slices, Tape}
-  alias Rexla.{Idioms, Tree}
+  alias Rexla.Idioms
+  alias Rexla.Idioms.LoopGradient.{Checkpoints, Dataflow, Iterations, Loop, Slices, Tape, Undo}
+  alias Rexla.Tree
 
   @typep tensor :: Rexla.Value.tensor()
 
@@ -73,8 +74,8 @@ defmodule Rexla.Idioms.LoopGradient.Sweep do
     # its updates, each with the record that undoes it.
     recorded =
       for at <- read -- invariants do
-        updates = Slices.updates(Enum.at(body, at), Enum.at(loop.parameters, at), origin)
-        {at, updates && Enum.map(updates, &{&1, Slices.undo_record(&1)})}
+        updates = Undo.updates(Enum.at(body, at), Enum.at(loop.parameters, at), origin)
+        {at, updates && Enum.map(updates, &{&1, Undo.record(&1)})}
       end
 
     row =
@@ -172,7 +173,7 @@ defmodule Rexla.Idioms.LoopGradient.Sweep do
 
   defp undo({update, record}, {buffer, values, row}) do
     {record, row} = Enum.split(row, length(record))
-    {Slices.undo(update, buffer, record), Map.put(values, update.data.id, buffer), row}
+    {Undo.revert(update, buffer, record), Map.put(values, update.data.id, buffer), row}
   end
 
   defp pick(state, positions), do: Enum.map(positions, &elem(state, &1))
