@@ -58,6 +58,14 @@ defmodule Rexla.Gradients.RulesTest do
     assert_close(found, {plain(5.0), plain([0.0, 0.0, 1.0, 0.0, 1.0])})
   end
 
+  test "pools that Nx's gradient does not tell apart raise, with the remedy" do
+    pool = &Nx.window_max(&1, {2}, strides: [2], window_dilations: [&2])
+
+    assert_raise ArgumentError, ~r/an operand of its own/, fn ->
+      gradient(&Nx.multiply(pool.(&1, 1), pool.(&1, 2)), [1.0, 9.0, 2.0, 9.0, 3.0])
+    end
+  end
+
   test "padding does not win in the second derivative of a pool" do
     pool = &Nx.sum(Nx.pow(Nx.window_max(&1, {3}, padding: :same), 2))
     found = gradient(&Nx.sum(Nx.Defn.grad(&1, pool)), [-3.0, -1.0, -2.0, -4.0])

@@ -40,6 +40,7 @@ defmodule Rexla.Lowering.General do
       when op in [:window_scatter_max, :window_scatter_min] do
     {low, high} = Enum.unzip(opts[:padding])
     attributes = [sizes: Tuple.to_list(window), strides: opts[:strides], low: low, high: high]
+    attributes = attributes ++ for {:window_dilations, steps} <- opts, do: {:dilations, steps}
     Narrow.compute([source, initial], out, &new(op, [a | &1], attributes, &2))
   end
 
