@@ -9,7 +9,7 @@ defmodule Rexla.Gradients.OpsTest do
   alias Rexla.Gradients.{Differences, Ops, Programs}
 
   @moduletag :fuzz
-  @moduletag timeout: :infinity
+  if System.get_env("REXLA_GRADIENT_ROUNDS"), do: @moduletag(timeout: :infinity)
 
   for op <- Ops.all() do
     test "the gradient of #{op} agrees with differences" do
