@@ -33,9 +33,10 @@ defmodule Rexla.Gradients.Programs do
     {first_args ++ args, fun, "#{first_text}, then #{text}"}
   end
 
+  # No matrix is as long as these axes. If one were, Nx would not notice its own misplaced axes.
   defp new(:vectorized, op) do
     {args, fun, text} = new(:alone, op)
-    axes = for _ <- args, do: Enum.random([[a: 2], [a: 2], [b: 3], []])
+    axes = for _ <- args, do: Enum.random([[a: 5], [a: 5], [b: 6], []])
 
     args = Enum.zip_with(args, axes, &varied(&1, Keyword.values(&2)))
     vectorized = fn args -> fun.(Enum.zip_with(args, axes, &Nx.vectorize/2)) end
@@ -44,7 +45,7 @@ defmodule Rexla.Gradients.Programs do
 
   defp new(:per_example, op) do
     {args, fun, text} = new(Enum.random([:alone, :alone, :counted]), op)
-    {Enum.map(args, &varied(&1, [2])), fun, "#{text}, for each of 2 examples"}
+    {Enum.map(args, &varied(&1, [5])), fun, "#{text}, for each of 5 examples"}
   end
 
   defp new(form, op) do
