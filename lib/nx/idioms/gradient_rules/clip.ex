@@ -9,12 +9,7 @@ defmodule Rexla.Idioms.GradientRules.Clip do
 
   @spec repairs([Rexla.Value.tensor()], GradientRules.users()) :: GradientRules.repairs()
   def repairs(nodes, users) do
-    selects =
-      for %T{data: %Expr{op: :select, args: [mask, _, zero]}} = node <- nodes,
-          match?(%Expr{op: :constant, args: [+0.0]}, zero.data) and zero.shape == {},
-          form <- forms(mask),
-          do: {node, form}
-
+    selects = selects(nodes)
     clips = for %T{data: %Expr{op: :clip, args: args}} <- nodes, into: MapSet.new(), do: ids(args)
 
     found = faulty_selects(selects, clips, users)
@@ -32,6 +27,13 @@ defmodule Rexla.Idioms.GradientRules.Clip do
       true ->
         for select <- found, do: {select.data.id, &repair/1}
     end
+  end
+
+  defp selects(nodes) do
+    for %T{data: %Expr{op: :select, args: [mask, _, zero]}} = node <- nodes,
+        match?(%Expr{op: :constant, args: [+0.0]}, zero.data) and zero.shape == {},
+        form <- forms(mask),
+        do: {node, form}
   end
 
   defp faulty_selects(selects, clips, users) do
