@@ -128,6 +128,19 @@ defmodule Rexla.LinearAlgebra.GradientTest do
     end
   end
 
+  test "real factors that go into complex arithmetic" do
+    spectrum = &Nx.real(Nx.fft(&1))
+
+    for {of_values, of_vectors} <- [{spectrum, spectrum}, {spectrum, & &1}, {& &1, spectrum}] do
+      fun =
+        &then(LinAlg.eigh(symmetric(&1)), fn {w, v} -> loss({of_values.(w), of_vectors.(v)}) end)
+
+      a = random({3, 3}, :f64)
+      assert count(:while, &grad(&1, fun), [a]) == 0
+      assert_gradient(&fun.(Nx.real(&1)), a)
+    end
+  end
+
   test "equal eigenvalues have a gradient where their vectors do not count" do
     squares = &Nx.sum(Nx.pow(elem(LinAlg.eigh(&1), 0), 2))
     a = Nx.eye({1, 3, 3}, type: :f32)

@@ -4,7 +4,7 @@ defmodule Rexla.Idioms.LinearAlgebra.Derivative do
   #
   # The template of order `k` is Nx's pullback of the one of order `k - 1`, with a hole for each
   # cotangent. Its replacement is the same chain of pullbacks, of the native factorisation with the
-  # rule below. All tensors here are real batches of matrices or vectors.
+  # rule below. All tensors here are batches of matrices or vectors, and the factors are real.
 
   alias Nx.Block.LinAlg
   alias Nx.Defn.{Expr, Kernel}
@@ -21,7 +21,7 @@ defmodule Rexla.Idioms.LinearAlgebra.Derivative do
   @typep factorise :: (Value.tensor() -> [Value.tensor()])
 
   @doc """
-  For each order, a function that finds its copies. `body` factors the pattern's source, and
+  Functions that find copies, the likeliest first. `body` factors the pattern's source, and
   `native` what `view` takes from that.
   """
   @spec copies(struct(), Pattern.t(), factorise(), factorise(), (Value.tensor() -> Value.tensor())) ::
@@ -32,8 +32,9 @@ defmodule Rexla.Idioms.LinearAlgebra.Derivative do
     traced = fn [a] -> body.(a) end
     closed = fn [a] -> differentiable(block, native, view.(a)) end
 
-    for order <- 1..Map.get(@orders, module, 0)//1,
-        do: fn -> find(order, pattern, traced, closed) end
+    for kinds <- [[:real], [:real, :complex]],
+        order <- 1..Map.get(@orders, module, 0)//1,
+        do: fn -> find(order, kinds, pattern, traced, closed) end
   end
 
   @doc "The terms of a sum."
@@ -63,7 +64,7 @@ defmodule Rexla.Idioms.LinearAlgebra.Derivative do
   defp seed(outputs, cotangents),
     do: Kernel.custom_grad(Expr.tensor(0.0), outputs, fn _ -> cotangents end)
 
-  defp find(0, pattern, traced, closed) do
+  defp find(0, _kinds, pattern, traced, closed) do
     source = Tree.bare(pattern.source)
 
     # Nx adds up what each use gives to a tensor in an order that depends on the whole program. So
@@ -79,20 +80,24 @@ defmodule Rexla.Idioms.LinearAlgebra.Derivative do
     end
   end
 
-  defp find(order, %Pattern{source: source, holes: holes} = pattern, traced, closed) do
+  defp find(order, kinds, %Pattern{source: source, holes: holes} = pattern, traced, closed) do
     inputs = [Tree.bare(source) | holes]
+    [next, next_closed] = for fun <- [traced, closed], do: pullback(fun, length(inputs))
 
-    more =
-      for output <- traced.(inputs), do: Expr.parameter(Tree.bare(output), nil, 0)
+    for more <- holes(traced.(inputs), kinds),
+        copy <- find(order - 1, kinds, %{pattern | holes: holes ++ more}, next, next_closed),
+        do: copy
+  end
 
-    count = length(inputs)
+  # Each choice of a hole for each output. A real one that goes into complex arithmetic gets a
+  # complex cotangent, for which Nx writes other nodes.
+  defp holes([], _kinds), do: [[]]
 
-    find(
-      order - 1,
-      %{pattern | holes: holes ++ more},
-      pullback(traced, count),
-      pullback(closed, count)
-    )
+  defp holes([output | outputs], kinds) do
+    for kind <- kinds, rest <- holes(outputs, kinds) do
+      type = if kind == :complex, do: Nx.Type.to_complex(output.type), else: output.type
+      [Expr.parameter(%{Tree.bare(output) | type: type}, nil, 0) | rest]
+    end
   end
 
   # The rule is written in the differentiable factors, so it can be differentiated in turn.
