@@ -8,6 +8,9 @@ use crate::simd::{CACHE_LINE, View, prefetch};
 /// How many short gathered rows are on their way.
 const ROWS_AHEAD: usize = 24;
 
+/// Lanes that one iteration of a gather fetches.
+const UNROLLED: usize = 8;
+
 /// For each of `lanes`, copies an element between the addresses `(to, from)` that `pair` gives.
 ///
 /// # Safety
@@ -41,13 +44,20 @@ pub(super) unsafe fn gather<T: Copy>(
     let (to, table) = (to.start.cast::<T>(), table.start.cast::<i64>());
     // With a constant step, an address needs no multiplication.
     let from = Buffer { elements: View::new(from.elements.start, 0, size_of::<T>()), ..from };
-    for lane in lanes {
+    let mut origin = start + lanes.start as i64 * stride;
+    let mut fetch = |lane: usize| {
         // SAFETY: the caller's promise.
         unsafe {
-            let index = start + table.add(lane).read() + lane as i64 * stride;
-            to.add(lane).write(from.element(index).cast::<T>().read());
-        }
+            to.add(lane).write(from.element(origin + table.add(lane).read()).cast::<T>().read())
+        };
+        origin += stride;
+    };
+    // The compiler does not unroll a loop that a check can leave.
+    let whole = lanes.end - lanes.len() % UNROLLED;
+    for first in (lanes.start..whole).step_by(UNROLLED) {
+        (0..UNROLLED).for_each(|step| fetch(first + step));
     }
+    (whole..lanes.end).for_each(fetch);
 }
 
 /// Copies `rows` rows of up to two cache lines, each as two pieces that may overlap. The loop is
