@@ -42,8 +42,8 @@ impl Builder {
         let mut whole = self.op(&format!("cvt.rzi.{}.{}", suffix(to), x.dtype), to, &[&x]);
         if to.bytes() < 4 {
             let (least, greatest) = to.int_range();
-            whole = self.typed("max", &[whole, whole.like(least as i64)]);
-            whole = self.typed("min", &[whole, whole.like(greatest as i64)]);
+            whole = self.extreme("max", whole, whole.like(least as i64));
+            whole = self.extreme("min", whole, whole.like(greatest as i64));
         }
         // The instruction saturates, but makes NaN the sign bit if either type has 64 bits.
         self.select(self.either_is_nan(x, x), whole.like(0), whole)

@@ -70,15 +70,26 @@ impl Builder {
     }
 
     /// PTX orders -0 below +0, but its plain forms drop a NaN.
-    fn extreme(&self, name: &str, x: Val, y: Val) -> Val {
+    pub fn extreme(&self, name: &str, x: Val, y: Val) -> Val {
         if self.has_nan_extremes(x.dtype) {
             return self.typed(&format!("{name}.NaN"), &[x, y]);
         }
         let plain = self.typed(name, &[x, y]);
         if !x.dtype.is_float() {
-            return plain;
+            return self.kept_apart(plain);
         }
         self.select(self.either_is_nan(x, y), Val::float(x.dtype, f64::NAN), plain)
+    }
+
+    /// From Hopper on, the assembler makes one instruction of two 32-bit `min` or `max`, and several
+    /// releases get that wrong: 12.8 to 13.3 drop an operand's negation, and XLA reports wrong clamps
+    /// before 12.6.3. A negation can come from the assembler's own algebra, so the two are parted
+    /// instead, by an `xor` with a zero that it cannot know. Every grid has one dimension.
+    fn kept_apart(&self, extreme: Val) -> Val {
+        if self.gpu.capability < Isa::HOPPER.target || extreme.dtype.bytes() > 4 {
+            return extreme;
+        }
+        self.bitwise("xor", &[extreme, self.special("%ctaid.y")])
     }
 
     fn count_bits(&self, name: &str, x: Val) -> Val {
@@ -91,6 +102,9 @@ impl Builder {
     }
 
     /// Read as unsigned, a negative count is past the width, which PTX treats as the IR does.
+    ///
+    /// A constant count of 64 bits must not be folded here. Given two immediate counts, the assembler
+    /// takes `(x << k) - (x >> (64 - k))` for a rotation, and a sum with an arithmetic shift too.
     fn shift_count(&self, y: Val) -> Val {
         let y = y.unsigned();
         let y = if y.dtype == DType::U64 { self.typed("min", &[y, y.like(64)]) } else { y };

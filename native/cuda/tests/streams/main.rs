@@ -4,6 +4,9 @@
 //! tests only say so.
 
 mod bundles;
+#[path = "../common/expression.rs"]
+mod expression;
+mod expressions;
 mod maps;
 mod reductions;
 mod routines;

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use object::{Object, ObjectSection};
 use rexla_ptx::Gpu;
 
 pub struct Tools {
@@ -30,18 +31,7 @@ impl Tools {
 
     /// Fails on a warning, a spill, or a remark that speed is lost.
     pub fn assemble(&self, text: &str, gpu: &Gpu, file: &Path) -> Result<Code, String> {
-        let found = self.assemblers.iter().find(|(cuda, _)| *cuda >= gpu.cuda);
-        let (_, ptxas) = found.ok_or("no ptxas is new enough")?;
-        let chip = format!("sm_{}{}", gpu.capability.0, gpu.capability.1);
-        let chip = if text.contains(&format!(".target {chip}a")) { chip + "a" } else { chip };
-        let cubin = file.with_extension("cubin");
-        std::fs::write(file, text).map_err(|error| error.to_string())?;
-        let mut command = Command::new(ptxas);
-        command
-            .args(["--verbose", "--warning-as-error", "--gpu-name", &chip, "-o"])
-            .args([&cubin, file]);
-        let log = run(&mut command)?;
-
+        let (cubin, log) = self.run_ptxas(text, gpu, file)?;
         let is_fault = |line: &&str| {
             let spills = line.contains("spill") && !line.contains(" 0 bytes spill stores");
             spills
@@ -63,6 +53,45 @@ impl Tools {
             }
         }
         Ok(Code { registers, cubin })
+    }
+
+    /// The machine code of each text. They become one module, since starting `ptxas` takes longer
+    /// than a small kernel does.
+    pub fn assemble_together(
+        &self,
+        texts: &[String],
+        gpu: &Gpu,
+        file: &Path,
+    ) -> Result<Vec<Vec<u8>>, String> {
+        const ENTRY: &str = ".visible .entry ";
+        let parts: Option<Vec<_>> = texts.iter().map(|text| text.split_once(ENTRY)).collect();
+        let parts = parts.ok_or("a text has no entry")?;
+        // Versions have one digit, so the last header asks for the most.
+        let mut module = parts.iter().map(|part| part.0).max().unwrap_or_default().to_owned();
+        for (nth, (_, entry)) in parts.iter().enumerate() {
+            let (_, rest) = entry.split_once('(').ok_or("an entry has no parameters")?;
+            module += &format!("{ENTRY}k{nth}({rest}");
+        }
+        let (cubin, _) = self.run_ptxas(&module, gpu, file)?;
+        let bytes = std::fs::read(cubin).map_err(|error| error.to_string())?;
+        let elf = object::File::parse(&*bytes).map_err(|error| error.to_string())?;
+        let code = |nth| Some(elf.section_by_name(&format!(".text.k{nth}"))?.data().ok()?.to_vec());
+        (0..texts.len()).map(code).collect::<Option<_>>().ok_or("a kernel has no code".into())
+    }
+
+    /// The file of machine code, and the log.
+    fn run_ptxas(&self, text: &str, gpu: &Gpu, file: &Path) -> Result<(PathBuf, String), String> {
+        let found = self.assemblers.iter().find(|(cuda, _)| *cuda >= gpu.cuda);
+        let (_, ptxas) = found.ok_or("no ptxas is new enough")?;
+        let chip = format!("sm_{}{}", gpu.capability.0, gpu.capability.1);
+        let chip = if text.contains(&format!(".target {chip}a")) { chip + "a" } else { chip };
+        let cubin = file.with_extension("cubin");
+        std::fs::write(file, text).map_err(|error| error.to_string())?;
+        let mut command = Command::new(ptxas);
+        command
+            .args(["--verbose", "--warning-as-error", "--gpu-name", &chip, "-o"])
+            .args([&cubin, file]);
+        Ok((cubin, run(&mut command)?))
     }
 
     /// Leaves the SASS beside the code.

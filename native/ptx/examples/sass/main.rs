@@ -2,10 +2,12 @@
 //!
 //! Each module lists cases. Every variant of a case's kernels must assemble with no warning and no
 //! spill, and the first must hold the instructions that the case asks for. Disassembling takes four
-//! times as long as assembling. The PTX and the SASS stay in a folder.
+//! times as long as assembling. The PTX and the SASS stay in a folder. `pairs` checks the assembler
+//! itself.
 
 mod assemble;
 mod attention;
+mod pairs;
 mod products;
 mod streams;
 
@@ -30,6 +32,9 @@ pub const RTX5090: Gpu = Gpu::typical((12, 0), (12, 8));
 
 /// The names of some variants, and the launches of a graph with them.
 type Way = (String, Vec<Emitted>);
+
+/// A name, and a check that returns its faults.
+type Job = (String, Box<dyn Fn(&Tools, &Path) -> Vec<String> + Sync>);
 
 pub struct Case {
     name: String,
@@ -132,14 +137,19 @@ fn main() -> ExitCode {
     std::fs::create_dir_all(folder).expect("the folder can be made");
 
     let lists = [products::cases(), streams::cases(), attention::cases()];
-    let cases: Vec<Case> =
-        lists.into_iter().flatten().filter(|it| it.name.contains(filter)).collect();
+    let tuned = lists.into_iter().flatten().map(|it| -> Job {
+        (it.name.clone(), Box::new(move |tools, folder| it.check(tools, folder)))
+    });
+    let pairs = pairs::families().into_iter().map(|it| -> Job {
+        (it.name.clone(), Box::new(move |tools, folder| it.check(tools, folder)))
+    });
+    let cases: Vec<Job> = tuned.chain(pairs).filter(|(name, _)| name.contains(filter)).collect();
     let (waiting, faults) = (Mutex::new(cases.iter()), Mutex::new(Vec::new()));
     std::thread::scope(|scope| {
         for _ in 0..std::thread::available_parallelism().map_or(1, usize::from) {
             scope.spawn(|| {
-                while let Some(case) = { waiting.lock().unwrap().next() } {
-                    let found = case.check(&tools, folder);
+                while let Some((_, check)) = { waiting.lock().unwrap().next() } {
+                    let found = check(&tools, folder);
                     faults.lock().unwrap().extend(found);
                 }
             });
