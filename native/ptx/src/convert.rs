@@ -16,6 +16,7 @@ impl Builder {
             (_, DType::F16 | DType::BF16) => self.narrow_float(x, to),
             (DType::F32, DType::F64) => self.op("cvt.f64.f32", to, &[&x]),
             (from, DType::F32) if from.bytes() < 4 => self.widen_small_int(x),
+            (DType::U32 | DType::U64, DType::F32 | DType::F64) => self.unsigned_to_float(x, to),
             (from, DType::F32 | DType::F64) => {
                 self.op(&format!("cvt.rn.{to}.{}", suffix(from)), to, &[&x])
             }

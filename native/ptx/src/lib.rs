@@ -26,6 +26,7 @@ mod routine;
 mod scalar;
 mod tensor;
 mod variant;
+mod workarounds;
 
 use rexla_ir::Kernel;
 use rexla_ir::kernel::Skeleton;

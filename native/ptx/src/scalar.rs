@@ -14,11 +14,11 @@ impl Builder {
     pub fn unary(&self, op: UnaryOp, x: Val) -> Val {
         let dtype = x.dtype;
         match op {
+            UnaryOp::Negate if dtype == DType::F64 => self.flip_sign(x),
             UnaryOp::Negate if dtype.is_float() => self.typed("neg", &[x]),
             UnaryOp::Negate => self.wrap(self.sub(x.like(0), x)),
-            UnaryOp::Abs if dtype.is_float() || dtype.is_signed_int() => {
-                self.wrap(self.typed("abs", &[x]))
-            }
+            UnaryOp::Abs if dtype.is_float() => self.typed("abs", &[x]),
+            UnaryOp::Abs if dtype.is_signed_int() => self.wrap(self.wrapping_abs(x)),
             UnaryOp::Abs => x,
             UnaryOp::Not => self.wrap(self.bitwise("not", &[x])),
             UnaryOp::PopulationCount => self.resize(self.count_bits("popc", x), dtype),
@@ -76,20 +76,9 @@ impl Builder {
         }
         let plain = self.typed(name, &[x, y]);
         if !x.dtype.is_float() {
-            return self.kept_apart(plain);
+            return self.guard_extreme(plain);
         }
         self.select(self.either_is_nan(x, y), Val::float(x.dtype, f64::NAN), plain)
-    }
-
-    /// From Hopper on, the assembler makes one instruction of two 32-bit `min` or `max`, and several
-    /// releases get that wrong: 12.8 to 13.3 drop an operand's negation, and XLA reports wrong clamps
-    /// before 12.6.3. A negation can come from the assembler's own algebra, so the two are parted
-    /// instead, by an `xor` with a zero that it cannot know. Every grid has one dimension.
-    fn kept_apart(&self, extreme: Val) -> Val {
-        if self.gpu.capability < Isa::HOPPER.target || extreme.dtype.bytes() > 4 {
-            return extreme;
-        }
-        self.bitwise("xor", &[extreme, self.special("%ctaid.y")])
     }
 
     fn count_bits(&self, name: &str, x: Val) -> Val {
@@ -140,7 +129,7 @@ impl Builder {
             return power;
         }
         // A negative exponent, read as unsigned, keeps its parity, so ±1 come out right.
-        let is_unit = self.compare(Equal, self.typed("abs", &[base]), base.like(1));
+        let is_unit = self.compare(Equal, self.wrapping_abs(base), base.like(1));
         let is_whole = self.or(is_unit, self.compare(GreaterEqual, exponent, exponent.like(0)));
         self.select(is_whole, power, base.like(0))
     }

@@ -32,6 +32,10 @@ impl Expression {
         Self { op, dtype, args: args.into() }
     }
 
+    pub fn converted(self, dtype: DType) -> Self {
+        if self.dtype == dtype { self } else { Self::new(Op::Convert, dtype, [self]) }
+    }
+
     pub fn evaluate(&self, operands: [Literal; OPERANDS]) -> Literal {
         let arg = |at: usize| self.args[at].evaluate(operands);
         match self.op {

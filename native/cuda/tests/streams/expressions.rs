@@ -10,13 +10,16 @@ use rexla_ir::{BinaryOp, CompareOp, DType, Literal, Number, UnaryOp};
 use crate::expression::{Expression, OPERANDS, Op, samples};
 
 const POINTS: i64 = 256;
-const RESULTS: usize = 12;
+const RESULTS: usize = 24;
 const MAX_FAILURES: usize = 40;
 
 /// The types that have a register of their own width are drawn most.
-const TYPES: [DType; 16] = {
+const TYPES: [DType; 20] = {
     use DType::*;
-    [S32, S32, S32, U32, U32, U32, S64, S64, U64, U64, S8, U8, S16, U16, F32, F64]
+    [
+        S32, S32, S32, U32, U32, U32, S64, S64, U64, U64, S8, U8, S16, U16, F16, BF16, F32, F32,
+        F64, F64,
+    ]
 };
 
 struct Generator {
@@ -44,7 +47,7 @@ impl Generator {
                 let [yes, no] = [(); 2].map(|()| self.expression(dtype, depth - 1));
                 return Expression::new(Op::Select, dtype, [condition, yes, no]);
             }
-            5 => return converted(self.comparison(dtype, depth), dtype),
+            5 => return self.comparison(dtype, depth).converted(dtype),
             6..9 => (Op::Binary(*self.pick(&[BinaryOp::Min, BinaryOp::Max])), vec![dtype; 2]),
             _ => {
                 let is_plain =
@@ -81,7 +84,7 @@ impl Generator {
             }
             _ => {
                 let at = self.rng.usize(..OPERANDS);
-                converted(Expression::new(Op::Operand(at), self.operands, []), dtype)
+                Expression::new(Op::Operand(at), self.operands, []).converted(dtype)
             }
         }
     }
@@ -101,10 +104,6 @@ impl Generator {
 
 fn constant(dtype: DType, value: i128) -> Expression {
     Expression::new(Op::Const(Literal::new(dtype, Number::Int(value))), dtype, [])
-}
-
-fn converted(x: Expression, dtype: DType) -> Expression {
-    if x.dtype == dtype { x } else { Expression::new(Op::Convert, dtype, [x]) }
 }
 
 /// The first of `results` that is wrong when all are computed together, and how.
@@ -131,7 +130,7 @@ fn fault(card: &Subject, dtype: DType, results: &[Expression]) -> Option<(usize,
 fn simpler(x: &Expression, operands: DType) -> Vec<Expression> {
     let mut all: Vec<_> = x.args.iter().filter(|arg| arg.dtype == x.dtype).cloned().collect();
     if x.args.iter().any(|arg| !matches!(arg.op, Op::Operand(_))) || x.args.len() > 1 {
-        let operand = |at| converted(Expression::new(Op::Operand(at), operands, []), x.dtype);
+        let operand = |at| Expression::new(Op::Operand(at), operands, []).converted(x.dtype);
         all.extend((0..OPERANDS).map(operand));
     }
     for (at, arg) in x.args.iter().enumerate() {
@@ -161,6 +160,26 @@ fn check(card: &Subject, seed: u64) -> Option<String> {
         (candidates, message, context) = (simpler(&x, dtype), found, "");
     }
     Some(format!("seed {seed}: {message}{context}"))
+}
+
+/// Each was wrong on an H100 with driver 580.
+#[test]
+fn the_assemblers_known_faults_are_avoided() {
+    for (dtype, statements) in [
+        ("s32", "%n = negate %b; %m = min %a, %n; %y = min %m, %c"),
+        ("u32", "%n = negate %b; %m = max %a, %n; %y = max %m, %c"),
+        ("s32", "%m = abs %a; %y = sign %m"),
+        ("s64", "%m = abs %a; %y = sign %m"),
+        ("s8", "%w = convert %a : u32[4096]; %y = convert %w : f32[4096]"),
+        (
+            "f64",
+            "%p = less %b, %c; %x = convert %p : f64[4096]; %q = less %a, %x; \
+             %z = convert %q : f64[4096]; %y = negate %z",
+        ),
+    ] {
+        let parameters = ["a", "b", "c"].map(|name| format!("%{name}: {dtype}[4096]")).join(", ");
+        crate::check(&crate::case(&parameters, statements, Values::Special));
+    }
 }
 
 #[test]

@@ -1,7 +1,6 @@
 //! Catches an assembler that drops or confuses an op, with no card: kernels that differ in one op
 //! and give different values must not have the same machine code.
 
-#[expect(dead_code, reason = "the fuzzer on the card uses the other ops")]
 #[path = "../../../cuda/tests/common/expression.rs"]
 mod expression;
 
@@ -13,7 +12,7 @@ use rexla_dev::scalar;
 use rexla_ir::BinaryOp::{
     Add, And, Divide, Max, Min, Multiply, Or, ShiftLeft, ShiftRight, Subtract, Xor,
 };
-use rexla_ir::{BinaryOp, DType, Literal, UnaryOp};
+use rexla_ir::{BinaryOp, CompareOp, DType, Literal, UnaryOp};
 use rexla_ptx::Gpu;
 
 use self::expression::{Expression, Op, samples};
@@ -32,7 +31,7 @@ const GPUS: [Gpu; 9] = [
     Gpu::typical((12, 0), (13, 0)),
 ];
 
-const TYPES: [DType; 5] = [DType::S32, DType::U32, DType::S64, DType::U64, DType::F32];
+const TYPES: [DType; 5] = [DType::S32, DType::U32, DType::S64, DType::U64, DType::F64];
 
 /// The kernels of one type, for one card.
 pub struct Family {
@@ -96,6 +95,28 @@ fn expressions(dtype: DType) -> Vec<Expression> {
         // Negations that only the assembler's own algebra finds.
         for zero in [binary(Subtract, &a, &a), binary(Multiply, &a, &constant(0))] {
             all.push(binary(f, &binary(g, &a, &binary(Subtract, &zero, &b)), &c));
+        }
+    }
+    // What the assembler may believe of a sign.
+    let less = |x: &Expression, y: &Expression| {
+        Expression::new(Op::Compare(CompareOp::Less), DType::U8, [x.clone(), y.clone()])
+    };
+    let select = |condition, yes, no| Expression::new(Op::Select, dtype, [condition, yes, no]);
+    for x in modified(&a) {
+        all.push(select(less(&x, &constant(0)), constant(7), x.clone()));
+        all.extend((x != a).then_some(x));
+    }
+    let truth = less(&a, &less(&b, &c).converted(dtype));
+    all.extend(modified(&truth.clone().converted(dtype)));
+    all.push(select(truth, constant(-1), constant(0)));
+    // A conversion that may read a part of a register.
+    if dtype.is_int() {
+        for narrow in [DType::S8, DType::U8, DType::S16, DType::U16] {
+            let wide = [DType::S32, DType::U32, DType::S64, DType::U64];
+            let widened = wide.map(|wide| a.clone().converted(narrow).converted(wide));
+            for float in [DType::F32, DType::F64] {
+                all.extend(widened.clone().map(|x| x.converted(float).converted(dtype)));
+            }
         }
     }
     // Rotations, and what looks like one.
