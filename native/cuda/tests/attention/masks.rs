@@ -1,4 +1,4 @@
-//! What fills, infinities and NaN among the logits mean, in every form.
+//! What fills, infinities and NaN among the logits mean, and huge values, in every form.
 
 use rexla_dev::Tensor;
 use rexla_dev::scalar::{float, to_f64};
@@ -72,5 +72,26 @@ fn masks_keep_their_meaning_on_tensor_cores() {
         check(&card, heads, with(card.variants_like(heads)[0]), 0);
         // These keys are cut into parts.
         check(&card, biased(dtype, [24, 1100]), Options::default(), 0);
+    }
+}
+
+#[test]
+fn the_greatest_values_do_not_overflow() {
+    let Some(card) = Card::open() else { return };
+    for (dtype, queries) in [(DType::F32, 2), (DType::F32, 24), (DType::BF16, 24)] {
+        for keys in [275, 1100] {
+            let heads = Heads { heads: 1, ..Heads::new(dtype, [queries, keys], HEAD, Mask::None) };
+            let kernel = kernel(heads);
+            let mut problem = Problem::new(&kernel);
+            // Equal scores, so every weight is the greatest.
+            for (input, value) in problem.inputs.iter_mut().zip([0.0, 0.0, 1e38]) {
+                input.elements.fill(float(dtype, value));
+            }
+            card.check(&problem, PORTABLE);
+            card.check(&problem, Options::default());
+            if queries > 8 && tensor_types(&card.gpu).contains(&dtype) && keys < 512 {
+                card.check(&problem, with(card.variants_like(heads)[0]));
+            }
+        }
     }
 }

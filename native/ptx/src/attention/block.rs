@@ -1,7 +1,7 @@
 //! One block's rows and keys: where they are, what their logits are, and where its results go.
 
-use rexla_ir::Index;
 use rexla_ir::kernel::Role;
+use rexla_ir::{DType, Index};
 
 use super::partials::{self, Partials};
 use super::problem::{Cut, Problem};
@@ -50,7 +50,10 @@ impl<'a> Block<'a> {
     }
 
     pub fn softmax(&self, is_fused: bool) -> Softmax {
-        Softmax { scale: self.problem.logit.scale(), is_fused }
+        // Sums of `f16` values cannot overflow, and its weights have no range to spare.
+        let is_narrow = self.problem.narrow_type() == Some(DType::F16);
+        let headroom = if is_narrow { 0 } else { self.problem.keys.ilog2() + 1 };
+        Softmax { scale: self.problem.logit.scale(), is_fused, headroom: headroom.into() }
     }
 
     /// The logits of a trip's scores, both by row. A key past the end gets minus infinity.

@@ -30,6 +30,9 @@ pub struct Softmax {
     /// Whether an exponent is one multiply-add. The peak's product is then rounded, which gives all
     /// the weights of a row a common factor of up to `2^32`, which is near 1 if the logits are small.
     pub is_fused: bool,
+    /// Every weight is halved this often, so that a row's weights add up to at most 1 and its sums
+    /// cannot overflow before they are divided. It is a term of the exponent, and costs nothing.
+    pub headroom: f64,
 }
 
 pub fn float(value: f64) -> Val {
@@ -99,7 +102,7 @@ pub fn among(
 
 impl Softmax {
     /// For rows that [`Softmax::settle`] has been applied to.
-    pub const PLAIN: Self = Self { scale: 1.0, is_fused: false };
+    pub const PLAIN: Self = Self { scale: 1.0, is_fused: false, headroom: 0.0 };
 
     /// Moves `row` on to a peak that covers the `logits` of `lanes` neighbouring lanes, and returns
     /// this lane's weights, which it has added to the total.
@@ -119,17 +122,20 @@ impl Softmax {
             let is_same = b.compare(CompareOp::Equal, old_rate, rate);
             b.select(is_same, exp2(b, b.sub(new, old)), float(0.0))
         } else {
-            self.weight(b, row.peak, peak)
+            Self { headroom: 0.0, ..*self }.weight(b, row.peak, peak)
         };
         row.rescale(b, factor);
         row.peak = peak;
     }
 
-    /// Makes the peak a true logit, whose weight is 1.
+    /// Makes the peak a true logit, whose weight is what the headroom leaves of 1.
     pub fn settle(&self, b: &Builder, row: &mut Row) {
         if self.is_fused {
             let (rate, offset) = self.line(b, row.peak);
-            row.rescale(b, exp2(b, b.typed("neg", &[b.mul_add(row.peak, rate, offset)])));
+            row.rescale(
+                b,
+                exp2(b, b.sub(float(-self.headroom), b.mul_add(row.peak, rate, offset))),
+            );
         }
         row.peak = b.mul(row.peak, float(self.scale));
     }
@@ -139,17 +145,24 @@ impl Softmax {
             let (rate, offset) = self.line(b, peak);
             return exp2(b, b.mul_add(logit, rate, offset));
         }
-        exp2(b, b.mul(b.sub(logit, peak), float(self.scale * LOG2_E)))
+        exp2(b, b.mul_add(b.sub(logit, peak), float(self.scale * LOG2_E), float(-self.headroom)))
     }
 
     /// The rate and the offset of the fused exponent. Under a huge peak the rate is 1, which neither
-    /// rounds nor overflows, and changes only weights that do not count.
+    /// rounds nor overflows, and changes only weights that do not count. Such a row has no headroom.
     fn line(&self, b: &Builder, peak: Val) -> (Val, Val) {
         let peak = b.materialize(peak);
         let is_moderate =
             b.compare(CompareOp::Less, b.typed("abs", &[peak]), float(HUGE / self.scale));
         let rate = b.select(is_moderate, float(self.scale * LOG2_E), float(1.0));
-        (rate, b.mul(b.typed("neg", &[peak]), rate))
+        (
+            rate,
+            b.mul_add(
+                b.typed("neg", &[peak]),
+                rate,
+                b.select(is_moderate, float(-self.headroom), float(0.0)),
+            ),
+        )
     }
 }
 
