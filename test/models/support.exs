@@ -72,12 +72,13 @@ defmodule Rexla.Models do
 
   @doc "Parameters that keep activations near 1 in size. Biases and norms' scales are random too."
   def params(model, input, opts \\ []) do
-    update_in(templates(model, input, opts).data, &fill(&1, []))
+    {random, opts} = Keyword.pop(opts, :random, &random/3)
+    update_in(templates(model, input, opts).data, &fill(&1, [], random))
   end
 
-  defp fill(%Nx.Tensor{type: {:u, 32}}, ["key" | _]), do: Rexla.Case.plain([0, 7], :u32)
+  defp fill(%Nx.Tensor{type: {:u, 32}}, ["key" | _], _random), do: Rexla.Case.plain([0, 7], :u32)
 
-  defp fill(%Nx.Tensor{shape: shape, type: type}, [name | _] = path) do
+  defp fill(%Nx.Tensor{shape: shape, type: type}, [name | _] = path, random) do
     {middle, spread} =
       cond do
         name in ~w(gamma weight var) -> {1, 0.1}
@@ -85,11 +86,11 @@ defmodule Rexla.Models do
         true -> {0, (elem(shape, tuple_size(shape) - 1) / Tuple.product(shape)) ** 0.5}
       end
 
-    random(shape, path, middle: middle, spread: spread, type: type)
+    random.(shape, path, middle: middle, spread: spread, type: type)
   end
 
-  defp fill(%{} = layer, path),
-    do: Map.new(layer, fn {name, inner} -> {name, fill(inner, [name | path])} end)
+  defp fill(%{} = layer, path, random),
+    do: Map.new(layer, fn {name, inner} -> {name, fill(inner, [name | path], random)} end)
 
   @doc "Normally distributed numbers on `Nx.BinaryBackend`. Any term is a seed."
   def random(shape, seed, opts \\ []) do
