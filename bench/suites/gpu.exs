@@ -13,7 +13,8 @@ defmodule Bench.GPU do
     eager = Shapes.rows([{:add, [16], label: "eager add"}], tiny?, group: :eager)
 
     # The many convolutions come last, where running out of time costs the fewest targets.
-    kernels.(streams() ++ products()) ++ eager ++ networks(tiny?) ++ kernels.(convolutions())
+    kernels.(streams() ++ products()) ++
+      eager ++ networks(tiny?) ++ kernels.(others()) ++ kernels.(convolutions())
   end
 
   @spec targets() :: [Bench.Target.t()]
@@ -82,6 +83,52 @@ defmodule Bench.GPU do
     ])
   end
 
+  # Ragged and small shapes, and the routines. They have no target, and show where the cliffs are.
+  defp others do
+    bf16 = [type: :bf16, precision: :default]
+    tf32 = [precision: :default]
+
+    for {workload, sizes, fields} <- [
+          {:gelu, [32_768, 4096], type: :bf16},
+          {:softmax, [4096, 50_257], []},
+          {:softmax, [1_000_000, 10], []},
+          {:layer_norm, [65_536, 768], type: :bf16},
+          {:sum, [1_000_003, 33], label: "sum of columns", axes: [0]},
+          {:transpose, [64, 3, 224, 224], axes: [0, 2, 3, 1]},
+          {:product, [1, 768, 768], type: :bf16},
+          {:product, [1, 4096, 4096], type: :bf16},
+          {:product, [1, 1536, 576], type: :bf16},
+          {:product, [8, 4096, 4096], bf16},
+          {:product, [32, 4096, 4096], bf16},
+          {:product, [1001, 1003, 1005], bf16},
+          {:product, [3001, 3003, 3005], tf32},
+          {:product, [64, 500_000, 64], tf32},
+          {:product, [2048, 2048, 2048], type: :f64},
+          {:batched_product, [100_000, 4, 4, 4], []},
+          {:batched_product, [512, 128, 64, 128], bf16},
+          {:attention, [32, 197, 12, 64], bf16},
+          {:attention, [8, 1500, 6, 64], tf32},
+          {:conv, [64, 56, 3, 144], label: "depthwise conv", stride: 1},
+          {:conv_gradients, [64, 28, 3, 128, 128], [stride: 1] ++ tf32},
+          {:conv_gradients, [64, 56, 3, 128, 128],
+           [label: "conv gradients stride 2", stride: 2] ++ tf32},
+          {:sort, [16_000_000], []},
+          {:argsort, [4096, 1000], []},
+          {:top_k, [32, 50_257], k: 8},
+          {:top_k, [100_000, 251], k: 5},
+          {:cumulative_sum, [8192, 4096], label: "cumulative sum of rows", axis: 1},
+          {:cumulative_sum, [32_000_003], axis: 0},
+          {:gather, [50_257, 768, 65_536], []},
+          {:normal, [32_000_000], label: "random normal"},
+          {:fft, [4096, 4096], []},
+          {:fft, [48_000, 400], []},
+          {:cholesky, [2048], []},
+          {:svd, [512, 512], []},
+          {:loop, [10_000, 16], label: "while"}
+        ],
+        do: {workload, sizes, [group: :others] ++ fields}
+  end
+
   defp networks(tiny?) do
     base = %{width: 768, heads: 12, blocks: 12}
     small = %{width: 16, heads: 2, blocks: 2, words: 50, batch: 2, tokens: 10}
@@ -142,7 +189,9 @@ defmodule Bench.GPU do
   end
 
   defp past_cache(row, true), do: %{row | copies: 2}
-  defp past_cache(row, false), do: %{row | copies: ceil(@past_cache / Row.bytes(row.inputs))}
+
+  defp past_cache(row, false),
+    do: %{row | copies: min(ceil(@past_cache / Row.bytes(row.inputs)), 128)}
 
   defp weighted(%{row: %{count: count}} = result, _results) do
     theirs = seconds(result, :torch)

@@ -159,6 +159,13 @@ entry_points! { required {
     );
     since (5, 5) => cuLinkComplete(link: CUlinkState, cubin: *mut *mut c_void, bytes: *mut usize);
     since (5, 5) => cuLinkDestroy(link: CUlinkState);
+    // `CUlibrary` and its options are newer than cudarc's bindings for 11.4.
+    since (12, 0) => cuLibraryLoadData(
+        library: *mut *mut c_void, image: *const c_void,
+        options: *mut CUjit_option, values: *mut *mut c_void, count: c_uint,
+        library_options: *mut c_uint, library_values: *mut *mut c_void, library_count: c_uint
+    );
+    since (12, 0) => cuLibraryGetModule(module: *mut CUmodule, library: *mut c_void);
     // The enums of this call are plain integers here, as cudarc's bindings for 11.4 lack them.
     since (12, 0) => cuTensorMapEncodeTiled(
         map: *mut TensorMap, data_type: c_uint, rank: c_uint, address: *mut c_void,

@@ -77,9 +77,9 @@ pub(crate) fn check(context: &Arc<Context>) -> Result<(), Problem> {
     emitted.launches.iter().try_for_each(|launch| compile(context, launch).map(drop))
 }
 
-/// The linker ignores `setmaxnreg`, on which the kernels for exactly one chip rely.
+/// The linker ignores `setmaxnreg`, without which the largest tiles spill.
 fn suits_linker(ptx: &str) -> bool {
-    !ptx.lines().find(|line| line.starts_with(".target")).is_some_and(|line| line.ends_with('a'))
+    !ptx.contains("setmaxnreg")
 }
 
 fn link(context: &Context, ptx: &str) -> Result<Value, Problem> {
@@ -154,12 +154,6 @@ mod tests {
 
     fn footprint(registers: u32, local_bytes: u32) -> Footprint {
         Footprint { registers, local_bytes }
-    }
-
-    #[test]
-    fn a_kernel_for_exactly_one_chip_is_not_linked() {
-        assert!(suits_linker(".version 7.8\n.target sm_90\n.address_size 64\n"));
-        assert!(!suits_linker(".version 8.0\n.target sm_90a\n.address_size 64\n"));
     }
 
     #[test]
