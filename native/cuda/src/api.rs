@@ -166,6 +166,7 @@ entry_points! { required {
         library_options: *mut c_uint, library_values: *mut *mut c_void, library_count: c_uint
     );
     since (12, 0) => cuLibraryGetModule(module: *mut CUmodule, library: *mut c_void);
+    since (12, 0) => cuLibraryUnload(library: *mut c_void);
     // The enums of this call are plain integers here, as cudarc's bindings for 11.4 lack them.
     since (12, 0) => cuTensorMapEncodeTiled(
         map: *mut TensorMap, data_type: c_uint, rank: c_uint, address: *mut c_void,

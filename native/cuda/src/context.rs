@@ -8,7 +8,7 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use cudarc::driver::sys::{CUcontext, CUmodule, CUstream, CUstream_flags};
+use cudarc::driver::sys::{CUcontext, CUstream, CUstream_flags};
 use parking_lot::Mutex;
 use rexla_runtime::Address;
 
@@ -16,6 +16,7 @@ use crate::api::Api;
 use crate::card::Card;
 use crate::cause::{Cause, Problem};
 use crate::graphs::Graphs;
+use crate::module::Owner;
 use crate::staging::Staging;
 
 /// One of the driver's opaque handles.
@@ -38,7 +39,7 @@ pub(crate) struct Context {
     /// The bytes that [`Context::reserve`] holds from the card.
     pub reserved: AtomicU64,
     /// Modules that no program holds any more, but whose launches may still be queued.
-    retired: Mutex<Vec<Handle<CUmodule>>>,
+    retired: Mutex<Vec<Owner>>,
 }
 
 impl Context {
@@ -150,7 +151,7 @@ impl Context {
     }
 
     /// Leaves a module for [`Context::unload_retired`]. Does not call the driver.
-    pub fn retire(&self, module: Handle<CUmodule>) {
+    pub fn retire(&self, module: Owner) {
         self.retired.lock().push(module);
     }
 
@@ -163,7 +164,7 @@ impl Context {
         }
         for module in retired {
             // SAFETY: no program holds the module, and its launches have finished.
-            self.clean_up(|api| unsafe { api.cuModuleUnload(module.0) });
+            self.clean_up(|api| unsafe { module.unload(api) });
         }
     }
 }
@@ -173,7 +174,7 @@ impl Drop for Context {
         // SAFETY: no device has used this context, so nothing is queued or refers to these.
         unsafe {
             for module in self.retired.lock().iter() {
-                self.clean_up(|api| api.cuModuleUnload(module.0));
+                self.clean_up(|api| module.unload(api));
             }
             self.staging.free(self);
             if !self.stream.0.is_null() {

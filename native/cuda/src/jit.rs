@@ -38,7 +38,7 @@ pub(crate) struct Compiled {
 
 pub(crate) fn compile(context: &Arc<Context>, launch: &Launch) -> Result<Compiled, Problem> {
     let (Launch { text, entry, .. }, started) = (launch, Instant::now());
-    let whole = || Module::load(context, text.as_bytes(), entry);
+    let whole = || Module::compile(context, text, entry);
     let linked = || {
         link(context, text)
             .and_then(|cubin| Ok((Module::load(context, &cubin, entry)?, cubin)))
@@ -62,9 +62,11 @@ pub(crate) fn restore(
     launch: &Launch,
     saved: Value,
 ) -> Result<Compiled, Problem> {
-    let image = if saved.is_empty() { launch.text.as_bytes() } else { &saved };
-    let module = Arc::new(Module::load(context, image, &launch.entry)?);
-    Ok(Compiled { module, saved: Some(saved) })
+    let module = match saved.is_empty() {
+        true => Module::compile(context, &launch.text, &launch.entry),
+        false => Module::load(context, &saved, &launch.entry),
+    }?;
+    Ok(Compiled { module: Arc::new(module), saved: Some(saved) })
 }
 
 /// Compiles an empty kernel, to find a compiler that is missing or turned off.

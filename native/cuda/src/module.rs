@@ -1,12 +1,12 @@
 //! Code that the driver has loaded.
 
-use std::ffi::{CString, c_uint};
+use std::ffi::{CString, c_uint, c_void};
 use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::Arc;
 
 use cudarc::driver::sys::{CUfunction, CUfunction_attribute, CUjit_option, CUmodule};
 
-use crate::api::text_in;
+use crate::api::{Api, text_in};
 use crate::cause::{Cause, Problem};
 use crate::context::{Context, Handle};
 
@@ -15,19 +15,67 @@ const LOG_BYTES: usize = 16 << 10;
 /// A loaded module and its one entry point. Dropping it does not call the driver.
 pub(crate) struct Module {
     pub context: Arc<Context>,
-    module: Handle<CUmodule>,
+    owner: Owner,
     pub function: Handle<CUfunction>,
 }
 
+/// What the driver must be asked to unload.
+#[derive(Clone, Copy)]
+pub(crate) enum Owner {
+    Module(Handle<CUmodule>),
+    Library(Handle<*mut c_void>),
+}
+
+impl Owner {
+    /// # Safety
+    /// Nothing refers to the code any more, and its launches have finished.
+    pub unsafe fn unload(self, api: &Api) -> Result<(), Problem> {
+        // SAFETY: the caller vouches for it.
+        unsafe {
+            match self {
+                Self::Module(module) => api.cuModuleUnload(module.0),
+                Self::Library(library) => api.cuLibraryUnload(library.0),
+            }
+        }
+    }
+}
+
 impl Module {
+    /// Compiles PTX whole, which needs a large stack.
+    ///
+    /// The driver compiles modules one at a time, and libraries in parallel: sixteen products take
+    /// 2.3 s and 0.17 s on 16 cores. Only a module gives a log, and drivers before CUDA 12 have no
+    /// libraries, so that is tried next.
+    pub fn compile(context: &Arc<Context>, ptx: &str, entry: &str) -> Result<Self, Problem> {
+        Self::library(context, ptx, entry).or_else(|_| Self::load(context, ptx.as_bytes(), entry))
+    }
+
+    fn library(context: &Arc<Context>, ptx: &str, entry: &str) -> Result<Self, Problem> {
+        let (api, text) = (context.enter()?, terminated(ptx.as_bytes()));
+        let (mut library, mut module) = (null_mut(), null_mut());
+        // SAFETY: the text ends in NUL and is copied, and there are no options.
+        unsafe {
+            let image = text.as_ptr().cast();
+            api.cuLibraryLoadData(
+                &mut library,
+                image,
+                null_mut(),
+                null_mut(),
+                0,
+                null_mut(),
+                null_mut(),
+                0,
+            )
+        }?;
+        let owned = Self::owning(context, Owner::Library(Handle(library)));
+        // SAFETY: the library is loaded.
+        unsafe { api.cuLibraryGetModule(&mut module, library) }?;
+        owned.with_entry(module, entry)
+    }
+
     /// Loads machine code or PTX. The second runs the driver's compiler, which needs a large stack.
     pub fn load(context: &Arc<Context>, image: &[u8], entry: &str) -> Result<Self, Problem> {
-        let name = CString::new(entry).map_err(|error| Problem::new(Cause::CodeRefused, error))?;
-        // The driver is given no length: it reads an ELF file in place, and text up to a NUL.
-        let mut words = vec![0u64; image.len() / size_of::<u64>() + 1];
-        bytemuck::cast_slice_mut(&mut words)[..image.len()].copy_from_slice(image);
-
-        let api = context.enter()?;
+        let (api, image) = (context.enter()?, terminated(image));
         let mut log = vec![0u8; LOG_BYTES];
         let mut options = [
             CUjit_option::CU_JIT_ERROR_LOG_BUFFER,
@@ -39,7 +87,7 @@ impl Module {
         let loaded = unsafe {
             api.cuModuleLoadDataEx(
                 &mut module,
-                words.as_ptr().cast(),
+                image.as_ptr().cast(),
                 options.len() as c_uint,
                 options.as_mut_ptr(),
                 values.as_mut_ptr(),
@@ -52,12 +100,20 @@ impl Module {
             }
             problem
         })?;
+        Self::owning(context, Owner::Module(Handle(module))).with_entry(module, entry)
+    }
 
-        let mut loaded =
-            Self { context: context.clone(), module: Handle(module), function: Handle(null_mut()) };
+    fn owning(context: &Arc<Context>, owner: Owner) -> Self {
+        Self { context: context.clone(), owner, function: Handle(null_mut()) }
+    }
+
+    fn with_entry(mut self, module: CUmodule, entry: &str) -> Result<Self, Problem> {
+        let name = CString::new(entry).map_err(|error| Problem::new(Cause::CodeRefused, error))?;
         // SAFETY: the module is loaded, and the name ends in NUL.
-        unsafe { api.cuModuleGetFunction(&mut loaded.function.0, module, name.as_ptr()) }?;
-        Ok(loaded)
+        unsafe {
+            self.context.enter()?.cuModuleGetFunction(&mut self.function.0, module, name.as_ptr())
+        }?;
+        Ok(self)
     }
 
     pub fn attribute(&self, attribute: CUfunction_attribute) -> Result<u32, Problem> {
@@ -72,6 +128,13 @@ impl Module {
 
 impl Drop for Module {
     fn drop(&mut self) {
-        self.context.retire(self.module);
+        self.context.retire(self.owner);
     }
+}
+
+/// The driver is given no length: it reads an ELF file in place, and text up to a NUL.
+fn terminated(image: &[u8]) -> Vec<u64> {
+    let mut words = vec![0u64; image.len() / size_of::<u64>() + 1];
+    bytemuck::cast_slice_mut(&mut words)[..image.len()].copy_from_slice(image);
+    words
 }

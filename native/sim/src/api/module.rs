@@ -169,6 +169,33 @@ entry_points! {
         module.set(|| unsafe { load(image, logs(count, options, values)?) })
     }
 
+    // A library is here the one module that it has in the current context.
+    #[since(12000)]
+    fn cuLibraryLoadData(
+        library: Out<Handle>,
+        image: *const c_char,
+        options: *const u32,
+        values: *mut usize,
+        count: u32,
+        _library_options: *const u32,
+        _library_values: *mut usize,
+        library_count: u32,
+    ) {
+        require(library_count == 0, Status::NOT_SUPPORTED)?;
+        // SAFETY: as for `cuModuleLoadDataEx`.
+        library.set(|| unsafe { load(image, logs(count, options, values)?) })
+    }
+
+    #[since(12000)]
+    fn cuLibraryGetModule(module: Out<Handle>, library: Handle) {
+        module.set(|| current(|_| Ok(library)))
+    }
+
+    #[since(12000)]
+    fn cuLibraryUnload(library: Handle) {
+        current(|context| context.unload(library))
+    }
+
     fn cuLinkCreate_v2(count: u32, options: *const u32, values: *mut usize, link: Out<Handle>) {
         // SAFETY: both lists have `count` items.
         let logs = unsafe { logs(count, options, values) }?;
