@@ -28,9 +28,18 @@ fn check_ranks(rows: i64, length: i64, count: i64) {
 
 #[test]
 fn short_rows_sort_stably() {
-    for (rows, length) in
-        [(1, 1), (300, 3), (5, 67), (2, 256), (3, 257), (2, 1000), (1, 2049), (1, 4096)]
-    {
+    for (rows, length) in [
+        (1, 1),
+        (300, 3),
+        (5, 67),
+        (2, 128),
+        (3, 129),
+        (2, 256),
+        (3, 257),
+        (2, 1000),
+        (1, 2049),
+        (1, 4096),
+    ] {
         check_ranks(rows, length, length);
     }
     check_ranks(7, 30, 4);
