@@ -1,4 +1,4 @@
-//! The Fourier transform: Stockham's passes for a length with small factors, and otherwise
+//! The Fourier transform: Pease's constant-geometry passes for a length with small factors, and otherwise
 //! Bluestein's convolution of a power-of-two length.
 //!
 //! A signal here is real, `[batch, n, 2]`, so that one kernel writes both parts. Angles are reduced in
@@ -7,19 +7,25 @@
 use std::f64::consts::FRAC_PI_2;
 
 use rexla_ir::graph::Axes;
-use rexla_ir::{DType, Number, Op, ReduceOp, UnaryOp};
+use rexla_ir::{DType, Literal, Number, Op, ReduceOp, TensorType, UnaryOp};
 
 use super::tensor::{Tensor, for_each, index_type};
 
 /// A pass does as many products for each element as its radix. Past this, Bluestein does fewer.
 const MAX_RADIX: i64 = 61;
 
-/// Transforms the rows of a complex `[batch, n]`.
-pub(super) fn fft(a: Tensor, inverse: bool) -> Tensor {
-    let [_, n] = a.dims();
-    let signal = a.scope.add(Op::Parts, &[a]);
+/// Up to this radix a pass spells its terms out, so that one point computes both parts of a result.
+const MAX_SPELLED_RADIX: i64 = 7;
+
+/// Transforms the rows of a `[batch, n]`, which is real or complex, in the precision of `dtype`.
+pub(super) fn fft(a: Tensor, dtype: DType, inverse: bool) -> Tensor {
+    let [batch, n] = a.dims();
+    let signal = match a.dtype().is_complex() {
+        true => a.scope.add(Op::Parts, &[a.convert(dtype)]),
+        false => a.convert(dtype.real()).reshape(&[batch, n, 1]).pad(2, 0, 1, Number::Int(0)),
+    };
     let spectrum = match radices(n).iter().product::<i64>() == n {
-        true => stockham(signal, inverse),
+        true => pease(signal, inverse),
         false => bluestein(signal, inverse),
     };
     a.scope.add(Op::FromParts, &[if inverse { spectrum / n } else { spectrum }])
@@ -38,34 +44,96 @@ fn radices(mut n: i64) -> Vec<i64> {
     radices
 }
 
-/// The transform without its division. Passes of one radix are one loop.
-fn stockham(mut signal: Tensor, inverse: bool) -> Tensor {
-    let [_, n] = signal.dims();
-    let roots = roots(signal.scope.iota(index_type(n), &[n, 2], 0), n, inverse, signal.dtype());
-    let mut length = 1;
-    for same in radices(n).chunk_by(|a, b| a == b) {
+/// The transform without its division, by decimation in frequency. Every pass reads and writes in
+/// the same order, so those of one radix are one loop and all their accesses are coalesced.
+fn pease(mut signal: Tensor, inverse: bool) -> Tensor {
+    let [batch, n] = signal.dims();
+    let (scope, radices) = (signal.scope, radices(n));
+    let roots = roots(scope.iota(index_type(n), &[n, 2], 0), n, inverse, signal.dtype());
+    let mut done = 1;
+    for same in radices.chunk_by(|a, b| a == b) {
         let radix = same[0];
-        let lengths: Vec<i64> = (0..same.len() as u32).map(|at| length * radix.pow(at)).collect();
-        [signal, _] = for_each(&lengths, [signal, roots], |length, [signal, roots]| {
-            [pass(signal, roots, radix, length), roots]
+        let steps: Vec<i64> = (0..same.len() as u32).map(|at| done * radix.pow(at)).collect();
+        [signal, _] = for_each(&steps, [signal, roots], |done, [signal, roots]| match radix {
+            ..=MAX_SPELLED_RADIX => [spelled_pass(signal, roots, radix, done, inverse), roots],
+            _ => [summed_pass(signal, roots, radix, done), roots],
         });
-        length *= same.iter().product::<i64>();
+        done *= same.iter().product::<i64>();
     }
-    signal
+    if radices.len() < 2 {
+        return signal;
+    }
+    // Each pass has put its digit of the frequency last, so the digits are now reversed.
+    let index = index_type(batch * n);
+    let [row, mut rest, part] = [0, 1, 2].map(|axis| scope.iota(index, &[batch, n, 2], axis));
+    let mut place = row;
+    for radix in radices {
+        (place, rest) = (place * radix + rest % radix, rest / radix);
+    }
+    signal.take(place * 2 + part)
 }
 
-/// Joins transforms of `length` elements, `radix` at a time and `n / radix` elements apart.
-fn pass<'s>(signal: Tensor<'s>, roots: Tensor<'s>, radix: i64, length: Tensor<'s>) -> Tensor<'s> {
+/// A butterfly takes elements `n / radix` apart, and its results are neighbours. Result `q` of
+/// butterfly `at` is turned by root `q * twiddle(at)`, where the earlier radices multiply to `done`.
+fn twiddle<'s>(at: Tensor<'s>, done: Tensor<'s>) -> Tensor<'s> {
+    at - at % done.convert(at.dtype())
+}
+
+fn spelled_pass<'s>(
+    signal: Tensor<'s>,
+    roots: Tensor<'s>,
+    radix: i64,
+    done: Tensor<'s>,
+    inverse: bool,
+) -> Tensor<'s> {
     let [batch, n] = signal.dims();
-    let (scope, index) = (signal.scope, index_type(batch * n * radix));
+    let (scope, count) = (signal.scope, n / radix);
+    let dims = [batch, count, radix, 1];
+    let [at, q] = [1, 2].map(|axis| scope.iota(index_type(n), &dims, axis));
+    let parts = |pairs: Tensor<'s>| [0, 1].map(|part| pairs.slice(3, part, 1).broadcast(&dims));
+    let element = |j: i64| parts(signal.slice(1, j * count, count).reshape(&[batch, count, 1, 2]));
+    let butterfly = butterfly(signal, radix, inverse);
+    let factor = |j: i64| parts(butterfly.slice(0, j * radix, radix).reshape(&[1, 1, radix, 2]));
+    let root = |turns: Tensor<'s>| [0, 1].map(|part| roots.take(turns * 2 + part));
+    // The twiddle comes last, so that the terms of a constant signal cancel exactly.
+    let terms = (1..radix).map(|j| times(element(j), factor(j)));
+    let sum = terms.fold(element(0), |[a, b], [c, d]| [a + c, b + d]);
+    scope.add(Op::Concat(3), &times(sum, root(twiddle(at, done) * q))).reshape(&[batch, n, 2])
+}
+
+/// The matrix of a transform of length `radix`, as a constant `[radix * radix, 2]` beside `like`.
+fn butterfly(like: Tensor, radix: i64, inverse: bool) -> Tensor {
+    let dtype = like.dtype();
+    let root = |at: i64| {
+        let turns = at / radix * at % radix;
+        let (sin, cos) = (4.0 * FRAC_PI_2 * turns as f64 / radix as f64).sin_cos();
+        let parts = [cos, if inverse { sin } else { -sin }];
+        if 4 * turns % radix == 0 { parts.map(f64::round) } else { parts }
+    };
+    let parts = (0..radix * radix).flat_map(root);
+    let bytes = parts.flat_map(|part| Literal::new(dtype, Number::Float(part)).to_bytes());
+    like.scope.add(Op::Const(TensorType::new(dtype, &[radix * radix, 2]), bytes.collect()), &[])
+}
+
+fn times<'s>([a, b]: [Tensor<'s>; 2], [c, d]: [Tensor<'s>; 2]) -> [Tensor<'s>; 2] {
+    [a * c - b * d, a * d + b * c]
+}
+
+/// Each part of each result is a sum of its own.
+fn summed_pass<'s>(
+    signal: Tensor<'s>,
+    roots: Tensor<'s>,
+    radix: i64,
+    done: Tensor<'s>,
+) -> Tensor<'s> {
+    let [batch, n] = signal.dims();
+    let (scope, index, count) = (signal.scope, index_type(batch * n * radix), n / radix);
     let [row, place, part] = [0, 1, 2].map(|axis| scope.iota(index, &[batch, n, 2, 1], axis));
-    let length = length.convert(index);
-    let joined = length * radix;
-    let first = (row * n + place / joined * length + place % length) * 2 + part;
-    let turn = place % joined * (scope.fill(index, &[], Number::Int(n.into())) / joined);
+    let (at, q) = (place / radix, place % radix);
 
     let term = scope.iota(index, &[batch, n, 2, radix], 3);
-    let (source, root) = (first + term * (n / radix * 2), turn * term % n * 2);
+    let source = (row * n + at) * 2 + part + term * (count * 2);
+    let root = (term * count + twiddle(at, done)) * q % n * 2;
     let own = [signal.take(source), signal.take(source ^ 1)];
     let terms = product(own, [roots.take(root), roots.take(root + 1)], part);
     terms.reduce(ReduceOp::Sum, 3).reshape(&[batch, n, 2])
@@ -87,9 +155,9 @@ fn bluestein<'s>(signal: Tensor<'s>, inverse: bool) -> Tensor<'s> {
     let filter = distance.lt(n).select(chirp(distance, !inverse), 0).reshape(&[1, padded, 2]);
 
     let weighted = multiply(signal, weights).pad(1, 0, padded - n, Number::Int(0));
-    let spectrum = multiply(stockham(weighted, false), stockham(filter, false) / padded);
+    let spectrum = multiply(pease(weighted, false), pease(filter, false) / padded);
     // Swapping the parts before and after inverts a transform, with the same roots and kernels.
-    let convolved = swap_parts(stockham(swap_parts(spectrum), false));
+    let convolved = swap_parts(pease(swap_parts(spectrum), false));
     multiply(convolved.slice(1, 0, n), weights)
 }
 

@@ -57,7 +57,7 @@ fn expand_routine(builder: &mut Builder, routine: Routine, args: &[NodeId]) -> R
         let batched = |at: usize, rank: usize| args[at].reshape(&with_batch(&types[at], rank));
         let results = match routine {
             Routine::Fft { inverse } => {
-                vec![fft::fft(batched(0, 1).convert(result_types[0].dtype), inverse)]
+                vec![fft::fft(batched(0, 1), result_types[0].dtype, inverse)]
             }
             Routine::TriangularSolve { lower } => {
                 vec![triangular_solve::solve(batched(0, 2), batched(1, 2), lower)]
