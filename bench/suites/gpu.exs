@@ -123,7 +123,6 @@ defmodule Bench.GPU do
           {:fft, [4096, 4096], []},
           {:fft, [48_000, 400], []},
           {:cholesky, [2048], []},
-          {:svd, [512, 512], []},
           {:loop, [10_000, 16], label: "while"}
         ],
         do: {workload, sizes, [group: :others] ++ fields}
