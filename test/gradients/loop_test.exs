@@ -106,7 +106,8 @@ defmodule Rexla.Gradients.LoopTest do
     end
 
     for name <-
-          ~w(counted generator until_large one_tensor nested triangular in_place guarded custom_rule)a do
+          ~w(counted generator until_large one_tensor nested triangular in_place guarded custom_rule
+             until_still)a do
       test "of #{name}", %{args: args} do
         assert check(&steepness(&1, &2, of: fn x, w -> Loops.unquote(name)(x, w) end), args) ==
                  :ok

@@ -214,10 +214,21 @@ defmodule Rexla.Gradients.Loops do
     x
   end
 
+  # The last step is exactly 0, where a norm has no slope.
+  defn until_still(x, w) do
+    {y, _, _} =
+      while {y = x, step = Nx.sum(x * x) + 1, target = Nx.sin(Nx.dot(w, x))}, step > 0 do
+        next = Nx.cos(target)
+        {next, Nx.LinAlg.norm(next - y), target}
+      end
+
+    y
+  end
+
   def names do
     ~w(counted counting_down partly_unrolled generator until_large one_tensor never in_sequence
        nested triangular in_branches with_branches guarded one_value_twice swapping integer_state
        in_a_map scan masked_scan nested_scan in_place scattering vectorized vectorized_test
-       custom_rule)a
+       custom_rule until_still)a
   end
 end

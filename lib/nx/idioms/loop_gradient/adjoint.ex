@@ -40,6 +40,11 @@ defmodule Rexla.Idioms.LoopGradient.Adjoint do
   defp reverse_gradient(forward, initial, cotangents, limits) do
     inputs = Enum.map(initial, &Expr.metadata(&1, %{}))
     {state, seeds} = Loop.halves(inputs)
+
+    # A seed of 0 stays a constant, so that its state is still known to be unused.
+    seeds =
+      Enum.zip_with(elem(Loop.halves(initial), 1), seeds, &if(Loop.zero?(&1), do: &1, else: &2))
+
     results = reverse(forward, state, seeds, limits)
     pullback(results, inputs, elem(Loop.halves(cotangents), 1), limits)
   end
@@ -50,11 +55,17 @@ defmodule Rexla.Idioms.LoopGradient.Adjoint do
     loop = Loop.update(loop, &Effects.without(&1, hooks))
     seeds = placeholders(cotangents)
 
+    # State that the result does not depend on, such as the size of the last step, is left out. Its
+    # cotangent is 0, which an infinite slope would turn into NaN.
+    used = for {cotangent, at} <- Enum.with_index(cotangents), not Loop.zero?(cotangent), do: at
+    body = Slices.through_inner_loops(loop)
+    active = Pullback.active(%{loop | body: body}, used)
+    pick = &for({node, at} <- Enum.with_index(&1), at in active, do: node)
+
     # A `custom_grad` closes over the body as it was, hooks included.
     step =
-      loop
-      |> Slices.through_inner_loops()
-      |> pullback(loop.parameters, seeds, limits)
+      pick.(body)
+      |> pullback(loop.parameters, pick.(seeds), limits)
       |> cast(seeds)
       |> Effects.without(hooks)
 

@@ -16,6 +16,8 @@ defmodule Rexla.Idioms.LoopGradient.Pullback do
   @typedoc "Gives the cotangents of a loop's initial state from that state and the final cotangents."
   @type loop_rule :: (Loop.t(), [tensor()], [tensor()] -> [tensor()])
 
+  @comparisons ~w(equal not_equal less less_equal greater greater_equal)a
+
   @doc "The cotangents of `inputs`, which are distinct nodes, given those of `outputs`."
   @spec of([tensor()], [tensor()], [tensor()], loop_rule()) :: [tensor()]
   def of(outputs, inputs, cotangents, loop_rule) do
@@ -34,6 +36,30 @@ defmodule Rexla.Idioms.LoopGradient.Pullback do
     originals = Map.merge(Loop.bind(cotangents, cotangents), copies)
     results |> Tuple.to_list() |> Tree.substitute(originals) |> Enum.map(&Tree.bare/1)
   end
+
+  @doc """
+  The positions of a loop's state that a gradient reaches from those in `positions`, over any number of
+  iterations.
+  """
+  @spec active(Loop.t(), [non_neg_integer()]) :: [non_neg_integer()]
+  def active(loop, positions) do
+    body = List.to_tuple(loop.body)
+    parameters = Map.new(Enum.with_index(Loop.id(loop)))
+    positions |> active(body, parameters, %{}) |> Enum.uniq()
+  end
+
+  defp active([], _body, _parameters, _seen), do: []
+
+  defp active(positions, body, parameters, seen) do
+    {nodes, seen} =
+      Enum.reduce(positions, {[], seen}, fn at, acc -> reach(elem(body, at), acc, &flat?/1) end)
+
+    reached = for node <- nodes, at = parameters[node.data.id], do: at
+    positions ++ active(reached, body, parameters, seen)
+  end
+
+  defp flat?(%T{data: %Expr{op: op, args: args}}),
+    do: op in @comparisons or (op == :metadata and match?([_, %{stop_grad: true}], args))
 
   # Returns the copy's outputs, and for the id of each node in it the node that it stands for.
   defp copy(outputs, inputs, marked, loop_rule) do
