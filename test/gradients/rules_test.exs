@@ -25,6 +25,11 @@ defmodule Rexla.Gradients.RulesTest do
       assert_close(gradient(&Nx.mean(Nx.pow(clip.(&1), 2)), x), plain([0.0, 0.125, 0.25, 0.0]))
     end
 
+    test "passes on a cotangent that is its own operand" do
+      found = gradient(&Nx.sum(Nx.multiply(&1, Nx.clip(&1, -1, 1))), [-2.0, 0.25, 0.5, 2.0])
+      assert_close(found, plain([-1.0, 0.5, 1.0, 1.0]))
+    end
+
     defn gated(x, v), do: v * Nx.select(x > 0 &&& x < 1, v, 0.0)
     defn halved(x, v), do: v * Nx.select(x > 0 &&& x < 1, 0.5, 0.0)
 

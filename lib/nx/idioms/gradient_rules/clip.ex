@@ -40,6 +40,7 @@ defmodule Rexla.Idioms.GradientRules.Clip do
     {inside, known} =
       Enum.unzip(
         for {node, {:inside, clip}} <- selects,
+            clip in clips or not selects_compared?(node),
             squared?(node, users, clip in clips),
             do: {node, clip}
       )
@@ -51,7 +52,11 @@ defmodule Rexla.Idioms.GradientRules.Clip do
           into: MapSet.new(),
           do: form
 
-    inside ++ for {node, form} <- selects, form in limits, squared?(node, users, true), do: node
+    inside ++
+      for {node, form} <- selects,
+          form in limits and not selects_compared?(node),
+          squared?(node, users, true),
+          do: node
   end
 
   # A mask has a second select once Nx has differentiated the faulty gradient in its turn.
@@ -83,10 +88,13 @@ defmodule Rexla.Idioms.GradientRules.Clip do
     products = Map.get(users, id, [])
 
     products != [] and Enum.all?(products, &(&1.data.op == :multiply)) and
-      g.data.id not in ids(Enum.flat_map(compared(mask), & &1.data.args)) and
       match?([_], users[mask.data.id]) and
       Enum.any?(products, &has_factor?(&1, g, select, users, clipped?))
   end
+
+  # Users often select the value that they compare. So does the gradient of `x * clip(x)`.
+  defp selects_compared?(%T{data: %Expr{args: [mask, g, _]}}),
+    do: g.data.id in ids(Enum.flat_map(compared(mask), & &1.data.args))
 
   defp compared(%T{data: %Expr{op: :bitwise_and, args: comparisons}}), do: comparisons
   defp compared(comparison), do: [comparison]
