@@ -1,13 +1,13 @@
 defmodule Rexla.Idioms.LinearAlgebra do
   @moduledoc false
   # Linear algebra that Nx writes out as ordinary nodes: the default bodies that its gradient
-  # traces again, the test for a singular matrix in `invert`, and the gradient of the branch
-  # in `pinv`.
+  # traces again, the test for a singular matrix in `invert`, and the gradients of the branches
+  # in `pinv` and `invert`.
   #
   # Each is found by tracing the installed Nx on the same operand and comparing the two. A program
   # with none of them costs a few walks over its nodes. The pass may be run on its own result.
 
-  alias Rexla.Idioms.LinearAlgebra.{DefaultBody, Index, Inverse, Operand, Pseudoinverse}
+  alias Rexla.Idioms.LinearAlgebra.{Branches, DefaultBody, Index, Inverse, Operand}
   alias Rexla.Idioms.LoopGradient.Precision
   alias Rexla.{Tree, Value}
 
@@ -15,12 +15,12 @@ defmodule Rexla.Idioms.LinearAlgebra do
   def rewrite(roots) do
     nodes = Index.nodes(roots)
 
-    case Pseudoinverse.operands(nodes) do
+    case Branches.operands(nodes) do
       [] ->
         replace(roots, nodes)
 
       operands ->
-        roots = Tree.tracing(fn -> Pseudoinverse.rewrite(roots, operands, Index.new(nodes)) end)
+        roots = Tree.tracing(fn -> Branches.rewrite(roots, operands, Index.new(nodes)) end)
         replace(roots, Index.nodes(roots))
     end
   end

@@ -94,6 +94,20 @@ defmodule Rexla.LinearAlgebra.GradientTest do
         do: assert_native_gradient(derivative(fun), random({3, 3}, :f64), name)
   end
 
+  # Its rule uses the result of its branch, which a second derivative then goes through.
+  test "the second derivative of invert among other uses of its operand" do
+    fun = derivative(&loss(LinAlg.invert(definite(&1))))
+    shapes = if batched_gradients?(), do: [{3, 3}, {2, 3, 3}], else: [{3, 3}]
+    for shape <- shapes, do: assert_gradient(fun, random(shape, :f64), inspect(shape))
+  end
+
+  # Its rule inverts, and each of the three gradients traces a body, whose signs must all agree.
+  @tag :host_only
+  test "the third derivative of qr" do
+    fun = &then(LinAlg.qr(&1), fn {q, r} -> loss({Nx.pow(q, 2), Nx.pow(r, 2)}) end)
+    assert_gradient(derivative(derivative(fun)), random({3, 3}, :f64))
+  end
+
   test "a second derivative of svd raises, as Nx gets it wrong" do
     [thin_svd: fun] = losses([:thin_svd])
     second = fn -> compiled(&grad(&1, derivative(fun)), [random({3, 3}, :f64)]) end

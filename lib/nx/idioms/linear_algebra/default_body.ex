@@ -29,18 +29,28 @@ defmodule Rexla.Idioms.LinearAlgebra.DefaultBody do
                   "matrix [[re, -im], [im, re]] instead, which has each eigenvalue twice"
 
   @spec replacements([Operand.t()], Index.t()) :: Index.replacements()
-  def replacements(operands, index),
-    do: operands |> Enum.reduce({%{}, MapSet.new()}, &search(&1, &2, index)) |> elem(0)
+  def replacements(operands, index) do
+    {found, _seen} = Enum.flat_map_reduce(operands, MapSet.new(), &search(&1, &2, index))
+
+    # Each gradient traces a body of its own. If one stays, all for that operand keep its signs.
+    kept = for {:body, key, _} <- found, do: key
+
+    for {signs, key, replacements} <- found,
+        signs == :body or key not in kept,
+        pair <- replacements,
+        into: %{},
+        do: pair
+  end
 
   # A body's own nodes have the name too, and need no second look.
-  defp search({view, name}, {replacements, seen}, index) do
+  defp search({view, name}, seen, index) do
     if {view.data.id, name} in seen do
-      {replacements, seen}
+      {[], seen}
     else
       x = Tree.bare(view)
       {found, nodes} = Enum.unzip(for fun <- factorisations(name, x), do: replace(fun, x, index))
       seen = for node <- Enum.concat(nodes), into: seen, do: {node.data.id, name}
-      {Enum.reduce(found, replacements, &Map.merge/2), seen}
+      {Enum.concat(found), seen}
     end
   end
 
@@ -57,10 +67,11 @@ defmodule Rexla.Idioms.LinearAlgebra.DefaultBody do
     for full? <- [true, false], do: &Nx.LinAlg.svd(&1, full_matrices?: full?, max_iter: @max_iter)
   end
 
-  # Returns the replacements for one factorisation of `x`, and the nodes that belong to it.
+  # Returns the replacements for one factorisation of `x` along with whose signs they have, and the
+  # nodes that belong to it.
   defp replace(factorise, x, index) do
     case trace(factorise, x) do
-      nil -> {%{}, []}
+      nil -> {[], []}
       {block, callback} -> replace(block, callback, x, index)
     end
   end
@@ -114,10 +125,11 @@ defmodule Rexla.Idioms.LinearAlgebra.DefaultBody do
   # Adds derivatives of higher order until the copies account for every use of their nodes.
   defp settle(copies, derivatives, block, x, index) do
     {pairs, nodes} = {Enum.flat_map(copies, &elem(&1, 0)), Enum.flat_map(copies, &elem(&1, 1))}
+    key = {block.__struct__, List.last(unviewed(x)).data.id}
 
     cond do
       closed?(pairs, nodes, index) ->
-        {replaced(pairs, block, index), nodes}
+        {[{:native, key, replaced(pairs, block, index)}], nodes}
 
       derivatives != [] ->
         settle(copies ++ hd(derivatives).(), tl(derivatives), block, x, index)
@@ -129,10 +141,10 @@ defmodule Rexla.Idioms.LinearAlgebra.DefaultBody do
         raise ArgumentError, @second_derivative
 
       Signs.free?(block) ->
-        {with_body_signs(block, x, index), nodes}
+        {[{:body, key, with_body_signs(block, x, index)}], nodes}
 
       true ->
-        {replaced(pairs, block, index), nodes}
+        {[{:native, key, replaced(pairs, block, index)}], nodes}
     end
   end
 
@@ -166,14 +178,14 @@ defmodule Rexla.Idioms.LinearAlgebra.DefaultBody do
   defp untransposed(_pair, _index), do: []
 
   defp with_body_signs(%module{}, x, index) do
-    operands = [x | if(x.data.op == :reshape, do: x.data.args, else: [])]
-
-    for operand <- operands,
+    for operand <- unviewed(x),
         %T{data: %Expr{args: [%^module{} | _]}} = block <- users(index, operand, :block),
         pair <- Signs.replacements(block, index, & &1),
         into: %{},
         do: pair
   end
+
+  defp unviewed(x), do: [x | if(x.data.op == :reshape, do: x.data.args, else: [])]
 
   defp users(index, node, op), do: Enum.filter(Index.users(index, node), &(&1.data.op == op))
 end

@@ -1,12 +1,16 @@
-defmodule Rexla.Idioms.LinearAlgebra.Pseudoinverse do
+defmodule Rexla.Idioms.LinearAlgebra.Branches do
   @moduledoc false
   # `Nx.LinAlg.pinv/2` branches on whether its operand is 0, and Nx's gradient of a branch counts some
   # terms twice. It pulls the branch's cotangent back all the way to the gradient's inputs, and takes
   # along each cotangent that is waiting on the way. Those are then pulled back outside it too.
   #
-  # The gradient's branch is affine in the cotangent that `pinv` gives to its operand. So what it
-  # gives for a cotangent of 0 is exactly what it should not have taken along.
+  # `invert` branches on its determinant. Its own rule hides that from a first derivative, but not from
+  # a second, nor from a third of `qr`, whose rule inverts.
+  #
+  # The gradient's branch is affine in the cotangent that the function gives to its operand. So what
+  # it gives for a cotangent of 0 is exactly what it should not have taken along.
 
+  alias Nx.Block.LinAlg
   alias Nx.Defn.{Composite, Expr}
   alias Nx.Tensor, as: T
   alias Rexla.Idioms.LinearAlgebra.{Derivative, Index, Pattern}
@@ -15,44 +19,61 @@ defmodule Rexla.Idioms.LinearAlgebra.Pseudoinverse do
   # Marks the option's constant, so that any other matches.
   @eps 0.4375
 
-  @doc "The operands of branches that test as `pinv` does."
-  @spec operands([Value.tensor()]) :: [Value.tensor()]
-  def operands(nodes), do: nodes |> Enum.flat_map(&tested/1) |> Enum.uniq_by(& &1.data.id)
+  @type operand :: {:pinv | :invert, Value.tensor()}
 
-  @spec rewrite([Value.tensor()], [Value.tensor()], Index.t()) :: [Value.tensor()]
+  @doc "The operands of branches that test as `pinv` or `invert` does."
+  @spec operands([Value.tensor()]) :: [operand()]
+  def operands(nodes), do: nodes |> Enum.flat_map(&tested/1) |> Enum.uniq_by(&key/1)
+
+  @spec rewrite([Value.tensor()], [operand()], Index.t()) :: [Value.tensor()]
   def rewrite(roots, operands, index) do
     branches =
-      for a <- operands,
-          terms <- cotangents(Tree.bare(a), index),
-          branch <- gradient_branches(terms, a, index),
+      for {name, a} = operand <- operands,
+          terms <- cotangents(name, Tree.bare(a), index),
+          branch <- gradient_branches(terms, operand, index),
           into: %{},
           do: {branch.data.id, terms}
 
     if branches == %{}, do: roots, else: mend_all(roots, branches)
   end
 
-  defp tested(node) do
-    with %Expr{op: :cond, args: [[{test, _}], _]} <- node.data,
-         %Expr{op: :all, args: [small | _]} <- test.data,
-         %Expr{op: :less_equal, args: [%T{data: %Expr{op: :abs, args: [a]}}, _]} <- small.data do
-      [a]
-    else
-      _ -> []
+  defp key({name, a}), do: {name, a.data.id}
+
+  # A batch is inverted unless all its matrices are singular.
+  defp tested(%T{data: %Expr{op: :cond, args: [[{test, _}], _]}}) do
+    case test.data do
+      %Expr{op: :all, args: [small | _]} ->
+        Enum.map(bounded(small), &{:pinv, &1}) ++ singular(small)
+
+      %Expr{} ->
+        singular(test)
     end
   end
 
-  # For each gradient of `pinv(a)`, the terms of the cotangent that it gives to `a`. A real result
+  defp tested(_node), do: []
+
+  defp singular(test) do
+    for %T{data: %Expr{op: :block, args: [%LinAlg.Determinant{}, [a] | _]}} <- bounded(test),
+        do: {:invert, a}
+  end
+
+  defp bounded(%T{data: %Expr{op: :less_equal, args: [%T{data: %Expr{op: :abs} = size}, _]}}),
+    do: size.args
+
+  defp bounded(_test), do: []
+
+  # For each gradient of the branch, the terms of the cotangent that it gives to `a`. A real result
   # that goes into complex arithmetic gets a complex cotangent, for which Nx writes other nodes.
-  defp cotangents(a, index) do
+  defp cotangents(name, a, index) do
     for type <- Enum.uniq([Nx.Type.to_floating(a.type), Nx.Type.to_complex(a.type)]),
-        {hole, terms} <- List.wrap(trace(a, type)),
+        {hole, terms} <- List.wrap(trace(name, a, type)),
         pattern = %Pattern{index: index, source: a, holes: [hole], wildcards: [@eps]},
         match <- Pattern.matches(pattern, terms),
         do: Enum.map(terms, &match[&1.data.id])
   end
 
-  defp trace(a, type) do
-    inverse = &[Nx.LinAlg.pinv(hd(&1), eps: @eps)]
+  defp trace(name, a, type) do
+    inverse = &[branch(name, hd(&1))]
     hole = Expr.parameter(%{hd(inverse.([a])) | type: type}, nil, 0)
     [%T{data: %Expr{op: :cond} = branch}] = Derivative.pullback(inverse, 1).([a, hole])
     {hole, Derivative.terms(List.last(branch.args))}
@@ -61,23 +82,26 @@ defmodule Rexla.Idioms.LinearAlgebra.Pseudoinverse do
     _ -> nil
   end
 
-  # The nearest branches above the terms that test `a`.
-  defp gradient_branches(terms, a, index), do: climb(terms, a.data.id, index, %{}, [])
+  defp branch(:pinv, a), do: Nx.LinAlg.pinv(a, eps: @eps)
+  defp branch(:invert, a), do: hd(Nx.LinAlg.invert(a).data.args)
 
-  defp climb([], _id, _index, _seen, found), do: found
+  # The nearest branches above the terms that test the operand.
+  defp gradient_branches(terms, operand, index), do: climb(terms, key(operand), index, %{}, [])
 
-  defp climb([node | rest], id, index, seen, found) do
+  defp climb([], _key, _index, _seen, found), do: found
+
+  defp climb([node | rest], key, index, seen, found) do
     above = Map.put(seen, node.data.id, true)
 
     cond do
       is_map_key(seen, node.data.id) ->
-        climb(rest, id, index, seen, found)
+        climb(rest, key, index, seen, found)
 
-      match?([%T{data: %Expr{id: ^id}}], tested(node)) ->
-        climb(rest, id, index, above, [node | found])
+      key in Enum.map(tested(node), &key/1) ->
+        climb(rest, key, index, above, [node | found])
 
       true ->
-        climb(Index.users(index, node) ++ rest, id, index, above, found)
+        climb(Index.users(index, node) ++ rest, key, index, above, found)
     end
   end
 
