@@ -28,6 +28,14 @@ defmodule Rexla.Gradients.RulesTest do
     test "passes on a cotangent that is its own operand" do
       found = gradient(&Nx.sum(Nx.multiply(&1, Nx.clip(&1, -1, 1))), [-2.0, 0.25, 0.5, 2.0])
       assert_close(found, plain([-1.0, 0.5, 1.0, 1.0]))
+
+      limited = &then(&1[2..4], fn x -> Nx.sum(Nx.multiply(x, Nx.clip(x, &1[0], &1[1]))) end)
+      found = gradient(limited, [-1.0, 1.0, -2.0, 0.25, 3.0])
+      assert_close(found, plain([-2.0, 3.0, -1.0, 0.5, 1.0]))
+    end
+
+    test "passes on a cotangent that equals a limit" do
+      assert_close(gradient(&Nx.multiply(Nx.clip(&1, 0.0, 6.0), 6.0), 1.0), plain(6.0))
     end
 
     defn gated(x, v), do: v * Nx.select(x > 0 &&& x < 1, v, 0.0)

@@ -52,9 +52,11 @@ defmodule Rexla.Idioms.GradientRules.Clip do
           into: MapSet.new(),
           do: form
 
+    cotangents = MapSet.new(inside, &selected/1)
+
     inside ++
       for {node, form} <- selects,
-          form in limits and not selects_compared?(node),
+          form in limits and (selected(node) in cotangents or not selects_compared?(node)),
           squared?(node, users, true),
           do: node
   end
@@ -94,7 +96,9 @@ defmodule Rexla.Idioms.GradientRules.Clip do
 
   # Users often select the value that they compare. So does the gradient of `x * clip(x)`.
   defp selects_compared?(%T{data: %Expr{args: [mask, g, _]}}),
-    do: g.data.id in ids(Enum.flat_map(compared(mask), & &1.data.args))
+    do: g.data.op != :constant and g.data.id in ids(Enum.flat_map(compared(mask), & &1.data.args))
+
+  defp selected(%T{data: %Expr{args: [_, g, _]}}), do: g.data.id
 
   defp compared(%T{data: %Expr{op: :bitwise_and, args: comparisons}}), do: comparisons
   defp compared(comparison), do: [comparison]
