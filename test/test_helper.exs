@@ -12,6 +12,14 @@ if nx?, do: Nx.global_default_backend(Rexla.Backend)
 # The suite gives the same functions every type and shape on purpose.
 Application.put_env(:rexla, :check_recompilation, :infinity)
 
+# Mix has deleted the protocols that it consolidated. Loading one is then a replacement of code, which
+# would make functions trace again in the middle of a test that counts traces.
+for folder <- :code.get_path(),
+    Path.basename(folder) == "consolidated",
+    file <- File.ls!(folder) do
+  file |> Path.rootname() |> String.to_atom() |> Code.ensure_loaded()
+end
+
 left_out =
   for {tag, true, why} <- [
         {:cuda, client.platform != :cuda, "there is no GPU"},

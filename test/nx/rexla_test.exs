@@ -1,5 +1,6 @@
 defmodule RexlaTest do
-  use Rexla.Case, async: true
+  # These count traces, and code that another test replaces would add some.
+  use Rexla.Case, async: false
 
   doctest Rexla
 
