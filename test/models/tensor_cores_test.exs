@@ -7,9 +7,12 @@ defmodule Rexla.Models.TensorCoresTest do
 
   import ExUnit.CaptureLog
   import Rexla.Models, only: [generator: 3, params: 3]
+  alias Bumblebee.Audio.Whisper
+  alias Bumblebee.Text.Llama
+  alias Bumblebee.Vision.ResNet
   alias Nx.Defn.Composite
 
-  @compile {:no_warn_undefined, [Axon, Bumblebee]}
+  @compile {:no_warn_undefined, [Axon, Bumblebee, Llama, ResNet, Whisper]}
   @moduletag :bumblebee
   @moduletag :cuda
   @moduletag timeout: 1_200_000
@@ -84,7 +87,7 @@ defmodule Rexla.Models.TensorCoresTest do
   end
 
   defp architecture(:smollm2) do
-    {"HuggingFaceTB/SmolLM2-135M-Instruct", Bumblebee.Text.Llama,
+    {"HuggingFaceTB/SmolLM2-135M-Instruct", Llama,
      architecture: :for_causal_language_modeling,
      vocab_size: 49_152,
      hidden_size: 576,
@@ -100,13 +103,12 @@ defmodule Rexla.Models.TensorCoresTest do
           {option, value} <- [num_blocks: 4, num_attention_heads: 6, intermediate_size: 1536],
           do: {:"#{side}_#{option}", value}
 
-    {"openai/whisper-tiny", Bumblebee.Audio.Whisper,
+    {"openai/whisper-tiny", Whisper,
      [architecture: :for_conditional_generation, vocab_size: 51_865, hidden_size: 384] ++ sides}
   end
 
   defp architecture(:resnet) do
-    {"microsoft/resnet-50", Bumblebee.Vision.ResNet,
-     architecture: :for_image_classification, num_labels: 1000}
+    {"microsoft/resnet-50", ResNet, architecture: :for_image_classification, num_labels: 1000}
   end
 
   defp random(shape, seed, middle: middle, spread: spread, type: type) do
