@@ -3,7 +3,7 @@
 use rexla_cuda::{CudaDevice, Driver, Survey};
 use rexla_runtime::{CodeCache, Device};
 
-use crate::child::{count, set, spawn, split, subject, workload};
+use crate::child::{count, counters, set, spawn, split, subject, workload};
 use crate::device::{Region, gather_bytes};
 
 #[test]
@@ -76,6 +76,25 @@ fn a_driver_with_no_linker_still_runs_kernels() {
         assert_eq!(count("cubin_loads"), 0);
     };
     split(child, || drop(spawn("", &[("REXLA_SIM_FAIL", "cuLinkCreate:1:801:always")])));
+}
+
+/// Only libraries compile in parallel on a real driver.
+#[test]
+fn whole_kernels_load_as_libraries_where_that_works() {
+    let child = |case: &str| {
+        set("REXLA_SIM_FAIL", &format!("cuLinkCreate:1:801:always{case}"));
+        workload().check(&[subject(None).unwrap()]).unwrap();
+        let as_libraries = case.is_empty() && std::env::var("REXLA_SIM_PROFILE").unwrap() == "h100";
+        let as_modules = counters().iter().any(|(name, _)| name == "calls.cuModuleLoadDataEx");
+        assert_ne!(as_modules, as_libraries);
+    };
+    split(child, || {
+        for (profile, case) in
+            [("h100", ""), ("h100", ",cuLibraryGetModule:1:999:always"), ("h800", "")]
+        {
+            spawn(case, &[("REXLA_SIM_PROFILE", profile)]);
+        }
+    });
 }
 
 #[test]
