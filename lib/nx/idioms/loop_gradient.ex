@@ -62,7 +62,7 @@ defmodule Rexla.Idioms.LoopGradient do
   defp with_hooks(results, loop, state, loops) do
     written = Recognition.written(loop)
 
-    if Effects.hooks([written.condition | written.body]) == MapSet.new() or
+    if Enum.empty?(Effects.hooks([written.condition | written.body])) or
          Enum.any?(loops, &Loop.prefix?(&1, loop)) do
       results
     else

@@ -60,7 +60,7 @@ defmodule Rexla.Idioms.LinearAlgebra.Inverse do
 
   # Whether a pivot is no larger than the rounding error of the terms that cancelled to leave it.
   defp lost_pivot?(a, epsilon) do
-    {_p, l, u} = Nx.LinAlg.lu(a)
+    [_p, l, u] = Tree.leaves(Nx.LinAlg.lu(a))
     noise = Nx.multiply(Nx.sum(crossed(l, u), axes: [-1]), epsilon)
     Nx.any(Nx.less_equal(Nx.abs(Nx.take_diagonal(u)), noise), axes: [-1])
   end

@@ -97,16 +97,16 @@ defmodule Rexla.Idioms.LoopGradient.Recognition do
     ArgumentError -> :error
   end
 
-  defp same?(left, right), do: compare(left, right, MapSet.new()) != :differ
+  defp same?(left, right), do: compare(left, right, %{}) != :differ
 
   # Returns the pairs of nodes that are known to be equal.
   defp compare(_left, _right, :differ), do: :differ
 
   defp compare(%T{data: %Expr{} = a} = left, %T{data: %Expr{} = b} = right, equal) do
     cond do
-      a.id == b.id or MapSet.member?(equal, {a.id, b.id}) -> equal
+      a.id == b.id or is_map_key(equal, {a.id, b.id}) -> equal
       a.op != b.op or Value.spec(left) != Value.spec(right) -> :differ
-      true -> compare(a.args, b.args, MapSet.put(equal, {a.id, b.id}))
+      true -> compare(a.args, b.args, Map.put(equal, {a.id, b.id}, true))
     end
   end
 
