@@ -159,6 +159,13 @@ mod tests {
     }
 
     #[test]
+    fn only_a_kernel_that_trades_registers_is_not_linked() {
+        let hopper = ".version 8.0\n.target sm_90a\n.address_size 64\n";
+        assert!(suits_linker(hopper));
+        assert!(!suits_linker(&format!("{hopper}\tsetmaxnreg.dec.sync.aligned.u32 40;\n")));
+    }
+
+    #[test]
     fn only_spills_or_calls_with_many_registers_cost_a_second_compilation() {
         let (plain, calling) = (b".text.rexla_map", b".text.__cuda_sm20_div_u64");
         assert!(footprint(32, 8).is_suspect(plain));
