@@ -56,7 +56,7 @@ defmodule Rexla.MixProject do
   end
 
   defp docs do
-    pages = ~w(README.md CHANGELOG.md notebooks/*.livemd docs/*.md CONTRIBUTING.md)
+    pages = ~w(README.md CHANGELOG.md notebooks/*.livemd docs/**/*.md CONTRIBUTING.md)
 
     [
       main: "readme",
@@ -64,7 +64,7 @@ defmodule Rexla.MixProject do
       extras: Enum.flat_map(pages, &Path.wildcard/1),
       groups_for_extras: [
         Notebooks: ~r"^notebooks/",
-        Internals: ~r"architecture|cpu|cuda|gpu-|routines|development|simulator|testing|CONTRIB",
+        Internals: ~r"^docs/internals/|CONTRIBUTING",
         Guides: ~r"^docs/"
       ],
       groups_for_modules: [
@@ -74,9 +74,14 @@ defmodule Rexla.MixProject do
     ]
   end
 
+  # The modules that build without Nx, each with the modules under it.
+  @core ~w(application buffer cache client code_version collector config device disk_cache doctor
+           error executable format lock log memory_map native options out_of_memory_error packing
+           recent run sweeper trimmer)
+
   defp elixirc_paths(env) do
     cond do
-      not nx?() -> ["lib/core"]
+      not nx?() -> ["lib/mix" | Enum.flat_map(@core, &["lib/rexla/#{&1}.ex", "lib/rexla/#{&1}"])]
       env == :test -> ["lib", "test/support"]
       true -> ["lib"]
     end

@@ -1,4 +1,4 @@
-# The same work in Rexla, JAX and PyTorch. See docs/benchmarks.md, and run it with `scripts/bench`.
+# The same work in Rexla, JAX and PyTorch. See docs/internals/benchmarks.md, and run it with `scripts/bench`.
 
 Code.require_file("support.exs", __DIR__)
 

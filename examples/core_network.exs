@@ -1,5 +1,5 @@
 # Trains a small network to compute exclusive or, on Rexla's core alone: no Nx is needed.
-# The whole training loop is one graph, in the text form of docs/graphs.md.
+# The whole training loop is one graph, in the text form of docs/internals/graphs.md.
 
 alias Rexla.{Buffer, Client, Executable}
 

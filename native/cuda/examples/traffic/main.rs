@@ -1,4 +1,4 @@
-//! Prints the simulator's counts of memory traffic. See docs/gpu-kernels.md.
+//! Prints the simulator's counts of memory traffic. See docs/internals/gpu-kernels.md.
 //!
 //! An argument keeps only the workloads whose names contain it.
 

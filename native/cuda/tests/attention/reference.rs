@@ -1,4 +1,4 @@
-//! What an attention kernel may give: results in `f64`, and the bound of docs/gpu-attention.md.
+//! What an attention kernel may give: results in `f64`, and the bound of docs/internals/gpu-attention.md.
 
 use fastrand::Rng;
 use rexla_dev::Tensor;

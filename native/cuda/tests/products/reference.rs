@@ -1,4 +1,4 @@
-//! What a product's kernel may give: sums in `f64`, and the bounds of docs/gpu-products.md.
+//! What a product's kernel may give: sums in `f64`, and the bounds of docs/internals/gpu-products.md.
 
 use fastrand::Rng;
 use rexla_dev::Tensor;

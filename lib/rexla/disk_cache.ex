@@ -1,6 +1,6 @@
 defmodule Rexla.DiskCache do
   @moduledoc false
-  # Where a GPU's machine code is kept between runs, and how much of it. See docs/cuda.md.
+  # Where a GPU's machine code is kept between runs, and how much of it. See docs/internals/cuda.md.
   # The environment overrides the configuration, since it is set later and by whoever runs the VM.
 
   alias Rexla.{Config, Options}
