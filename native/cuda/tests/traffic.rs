@@ -1,6 +1,12 @@
 //! The limits on memory traffic, by the simulator's counts. Those cover the whole process, so this
 //! test has one to itself.
 
+#[macro_use]
+extern crate rexla_test_macro;
+
+#[path = "common/harness.rs"]
+mod harness;
+
 #[path = "../examples/traffic/count.rs"]
 mod count;
 #[path = "../examples/traffic/workloads.rs"]
@@ -11,9 +17,13 @@ use self::workloads::{Bound, streams};
 
 const SCALE: i64 = 2;
 
+fn main() {
+    harness::main();
+}
+
 #[test]
 fn kernels_move_few_bytes_in_whole_sectors_and_products_have_no_bank_conflicts() {
-    let Some(simulator) = Simulator::open() else { return };
+    let Some(simulator) = Simulator::open() else { harness::skip("the simulator") };
     let mut faults = Vec::new();
     for workload in streams(SCALE).iter().filter(|workload| workload.bound != Bound::Other) {
         let counts = simulator.count(workload);

@@ -1,7 +1,13 @@
-//! Attention on a card, real or simulated. Without one the tests only say so.
+//! Attention on a card, real or simulated.
 //!
 //! The schedules of large problems are run on small ragged ones with the same heads, and compared with
 //! results in `f64`. Each profile of the simulator tests the forms that it selects.
+
+#[macro_use]
+extern crate rexla_test_macro;
+
+#[path = "../common/harness.rs"]
+mod harness;
 
 #[path = "../common/mod.rs"]
 mod common;
@@ -18,6 +24,10 @@ use rexla_ptx::{Gpu, Options, Variant};
 use crate::common::Card;
 use crate::heads::Heads;
 use crate::reference::Problem;
+
+fn main() {
+    harness::main();
+}
 
 const PORTABLE: Options = Options { portable: true, wide_indices: false, variant: None };
 

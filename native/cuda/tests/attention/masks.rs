@@ -55,7 +55,7 @@ fn biased(dtype: DType, tokens: [i64; 2]) -> Heads {
 
 #[test]
 fn masks_keep_their_meaning_without_tensor_cores() {
-    let Some(card) = Card::open() else { return };
+    let card = Card::open();
     for keys in [275, 1100] {
         check(&card, biased(DType::F32, [12, keys]), PORTABLE, 0);
         for first in [0, 6] {
@@ -66,7 +66,7 @@ fn masks_keep_their_meaning_without_tensor_cores() {
 
 #[test]
 fn masks_keep_their_meaning_on_tensor_cores() {
-    let Some(card) = Card::open() else { return };
+    let card = Card::at_least(7, 5);
     for &dtype in tensor_types(&card.gpu) {
         let heads = biased(dtype, [24, 275]);
         check(&card, heads, with(card.variants_like(heads)[0]), 0);
@@ -77,7 +77,7 @@ fn masks_keep_their_meaning_on_tensor_cores() {
 
 #[test]
 fn the_greatest_values_do_not_overflow() {
-    let Some(card) = Card::open() else { return };
+    let card = Card::open();
     for (dtype, queries) in [(DType::F32, 2), (DType::F32, 24), (DType::BF16, 24)] {
         for keys in [275, 1100] {
             let heads = Heads { heads: 1, ..Heads::new(dtype, [queries, keys], HEAD, Mask::None) };

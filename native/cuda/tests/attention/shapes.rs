@@ -24,7 +24,7 @@ fn assorted(dtype: DType, tokens: [i64; 2]) -> [Heads; 8] {
 
 #[test]
 fn multiply_adds_are_right() {
-    let Some(card) = Card::open() else { return };
+    let card = Card::open();
     for (nth, heads) in assorted(F32, [37, 75]).into_iter().enumerate() {
         for dtype in [F32, [F16, BF16][nth % 2]] {
             let kernel = kernel(Heads { dtype, ..heads });
@@ -46,7 +46,7 @@ fn multiply_adds_are_right() {
 
 #[test]
 fn decoding_is_right_with_short_and_long_caches() {
-    let Some(card) = Card::open() else { return };
+    let card = Card::open();
     let caches = [([1, 2], "decode"), ([3, 77], "decode"), ([1, 531], "decode join")];
     for (at, (tokens, forms)) in caches.into_iter().enumerate() {
         for (nth, heads) in assorted(F32, tokens).into_iter().enumerate() {
@@ -69,7 +69,7 @@ fn decoding_is_right_with_short_and_long_caches() {
 
 #[test]
 fn tensor_cores_are_right_and_every_variant_gives_the_same_bits() {
-    let Some(card) = Card::open() else { return };
+    let card = Card::at_least(7, 5);
     let has_wgmma = card.gpu.capability == (9, 0) && card.gpu.cuda >= (12, 0);
     for &dtype in tensor_types(&card.gpu) {
         for (nth, heads) in assorted(dtype, [72, 264]).into_iter().enumerate() {
@@ -92,7 +92,7 @@ fn tensor_cores_are_right_and_every_variant_gives_the_same_bits() {
 
 #[test]
 fn few_blocks_share_out_the_keys() {
-    let Some(card) = Card::open() else { return };
+    let card = Card::open();
     for (dtype, queries) in [(F32, 11), (F16, 11), (BF16, 27), (F16, 70)] {
         let keys = if queries > 64 { 3800 } else { 1100 };
         let kernel = kernel(Heads::new(dtype, [queries, keys], 64, Mask::Causal));
@@ -103,7 +103,7 @@ fn few_blocks_share_out_the_keys() {
 
 #[test]
 fn a_probe_passes_and_would_notice_a_wrong_key() {
-    let Some(card) = Card::open() else { return };
+    let card = Card::at_least(7, 5);
     for &dtype in tensor_types(&card.gpu) {
         let probe = card.variants_like(Heads::new(dtype, [0, 0], 64, Mask::None))[0].probe();
         let mut inputs = Problem::new(&probe.kernel).inputs;
@@ -128,8 +128,8 @@ fn a_probe_passes_and_would_notice_a_wrong_key() {
 
 #[test]
 fn a_variant_is_refused_for_other_heads() {
-    let Some(card) = Card::open() else { return };
-    let Some(&dtype) = tensor_types(&card.gpu).first() else { return };
+    let card = Card::at_least(7, 5);
+    let dtype = tensor_types(&card.gpu)[0];
     let heads = Heads::new(dtype, [40, 40], 64, Mask::None);
     let options = with(card.variants_like(heads)[0]);
     let others = [

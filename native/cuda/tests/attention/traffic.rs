@@ -3,6 +3,7 @@
 use rexla_ir::DType::{BF16, F32};
 use rexla_ptx::Options;
 
+use crate::harness::require_simulator;
 use crate::heads::{Heads, Mask};
 use crate::{Card, Problem, kernel, tensor_types, with};
 
@@ -13,9 +14,9 @@ impl Card {
         heads: Heads,
         options: Options,
         names: [&str; N],
-    ) -> Option<([f64; N], f64)> {
+    ) -> ([f64; N], f64) {
         let kernel = kernel(heads);
-        let report = self.launch(&kernel, &Problem::new(&kernel).inputs, options).1?;
+        let report = self.launch(&kernel, &Problem::new(&kernel).inputs, options).1.unwrap();
         let totals = names.map(|name| {
             let launches = report.lines().filter(|line| line.starts_with("launch"));
             let pairs =
@@ -26,13 +27,14 @@ impl Card {
                 .sum()
         });
         let bytes = kernel.buffers.iter().map(|it| it.elements * it.dtype.bytes() as i64);
-        Some((totals, bytes.sum::<i64>() as f64))
+        (totals, bytes.sum::<i64>() as f64)
     }
 }
 
 #[test]
 fn more_keys_bring_no_bank_conflicts() {
-    let Some(card) = Card::open() else { return };
+    require_simulator();
+    let card = Card::open();
     for head in [64, 80, 128] {
         let like = |dtype| Heads { heads: 1, ..Heads::new(dtype, [64, 0], head, Mask::None) };
         let tensors = tensor_types(&card.gpu).iter().map(|&dtype| like(dtype));
@@ -42,7 +44,7 @@ fn more_keys_bring_no_bank_conflicts() {
             let counts = [128, 256].map(|keys| {
                 card.count(Heads { keys, ..heads }, options, ["bank_conflicts", "instructions"])
             });
-            let [Some((few, _)), Some((many, _))] = counts else { return };
+            let [(few, _), (many, _)] = counts;
             assert!(many[0] == few[0] && many[1] > few[1], "{heads:?}: {few:?}, then {many:?}");
         }
     }
@@ -50,15 +52,13 @@ fn more_keys_bring_no_bank_conflicts() {
 
 #[test]
 fn decoding_moves_its_operands_once_in_whole_sectors() {
-    let Some(card) = Card::open() else { return };
+    require_simulator();
+    let card = Card::open();
     let cases = [(BF16, 128, 4, 2048), (BF16, 64, 1, 1000), (F32, 64, 1, 300), (F32, 128, 8, 1030)];
     for (dtype, head, group, keys) in cases {
         let heads = Heads { group, ..Heads::new(dtype, [1, keys], head, Mask::Causal) };
         let names = ["l2_sectors_", "sectors_", "bytes_"];
-        let Some(([moved, sectors, bytes], least)) = card.count(heads, Options::default(), names)
-        else {
-            return;
-        };
+        let ([moved, sectors, bytes], least) = card.count(heads, Options::default(), names);
         assert!((least..=1.1 * least).contains(&(32.0 * moved)), "{heads:?}: {moved} sectors");
         assert!(bytes >= 0.9 * 32.0 * sectors, "{heads:?}: {bytes} bytes in {sectors} sectors");
     }

@@ -4,11 +4,13 @@ use std::ffi::{CStr, c_char};
 
 use libloading::Library;
 use parking_lot::Mutex;
-use rexla_cuda::{CudaDevice, Driver, Unavailable};
+use rexla_cuda::CudaDevice;
 use rexla_dev::{Tensor, is_simulated};
 use rexla_ir::Kernel;
 use rexla_ptx::{Gpu, Options};
 use rexla_runtime::Device;
+
+use crate::harness;
 
 /// The simulator reports traffic for the whole process.
 static TURN: Mutex<()> = Mutex::new(());
@@ -20,15 +22,9 @@ pub struct Card {
 }
 
 impl Card {
-    pub fn open() -> Option<Self> {
-        let device = match Driver::load() {
-            Ok(driver) => CudaDevice::open(&driver, 0).unwrap(),
-            Err(Unavailable::NoDriver) if !is_simulated() => {
-                eprintln!("skipped: {}", Unavailable::NoDriver);
-                return None;
-            }
-            Err(error) => panic!("{error}"),
-        };
+    /// Skips the test if there is no GPU.
+    pub fn open() -> Self {
+        let device = CudaDevice::open(&harness::driver(), 0).unwrap();
         let simulator = is_simulated().then(|| {
             type Set = unsafe extern "C" fn(*const c_char, *const c_char) -> u32;
             // SAFETY: the library is the simulator, the signature is its own, and the texts end in NUL.
@@ -39,7 +35,14 @@ impl Card {
                 library
             }
         });
-        Some(Self { gpu: device.gpu(), device, simulator })
+        Self { gpu: device.gpu(), device, simulator }
+    }
+
+    /// Skips the test unless there is a GPU of at least this compute capability.
+    pub fn at_least(major: u32, minor: u32) -> Self {
+        let card = Self::open();
+        harness::require(card.gpu.capability >= (major, minor), &format!("sm_{major}{minor}"));
+        card
     }
 
     /// The bytes of the buffer after the inputs, and on the simulator its report of the traffic.

@@ -94,7 +94,7 @@ fn a_full_or_read_only_disk_costs_only_compilations() {
             let wrapper = ["unshare", "--map-root-user", "--mount", "sh", "-c", &script, mount];
             let trial = Command::new(wrapper[0]).args(&wrapper[1..]).arg("true").output();
             if !trial.is_ok_and(|output| output.status.success()) {
-                return eprintln!("skipped: this machine does not allow a private mount");
+                crate::harness::skip("a machine that allows a private mount");
             }
             spawn_under(&wrapper, mount, &[]);
         }

@@ -13,7 +13,7 @@ use rexla_dev::data::Values;
 use rexla_dev::{Case, Subject};
 use rexla_runtime::Client;
 
-use crate::is_simulated;
+use crate::harness::require_simulator;
 
 const CASE: &str = "REXLA_TEST_CASE";
 
@@ -31,8 +31,10 @@ pub fn split(child: impl FnOnce(&str), parent: impl FnOnce()) {
             });
             child(&case);
         }
-        Err(_) if is_simulated() => parent(),
-        Err(_) => eprintln!("skipped: needs the simulator"),
+        Err(_) => {
+            require_simulator();
+            parent();
+        }
     }
 }
 

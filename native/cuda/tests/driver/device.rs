@@ -76,7 +76,7 @@ fn noise(seed: u64, bytes: usize) -> Vec<u8> {
 
 #[test]
 fn a_write_takes_its_data_at_once_however_many_are_queued() {
-    let Some(device) = open() else { return };
+    let device = open();
     // The small ones go round the staging ring several times, and the large ones bypass it.
     for (bytes, writes) in [(100_003, 150), (3_000_001, 3)] {
         let (region, data) =
@@ -93,7 +93,7 @@ fn a_write_takes_its_data_at_once_however_many_are_queued() {
 
 #[test]
 fn work_runs_in_the_order_of_the_calls_across_threads() {
-    let Some(device) = open() else { return };
+    let device = open();
     let [a, b, c] = [(); 3].map(|()| Region::new(&device, 1001).unwrap());
     // SAFETY: the regions are distinct and equally long, and `b` is written before this runs.
     let copy = || unsafe { device.copy(b.address, c.address, 1001) }.unwrap();
@@ -112,10 +112,10 @@ fn work_runs_in_the_order_of_the_calls_across_threads() {
 
 #[test]
 fn a_launch_outlives_its_program_and_its_device() {
-    let Some(device) = open() else { return };
+    let device = open();
     let (from, to) = (Region::new(&device, 300).unwrap(), Region::new(&device, 100).unwrap());
     from.write(0, &noise(3, 300));
-    let other = open().unwrap();
+    let other = open();
     let programs = other.load(&[gather_bytes(100, 3)], &rexla_runtime::CodeCache::Off).unwrap();
     drop(other);
     // SAFETY: both regions have the sizes that the kernel declares.
@@ -127,10 +127,10 @@ fn a_launch_outlives_its_program_and_its_device() {
 
 #[test]
 fn an_index_may_pass_two_to_the_thirty_first() {
-    let Some(device) = open() else { return };
+    let device = open();
     let stride = (1 << 30) + 5;
     let Some(from) = Region::new(&device, 2 * stride + 1) else {
-        return eprintln!("skipped: the card has under 2 GiB free");
+        crate::harness::skip("2 GiB of free memory on the card");
     };
     (0..3).for_each(|at| from.write(at * stride, &[at as u8 + 7]));
     let to = Region::new(&device, 3).unwrap();
@@ -140,7 +140,7 @@ fn an_index_may_pass_two_to_the_thirty_first() {
 
 #[test]
 fn what_cannot_be_done_is_refused_and_does_no_harm() {
-    let Some(device) = open() else { return };
+    let device = open();
     assert_eq!(device.reserve(device.total_memory() * 4), Ok(None));
 
     let driver = Driver::load().unwrap();

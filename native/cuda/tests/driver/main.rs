@@ -1,4 +1,10 @@
-//! The tests that need a driver, real or simulated. Without one they only say so.
+//! The tests that need a driver, real or simulated.
+
+#[macro_use]
+extern crate rexla_test_macro;
+
+#[path = "../common/harness.rs"]
+mod harness;
 
 mod caching;
 mod child;
@@ -8,16 +14,13 @@ mod schedules;
 mod sweep;
 mod tuning;
 
-use rexla_cuda::{CudaDevice, Driver, Unavailable};
-use rexla_dev::is_simulated;
+use rexla_cuda::CudaDevice;
 
-fn open() -> Option<CudaDevice> {
-    match Driver::load() {
-        Ok(driver) => Some(CudaDevice::open(&driver, 0).unwrap()),
-        Err(Unavailable::NoDriver) if !is_simulated() => {
-            eprintln!("skipped: {}", Unavailable::NoDriver);
-            None
-        }
-        Err(error) => panic!("{error}"),
-    }
+fn main() {
+    harness::main();
+}
+
+/// Skips the test if there is no GPU.
+fn open() -> CudaDevice {
+    CudaDevice::open(&harness::driver(), 0).unwrap()
 }

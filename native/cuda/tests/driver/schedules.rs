@@ -17,8 +17,8 @@ fn subject(name: &str, device: CudaDevice) -> Subject {
     Subject { name: name.into(), client: Client::new(Arc::new(device)) }
 }
 
-fn subjects() -> Option<[Subject; 2]> {
-    Some([subject("cuda", open()?), subject("cuda, wide indices", open()?.with_wide_indices())])
+fn subjects() -> [Subject; 2] {
+    [subject("cuda", open()), subject("cuda, wide indices", open().with_wide_indices())]
 }
 
 /// A graph whose statements are parted by `;`.
@@ -29,7 +29,7 @@ fn case(parameters: &str, statements: &str) -> Case {
 
 /// Checks `count` seeded cases against the evaluator.
 fn check_random(count: u64, make: impl Fn(&mut Rng) -> Case) {
-    let Some(subjects) = subjects() else { return };
+    let subjects = subjects();
     for case in (0..count).map(|seed| make(&mut Rng::with_seed(seed))) {
         case.check(&subjects).unwrap_or_else(|error| panic!("{error}\n{}", case.module));
     }
@@ -47,7 +47,7 @@ fn dtype(rng: &mut Rng) -> &'static str {
 
 #[test]
 fn random_graphs_with_wide_indices() {
-    let Some([_, wide]) = subjects() else { return };
+    let [_, wide] = subjects();
     for seed in 0..60 {
         if let Some(failure) = fuzz::check(seed, std::slice::from_ref(&wide)) {
             panic!("{failure}");
@@ -139,7 +139,7 @@ fn convolutions_with_channels_last() {
 /// evaluator, and `tan` makes the epilogue a loop.
 #[test]
 fn every_tile_whole_and_ragged() {
-    let Some(subjects) = subjects() else { return };
+    let subjects = subjects();
     let tiles = [
         (128, 128),
         (128, 64),

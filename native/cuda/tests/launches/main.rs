@@ -1,5 +1,11 @@
 //! The queue, graphs, staged transfers and shared memory, by the simulator's counters.
 
+#[macro_use]
+extern crate rexla_test_macro;
+
+#[path = "../common/harness.rs"]
+mod harness;
+
 #[allow(dead_code, reason = "the driver's tests use the rest")]
 #[path = "../driver/child.rs"]
 mod child;
@@ -10,8 +16,12 @@ mod transfers;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rexla_dev::{Subject, is_simulated};
+use rexla_dev::Subject;
 use rexla_runtime::{Buffer, Client, CodeCache, Executable, Progress, Result, Run};
+
+fn main() {
+    harness::main();
+}
 
 /// Runs `test` in a process of its own for each of `settings`, with buffers carved from regions.
 fn alone(settings: &[(&str, &str)], test: impl FnOnce(Subject)) {

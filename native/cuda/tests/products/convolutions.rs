@@ -37,7 +37,7 @@ fn convolution(
 
 /// Checks `make`, which takes the images, their side and the features, for each width of type.
 fn check(make: impl Fn(DType, [i64; 3]) -> Kernel, expected: impl Fn(DType) -> Expected<'static>) {
-    let Some(card) = Card::open() else { return };
+    let card = Card::open();
     for t in widths(&card.gpu) {
         card.check_like(
             &make(t, [256, 28, 128]),
@@ -157,7 +157,7 @@ fn the_gradient_of_the_image() {
 /// The images and pixels are contracted: a long sum with few results.
 #[test]
 fn the_gradient_of_the_filter() {
-    let Some(card) = Card::open() else { return };
+    let card = Card::open();
     for t in widths(&card.gpu) {
         let [large, small] = [[64, 28, 64, 128], [5, 7, 8, 72]].map(|[n, side, c, f]| {
             let shapes = [
@@ -176,7 +176,7 @@ fn the_gradient_of_the_filter() {
 
 #[test]
 fn random_windows_and_layouts() {
-    let Some(card) = Card::open() else { return };
+    let card = Card::open();
     let first = std::env::var("REXLA_FUZZ_SEED").map_or(0, |seed| seed.parse().unwrap());
     for seed in first..first + 20 {
         let mut rng = fastrand::Rng::with_seed(seed);

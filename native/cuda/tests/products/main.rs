@@ -1,7 +1,13 @@
-//! Products and convolutions on a card, real or simulated. Without one the tests only say so.
+//! Products and convolutions on a card, real or simulated.
 //!
 //! The schedules of large problems are run on small ragged ones of the same layout, and compared with
 //! sums in `f64`. Each profile of the simulator tests the families that it selects.
+
+#[macro_use]
+extern crate rexla_test_macro;
+
+#[path = "../common/harness.rs"]
+mod harness;
 
 #[path = "../common/mod.rs"]
 mod common;
@@ -16,6 +22,10 @@ use rexla_ptx::{Gpu, Options, Variant};
 
 use crate::common::{Card, kernel};
 use crate::reference::Problem;
+
+fn main() {
+    harness::main();
+}
 
 /// The types that the card's tensor cores take, and `f32` if they take none.
 fn types(gpu: &Gpu) -> &'static [DType] {

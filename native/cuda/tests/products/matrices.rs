@@ -28,7 +28,7 @@ pub fn product(t: DType, [batch, m, n, k]: [i64; 4], layout: &str) -> Kernel {
 
 #[test]
 fn every_type_and_transposition_with_batches_and_ragged_edges() {
-    let Some(card) = Card::open() else { return };
+    let card = Card::open();
     for &t in types(&card.gpu) {
         let lanes = 16 / t.bytes();
         for layout in ["kn", "kk", "mn", "mk"] {
@@ -55,7 +55,7 @@ fn every_type_and_transposition_with_batches_and_ragged_edges() {
 
 #[test]
 fn rows_that_are_not_whole_vectors() {
-    let Some(card) = Card::open() else { return };
+    let card = Card::open();
     for t in widths(&card.gpu) {
         let single = if t == DType::F32 { "mma copy1.n" } else { "mma load1.n" };
         for (rows, extra, hopper, ampere) in [
@@ -79,7 +79,7 @@ fn rows_that_are_not_whole_vectors() {
 
 #[test]
 fn operands_that_are_computed() {
-    let Some(card) = Card::open() else { return };
+    let card = Card::open();
     let cases = [
         ("%w = convert %q : T[K,N]; %b = multiply %w, %s", "mma load", "mma load"),
         (
@@ -113,7 +113,7 @@ fn operands_that_are_computed() {
 
 #[test]
 fn light_and_heavy_epilogues() {
-    let Some(card) = Card::open() else { return };
+    let card = Card::open();
     let epilogues = [
         "%s = add %p, %c; %t = add %s, %r; %y = max %t, %c",
         "%s = add %p, %c; %t = erf %s; %y = multiply %t, %r",
@@ -141,7 +141,7 @@ fn light_and_heavy_epilogues() {
 
 #[test]
 fn a_long_sum_with_few_results_is_split() {
-    let Some(card) = Card::open() else { return };
+    let card = Card::open();
     let biased = |t: DType, [m, n, k]: [i64; 3], precision: &str| {
         let parameters = format!("%a: {t}[{m},{k}], %b: {t}[{k},{n}], %c: {t}[{n}]");
         kernel(&parameters, &format!("%p = {DOT} precision={precision}; %y = add %p, %c"))
@@ -170,7 +170,7 @@ fn a_long_sum_with_few_results_is_split() {
 /// Zeros, and not neighbours, must fill a ragged slab: an infinity times zero would spread as NaN.
 #[test]
 fn an_infinity_reaches_only_its_own_results() {
-    let Some(card) = Card::open() else { return };
+    let card = Card::open();
     for t in widths(&card.gpu) {
         let variants = variants(&product(t, [1, 1024, 1024, 1024], "kn"), &card.gpu);
         PLAIN.check(&card.gpu, &variants);
@@ -186,7 +186,7 @@ fn an_infinity_reaches_only_its_own_results() {
 /// Cutting the low bits off would shrink every product.
 #[test]
 fn tf32_rounds_to_nearest() {
-    let Some(card) = Card::open().filter(|card| card.gpu.capability >= (8, 0)) else { return };
+    let card = Card::at_least(8, 0);
     for layout in ["kn", "kk", "mn"] {
         let variant = variants(&product(DType::F32, [1, 1024, 1024, 1024], layout), &card.gpu)[0];
         let small = product(DType::F32, [1, 32, 32, 32], layout);

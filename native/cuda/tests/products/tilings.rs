@@ -14,7 +14,7 @@ use crate::widths;
 
 #[test]
 fn every_tiling_passes_its_probe() {
-    let Some(card) = Card::open().filter(|card| card.gpu.capability >= (7, 5)) else { return };
+    let card = Card::at_least(7, 5);
     let sides = [24, 64, 128, 1024, 1025, 16384];
     let mut tilings = BTreeMap::new();
     for t in widths(&card.gpu) {
@@ -51,7 +51,7 @@ fn every_tiling_passes_its_probe() {
 
 #[test]
 fn the_tiles_of_fused_multiply_adds_in_every_layout() {
-    let Some(card) = Card::open() else { return };
+    let card = Card::open();
     for (nth, side) in [125, 60, 29, 13].into_iter().enumerate() {
         for layout in ["kn", "mk"] {
             // Enough batches that the largest tile which fits is chosen.

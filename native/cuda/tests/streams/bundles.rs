@@ -23,18 +23,12 @@ fn bundle(members: &[(i64, &str)]) -> Case {
     Case::parse(&text, Values::Ordinary).unwrap()
 }
 
-/// The text of a graph that is one bundle, or `None` if there is no card.
-fn text(case: &Case) -> Option<String> {
-    let executable = subjects().pop()?.client.compile(&case.module).unwrap();
+/// The text of a graph that is one bundle.
+fn text(case: &Case) -> String {
+    let executable = subjects()[1].client.compile(&case.module).unwrap();
     let [fused] = &executable.plan().kernels[..] else { panic!("not one kernel: {}", case.module) };
     assert_eq!(fused.kernel.skeleton, Skeleton::Bundle);
-    Some(
-        rexla_ptx::emit(&fused.kernel, &Gpu::typical((9, 0), (13, 0)))
-            .unwrap()
-            .launches
-            .remove(0)
-            .text,
-    )
+    rexla_ptx::emit(&fused.kernel, &Gpu::typical((9, 0), (13, 0))).unwrap().launches.remove(0).text
 }
 
 const DECAY: &str = "%t = multiply %x, %rate; %y = subtract %x, %t";
@@ -63,6 +57,6 @@ fn members_with_one_body_share_its_text_whatever_their_lengths() {
     let of =
         |lengths: &[i64]| text(&bundle(&lengths.iter().map(|&n| (n, DECAY)).collect::<Vec<_>>()));
     assert_eq!(of(&[2, 3, 4]), of(&[9, 77, 4096]));
-    let stores = |lengths: Vec<i64>| Some(of(&lengths)?.matches("st.global").count());
+    let stores = |lengths: Vec<i64>| of(&lengths).matches("st.global").count();
     assert_eq!(stores((2..20).collect()), stores(vec![5, 6]));
 }

@@ -184,7 +184,7 @@ fn the_assemblers_known_faults_are_avoided() {
 
 #[test]
 fn random_expressions_have_their_exact_values() {
-    let Some(card) = crate::subjects().into_iter().next() else { return };
+    let [card, _] = crate::subjects();
     let first = setting("REXLA_FUZZ_SEED", 0);
     let count = setting("REXLA_FUZZ_GRAPHS", if is_simulated() { 20 } else { 300 });
     let failures = (first..first + count).filter_map(|seed| check(&card, seed));

@@ -1,7 +1,12 @@
 //! The kernels that memory bounds: maps, reductions, short products and the routines.
 //!
-//! Each case names the schedule that it is meant to reach. Without a driver, real or simulated, the
-//! tests only say so.
+//! Each case names the schedule that it is meant to reach.
+
+#[macro_use]
+extern crate rexla_test_macro;
+
+#[path = "../common/harness.rs"]
+mod harness;
 
 mod bundles;
 #[path = "../common/expression.rs"]
@@ -13,25 +18,22 @@ mod routines;
 
 use std::sync::Arc;
 
-use rexla_cuda::{CudaDevice, Driver, Unavailable};
+use rexla_cuda::CudaDevice;
 use rexla_dev::data::Values;
-use rexla_dev::{Case, Subject, is_simulated};
+use rexla_dev::{Case, Subject};
 use rexla_runtime::Client;
 
+fn main() {
+    harness::main();
+}
+
 /// The card with 32-bit indices where they fit, and with 64-bit ones everywhere.
-fn subjects() -> Vec<Subject> {
-    let driver = match Driver::load() {
-        Err(Unavailable::NoDriver) if !is_simulated() => {
-            eprintln!("skipped: {}", Unavailable::NoDriver);
-            return Vec::new();
-        }
-        driver => driver.unwrap(),
-    };
+fn subjects() -> [Subject; 2] {
+    let driver = harness::driver();
     let open = || CudaDevice::open(&driver, 0).unwrap();
     let devices = [("cuda", open()), ("cuda, wide indices", open().with_wide_indices())];
     devices
         .map(|(name, device)| Subject { name: name.into(), client: Client::new(Arc::new(device)) })
-        .into()
 }
 
 /// A graph whose statements are parted by `;` and end with its result, `%y`.
@@ -43,10 +45,7 @@ fn case(parameters: &str, statements: &str, values: Values) -> Case {
 
 /// Holds the card to the evaluator.
 fn check(case: &Case) {
-    let subjects = subjects();
-    if !subjects.is_empty() {
-        case.check(&subjects).unwrap_or_else(|error| panic!("{error}\n{}", case.module));
-    }
+    case.check(&subjects()).unwrap_or_else(|error| panic!("{error}\n{}", case.module));
 }
 
 /// [`check`] on small integers, whose sums are exact in any order.

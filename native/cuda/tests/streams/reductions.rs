@@ -18,7 +18,7 @@ fn centred(shape: &str, axis: usize) -> String {
 /// Checks a graph of one kernel, which has to take `launches` launches.
 fn check_launches(parameters: &str, statements: &str, launches: usize) {
     let case = case(parameters, statements, Values::Small);
-    let Some(subject) = subjects().pop() else { return };
+    let [_, subject] = subjects();
     let executable = subject.client.compile(&case.module).unwrap();
     let [fused] = &executable.plan().kernels[..] else { panic!("{statements} is not one kernel") };
     let emitted = rexla_ptx::emit(&fused.kernel, &Gpu::typical((9, 0), (13, 0))).unwrap();
