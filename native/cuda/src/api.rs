@@ -34,6 +34,7 @@ macro_rules! entry_points {
             $($newer: Option<unsafe extern "system" fn($($kind),*) -> c_uint>,)*
             error_name: unsafe extern "system" fn(c_uint, *mut *const c_char) -> c_uint,
             stream_query: unsafe extern "system" fn(CUstream) -> c_uint,
+            event_query: unsafe extern "system" fn(CUevent) -> c_uint,
             /// The failure that made CUDA unusable for the rest of the process.
             lost: OnceCell<Problem>,
         }
@@ -49,6 +50,7 @@ macro_rules! entry_points {
                         $($newer: None,)*
                         error_name: symbol(library, "cuGetErrorName")?,
                         stream_query: symbol(library, "cuStreamQuery")?,
+                        event_query: symbol(library, "cuEventQuery")?,
                         lost: OnceCell::new(),
                     })
                 }
@@ -89,7 +91,6 @@ entry_points! { required {
     cuDevicePrimaryCtxRelease_v2(device: CUdevice);
     cuCtxSetCurrent(context: CUcontext);
     cuStreamCreate(stream: *mut CUstream, flags: c_uint);
-    cuStreamSynchronize(stream: CUstream);
     cuStreamDestroy_v2(stream: CUstream);
     cuMemGetInfo_v2(free: *mut usize, total: *mut usize);
     cuMemAlloc_v2(address: *mut CUdeviceptr, bytes: usize);
@@ -181,6 +182,23 @@ impl Api {
         self.lost.get().map_or(Ok(()), |failure| Err(failure.clone()))
     }
 
+    /// Makes CUDA unusable for the rest of the process, and gives the first reason for that.
+    pub(crate) fn lose(&self, problem: Problem) -> Problem {
+        self.lost.get_or_init(|| problem).clone()
+    }
+
+    /// Whether the work before an event has finished. Never waits.
+    ///
+    /// # Safety
+    /// The event is alive.
+    pub(crate) unsafe fn has_happened(&self, event: CUevent) -> Result<bool, Problem> {
+        // SAFETY: the caller vouches for the event.
+        match unsafe { (self.event_query)(event) } {
+            code if code == CUresult::CUDA_ERROR_NOT_READY as c_uint => Ok(false),
+            code => self.check("cuEventQuery", code).map(|()| true),
+        }
+    }
+
     fn check(&self, call: &'static str, code: c_uint) -> Result<(), Problem> {
         if code == 0 { Ok(()) } else { Err(self.failure(call, code)) }
     }
@@ -196,7 +214,7 @@ impl Api {
         let probe = || unsafe { (self.stream_query)(std::ptr::null_mut()) };
         let failure = Problem::of_call(call, code, name, probe);
         if failure.cause == Cause::ContextLost {
-            self.lost.get_or_init(|| failure.clone());
+            self.lose(failure.clone());
         }
         failure
     }

@@ -79,6 +79,9 @@ causes! {
     ContextLost "context_lost":
         "the GPU is lost to this process",
         "restart the VM to use it again";
+    KernelHung "kernel_hung":
+        "a kernel did not finish, so the GPU is lost to this process",
+        "restart the VM to use it again";
     Unexplained "driver_error":
         "the driver failed",
         "if it goes on, look for NVRM lines in the kernel's log; after a suspend, reloading the \

@@ -7,6 +7,7 @@
 use std::ptr::null_mut;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use cudarc::driver::sys::{CUcontext, CUstream, CUstream_flags};
 use parking_lot::Mutex;
@@ -15,6 +16,7 @@ use rexla_runtime::Address;
 use crate::api::Api;
 use crate::card::Card;
 use crate::cause::{Cause, Problem};
+use crate::fence::{Fence, Fences};
 use crate::graphs::Graphs;
 use crate::module::Owner;
 use crate::staging::Staging;
@@ -34,6 +36,7 @@ pub(crate) struct Context {
     pub context: Handle<CUcontext>,
     pub stream: Handle<CUstream>,
     pub staging: Staging,
+    pub fences: Fences,
     pub graphs: Graphs,
     pub card: Card,
     /// The bytes that [`Context::reserve`] holds from the card.
@@ -54,6 +57,7 @@ impl Context {
             context: Handle(context),
             stream: Handle(null_mut()),
             staging: Staging::default(),
+            fences: Fences::default(),
             graphs: Graphs::default(),
             card,
             reserved: AtomicU64::new(0),
@@ -82,9 +86,20 @@ impl Context {
         Ok(self.api)
     }
 
+    /// The end of the work that has been queued so far.
+    pub fn fence(&self) -> Result<Fence<'_>, Problem> {
+        Fence::after(self, self.stream)
+    }
+
+    /// Waits for the work that has been queued so far, and for none that is queued meanwhile.
     pub fn synchronize(&self) -> Result<(), Problem> {
-        // SAFETY: the stream lives as long as `self`.
-        unsafe { self.enter()?.cuStreamSynchronize(self.stream.0) }
+        self.fence()?.wait()
+    }
+
+    /// As [`Context::synchronize`], but past `limit` CUDA is lost to the process, with
+    /// [`Cause::KernelHung`]. The limit covers all work that is queued, whoever queued it.
+    pub fn synchronize_within(&self, limit: Duration) -> Result<(), Problem> {
+        self.fence()?.wait_within(limit)
     }
 
     /// The bytes of the card that no process holds.
@@ -110,7 +125,7 @@ impl Context {
         self.reserved.fetch_sub(bytes, Ordering::Relaxed);
         // SAFETY: the caller vouches for the memory, and the wait ends the work that used it.
         self.clean_up(|api| unsafe {
-            api.cuStreamSynchronize(self.stream.0)?;
+            self.synchronize()?;
             api.cuMemFree_v2(start)
         });
     }
@@ -143,7 +158,7 @@ impl Context {
     pub fn clean_up(&self, give_back: impl Fn(&Api) -> Result<(), Problem>) {
         let attempt = || give_back(self.enter()?);
         match attempt().or_else(|_| attempt()) {
-            Err(problem) if problem.cause != Cause::ContextLost => {
+            Err(problem) if self.usable().is_ok() => {
                 tracing::warn!("could not give a resource back to the GPU, as {problem}");
             }
             _ => {}
@@ -177,6 +192,7 @@ impl Drop for Context {
                 self.clean_up(|api| module.unload(api));
             }
             self.staging.free(self);
+            self.fences.free(self);
             if !self.stream.0.is_null() {
                 self.clean_up(|api| api.cuStreamDestroy_v2(self.stream.0));
             }

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::sync::Arc;
+use std::time::Duration;
 
 use rexla_ir::Kernel;
 use rexla_ir::routine::Call;
@@ -66,6 +67,12 @@ impl CudaDevice {
     #[doc(hidden)]
     pub fn load_with(&self, kernel: &Kernel, options: Options) -> Result<Box<dyn Program>> {
         self.loader.load_with(kernel, options)
+    }
+
+    /// For tests: a wait that gives the card up after `limit`.
+    #[doc(hidden)]
+    pub fn synchronize_within(&self, limit: Duration) -> Result<()> {
+        Ok(self.context.synchronize_within(limit)?)
     }
 
     pub fn name(&self) -> &str {

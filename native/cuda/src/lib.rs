@@ -11,6 +11,7 @@ mod context;
 mod device;
 mod driver;
 mod events;
+mod fence;
 mod graph;
 mod graphs;
 mod jit;

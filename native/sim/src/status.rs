@@ -8,6 +8,12 @@ pub struct Status(pub u32);
 
 pub type Outcome<T = ()> = Result<T, Status>;
 
+impl Status {
+    /// The call must wait for work that cannot run yet. No caller sees it: a query turns it into
+    /// `NOT_READY`, and any other call is made again. So a call waits before it changes anything.
+    pub const BLOCKED: Status = Status(0);
+}
+
 macro_rules! statuses {
     ($($code:literal $name:ident $text:literal)*) => {
         // Some codes are only ever injected by number.

@@ -36,13 +36,13 @@ impl<'a> Region<'a> {
         Some(Self { device, address: device.reserve(bytes as u64).unwrap()?, bytes })
     }
 
-    fn write(&self, offset: usize, data: &[u8]) {
+    pub fn write(&self, offset: usize, data: &[u8]) {
         assert!(offset + data.len() <= self.bytes);
         // SAFETY: the range is inside the region, which one thread uses.
         unsafe { self.device.write(self.address + offset as u64, data) }.unwrap();
     }
 
-    fn read(&self) -> Vec<u8> {
+    pub fn read(&self) -> Vec<u8> {
         let mut data = vec![0; self.bytes];
         // SAFETY: the range is the region, which each test writes first.
         unsafe { self.device.read(self.address, &mut data) }.unwrap();
@@ -50,7 +50,7 @@ impl<'a> Region<'a> {
     }
 
     /// Queues [`gather_bytes`] into all of `self`, and drops the program at once.
-    fn gather(&self, from: &Region, stride: usize) {
+    pub fn gather(&self, from: &Region, stride: usize) {
         assert!((self.bytes - 1) * stride < from.bytes);
         let programs = self
             .device

@@ -9,6 +9,7 @@ mod harness;
 mod caching;
 mod child;
 mod device;
+mod hangs;
 mod refusals;
 mod schedules;
 mod sweep;

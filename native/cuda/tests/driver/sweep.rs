@@ -99,8 +99,9 @@ fn child(case: &str) {
     };
     assert_eq!(left, [0; 5]);
     assert_eq!(["contexts", "streams"].map(live), [1; 2]);
-    // The context keeps the staging ring, and the memory and events of large transfers.
-    assert!(live("pinned_allocations") <= 2 && live("events") <= 2);
+    // The context keeps the staging ring, and the memory and events of large transfers,
+    // and an event for each thread that has waited at once.
+    assert!(live("pinned_allocations") <= 2 && live("events") <= 4);
 }
 
 fn sweep(failure: &str) {

@@ -92,8 +92,9 @@ fn odd_texts_are_refused_or_go_through_every_stage() {
 
 #[test]
 fn the_grown_texts_have_every_documented_op() {
-    let rows =
-        include_str!("../../../../docs/internals/graphs.md").lines().filter(|it| it.starts_with("| `"));
+    let rows = include_str!("../../../../docs/internals/graphs.md")
+        .lines()
+        .filter(|it| it.starts_with("| `"));
     let names = rows.flat_map(|row| row.split('|').nth(1).unwrap().split('`').skip(1).step_by(2));
     let mut missing: BTreeSet<&str> = names.collect();
     assert!(missing.len() > 100, "{missing:?}");

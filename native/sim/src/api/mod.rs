@@ -19,6 +19,7 @@ use std::cell::Cell;
 use std::ffi::{CStr, c_char};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::OnceLock;
+use std::time::Duration;
 
 use crate::config::Config;
 use crate::driver::context::Context;
@@ -67,6 +68,14 @@ fn owning<T>(mut call: impl FnMut(&mut Context) -> Outcome<T>) -> Outcome<T> {
 #[repr(transparent)]
 pub struct Out<T>(*mut T);
 
+impl<T> Clone for Out<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Out<T> {}
+
 impl<T> Out<T> {
     /// Stores what `result` gives, which is not run for a null pointer.
     fn set(self, result: impl FnOnce() -> Outcome<T>) -> Outcome {
@@ -90,7 +99,24 @@ fn guard(body: impl FnOnce() -> Outcome) -> u32 {
     }
 }
 
-fn enter(name: &'static str, since: u32, body: impl FnOnce() -> Outcome) -> u32 {
+/// Makes a call again for as long as it must wait. No lock is held between attempts, so other
+/// threads can query, and a test can take back the setting that holds the work up.
+fn until_unblocked(config: &Config, body: impl Fn() -> Outcome) -> Outcome {
+    let mut outcome = body();
+    if outcome == Err(Status::BLOCKED) {
+        config.monitor.lock().totals.blocked_calls += 1;
+    }
+    while outcome == Err(Status::BLOCKED) {
+        std::thread::sleep(Duration::from_millis(1));
+        if let Some(folder) = &config.control {
+            control::read_settings(folder, &config.monitor);
+        }
+        outcome = body();
+    }
+    outcome
+}
+
+fn enter(name: &'static str, since: u32, body: impl Fn() -> Outcome) -> u32 {
     guard(|| {
         // With wrong settings `cuInit` fails, and the error must still have a name.
         let Ok(config) = config() else { return body() };
@@ -102,7 +128,7 @@ fn enter(name: &'static str, since: u32, body: impl FnOnce() -> Outcome) -> u32 
         if let Some(folder) = &config.control {
             control::read_settings(folder, &config.monitor);
         }
-        let outcome = config.monitor.call(name).and_then(|()| body());
+        let outcome = config.monitor.call(name).and_then(|()| until_unblocked(config, body));
         if let Some(folder) = &config.control
             && let Err(error) = control::write_counters(folder, &config.monitor)
         {

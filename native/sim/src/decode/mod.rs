@@ -68,6 +68,8 @@ pub fn decode(kernel: &Function, body: &Body, isa: Isa) -> Checked<Program> {
         presets,
         layout: body.layout.clone(),
         bounds: kernel.bounds,
+        text: Default::default(),
+        granted_registers: None,
     })
 }
 

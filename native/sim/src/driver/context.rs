@@ -114,8 +114,9 @@ impl Context {
     }
 
     pub fn unload(&mut self, module: Handle) -> Outcome {
-        let module = self.modules.remove(&module).ok_or(Status::INVALID_HANDLE)?;
+        require(self.modules.contains_key(&module), Status::INVALID_HANDLE)?;
         self.synchronise()?;
+        let module = self.modules.remove(&module).expect("the handle was checked");
         module.functions.values().for_each(|function| drop(self.functions.remove(function)));
         module.variables.iter().for_each(|&address| self.heap.remove(address));
         Ok(())
@@ -142,8 +143,7 @@ impl Context {
             1 => program.layout.shared_bytes as i32,
             2 => function.constant_bytes as i32,
             3 => program.layout.local_bytes as i32,
-            // Registers for each thread, which only a real assembler knows.
-            4 => 32,
+            4 => reported_registers(program) as i32,
             5 => program.isa.sm as i32,
             6 => self.config.profile.sm as i32,
             // The cache mode.
@@ -185,7 +185,11 @@ impl Context {
             && launch.program.bounds.block.is_none_or(|block| block == launch.block)
             && launch.dynamic_shared <= function.max_dynamic_shared
             && launch.parameters.len() == launch.program.layout.parameter_bytes();
-        require(legal, Status::INVALID_VALUE)
+        require(legal, Status::INVALID_VALUE)?;
+        match &self.config.monitor.lock().rules.refused_launch {
+            Some((word, status)) if launch.program.text.contains(word) => Err(*status),
+            _ => Ok(()),
+        }
     }
 
     pub fn launch(&mut self, function: Handle, launch: Launch, stream: Handle) -> Outcome {
@@ -193,6 +197,16 @@ impl Context {
         self.enqueue(stream, Work::Launch(launch))?;
         self.config.monitor.lock().totals.launches += 1;
         Ok(())
+    }
+}
+
+/// `ptxas` gives a kernel that uses `setmaxnreg` all that its bounds allow. What any other needs,
+/// only a real assembler knows.
+fn reported_registers(program: &Program) -> u32 {
+    let trades = program.instructions.iter().any(|(_, opcode)| opcode.starts_with("setmaxnreg"));
+    match program.registers() {
+        Some(count) if trades || program.granted_registers.is_some() => count.min(255),
+        bound => bound.unwrap_or(32).min(32),
     }
 }
 

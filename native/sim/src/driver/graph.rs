@@ -111,7 +111,7 @@ impl Context {
         let launch = |&node: &usize| Work::Launch(executable.kernels[node].1.clone());
         let after = executable.last.map(Work::Wait);
         let work: Vec<_> = after.into_iter().chain(executable.order.iter().map(launch)).collect();
-        work.into_iter().try_for_each(|work| self.enqueue(stream, work))?;
+        self.enqueue_all(stream, work)?;
         let end = self.end(stream)?;
         self.executables.entry(handle).and_modify(|executable| executable.last = Some(end));
         self.config.monitor.lock().totals.graph_launches += 1;

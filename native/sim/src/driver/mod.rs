@@ -92,6 +92,9 @@ impl Driver {
     /// The last release destroys everything in the context.
     pub fn release(&self, ordinal: i32) -> Outcome {
         let mut primary = self.card(ordinal)?.lock();
+        if primary.0 == 1 && primary.1.is_hung() {
+            return Err(Status::BLOCKED);
+        }
         primary.0 = primary.0.checked_sub(1).ok_or(Status::INVALID_CONTEXT)?;
         if primary.0 == 0 {
             primary.1 = Context::new(&self.config, &self.sticky);

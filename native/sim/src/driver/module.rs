@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
+use std::sync::Arc;
 use std::{fs, io, process};
 
 use super::{complain, cubin, new_handle};
@@ -50,7 +51,7 @@ pub fn compile<'a>(image: &'a [u8], config: &Config) -> Checked<(Compiled, Cow<'
     if let Some(sm) = highest_target.filter(|&sm| module.isa.sm > sm) {
         return refuse(1, format!("REXLA_SIM_REFUSE forbids a target above sm_{sm}"));
     }
-    let compiled = build(&module)?;
+    let compiled = build(&module, &ptx, config)?;
     if let Some(folder) = &config.dump
         && let Err(error) = dump(image, &folder.join(config.profile.name))
     {
@@ -68,12 +69,12 @@ pub fn restore(image: &[u8], config: &Config) -> Checked<Compiled> {
     })?;
     let mut profile = config.profile;
     profile.ptx = u32::MAX;
-    let compiled = build(&parse(&ptx, &profile)?)?;
+    let compiled = build(&parse(&ptx, &profile)?, &ptx, config)?;
     config.monitor.lock().totals.cubin_loads += 1;
     Ok(compiled)
 }
 
-fn build(module: &Module) -> Checked<Compiled> {
+fn build(module: &Module, ptx: &[u8], config: &Config) -> Checked<Compiled> {
     let mut names = HashSet::new();
     let variables = module.variables.iter().map(|variable| (variable.name, variable.line));
     for (name, line) in
@@ -111,8 +112,12 @@ fn build(module: &Module) -> Checked<Compiled> {
         );
         compiled.variables.push(allocation);
     }
+    let text = Arc::<str>::from(String::from_utf8_lossy(ptx));
+    let rule = config.monitor.lock().rules.registers.clone();
+    let granted_registers = rule.filter(|(word, _)| text.contains(word)).map(|rule| rule.1);
     for kernel in module.functions.iter().filter(|function| function.is_kernel) {
-        compiled.kernels.push(decode(kernel, &flatten(module, kernel, &globals)?, module.isa)?);
+        let program = decode(kernel, &flatten(module, kernel, &globals)?, module.isa)?;
+        compiled.kernels.push(Program { text: text.clone(), granted_registers, ..program });
     }
     Ok(compiled)
 }

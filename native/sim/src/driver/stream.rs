@@ -87,12 +87,24 @@ impl Context {
     }
 
     pub(super) fn enqueue(&mut self, stream: Handle, work: Work) -> Outcome {
+        self.enqueue_all(stream, [work])
+    }
+
+    pub(super) fn enqueue_all(
+        &mut self,
+        stream: Handle,
+        work: impl IntoIterator<Item = Work>,
+    ) -> Outcome {
         let handle = self.order(stream)?;
         if self.streams[&handle].queue.len() >= MAX_QUEUED {
             self.reach(self.end(handle)?)?;
         }
-        self.stream(handle).queue.push_back(work);
+        self.stream(handle).queue.extend(work);
         Ok(())
+    }
+
+    pub(super) fn is_hung(&self) -> bool {
+        self.streams.values().flat_map(|stream| &stream.queue).any(|work| self.hangs(work))
     }
 
     fn has_reached(&self, point: Point) -> bool {
@@ -108,11 +120,18 @@ impl Context {
             }
             match self.streams[&goal.stream].queue[0] {
                 Work::Wait(other) if !self.has_reached(other) => goals.push(other),
+                ref work if self.hangs(work) => return Err(Status::BLOCKED),
                 _ => {
                     let stream = self.stream(goal.stream);
                     let work = stream.queue.pop_front().expect("the goal is not reached");
-                    stream.finished += 1;
-                    self.perform(work)?;
+                    let outcome = self.perform(work);
+                    match outcome {
+                        Err(Status::BLOCKED) => {
+                            self.stream(goal.stream).queue.push_front(Work::Deadlock)
+                        }
+                        _ => self.stream(goal.stream).finished += 1,
+                    }
+                    outcome?;
                 }
             }
         }
@@ -133,8 +152,10 @@ impl Context {
     /// Pending work is "not ready" once, and then runs, so that a polling loop ends.
     pub(super) fn poll(&mut self, point: Point) -> Outcome {
         let ready = self.has_reached(point);
-        self.reach(point)?;
-        require(ready, Status::NOT_READY)
+        match self.reach(point) {
+            Ok(()) | Err(Status::BLOCKED) => require(ready, Status::NOT_READY),
+            fault => fault,
+        }
     }
 
     pub fn check_stream(&self, stream: Handle) -> Outcome {

@@ -39,9 +39,22 @@ pub enum Work {
     },
     Stamp(Arc<OnceLock<u64>>),
     Wait(Point),
+    /// What is left of a kernel that will never finish.
+    Deadlock,
 }
 
 impl Context {
+    /// Whether the work at the head of a stream cannot finish now.
+    pub(super) fn hangs(&self, work: &Work) -> bool {
+        match work {
+            Work::Launch(launch) => {
+                let word = &self.config.monitor.lock().rules.hanging;
+                word.as_ref().is_some_and(|word| launch.program.text.contains(word))
+            }
+            work => matches!(work, Work::Deadlock),
+        }
+    }
+
     pub(super) fn perform(&mut self, work: Work) -> Outcome {
         let span = |address, length| {
             self.heap.span(address, length).expect("freeing memory waits for all work")
@@ -77,6 +90,7 @@ impl Context {
                 0
             }
             Work::Wait(_) => 0,
+            Work::Deadlock => return Err(Status::BLOCKED),
             Work::Launch(launch) => NANOSECONDS_AN_ITEM + self.run(&launch)?,
         };
         Ok(())
@@ -94,11 +108,21 @@ impl Context {
         let mut state = self.config.monitor.lock();
         state.totals.kernels_run += 1;
         let (reporting, finds_races) = (state.rules.traffic, state.rules.global_races);
+        let (program, faulting) = (&launch.program, state.rules.faulting.clone());
         drop(state);
+        if let Some(word) = faulting.filter(|word| program.text.contains(word)) {
+            let report = format!("REXLA_SIM_FAULT names {word}: kernel {}", program.name);
+            return Err(self.lose(Status::ILLEGAL_ADDRESS, report));
+        }
         let mut traffic = (reporting.is_some() || finds_races).then(|| Traffic::new(finds_races));
-        let executed = launch
-            .run(&self.heap, traffic.as_mut())
-            .map_err(|report| self.lose(report.fault.status, report.to_string()))?;
+        let executed = launch.run(&self.heap, traffic.as_mut()).map_err(|report| {
+            // A kernel's own deadlock is reported as its bug. This one is the assembler's doing.
+            if program.granted_registers.is_some() && report.fault.what.starts_with("deadlock") {
+                complain(report);
+                return Status::BLOCKED;
+            }
+            self.lose(report.fault.status, report.to_string())
+        })?;
         if let (Some(traffic), Some(reporting)) = (traffic, reporting) {
             let report = traffic.report(launch, reporting != Reporting::Print);
             if reporting != Reporting::Keep {

@@ -24,9 +24,18 @@ pub struct Program {
     pub presets: Vec<(Slot, Preset)>,
     pub layout: Layout,
     pub bounds: LaunchBounds,
+    /// The PTX of its module.
+    pub text: std::sync::Arc<str>,
+    /// What `REXLA_SIM_REGISTERS` gave each thread when the module was loaded.
+    pub granted_registers: Option<u32>,
 }
 
 impl Program {
+    /// The registers that each thread starts with, if anything settles that.
+    pub fn registers(&self) -> Option<u32> {
+        self.granted_registers.or(self.bounds.registers())
+    }
+
     /// The bytes of the smallest access that may reach shared memory.
     pub fn smallest_shared_access(&self) -> usize {
         let size = |op: &Op| match &op.action {

@@ -87,7 +87,7 @@ impl Warp {
 
     pub fn restart(&mut self, program: &Program) {
         (self.copies, self.stores, self.flight) = Default::default();
-        self.register_budget = program.bounds.registers();
+        self.register_budget = program.registers();
         self.registers.forget();
         self.local.reset();
         self.live = self.present;

@@ -61,6 +61,7 @@ pub struct Totals {
     pub launches: u64,
     pub graph_launches: u64,
     pub kernels_run: u64,
+    pub blocked_calls: u64,
     jit_compilations: u64,
     jit_peak: u64,
     jit_smallest_stack: Option<u64>,
@@ -147,6 +148,7 @@ impl State {
             ("launches", totals.launches),
             ("graph_launches", totals.graph_launches),
             ("kernels_run", totals.kernels_run),
+            ("blocked_calls", totals.blocked_calls),
             ("peak_bytes", totals.peak_bytes),
         ]
         .map(|(name, count)| (name.into(), count))

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use crate::status::Status;
 
-pub const SETTINGS: [&str; 9] = [
+pub const SETTINGS: [&str; 13] = [
     "REXLA_SIM_FAIL",
     "REXLA_SIM_LOSE",
     "REXLA_SIM_TAKEN",
@@ -13,6 +13,10 @@ pub const SETTINGS: [&str; 9] = [
     "REXLA_SIM_JIT_OVERLAP",
     "REXLA_SIM_REFUSE",
     "REXLA_SIM_REWRITE",
+    "REXLA_SIM_HANG",
+    "REXLA_SIM_FAULT",
+    "REXLA_SIM_REFUSE_LAUNCH",
+    "REXLA_SIM_REGISTERS",
     "REXLA_SIM_TRAFFIC",
     "REXLA_SIM_GLOBAL_RACES",
 ];
@@ -33,6 +37,14 @@ pub struct Rules {
     pub highest_target: Option<u32>,
     /// The JIT compiles the second text wherever a module has the first.
     pub rewrite: Option<(String, String)>,
+    /// A kernel whose PTX contains this does not finish until the setting is taken back.
+    pub hanging: Option<String>,
+    /// A kernel whose PTX contains this faults.
+    pub faulting: Option<String>,
+    /// What a launch gives for a kernel whose PTX contains the word.
+    pub refused_launch: Option<(String, Status)>,
+    /// The registers that the assembler gives a kernel whose PTX contains the word.
+    pub registers: Option<(String, u32)>,
     pub traffic: Option<Reporting>,
     pub global_races: bool,
 }
@@ -97,6 +109,14 @@ impl Rules {
                 };
                 self.rewrite = given.map(split).transpose()?;
             }
+            "REXLA_SIM_HANG" => self.hanging = given.map(String::from),
+            "REXLA_SIM_FAULT" => self.faulting = given.map(String::from),
+            "REXLA_SIM_REFUSE_LAUNCH" => {
+                self.refused_launch = given.map(|text| word_and(name, text, code)).transpose()?;
+            }
+            "REXLA_SIM_REGISTERS" => {
+                self.registers = given.map(|text| word_and(name, text, number)).transpose()?;
+            }
             "REXLA_SIM_TRAFFIC" => {
                 self.traffic = match value {
                     "" => None,
@@ -135,6 +155,18 @@ impl Rules {
 
 fn code(name: &str, text: &str) -> Result<Status, String> {
     number(name, text).map(|code: std::num::NonZeroU32| Status(code.get()))
+}
+
+/// `WORD:NUMBER`. The word may have colons, as some instructions do.
+fn word_and<T>(
+    name: &str,
+    text: &str,
+    parse: fn(&str, &str) -> Result<T, String>,
+) -> Result<(String, T), String> {
+    match text.rsplit_once(':') {
+        Some((word, number)) if !word.is_empty() => Ok((word.into(), parse(name, number)?)),
+        _ => Err(format!("{name} is {text:?}, not WORD:NUMBER")),
+    }
 }
 
 fn failure(text: &str) -> Result<Failure, String> {

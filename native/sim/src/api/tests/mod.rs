@@ -30,6 +30,7 @@ macro_rules! get {
     }};
 }
 
+mod kernels;
 mod machines;
 mod sharing;
 
