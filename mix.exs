@@ -16,6 +16,7 @@ defmodule Rexla.MixProject do
       test_ignore_filters: [&(not load_test?(&1))],
       prune_code_paths: not offline?(),
       deps: deps(),
+      aliases: aliases(),
       docs: &docs/0,
       package: package()
     ]
@@ -41,6 +42,12 @@ defmodule Rexla.MixProject do
         {:scholar, "~> 0.4", only: [:dev, :test]}
       ]
     end
+  end
+
+  # Offline there are no dependencies, so Hex would make a package that does not require Nx.
+  defp aliases do
+    refuse = fn _args -> Mix.raise("Unset REXLA_OFFLINE to build or publish the Hex package") end
+    for task <- [:"hex.build", :"hex.publish"], offline?(), do: {task, refuse}
   end
 
   # Only the folder that scripts/package lays out has `prebuilt`, so Hex publishes from no other.
