@@ -1,6 +1,6 @@
 defmodule Rexla.Pointer do
   @moduledoc false
-  # Buffers to and from `Nx.Pointer`, in EXLA's forms. docs/pointers.md says who owns the memory.
+  # Buffers to and from `Nx.Pointer`, in EXLA's forms. docs/internals/pointers.md says who owns the memory.
 
   import Rexla.Remote, only: [is_remote: 1]
   alias Rexla.{Buffer, Client, Collector, Native, Options}

@@ -1,7 +1,7 @@
 Code.require_file("compat/machine.exs", __DIR__)
 
 defmodule Rexla.CompatibilityTest do
-  # The machines on which EXLA fails, and what Rexla does there. See docs/compatibility.md.
+  # The machines on which EXLA fails, and what Rexla does there. See docs/internals/compatibility.md.
   use Rexla.Machine
 
   test "Quadro M2000: takes memory as it is needed, so a two-element dot works", %{folder: folder} do

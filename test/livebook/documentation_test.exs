@@ -55,7 +55,7 @@ defmodule Rexla.DocumentationTest do
         &(~r/\b(REXLA_[A-Z_]*[A-Z])\b/ |> scan(&1) |> MapSet.reject(fn n -> n =~ "_TEST_" end))
 
       used = MapSet.delete(names.(read(@everything)), "REXLA_" <> "SIM")
-      listed = names.(read("docs/options.md"))
+      listed = names.(read(~w(docs/options.md docs/internals/variables.md)))
       assert {missing(used, listed), missing(listed, used)} == {[], []}
     end
 
