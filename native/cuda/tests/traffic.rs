@@ -1,6 +1,8 @@
 //! The limits on memory traffic, by the simulator's counts. Those cover the whole process, so this
 //! test has one to itself.
 
+#![allow(unexpected_cfgs, reason = "`inventory` names systems that some compilers do not know")]
+
 #[macro_use]
 extern crate rexla_test_macro;
 

@@ -1,5 +1,7 @@
 //! The tests that need a driver, real or simulated.
 
+#![allow(unexpected_cfgs, reason = "`inventory` names systems that some compilers do not know")]
+
 #[macro_use]
 extern crate rexla_test_macro;
 

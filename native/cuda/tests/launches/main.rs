@@ -1,5 +1,7 @@
 //! The queue, graphs, staged transfers and shared memory, by the simulator's counters.
 
+#![allow(unexpected_cfgs, reason = "`inventory` names systems that some compilers do not know")]
+
 #[macro_use]
 extern crate rexla_test_macro;
 

@@ -3,6 +3,8 @@
 //! The schedules of large problems are run on small ragged ones of the same layout, and compared with
 //! sums in `f64`. Each profile of the simulator tests the families that it selects.
 
+#![allow(unexpected_cfgs, reason = "`inventory` names systems that some compilers do not know")]
+
 #[macro_use]
 extern crate rexla_test_macro;
 

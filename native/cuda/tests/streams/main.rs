@@ -2,6 +2,8 @@
 //!
 //! Each case names the schedule that it is meant to reach.
 
+#![allow(unexpected_cfgs, reason = "`inventory` names systems that some compilers do not know")]
+
 #[macro_use]
 extern crate rexla_test_macro;
 
