@@ -63,16 +63,21 @@ defmodule Rexla.MixProject do
   end
 
   defp docs do
-    pages = ~w(README.md CHANGELOG.md notebooks/*.livemd docs/**/*.md CONTRIBUTING.md)
+    guide =
+      ~w(installation usage migrating-from-exla deployment tuning troubleshooting numerics upstream options)
+
+    pages =
+      ["README.md" | Enum.map(guide, &"docs/#{&1}.md")] ++
+        ~w(CHANGELOG.md notebooks/*.livemd docs/internals/overview.md docs/internals/*.md CONTRIBUTING.md)
 
     [
       main: "readme",
       skip_code_autolink_to: ["Nx.donatable/1"],
-      extras: Enum.flat_map(pages, &Path.wildcard/1),
+      extras: pages |> Enum.flat_map(&Path.wildcard/1) |> Enum.uniq(),
       groups_for_extras: [
+        Guide: ~r"^docs/[^/]*$",
         Notebooks: ~r"^notebooks/",
-        Internals: ~r"^docs/internals/|CONTRIBUTING",
-        Guides: ~r"^docs/"
+        Internals: ~r"^docs/internals/|CONTRIBUTING"
       ],
       groups_for_modules: [
         Core: [Rexla.Client, Rexla.Buffer, Rexla.Executable],

@@ -1,4 +1,5 @@
 Code.require_file("support.exs", __DIR__)
+Code.require_file("../livebook/pages.exs", __DIR__)
 
 defmodule Rexla.InstallTest do
   use ExUnit.Case, async: true
@@ -65,6 +66,30 @@ defmodule Rexla.InstallTest do
     File.rm!(library)
     output = run(folder, ~w(bin/app start), [fails: true] ++ opts)
     assert output =~ ~r/native library, .*moved.*, cannot be loaded on this system/
+  end
+
+  @tag skip: not Code.ensure_loaded?(Nx) and "Nx is absent"
+  test "as a release with the guide's serving", %{folder: folder} do
+    project(folder, path: package(folder))
+    scorer = Rexla.Pages.example("docs/deployment.md", "A serving in a release")
+    write(folder, "app/lib/scorer.ex", scorer)
+
+    write(folder, "app/lib/app.ex", """
+    defmodule App do
+      use Application
+
+      def start(_type, _args) do
+        started = Supervisor.start_link([MyApp.Scorer], strategy: :one_for_one)
+        IO.inspect(MyApp.Scorer.score([2, 1, 0]), label: "score")
+        System.stop()
+        started
+      end
+    end
+    """)
+
+    run(folder, ~w(mix release), env: [MIX_ENV: "prod"])
+    opts = [cd: "app/_build/prod/rel/app", path: [], env: [RELEASE_DISTRIBUTION: "none"]]
+    assert run(folder, ~w(bin/app start), opts) =~ "score: 0.5"
   end
 
   test "REXLA_BUILD=1 builds the package's sources, and shows progress", %{folder: folder} do
