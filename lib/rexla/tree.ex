@@ -7,6 +7,11 @@ defmodule Rexla.Tree do
 
   @typep tensor :: Rexla.Value.tensor()
 
+  @typedoc """
+  `:all` goes into the bodies of loops and blocks, and `:scope` does not. A function chooses for each node.
+  """
+  @type mode :: :all | :scope | (tensor() -> :all | :scope)
+
   @doc "A node's identity within its scope. Parameters are known by their position."
   @spec key(tensor()) :: term()
   def key(%T{data: %Expr{op: :parameter, args: [position]}}), do: {:parameter, position}
@@ -20,17 +25,19 @@ defmodule Rexla.Tree do
   end
 
   @doc """
-  The nodes that `roots` need, each before its operands. `:all` goes into the bodies of loops and
-  blocks, and `:scope` does not. The operands of a node for which `stop?` holds are not followed.
+  The nodes that `roots` need, each before its operands. The operands of a node for which `stop?`
+  holds are not followed.
   """
-  @spec nodes([tensor()], :all | :scope, (tensor() -> boolean())) :: [tensor()]
+  @spec nodes([tensor()], mode(), (tensor() -> boolean())) :: [tensor()]
   def nodes(roots, mode, stop? \\ fn _ -> false end) do
     roots |> Enum.reduce({[], %{}}, &visit(&1, &2, mode, stop?)) |> elem(0)
   end
 
-  @spec operands(tensor(), :all | :scope) :: [tensor()]
+  @doc "The operands as the node sees them: each use has its own names and vectorized axes."
+  @spec operands(tensor(), mode()) :: [tensor()]
   def operands(node, mode) do
-    {_, operands} = Tree.apply_args(node, mode, [], &{&1, [&1 | &2]})
+    mode = mode_at(node, mode)
+    {_, operands} = map_operands(node, mode, [], &{&1, [&1 | &2]})
 
     # A function's parameters are not those of the scope around it.
     for %T{data: %Expr{op: op}} = operand <- Enum.reverse(operands),
@@ -64,14 +71,14 @@ defmodule Rexla.Tree do
   its id if no operand changed. The ids in `done` become the nodes given there, and their operands are not followed.
   The inputs of a `custom_grad` count as operands, so that the result can still be differentiated.
   """
-  @spec rewrite([tensor()], :all | :scope, done, (tensor(), tensor(), done -> tensor())) ::
+  @spec rewrite([tensor()], mode(), done, (tensor(), tensor(), done -> tensor())) ::
           {[tensor()], done}
         when done: %{term() => tensor()}
   def rewrite(roots, mode, done \\ %{}, fun),
-    do: Enum.map_reduce(roots, done, &rewrite_node(&1, &2, mode, fun))
+    do: Enum.map_reduce(roots, done, &rewrite_node(&1, &2, {mode, fun, %{}}))
 
   @doc "Rewrites with a function of the node whose operands are rewritten already."
-  @spec map([tensor()], :all | :scope, (tensor() -> tensor())) :: [tensor()]
+  @spec map([tensor()], mode(), (tensor() -> tensor())) :: [tensor()]
   def map(roots, mode, fun),
     do: roots |> rewrite(mode, fn _, node, _ -> fun.(node) end) |> elem(0)
 
@@ -79,6 +86,15 @@ defmodule Rexla.Tree do
   @spec substitute([tensor()], %{term() => tensor()}) :: [tensor()]
   def substitute(roots, nodes),
     do: roots |> rewrite(:scope, nodes, fn _, node, _ -> node end) |> elem(0)
+
+  @doc "As `substitute/2`, but the replacements are also made within one another."
+  @spec substitute_recursively([tensor()], mode(), %{term() => tensor()}) :: [tensor()]
+  def substitute_recursively(roots, _mode, nodes) when nodes == %{}, do: roots
+
+  def substitute_recursively(roots, mode, nodes) do
+    how = {mode, fn _, node, _ -> node end, nodes}
+    roots |> Enum.map_reduce(%{}, &rewrite_node(&1, &2, how)) |> elem(0)
+  end
 
   @doc "Runs `fun` as Nx runs a function that it traces, so that what it builds are expressions."
   @spec tracing((-> [tensor()])) :: [tensor()]
@@ -97,26 +113,33 @@ defmodule Rexla.Tree do
   end
 
   # Uses of one node may differ in their names and vectorized axes, so each keeps its own.
-  defp rewrite_node(%T{data: %Expr{id: id}} = node, done, mode, fun) do
-    case done do
-      %{^id => new} ->
-        {%{node | data: new.data}, done}
+  defp rewrite_node(%T{data: %Expr{id: id}} = node, done, {_mode, fun, replacements} = how) do
+    {new, done} =
+      case {done, replacements} do
+        {%{^id => new}, _} ->
+          {new, done}
 
-      %{} ->
-        {rebuilt, done} = rebuild(node, done, mode, fun)
-        new = fun.(node, rebuilt, done)
-        {%{node | data: new.data}, Map.put(done, id, new)}
-    end
+        {_, %{^id => replacement}} ->
+          {new, done} = rewrite_node(replacement, done, how)
+          {new, Map.put(done, id, new)}
+
+        _ ->
+          {rebuilt, done} = rebuild(node, done, how)
+          new = fun.(node, rebuilt, done)
+          {new, Map.put(done, id, new)}
+      end
+
+    {%{node | data: new.data}, done}
   end
 
-  defp rebuild(node, done, mode, fun) do
+  defp rebuild(node, done, {mode, _fun, _replacements} = how) do
     operand = fn old, {done, changed?} ->
-      {new, done} = rewrite_node(old, done, mode, fun)
+      {new, done} = rewrite_node(old, done, how)
       {new, {done, changed? or new.data.id != old.data.id}}
     end
 
     {args, {done, changed?}} =
-      case Tree.apply_args(node, mode, {done, false}, operand) do
+      case map_operands(node, mode_at(node, mode), {done, false}, operand) do
         {[inner, %{custom_grad: {inputs, rule}} = metadata], acc} ->
           {inputs, acc} = Enum.map_reduce(inputs, acc, &operand.(Expr.tensor(&1), &2))
           {[inner, %{metadata | custom_grad: {inputs, rule}}], acc}
@@ -126,6 +149,16 @@ defmodule Rexla.Tree do
       end
 
     {if(changed?, do: Tree.put_args(node, args), else: node), done}
+  end
+
+  defp mode_at(node, mode), do: if(is_function(mode), do: mode.(node), else: mode)
+
+  # Nx passes a block's options, which may follow its tensors, as if they were an operand.
+  defp map_operands(node, mode, acc, fun) do
+    Tree.apply_args(node, mode, acc, fn
+      %T{data: %Expr{}} = operand, acc -> fun.(operand, acc)
+      options, acc -> {options, acc}
+    end)
   end
 
   defp visit(node, {order, seen} = acc, mode, stop?) do

@@ -7,6 +7,16 @@ defmodule Rexla.Gradients.RulesTest do
 
   defp gradient(fun, x), do: Rexla.jit_apply(&Nx.Defn.grad(&1, fun), [plain(x)])
 
+  test "a rule is mended in a program that has a block with options" do
+    fun = fn x ->
+      scale = fn _, a, options -> Nx.multiply(a, options[:by]) end
+      scaled = Nx.block(%Rexla.CustomBlock{}, [x, [by: 2]], x, scale)
+      Nx.add(scaled, Nx.Defn.grad(x, &Nx.sum(Nx.sigmoid(&1))))
+    end
+
+    assert_close(Rexla.jit_apply(fun, [plain([0.0, -100.0])]), plain([0.25, -200.0]))
+  end
+
   describe "clip" do
     test "passes a constant cotangent on once" do
       x = [-2.0, 0.25, 0.5, 2.0]

@@ -4,9 +4,9 @@ defmodule Rexla.Idioms.LinearAlgebra.Index do
   # of a block that has a native form never runs, so it is left out. So is one that
   # `as_written/2` makes.
 
-  alias Nx.Defn.{Expr, Tree}
+  alias Nx.Defn.Expr
   alias Nx.Tensor, as: T
-  alias Rexla.{Lowering, Value}
+  alias Rexla.{Lowering, Tree, Value}
 
   defmodule AsWritten do
     @moduledoc false
@@ -22,7 +22,7 @@ defmodule Rexla.Idioms.LinearAlgebra.Index do
 
   @doc "The nodes that `roots` need, each after its operands."
   @spec nodes([Value.tensor()]) :: [Value.tensor()]
-  def nodes(roots), do: roots |> Enum.reduce({[], %{}}, &visit/2) |> elem(0) |> Enum.reverse()
+  def nodes(roots), do: roots |> Tree.nodes(&mode/1) |> Enum.reverse()
 
   @spec new([Value.tensor()]) :: t()
   def new(nodes) do
@@ -33,9 +33,8 @@ defmodule Rexla.Idioms.LinearAlgebra.Index do
   @spec users(t(), Value.tensor()) :: [Value.tensor()]
   def users(index, node), do: Map.get(index, node.data.id, [])
 
-  @doc "The operands as the node sees them: each use has its own names and vectorized axes."
   @spec operands(Value.tensor()) :: [Value.tensor()]
-  def operands(node), do: node |> map_operands([], &{&1, [&1 | &2]}) |> elem(1)
+  def operands(node), do: Tree.operands(node, &mode/1)
 
   @doc "The results of `fun`, hidden from the search for idioms."
   @spec as_written(Value.tensor(), (Value.tensor() -> [Value.tensor()])) :: [Value.tensor()]
@@ -46,49 +45,10 @@ defmodule Rexla.Idioms.LinearAlgebra.Index do
 
   @doc "Makes the replacements, also within one another. A node keeps its id if no operand changed."
   @spec substitute([Value.tensor()], replacements()) :: [Value.tensor()]
-  def substitute(roots, replacements) when replacements == %{}, do: roots
+  def substitute(roots, nodes), do: Tree.substitute_recursively(roots, &mode/1, nodes)
 
-  def substitute(roots, replacements),
-    do: roots |> Enum.map_reduce(%{}, &substitute(&1, &2, replacements)) |> elem(0)
-
-  defp substitute(%T{data: %Expr{id: id}} = node, done, replacements) do
-    {data, done} =
-      case {done, replacements} do
-        {%{^id => data}, _} ->
-          {data, done}
-
-        {_, %{^id => replacement}} ->
-          {replacement, done} = substitute(replacement, done, replacements)
-          {replacement.data, done}
-
-        _ ->
-          {args, done} = map_operands(node, done, &substitute(&1, &2, replacements))
-          same? = Enum.all?(operands(node), &(done[&1.data.id].id == &1.data.id))
-          {if(same?, do: node, else: Tree.put_args(node, args)).data, done}
-      end
-
-    {%{node | data: data}, Map.put(done, id, data)}
-  end
-
-  defp visit(%T{data: %Expr{id: id}} = node, {order, seen} = acc) do
-    if is_map_key(seen, id) do
-      acc
-    else
-      {_, {order, seen}} =
-        map_operands(node, {order, Map.put(seen, id, [])}, &{&1, visit(&1, &2)})
-
-      {[node | order], seen}
-    end
-  end
-
-  defp map_operands(%T{data: %Expr{op: op, args: args}} = node, acc, fun) do
-    mode = if op == :block and closed?(hd(args)), do: :scope, else: :all
-
-    Tree.apply_args(node, mode, acc, fn
-      %T{data: %Expr{}} = operand, acc -> fun.(operand, acc)
-      options, acc -> {options, acc}
-    end)
-  end
+  defp mode(%T{data: %Expr{op: op, args: args}}),
+    do: if(op == :block and closed?(hd(args)), do: :scope, else: :all)
 
   defp closed?(block), do: is_struct(block, AsWritten) or Lowering.Block.native?(block)
 end
