@@ -68,7 +68,7 @@ defmodule Rexla.MixProject do
 
     pages =
       ["README.md" | Enum.map(guide, &"docs/#{&1}.md")] ++
-        ~w(CHANGELOG.md notebooks/*.livemd docs/internals/overview.md docs/internals/*.md CONTRIBUTING.md)
+        ~w(CHANGELOG.md notebooks/*.livemd docs/internals/overview.md docs/internals/*.md CONTRIBUTING.md LICENSE)
 
     [
       main: "readme",

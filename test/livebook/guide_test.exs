@@ -25,7 +25,7 @@ defmodule Rexla.GuideTest do
     # ExDoc puts every page in one folder, so it finds a page by its file name alone.
     test "in the reference lead to a page of ExDoc's, which has them all under distinct names" do
       extras = Mix.Project.config()[:docs].()[:extras]
-      assert Enum.sort(extras) == Pages.all()
+      assert Enum.sort(extras -- ["LICENSE"]) == Pages.all()
       by_name = Map.new(extras, &{Path.basename(&1), &1})
       assert map_size(by_name) == length(extras)
 

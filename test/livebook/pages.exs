@@ -22,8 +22,9 @@ defmodule Rexla.Pages do
     code
   end
 
+  # GitHub and ExDoc make different anchors of a heading with an apostrophe, so it has none here.
   defp anchors(text) do
-    for [_, heading] <- Regex.scan(~r/^#+ (.*)/m, prose(text)) do
+    for [_, heading] <- Regex.scan(~r/^#+ ([^'\n]*)$/m, prose(text)) do
       heading |> String.downcase() |> String.replace(~r/[^\w -]/, "") |> String.replace(" ", "-")
     end
   end
