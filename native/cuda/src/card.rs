@@ -4,14 +4,18 @@ use std::ffi::c_int;
 
 use cudarc::driver::sys::CUdevice;
 use cudarc::driver::sys::CUdevice_attribute::{
-    CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+    CU_DEVICE_ATTRIBUTE_CLOCK_RATE, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+    CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT,
     CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
     CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
 };
-use rexla_ptx::Gpu;
+use rexla_ptx::{Family, Gpu};
 
 use crate::api::{Api, text_in};
 use crate::cause::Problem;
+
+/// The default on Windows, and shorter than that of an X server.
+const WATCHDOG_MILLISECONDS: u64 = 2000;
 
 #[derive(Clone, Debug)]
 pub struct Card {
@@ -49,6 +53,14 @@ impl Card {
             // A card with nothing to opt in to may answer 0.
             shared_bytes: attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?
                 .max(48 << 10),
+            max_family: Family::Wgmma,
+            watchdog_cycles: match attribute(CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT)? {
+                0 => None,
+                // The rate is in kHz.
+                _ => Some(
+                    u64::from(attribute(CU_DEVICE_ATTRIBUTE_CLOCK_RATE)?) * WATCHDOG_MILLISECONDS,
+                ),
+            },
         };
         Ok(Self { device, name: text_in(&name), gpu, total_memory: memory as u64 })
     }

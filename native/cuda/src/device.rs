@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rexla_ir::Kernel;
 use rexla_ir::routine::Call;
-use rexla_ptx::{Gpu, Options};
+use rexla_ptx::{Family, Gpu, Options};
 use rexla_runtime::{
     Address, CodeCache, Device, Mapping, Program, Result, Room, Stopwatch, Target, Watch,
     on_large_stack,
@@ -23,7 +23,7 @@ use crate::{Driver, jit, sharing};
 /// One card. Devices opened on the same card share its context and stream.
 pub struct CudaDevice {
     context: Arc<Context>,
-    loader: Loader,
+    loader: Arc<Loader>,
     exact_regions: bool,
     graphs: bool,
 }
@@ -43,7 +43,7 @@ impl CudaDevice {
         let store = Store::new(&context.card.gpu, &driver.identity, cache);
         let exact = std::env::var_os("REXLA_CUDA_EXACT_ALLOCATIONS");
         Ok(Self {
-            loader: Loader::new(context.clone(), store),
+            loader: Arc::new(Loader::new(context.clone(), store)?),
             context,
             graphs: sequence::setting()?,
             exact_regions: exact.is_some_and(|value| value == "1"),
@@ -53,14 +53,31 @@ impl CudaDevice {
     /// For tests: the same device with 64-bit index arithmetic in every kernel.
     #[doc(hidden)]
     pub fn with_wide_indices(mut self) -> Self {
-        self.loader.options.wide_indices = true;
+        self.unused_loader().options.wide_indices = true;
         self
+    }
+
+    /// For checks: the same device with no family above `family`.
+    #[doc(hidden)]
+    pub fn with_family_cap(mut self, family: Family) -> Self {
+        let gpu = &mut self.unused_loader().gpu;
+        gpu.max_family = gpu.max_family.min(family);
+        self
+    }
+
+    fn unused_loader(&mut self) -> &mut Loader {
+        Arc::get_mut(&mut self.loader).expect("the device has no program yet")
+    }
+
+    /// Each distinct reason why a kernel runs in a slower form than the card should allow.
+    pub fn fallbacks(&self) -> Vec<String> {
+        self.loader.fallbacks.causes()
     }
 
     /// For tests: the card as the emitter sees it.
     #[doc(hidden)]
     pub fn gpu(&self) -> Gpu {
-        self.context.card.gpu
+        self.loader.gpu
     }
 
     /// For tests: one kernel exactly as `options` say.
@@ -181,7 +198,10 @@ impl Device for CudaDevice {
     }
 
     fn load_routine(&self, call: &Call, cache: &CodeCache) -> Result<Box<dyn Program>> {
-        Ok(self.loader.load(&[Source::Routine(call)], cache, &Watch::default())?.remove(0))
+        Ok(self
+            .loader
+            .load(vec![Source::Routine(call.clone())], cache, &Watch::default())?
+            .remove(0))
     }
 
     fn load_plan(
@@ -191,9 +211,10 @@ impl Device for CudaDevice {
         cache: &CodeCache,
         watch: &Watch,
     ) -> Result<[Vec<Box<dyn Program>>; 2]> {
-        let sources = kernels.iter().map(|kernel| Source::Kernel(kernel));
-        let sources: Vec<_> = sources.chain(routines.iter().map(Source::Routine)).collect();
-        let mut programs = self.loader.load(&sources, cache, watch)?;
+        let sources = kernels.iter().cloned().map(Source::Kernel);
+        let sources: Vec<_> =
+            sources.chain(routines.iter().cloned().map(Source::Routine)).collect();
+        let mut programs = self.loader.load(sources, cache, watch)?;
         let routines = programs.split_off(kernels.len());
         Ok([programs, routines])
     }

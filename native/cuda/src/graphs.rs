@@ -94,7 +94,7 @@ impl Store {
     /// # Safety
     /// As for `Program::launch`.
     unsafe fn try_replay(&mut self, sequence: &Sequence, addresses: &[Address]) -> Result<bool> {
-        let Sequence { id, context, nodes } = sequence;
+        let Sequence { id, context, nodes, .. } = sequence;
         let entry = self.entries.entry(*id).or_default();
         if entry.refused {
             return Ok(false);

@@ -40,12 +40,11 @@ pub(crate) fn compile(context: &Arc<Context>, launch: &Launch) -> Result<Compile
     let (Launch { text, entry, .. }, started) = (launch, Instant::now());
     let whole = || Module::compile(context, text, entry);
     let linked = || {
-        link(context, text)
-            .and_then(|cubin| Ok((Module::load(context, &cubin, entry)?, cubin)))
-            .inspect_err(|problem| tracing::debug!("could not link {entry}: {}", problem.detail))
-            .ok()
+        let load = |cubin: Value| Ok((Module::load(context, &cubin, entry)?, cubin));
+        optional(link(context, text).and_then(load))
     };
-    let (module, saved) = match suits_linker(text).then(linked).flatten() {
+    // The linker ignores `setmaxnreg`, without which the largest tiles spill.
+    let (module, saved) = match launch.registers.is_none().then(linked).flatten().transpose()? {
         Some((linked, cubin)) => match lighter(&linked, &cubin, whole) {
             Some(whole) => (whole, Some(Value::default())),
             None => (linked, Some(cubin)),
@@ -79,9 +78,15 @@ pub(crate) fn check(context: &Arc<Context>) -> Result<(), Problem> {
     emitted.launches.iter().try_for_each(|launch| compile(context, launch).map(drop))
 }
 
-/// The linker ignores `setmaxnreg`, without which the largest tiles spill.
-fn suits_linker(ptx: &str) -> bool {
-    !ptx.contains("setmaxnreg")
+/// `None` if a way to get a module has failed and another may work. Lack of memory would stop that too.
+pub(crate) fn optional<T>(outcome: Result<T, Problem>) -> Option<Result<T, Problem>> {
+    match outcome {
+        Err(problem) if problem.cause != Cause::MemoryTaken => {
+            tracing::debug!("a module is compiled another way, as {}", problem.detail);
+            None
+        }
+        outcome => Some(outcome),
+    }
 }
 
 fn link(context: &Context, ptx: &str) -> Result<Value, Problem> {
@@ -156,13 +161,6 @@ mod tests {
 
     fn footprint(registers: u32, local_bytes: u32) -> Footprint {
         Footprint { registers, local_bytes }
-    }
-
-    #[test]
-    fn only_a_kernel_that_trades_registers_is_not_linked() {
-        let hopper = ".version 8.0\n.target sm_90a\n.address_size 64\n";
-        assert!(suits_linker(hopper));
-        assert!(!suits_linker(&format!("{hopper}\tsetmaxnreg.dec.sync.aligned.u32 40;\n")));
     }
 
     #[test]

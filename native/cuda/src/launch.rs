@@ -5,7 +5,9 @@ use std::ptr::{from_mut, null_mut, without_provenance_mut};
 use std::sync::Arc;
 
 use cudarc::driver::sys::CUDA_KERNEL_NODE_PARAMS;
-use cudarc::driver::sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+use cudarc::driver::sys::CUfunction_attribute::{
+    CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, CU_FUNC_ATTRIBUTE_NUM_REGS,
+};
 use rexla_ptx::{Argument, Emitted};
 use rexla_runtime::{Address, Error, Program, Result};
 use smallvec::SmallVec;
@@ -27,6 +29,8 @@ const FILL_WITH_ZEROS: c_uint = 0;
 
 pub(crate) struct Launches {
     pub launches: Vec<Arc<Launch>>,
+    /// Where the last of the emitter's launches starts, which a watchdog may have cut into several.
+    pub last_step: usize,
     scratch_bytes: u64,
 }
 
@@ -45,24 +49,56 @@ impl Launches {
         emitted: Emitted,
         module: impl Fn(&rexla_ptx::Launch) -> Result<Arc<Module>>,
     ) -> Result<Self> {
-        let load = |launch: rexla_ptx::Launch| {
+        let (mut launches, mut last_step) = (Vec::new(), 0);
+        for launch in emitted.launches {
             let module = module(&launch)?;
-            let rexla_ptx::Launch { blocks, threads, shared_bytes, arguments, .. } = launch;
-            if shared_bytes > 0 {
-                // SAFETY: the function is loaded. Launches that share a text share this size too.
-                unsafe {
-                    module.context.enter()?.cuFuncSetAttribute(
-                        module.function.0,
-                        CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                        shared_bytes as c_int,
-                    )
-                }?;
+            prepare(&module, &launch)?;
+            let rexla_ptx::Launch { blocks, threads, shared_bytes, .. } = launch;
+            // Blocks are numbered in 32 bits, so a larger grid stays whole and is refused.
+            let each = if i32::try_from(blocks).is_ok() { launch.max_blocks } else { blocks };
+            last_step = launches.len();
+            for first in (0..blocks.max(1)).step_by(each.max(1) as usize) {
+                let fill = |argument: &Argument| match argument {
+                    Argument::FirstBlock => Argument::Scalar(first),
+                    other => other.clone(),
+                };
+                let arguments = launch.arguments.iter().map(fill).collect();
+                let (module, blocks) = (module.clone(), each.min(blocks - first));
+                launches.push(Arc::new(Launch {
+                    module,
+                    blocks,
+                    threads,
+                    shared_bytes,
+                    arguments,
+                }));
             }
-            Ok(Arc::new(Launch { module, blocks, threads, shared_bytes, arguments }))
-        };
-        let launches = emitted.launches.into_iter().map(load).collect::<Result<_>>()?;
-        Ok(Self { launches, scratch_bytes: emitted.scratch_bytes })
+        }
+        Ok(Self { launches, last_step, scratch_bytes: emitted.scratch_bytes })
     }
+}
+
+/// Gives the function its shared memory, and refuses it if it would wait for registers for ever.
+fn prepare(module: &Module, launch: &rexla_ptx::Launch) -> Result<()> {
+    if let Some(assumed) = launch.registers {
+        let given = module.attribute(CU_FUNC_ATTRIBUTE_NUM_REGS)?;
+        if given != assumed {
+            return Err(Error::Device(format!(
+                "the driver gave {} {given} registers a thread, and its setmaxnreg assumes {assumed}",
+                launch.entry
+            )));
+        }
+    }
+    if launch.shared_bytes > 0 {
+        // SAFETY: the function is loaded. Launches that share a text share this size too.
+        unsafe {
+            module.context.enter()?.cuFuncSetAttribute(
+                module.function.0,
+                CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                launch.shared_bytes as c_int,
+            )
+        }?;
+    }
+    Ok(())
 }
 
 impl Program for Launches {
@@ -158,6 +194,7 @@ fn value(argument: &Argument, buffers: &[Address]) -> u64 {
         Argument::Buffer(at) => buffers[at],
         Argument::Scratch(offset) => buffers[buffers.len() - 1] + offset,
         Argument::Scalar(value) => value,
+        Argument::FirstBlock => unreachable!("each launch has been given its own"),
         Argument::TensorMap(ref map) => value(&map.base, buffers) + map.offset,
     }
 }

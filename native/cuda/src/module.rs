@@ -47,7 +47,8 @@ impl Module {
     /// 2.3 s and 0.17 s on 16 cores. Only a module gives a log, and drivers before CUDA 12 have no
     /// libraries, so that is tried next.
     pub fn compile(context: &Arc<Context>, ptx: &str, entry: &str) -> Result<Self, Problem> {
-        Self::library(context, ptx, entry).or_else(|_| Self::load(context, ptx.as_bytes(), entry))
+        crate::jit::optional(Self::library(context, ptx, entry))
+            .unwrap_or_else(|| Self::load(context, ptx.as_bytes(), entry))
     }
 
     fn library(context: &Arc<Context>, ptx: &str, entry: &str) -> Result<Self, Problem> {

@@ -3,6 +3,7 @@
 //! Whatever the driver refuses about a graph, the kernels are launched one by one instead.
 
 use std::any::Any;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -10,7 +11,8 @@ use rexla_runtime::{Address, Error, Program, Result};
 
 use crate::context::Context;
 use crate::graph::Node;
-use crate::launch::{Launch, Launches};
+use crate::launch::Launch;
+use crate::loader::WithFallback;
 
 /// Whether `REXLA_CUDA_GRAPHS` allows graphs.
 pub(crate) fn setting() -> Result<bool> {
@@ -27,23 +29,26 @@ pub(crate) struct Sequence {
     pub id: u64,
     pub context: Arc<Context>,
     pub nodes: Vec<Node>,
+    /// Each program, and which of the addresses it takes.
+    members: Vec<(WithFallback, Range<usize>)>,
 }
 
 impl Sequence {
     pub fn new(context: &Arc<Context>, programs: &[(&dyn Program, usize)]) -> Option<Self> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        let (mut nodes, mut start) = (Vec::new(), 0);
+        let (mut nodes, mut members, mut start) = (Vec::new(), Vec::new(), 0);
         for &(program, count) in programs {
-            let member = (program as &dyn Any).downcast_ref::<Launches>()?;
+            let member = (program as &dyn Any).downcast_ref::<WithFallback>()?;
             let node = |launch: &Arc<Launch>| Node {
                 launch: launch.clone(),
                 buffers: start..start + count,
             };
-            nodes.extend(member.launches.iter().map(node));
+            nodes.extend(member.launches().launches.iter().map(node));
+            members.push((member.clone(), start..start + count));
             start += count;
         }
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
-        Some(Self { id, context: context.clone(), nodes })
+        Some(Self { id, context: context.clone(), nodes, members })
     }
 }
 
@@ -53,10 +58,10 @@ impl Program for Sequence {
         graphs.destroy_retired(&self.context);
         // SAFETY: the caller vouches for each member's buffers.
         unsafe {
-            if graphs.replay(self, buffers) {
+            if self.members.iter().all(|(it, _)| it.is_trusted()) && graphs.replay(self, buffers) {
                 return Ok(());
             }
-            self.nodes.iter().try_for_each(|it| it.launch.enqueue(&buffers[it.buffers.clone()]))
+            self.members.iter().try_for_each(|(it, own)| it.launch(&buffers[own.clone()]))
         }
     }
 }

@@ -52,7 +52,11 @@ impl<'a> Body<'a> {
         let buffers = kernel.buffers.iter().enumerate();
         let buffers =
             buffers.map(|(at, buffer)| b.buffer_parameter(Argument::Buffer(at), buffer.dtype));
-        Self { b, kernel, buffers: buffers.collect() }
+        let body = Self { b, kernel, buffers: buffers.collect() };
+        if let launches @ 2.. = crate::watchdog::launches(kernel, &b.gpu) {
+            b.cut_into(launches);
+        }
+        body
     }
 
     pub fn origin(&self) -> Point {

@@ -1,6 +1,6 @@
 //! The card and driver that a module is written for, and what each instruction asks of them.
 
-use crate::Error;
+use crate::{Error, Family};
 
 const OLDEST_CAPABILITY: (u32, u32) = (5, 0);
 const OLDEST_CUDA: (u32, u32) = (11, 4);
@@ -17,6 +17,10 @@ pub struct Gpu {
     pub multiprocessors: u32,
     /// The most shared memory that a block can opt in to.
     pub shared_bytes: u32,
+    /// Faster families are not used, even if the card has them.
+    pub max_family: Family,
+    /// The cycles after which the system ends a launch, if it does.
+    pub watchdog_cycles: Option<u64>,
 }
 
 impl Gpu {
@@ -30,7 +34,14 @@ impl Gpu {
             (9 | 10, _) => (132, 227),
             _ => (80, 99),
         };
-        Self { capability, cuda, multiprocessors, shared_bytes: shared_kib << 10 }
+        Self {
+            capability,
+            cuda,
+            multiprocessors,
+            shared_bytes: shared_kib << 10,
+            max_family: Family::Wgmma,
+            watchdog_cycles: None,
+        }
     }
 
     /// The shared memory that each of so many blocks on one multiprocessor can use.
@@ -79,7 +90,8 @@ impl Isa {
 
     pub fn runs_on(self, gpu: &Gpu) -> bool {
         if self == Self::HOPPER {
-            return gpu.capability == self.target && gpu.cuda >= (12, 0);
+            let is_allowed = gpu.max_family == Family::Wgmma;
+            return is_allowed && gpu.capability == self.target && gpu.cuda >= (12, 0);
         }
         self.target <= gpu.capability
     }

@@ -18,7 +18,7 @@ impl Builder {
 
     /// The number of the thread's block, and of the thread within it.
     pub fn block_and_thread(&self, grid: Grid) -> (Index, Index) {
-        let block = self.variable(self.special("%ctaid.x"), grid.blocks);
+        let block = self.variable(self.block_number(), grid.blocks);
         (block, self.variable(self.special("%tid.x"), grid.threads))
     }
 

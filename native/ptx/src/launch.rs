@@ -25,8 +25,14 @@ pub struct Launch {
     /// Blocks along x, the only dimension in use. Only a kernel with hundreds of gigabytes of results
     /// has more than a launch allows.
     pub blocks: u64,
+    /// The most blocks that may be launched at once. If that is not all of them, the launch is made
+    /// several times, with [`Argument::FirstBlock`].
+    pub max_blocks: u64,
     /// Threads in a block, along x.
     pub threads: u32,
+    /// The registers that each thread must start with, if the kernel uses `setmaxnreg`. With fewer it
+    /// waits for ever, and no timeout can end that.
+    pub registers: Option<u32>,
     /// Dynamic shared memory. Over 48 KiB the function must opt in before it is launched.
     pub shared_bytes: u32,
     pub arguments: Vec<Argument>,
@@ -40,6 +46,8 @@ pub enum Argument {
     /// The address of this byte of the working memory.
     Scratch(u64),
     Scalar(u64),
+    /// The number of blocks in the earlier parts of a launch that is cut up.
+    FirstBlock,
     /// The 128 bytes that the driver encodes for the tensor memory accelerator.
     TensorMap(Box<TensorMap>),
 }

@@ -4,8 +4,9 @@
 //! `body` evaluates the kernel at those points, with the exact operations of `scalar`, `convert` and
 //! `math`. All of them write through `builder`, which shares and hoists what repeats.
 //!
-//! The same kernel and card always give the same text. No module traps or touches a byte outside its
-//! buffers. The order of every sum follows from the kernel and the card alone: an atomic only counts.
+//! The same kernel and card always give the same text. No module touches a byte outside its buffers,
+//! and none traps unless it has deadlocked. The order of every sum follows from the kernel and the card
+//! alone: an atomic only counts.
 
 #![forbid(unsafe_code)]
 
@@ -16,6 +17,7 @@ mod builder;
 mod contract;
 mod convert;
 mod cost;
+mod family;
 mod gpu;
 mod index;
 mod launch;
@@ -26,6 +28,7 @@ mod routine;
 mod scalar;
 mod tensor;
 mod variant;
+mod watchdog;
 mod workarounds;
 
 use rexla_ir::Kernel;
@@ -34,6 +37,8 @@ use rexla_ir::kernel::Skeleton;
 use crate::body::Body;
 use crate::builder::Builder;
 
+pub use builder::DEADLOCK_TIMEOUT;
+pub use family::Family;
 pub use gpu::Gpu;
 pub use launch::{Argument, Emitted, Launch, TensorMap};
 pub use routine::emit_routine;
@@ -60,6 +65,9 @@ pub struct Options {
     pub portable: bool,
     /// One of the kernel's [`variants`], in place of the first. `portable` overrules it.
     pub variant: Option<Variant>,
+    /// A deadlocked thread leaves its results unwritten and exits, where it would trap. The card stays
+    /// usable, so this suits a [`Probe`], whose results are checked.
+    pub exits_on_deadlock: bool,
 }
 
 /// The PTX of `kernel` for one card and driver.

@@ -5,7 +5,7 @@ use std::fmt;
 use rexla_ir::Kernel;
 use rexla_ir::kernel::Skeleton;
 
-use crate::{Gpu, attention, contract};
+use crate::{Family, Gpu, attention, contract};
 
 /// One specialised schedule, for [`crate::Options::variant`]. Its text is a stable name, which is
 /// unique among one kernel's variants.
@@ -49,6 +49,13 @@ pub fn variants(kernel: &Kernel, gpu: &Gpu) -> Vec<Variant> {
 }
 
 impl Variant {
+    pub fn family(&self) -> Family {
+        match self.0 {
+            Kind::Product(schedule) => schedule.generation.family(),
+            Kind::Attention(schedule) => schedule.generation.family(),
+        }
+    }
+
     pub fn probe(&self) -> Probe {
         match self.0 {
             Kind::Product(schedule) => contract::probe(schedule),

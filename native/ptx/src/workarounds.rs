@@ -1,7 +1,7 @@
 //! Forms that steer NVIDIA's assembler away from rewrites that it gets wrong.
 //!
 //! The assembler finds each pattern through its own algebra too, so spelling an op another way is
-//! not enough. Most forms here hide a value from it instead. docs/compatibility.md lists the
+//! not enough. Most forms here hide a value from it instead. docs/internals/compatibility.md lists the
 //! faults and their checks.
 
 use rexla_ir::DType;

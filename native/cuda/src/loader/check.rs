@@ -3,32 +3,36 @@
 //! Both run a small ragged problem in memory that is NaN wherever there is no operand. So a read
 //! outside an operand spoils a result, as does a result that is never written.
 
+use std::time::Duration;
+
 use rexla_ir::{Literal, Number};
 use rexla_ptx::Probe;
-use rexla_runtime::{Program, Result};
+use rexla_runtime::Result;
 
 use super::trial::{Layout, Trial};
 use crate::context::Context;
+use crate::launch::Launches;
 
 /// All bits set is a NaN in every float type.
 const POISON: u8 = 0xFF;
 
-/// What is wrong with the specialised program, if anything is.
-pub(super) fn fault(
+/// What is wrong with the specialised program, if anything is, and the time that it took.
+/// `supervise` makes its launches and waits for them.
+pub(super) fn run(
     context: &Context,
     probe: &Probe,
-    [specialised, portable]: [&dyn Program; 2],
-) -> Result<Option<String>> {
+    [specialised, portable]: [&Launches; 2],
+    supervise: impl FnOnce(&dyn Fn() -> Result<()>) -> Result<Duration>,
+) -> Result<(Option<String>, Duration)> {
     let layout = Layout::new(&probe.kernel, &[specialised, portable]);
     let before = operands(probe, &layout);
     let trial = Trial::new(context, &layout)?;
-    let outcome = |program| {
-        trial.fill(&before)?;
-        trial.run(program, 1)?;
-        trial.contents()
-    };
-    let wanted = outcome(portable)?;
-    Ok(compare(probe, &layout, &before, &wanted, &outcome(specialised)?))
+    trial.fill(&before)?;
+    trial.launch(portable, 1)?;
+    let wanted = trial.contents()?;
+    trial.fill(&before)?;
+    let time = supervise(&|| trial.launch(specialised, 1))?;
+    Ok((compare(probe, &layout, &before, &wanted, &trial.contents()?), time))
 }
 
 /// The memory before a run: the same numbers in `-1..1` every time, with poison around them.

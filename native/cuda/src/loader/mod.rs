@@ -1,23 +1,28 @@
 //! Kernels and routines to programs.
 //!
 //! All are written as PTX in parallel. Then each distinct module is found in memory or on disk, or
-//! is compiled, in parallel too. Whatever the driver refuses, or fails its check, goes round again in
-//! its portable form.
+//! is compiled, in parallel too. `choice` checks and times a kernel's schedules, and whatever fails
+//! goes round again on a lower rung of the `ladder`.
 
+mod ban;
 mod check;
 mod choice;
 mod dump;
+mod fallback;
+mod ladder;
 mod timing;
 mod trial;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Once};
+use std::sync::Arc;
 
 use rexla_ir::Kernel;
 use rexla_ir::routine::Call;
-use rexla_ptx::{Emitted, Launch, Options};
+use rexla_ptx::{Emitted, Gpu, Launch, Options};
 use rexla_runtime::{Cache, CodeCache, Error, Program, Result, Watch};
 
+pub(crate) use self::fallback::WithFallback;
+use self::ladder::{Fallbacks, Rung};
 use crate::cause::{Cause, Problem};
 use crate::context::Context;
 use crate::jit::{self, Compiled};
@@ -28,85 +33,107 @@ use crate::workers;
 /// Modules kept for kernels that no program uses at the moment.
 const CACHED_MODULES: usize = 4096;
 
-#[derive(Clone, Copy)]
-pub(crate) enum Source<'a> {
-    Kernel(&'a Kernel),
-    Routine(&'a Call),
+#[derive(Clone)]
+pub(crate) enum Source {
+    Kernel(Arc<Kernel>),
+    Routine(Call),
 }
 
 /// What a caller has asked for, and who is told how it goes.
 #[derive(Clone, Copy)]
 struct Order<'a> {
-    sources: &'a [Source<'a>],
+    sources: &'a [Source],
     watch: &'a Watch,
 }
 
 /// A source, and how to write it.
-type Job<'a> = (Source<'a>, Options);
+#[derive(Clone, Copy)]
+struct Job<'a> {
+    source: &'a Source,
+    /// The highest rung that it may use.
+    ceiling: Rung,
+    options: Options,
+}
 
-/// The error is one that another form of the same source may avoid.
-type Loaded = Result<Box<dyn Program>>;
+/// `None` is a routine that runs on the host. The error is a refusal, which another form of the
+/// same source may avoid.
+type Loaded = Result<Option<Launches>>;
 
 pub(crate) struct Loader {
     context: Arc<Context>,
+    /// The card, with the user's cap on the families.
+    pub gpu: Gpu,
     pub options: Options,
     modules: Cache<Key, Compiled>,
-    /// The verdicts of checks and timings.
+    /// Bans, and the verdicts of checks and timings.
     findings: Cache<Key, Value>,
     store: Store,
-    fallback_logged: Once,
+    pub fallbacks: Fallbacks,
 }
 
 impl Loader {
-    pub fn new(context: Arc<Context>, store: Store) -> Self {
-        let (options, modules) = (Options::default(), Cache::new(CACHED_MODULES));
-        let findings = Cache::new(CACHED_MODULES);
-        Self { context, options, modules, findings, store, fallback_logged: Once::new() }
+    pub fn new(context: Arc<Context>, store: Store) -> Result<Self> {
+        Ok(Self {
+            gpu: Gpu { max_family: ladder::max_family()?, ..context.card.gpu },
+            context,
+            options: Options::default(),
+            modules: Cache::new(CACHED_MODULES),
+            findings: Cache::new(CACHED_MODULES),
+            store,
+            fallbacks: Fallbacks::default(),
+        })
     }
 
     /// A program for each source, in order.
     pub fn load(
-        &self,
-        sources: &[Source],
+        self: &Arc<Self>,
+        sources: Vec<Source>,
         cache: &CodeCache,
         watch: &Watch,
     ) -> Result<Vec<Box<dyn Program>>> {
         self.context.usable()?;
         self.context.unload_retired();
         let session = self.store.session(cache);
-        let order = Order { sources, watch };
-        let mut programs = self.choose(order, &session)?;
-        let refused = sources.iter().zip(&programs).filter(|(_, program)| program.is_err());
-        let options = Options { portable: true, ..self.options };
-        let refused: Vec<Job> = refused.map(|(&source, _)| (source, options)).collect();
-        let portable = self.attempt(&refused, order, &session)?;
-        for (program, portable) in programs.iter_mut().filter(|one| one.is_err()).zip(portable) {
-            if let Err(refusal) = std::mem::replace(program, Ok(portable?)) {
-                self.fallback_logged.call_once(|| {
-                    tracing::warn!(
-                        "a kernel written for the {} cannot be used, so a portable and perhaps slower \
-                         one runs instead. This is logged once. The cause: {refusal}",
-                        self.context.card.name
-                    );
-                });
-            }
-        }
+        let forms = self.descend(Order { sources: &sources, watch }, self.top(), &session)?;
         session.finish();
-        programs.into_iter().collect()
+        let program = |(source, form)| match (source, form) {
+            (source, Some(form)) => {
+                Ok(Box::new(WithFallback::new(self, source, cache, form)) as Box<dyn Program>)
+            }
+            (Source::Routine(call), None) => crate::routine::load(&call, &self.context),
+            (Source::Kernel(_), None) => unreachable!("every kernel has PTX"),
+        };
+        sources.into_iter().zip(forms).map(program).collect()
     }
 
     /// One kernel exactly as `options` say, with no other form to fall back on.
     pub fn load_with(&self, kernel: &Kernel, options: Options) -> Result<Box<dyn Program>> {
         let session = self.store.session(&CodeCache::Off);
-        let order = Order { sources: &[Source::Kernel(kernel)], watch: &Watch::default() };
-        self.attempt(&[(order.sources[0], options)], order, &session)?.remove(0)
+        let sources = [Source::Kernel(Arc::new(kernel.clone()))];
+        let order = Order { sources: &sources, watch: &Watch::default() };
+        let job = Job { source: &sources[0], ceiling: self.top(), options };
+        let launches = self.attempt(&[job], order, &session)?.remove(0)?;
+        Ok(Box::new(launches.expect("every kernel has PTX")))
+    }
+
+    /// Whether the driver turned something down, and another form of it may yet work.
+    fn is_refusal(&self, error: &Error) -> bool {
+        matches!(error, Error::Device(_)) && self.context.usable().is_ok()
+    }
+
+    /// Sets a refusal apart from the errors that end the loading.
+    fn refusable<T>(&self, outcome: Result<T>) -> Result<Result<T>> {
+        match outcome {
+            Err(error) if !self.is_refusal(&error) => Err(error),
+            outcome => Ok(outcome),
+        }
     }
 
     fn attempt(&self, jobs: &[Job], order: Order, session: &Session) -> Result<Vec<Loaded>> {
         let watch = order.watch;
         watch.begin("writing PTX", jobs.len());
         let emitted = workers::map(jobs, |&job| self.emit(job).inspect(|_| watch.finish_part()))?;
-        dump::write(order, jobs, &emitted)?;
+        dump::write(order, self.top(), jobs, &emitted)?;
         let launches = emitted.iter().flatten().flat_map(|one| &one.launches);
         let distinct: HashMap<_, _> = launches.map(|launch| (&launch.text, launch)).collect();
         let mut distinct: Vec<_> = distinct.into_values().collect();
@@ -125,17 +152,15 @@ impl Loader {
         let modules: HashMap<_, _> = modules.into_iter().collect();
         let module = |launch: &Launch| Ok(modules[&launch.text].clone()?.module);
 
-        let program = |(source, emitted)| match (source, emitted) {
-            (_, Some(emitted)) => Ok(Launches::new(emitted, module).map(|one| Box::new(one) as _)),
-            (&Source::Routine(call), None) => crate::routine::load(call, &self.context).map(Ok),
-            (&Source::Kernel(_), None) => unreachable!("every kernel has PTX"),
-        };
-        jobs.iter().map(|(source, _)| source).zip(emitted).map(program).collect()
+        let load = |emitted: Option<Emitted>| emitted.map(|it| Launches::new(it, module));
+        emitted.into_iter().map(|emitted| self.refusable(load(emitted).transpose())).collect()
     }
 
     /// `None` for a routine that runs on the host.
-    fn emit(&self, (source, options): Job) -> Result<Option<Emitted>> {
-        let gpu = &self.context.card.gpu;
+    fn emit(&self, Job { source, ceiling, options }: Job) -> Result<Option<Emitted>> {
+        let gpu = &ceiling.limit(self.gpu);
+        let options =
+            Options { portable: options.portable || ceiling == Rung::Portable, ..options };
         let emitted = match source {
             Source::Kernel(kernel) => rexla_ptx::emit_with(kernel, gpu, options).map(Some),
             Source::Routine(call) => rexla_ptx::emit_routine(call, gpu, options),
@@ -146,12 +171,8 @@ impl Loader {
     fn module(&self, launch: &Launch, session: &Session) -> std::result::Result<Compiled, Problem> {
         let key = self.store.key("module", launch.text.as_bytes());
         let compiled = self.modules.get_or_compute(key, || {
-            let restored = session.get(key).and_then(|saved| {
-                jit::restore(&self.context, launch, saved)
-                    .inspect_err(|problem| tracing::debug!("cached code: {}", problem.detail))
-                    .ok()
-            });
-            restored.map(Ok).unwrap_or_else(|| {
+            let restore = |saved| jit::optional(jit::restore(&self.context, launch, saved));
+            session.get(key).and_then(restore).unwrap_or_else(|| {
                 let compiled = jit::compile(&self.context, launch)?;
                 compiled.saved.iter().for_each(|saved| session.put(key, saved));
                 Ok(compiled)
@@ -159,5 +180,17 @@ impl Loader {
         })?;
         compiled.saved.iter().for_each(|saved| session.uses(key, saved));
         Ok(compiled)
+    }
+
+    fn recall(&self, key: Key, session: &Session) -> Option<String> {
+        let found = self.findings.get_or_compute(key, || session.get(key).ok_or(())).ok()?;
+        session.uses(key, &found);
+        Some(String::from_utf8_lossy(&found).into_owned())
+    }
+
+    fn remember(&self, key: Key, finding: &str, session: &Session) {
+        let value = Value::from(finding.as_bytes());
+        session.put(key, &value);
+        let _ = self.findings.get_or_compute(key, || Ok::<_, ()>(value));
     }
 }

@@ -9,6 +9,7 @@ use rexla_ir::Kernel;
 use rexla_runtime::{ALIGNMENT, Address, Program, Result};
 
 use crate::context::Context;
+use crate::launch::Launches;
 
 /// An overrun that starts at a buffer's edge lands here.
 const GAP_BYTES: usize = 4096;
@@ -21,7 +22,7 @@ pub(super) struct Layout {
 
 impl Layout {
     /// Room for any of `programs`, which run `kernel`.
-    pub fn new(kernel: &Kernel, programs: &[&dyn Program]) -> Self {
+    pub fn new(kernel: &Kernel, programs: &[&Launches]) -> Self {
         let sizes =
             kernel.buffers.iter().map(|buffer| buffer.elements as usize * buffer.dtype.bytes());
         let scratch = programs.iter().map(|program| program.scratch_bytes() as usize).max();
@@ -35,53 +36,65 @@ impl Layout {
     }
 }
 
-pub(super) struct Trial<'a> {
+/// Memory straight from the driver. Dropping it waits for the card.
+pub(super) struct Allocation<'a> {
     context: &'a Context,
+    pub start: Address,
+    bytes: u64,
+}
+
+impl<'a> Allocation<'a> {
+    pub fn new(context: &'a Context, bytes: u64) -> Result<Self> {
+        Ok(Self { context, start: context.reserve(bytes)?, bytes })
+    }
+}
+
+impl Drop for Allocation<'_> {
+    fn drop(&mut self) {
+        // SAFETY: the memory is this allocation's.
+        unsafe { self.context.release(self.start, self.bytes) }
+    }
+}
+
+pub(super) struct Trial<'a> {
     layout: &'a Layout,
-    start: Address,
+    memory: Allocation<'a>,
 }
 
 impl<'a> Trial<'a> {
     pub fn new(context: &'a Context, layout: &'a Layout) -> Result<Self> {
-        Ok(Self { context, layout, start: context.reserve(layout.bytes as u64)? })
+        Ok(Self { layout, memory: Allocation::new(context, layout.bytes as u64)? })
     }
 
     /// Fills all of the memory by repeating `pattern`.
     pub fn fill(&self, pattern: &[u8]) -> Result<()> {
-        let (context, bytes) = (self.context, self.layout.bytes);
+        let (context, bytes) = (self.memory.context, self.layout.bytes);
         let mut done = pattern.len().min(bytes);
         // SAFETY: the ranges are inside the allocation, and each copy reads only what is filled.
         unsafe {
-            context.staging.write(context, self.start, &pattern[..done])?;
+            context.staging.write(context, self.memory.start, &pattern[..done])?;
             while done < bytes {
-                let (to, more) = (self.start + done as u64, done.min(bytes - done));
-                context.copy(self.start, to, more as u64)?;
+                let (to, more) = (self.memory.start + done as u64, done.min(bytes - done));
+                context.copy(self.memory.start, to, more as u64)?;
                 done += more;
             }
         }
         Ok(())
     }
 
-    /// Launches one of the layout's programs so many times, and waits. The memory has been filled.
-    pub fn run(&self, program: &dyn Program, times: u32) -> Result<()> {
+    /// Launches one of the layout's programs so many times. The memory has been filled.
+    pub fn launch(&self, program: &Launches, times: u32) -> Result<()> {
         let count = self.layout.buffers.len() - usize::from(program.scratch_bytes() == 0);
         let places = self.layout.buffers[..count].iter();
-        let addresses: Vec<Address> = places.map(|place| self.start + place.start as u64).collect();
+        let addresses: Vec<Address> =
+            places.map(|place| self.memory.start + place.start as u64).collect();
         // SAFETY: the layout has each buffer at its size, and nothing else uses this memory.
-        (0..times).try_for_each(|_| unsafe { program.launch(&addresses) })?;
-        Ok(self.context.synchronize()?)
+        (0..times).try_for_each(|_| unsafe { program.launch(&addresses) })
     }
 
     pub fn contents(&self) -> Result<Vec<u8>> {
         let mut contents = vec![0; self.layout.bytes];
         // SAFETY: the range is the allocation, which has been filled.
-        unsafe { self.context.read(self.start, &mut contents) }.map(|()| contents)
-    }
-}
-
-impl Drop for Trial<'_> {
-    fn drop(&mut self) {
-        // SAFETY: the allocation is this trial's.
-        unsafe { self.context.release(self.start, self.layout.bytes as u64) }
+        unsafe { self.memory.context.read(self.memory.start, &mut contents) }.map(|()| contents)
     }
 }

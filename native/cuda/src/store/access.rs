@@ -31,6 +31,14 @@ pub fn open(path: &Path) -> io::Result<(File, Metadata)> {
     Ok((file, metadata))
 }
 
+/// Opens a file for the user alone, and creates it if need be. It keeps its content.
+pub fn open_to_write(path: &Path) -> io::Result<File> {
+    let mut options = OpenOptions::new();
+    #[cfg(unix)]
+    options.mode(0o600).custom_flags(libc::O_NONBLOCK);
+    options.write(true).create(true).truncate(false).open(path)
+}
+
 /// The start of the file, up to `most` bytes and never more than an archive can hold.
 pub fn read(file: &File, most: usize) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();

@@ -12,9 +12,11 @@ use std::time::{Duration, SystemTime};
 use parking_lot::Mutex;
 
 use super::access::{self, UNFINISHED, Writers};
+use super::attempt::Attempt;
 use super::{Key, Value, archive};
 
 const FINISHED: &str = ".rexla";
+const ATTEMPT_EXTENSION: &str = "rexla-attempt";
 
 /// A file takes a whole number of these.
 const BLOCK_BYTES: u64 = 4096;
@@ -142,6 +144,16 @@ impl Folder {
                 tracing::warn!("compiled GPU code cannot be kept in {folder}: {error}");
             });
         }
+    }
+
+    pub fn begin_attempt(&self, key: Key) -> Option<Attempt> {
+        self.cache.prepare().ok()?;
+        Attempt::begin(&self.cache.path(key).with_extension(ATTEMPT_EXTENSION))
+    }
+
+    pub fn was_abandoned(&self, key: Key) -> bool {
+        self.cache.verify().is_ok()
+            && Attempt::was_abandoned(&self.cache.path(key).with_extension(ATTEMPT_EXTENSION))
     }
 
     fn write(&self, key: Key, value: &[u8]) -> io::Result<()> {

@@ -6,6 +6,7 @@
 
 mod access;
 mod archive;
+mod attempt;
 mod file;
 mod folder;
 #[cfg(test)]
@@ -17,6 +18,7 @@ use rexla_ptx::Gpu;
 use rexla_runtime::CodeCache;
 use sha2::{Digest, Sha256};
 
+use attempt::Attempt;
 use file::ProgramFile;
 use folder::Folder;
 pub use folder::{DiskCache, Usage};
@@ -87,6 +89,16 @@ impl Session<'_> {
     /// Notes that the program needs a value, wherever that came from, so that its file has it.
     pub fn uses(&self, key: Key, value: &Value) {
         self.file.as_ref().inspect(|file| file.add(key, value));
+    }
+
+    /// Notes in the folder that something is being tried, until the result is dropped.
+    pub fn begin_attempt(&self, key: Key) -> Option<Attempt> {
+        self.folder?.begin_attempt(key)
+    }
+
+    /// Whether a VM has lately died during the attempt.
+    pub fn was_abandoned(&self, key: Key) -> bool {
+        self.folder.is_some_and(|folder| folder.was_abandoned(key))
     }
 
     /// Writes the program's file, if it has one and that lacks something.

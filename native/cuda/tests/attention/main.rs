@@ -31,7 +31,8 @@ fn main() {
     harness::main();
 }
 
-const PORTABLE: Options = Options { portable: true, wide_indices: false, variant: None };
+const PORTABLE: Options =
+    Options { portable: true, wide_indices: false, variant: None, exits_on_deadlock: false };
 
 fn kernel(heads: Heads) -> Kernel {
     common::kernel(&heads.parameters(), &heads.statements())

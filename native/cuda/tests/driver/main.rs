@@ -12,10 +12,12 @@ mod caching;
 mod child;
 mod device;
 mod hangs;
+mod ladder;
 mod refusals;
 mod schedules;
 mod sweep;
 mod tuning;
+mod watchdog;
 
 use rexla_cuda::CudaDevice;
 

@@ -210,7 +210,7 @@ fn random_windows_and_layouts() {
             convolution(t, [image, filter, bias], orders, &options.join(" "))
         });
         let variant = rng.choice(rexla_ptx::variants(&large, &card.gpu));
-        let options = Options { variant, wide_indices: rng.bool(), portable: false };
+        let options = Options { variant, wide_indices: rng.bool(), ..Options::default() };
         card.check(&Problem::new(&small, Values::Small), options);
     }
 }

@@ -106,7 +106,7 @@ impl Card {
         let results = self.check(&problem, first);
         for (nth, &variant) in variants.iter().enumerate().skip(1) {
             let options =
-                Options { variant: Some(variant), wide_indices: nth == 2, portable: false };
+                Options { variant: Some(variant), wide_indices: nth == 2, ..Options::default() };
             assert!(
                 self.run(&problem, options) == results,
                 "{variant} differs from {}\n{kernel}",

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use object::{Object, ObjectSection};
-use rexla_ptx::Gpu;
+use rexla_ptx::{Gpu, Launch};
 
 pub struct Tools {
     nvdisasm: String,
@@ -30,8 +30,8 @@ impl Tools {
     }
 
     /// Fails on a warning, a spill, or a remark that speed is lost.
-    pub fn assemble(&self, text: &str, gpu: &Gpu, file: &Path) -> Result<Code, String> {
-        let (cubin, log) = self.run_ptxas(text, gpu, file)?;
+    pub fn assemble(&self, launch: &Launch, gpu: &Gpu, file: &Path) -> Result<Code, String> {
+        let (cubin, log) = self.run_ptxas(&launch.text, gpu, file)?;
         let is_fault = |line: &&str| {
             let spills = line.contains("spill") && !line.contains(" 0 bytes spill stores");
             spills
@@ -44,13 +44,8 @@ impl Tools {
         }
         let registers = number_after(&log, "Used ").ok_or("ptxas gave no count of registers")?;
         // Warpgroups trade what the launch gives them, and would wait for ever for more.
-        if text.contains("setmaxnreg") {
-            let threads = number_after(text, ".maxntid ").zip(number_after(text, ".minnctapersm "));
-            if threads.map(|(threads, blocks)| 65536 / (threads * blocks) / 8 * 8)
-                != Some(registers)
-            {
-                return Err(format!("trades registers, but starts with {registers}"));
-            }
+        if launch.registers.is_some_and(|assumed| assumed != registers) {
+            return Err(format!("trades registers, but starts with {registers}"));
         }
         Ok(Code { registers, cubin })
     }

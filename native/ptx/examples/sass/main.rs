@@ -100,7 +100,7 @@ impl Case {
             let (mut opcodes, mut registers) = (BTreeSet::new(), Vec::new());
             for (at, launch) in emitted.iter().flat_map(|it| &it.launches).enumerate() {
                 let file = folder.join(format!("{}.{nth}.{at}.ptx", self.name));
-                let checked = tools.assemble(&launch.text, &self.gpu, &file).and_then(|code| {
+                let checked = tools.assemble(launch, &self.gpu, &file).and_then(|code| {
                     registers.push(code.registers);
                     opcodes.extend(if !wanted.is_empty() {
                         tools.opcodes(&code)?

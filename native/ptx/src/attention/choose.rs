@@ -5,11 +5,11 @@ use rexla_ir::{DType, Kernel};
 use super::problem::{KEY, Problem, VALUE, with_groups_as_rows};
 use super::schedule::{Schedule, head};
 use super::{decode, mma, wgmma};
-use crate::Gpu;
 use crate::builder::WARP;
 use crate::gpu::Isa;
 use crate::index::div_ceil;
-use crate::tensor::{Family, Feed, Path};
+use crate::tensor::{Feed, Generation, Path};
+use crate::{Family, Gpu};
 
 /// Less work takes no longer than a launch without tensor cores.
 const FEWEST_MULTIPLICATIONS: i64 = 1 << 20;
@@ -51,17 +51,18 @@ pub fn schedules(kernel: &Kernel, gpu: &Gpu) -> Vec<Schedule> {
         && problem.depth.min(problem.features) > NARROW_HEAD
         && (KEY..=VALUE).all(|at| sources[at].allows(boxed[at]));
 
-    let fitting = |family: Family, feeds, (warps, strips), keys| {
-        let [depth, features] = head(family, &problem, element);
+    let fitting = |generation: Generation, feeds, (warps, strips), keys| {
+        let [depth, features] = head(generation, &problem, element);
         let schedule =
-            Schedule { family, element, feeds, depth, features, keys, parts: 1, warps, strips };
+            Schedule { generation, element, feeds, depth, features, keys, parts: 1, warps, strips };
         fits(&problem, gpu, &schedule).then_some(schedule)
     };
-    let best = |family, feeds, blocks: &[(i64, i64)], keys: &[i64]| {
+    let best = |generation, feeds, blocks: &[(i64, i64)], keys: &[i64]| {
         let mut all = blocks.iter().flat_map(|&block| keys.iter().map(move |&keys| (block, keys)));
-        let first = all.find_map(|(block, keys)| fitting(family, feeds, block, keys))?;
+        let first = all.find_map(|(block, keys)| fitting(generation, feeds, block, keys))?;
         let parts = problem.tiled_parts(first.rows(), first.warps, gpu);
-        let alike = blocks.iter().filter_map(|&block| fitting(family, feeds, block, first.keys));
+        let alike =
+            blocks.iter().filter_map(|&block| fitting(generation, feeds, block, first.keys));
         Some(alike.map(|it| Schedule { parts, ..it }).take(VARIANTS).collect())
     };
     // A block is too tall if half of it would do, or if shorter ones would fill more of the card.
@@ -71,16 +72,16 @@ pub fn schedules(kernel: &Kernel, gpu: &Gpu) -> Vec<Schedule> {
         rows == 16 || (rows / 2 < problem.rows && fills)
     };
     let blocks: Vec<_> = MMA_BLOCKS.into_iter().filter(is_useful).collect();
-    (suits_hopper.then(|| best(Family::Wgmma, boxed, &WGMMA_BLOCKS, &[128, 64])).flatten())
-        .or_else(|| best(Family::Mma, feeds, &blocks, &[64, 32]))
-        .or_else(|| best(Family::Mma, feeds, &blocks, &[16]))
+    (suits_hopper.then(|| best(Generation::Wgmma, boxed, &WGMMA_BLOCKS, &[128, 64])).flatten())
+        .or_else(|| best(Generation::Mma, feeds, &blocks, &[64, 32]))
+        .or_else(|| best(Generation::Mma, feeds, &blocks, &[16]))
         .unwrap_or_default()
 }
 
 /// The type in which the tensor cores would take the operands.
 fn element(problem: &Problem, gpu: &Gpu) -> Option<DType> {
     let (element, isa, least) = match problem.narrow_type() {
-        _ if problem.rows <= decode::MOST_ROWS => return None,
+        _ if gpu.max_family == Family::Fma || problem.rows <= decode::MOST_ROWS => return None,
         Some(DType::F16) => (DType::F16, Isa::TURING, FEWEST_MULTIPLICATIONS),
         Some(narrow) => (narrow, Isa::AMPERE, FEWEST_MULTIPLICATIONS),
         None if problem.may_round => (DType::F32, Isa::AMPERE, LARGE),
@@ -95,11 +96,11 @@ fn fits(problem: &Problem, gpu: &Gpu, schedule: &Schedule) -> bool {
     let scores = strips * keys / 2;
     // A mask or a bias holds values and addresses of its own.
     let held = strips * features / 2 + scores + if problem.logit.is_bare() { 0 } else { keys / 2 };
-    let (bytes, needed, available) = match schedule.family {
-        Family::Wgmma => {
+    let (bytes, needed, available) = match schedule.generation {
+        Generation::Wgmma => {
             (wgmma::shared_bytes(schedule), held + WGMMA_SPARE, wgmma::registers(schedule)[1])
         }
-        Family::Mma => {
+        Generation::Mma => {
             let staging = |at: usize| {
                 let Feed { path, lanes, .. } = schedule.feeds[at];
                 let [side, depth] = schedule.tiles()[at].extents;

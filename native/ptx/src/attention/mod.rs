@@ -28,7 +28,7 @@ use self::problem::Problem;
 pub use self::schedule::Schedule;
 use crate::body::Body;
 use crate::builder::Builder;
-use crate::tensor::Family;
+use crate::tensor::Generation;
 use crate::variant::{Kind, Variant};
 use crate::{Emitted, Error, Gpu, Options};
 
@@ -43,7 +43,7 @@ pub fn emit(kernel: &Kernel, gpu: &Gpu, options: Options) -> Result<Emitted, Err
     let builder = Builder::new(*gpu, options);
     let body = Body::new(&builder, kernel);
     let (cut, name) = match &schedule {
-        Some(it) if it.family == Family::Mma => (mma::emit(&body, &problem, it), "mma"),
+        Some(it) if it.generation == Generation::Mma => (mma::emit(&body, &problem, it), "mma"),
         Some(it) => (wgmma::emit(&body, &problem, it), "wgmma"),
         None if problem.rows <= decode::MOST_ROWS => (decode::emit(&body, &problem), "decode"),
         None => (fma::emit(&body, &problem), "fma"),

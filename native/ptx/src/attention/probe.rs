@@ -60,7 +60,7 @@ pub fn probe(schedule: Schedule) -> Probe {
         stores: vec![Store { buffer: 3, index: at(0) * features + at(1), value }],
     };
 
-    // The bound of docs/gpu-attention.md for values of at most 1, and the portable schedule's.
+    // The bound of docs/internals/gpu-attention.md for values of at most 1, and the portable schedule's.
     let (unit, tf32) = (2f64.powi(-24), 2f64.powi(-10));
     let (of_scores, of_weights) = match element {
         DType::F32 => (tf32, tf32),

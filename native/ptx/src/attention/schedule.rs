@@ -11,12 +11,12 @@ use super::{sweep, wgmma};
 use crate::builder::{WARP, WARPGROUP};
 use crate::gpu::Isa;
 use crate::index::padded;
-use crate::tensor::{Family, Feed, Major, Path, Tile};
+use crate::tensor::{Feed, Generation, Major, Path, Tile};
 use crate::{Error, Gpu};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Schedule {
-    pub family: Family,
+    pub generation: Generation,
     pub element: DType,
     pub feeds: [Feed; 3],
     /// The head's sizes with their padding.
@@ -32,18 +32,18 @@ pub struct Schedule {
 
 /// The depth and the features of `problem`, padded for a family's tiles. Those of `wgmma` and of TF32
 /// are whole lines.
-pub fn head(family: Family, problem: &Problem, element: DType) -> [i64; 2] {
-    let unit = match (family, element) {
-        (Family::Wgmma, _) => 64,
-        (Family::Mma, DType::F32) => 32,
-        (Family::Mma, _) => 16,
+pub fn head(generation: Generation, problem: &Problem, element: DType) -> [i64; 2] {
+    let unit = match (generation, element) {
+        (Generation::Wgmma, _) => 64,
+        (Generation::Mma, DType::F32) => 32,
+        (Generation::Mma, _) => 16,
     };
     [problem.depth, problem.features].map(|extent| padded(extent, unit))
 }
 
 impl Schedule {
     pub fn isa(&self) -> Isa {
-        self.family.isa(self.element, &self.feeds)
+        self.generation.isa(self.element, &self.feeds)
     }
 
     pub fn rows(&self) -> i64 {
@@ -51,11 +51,11 @@ impl Schedule {
     }
 
     pub fn stages(&self) -> i64 {
-        if self.family == Family::Wgmma { wgmma::STAGES } else { 1 }
+        if self.generation == Generation::Wgmma { wgmma::STAGES } else { 1 }
     }
 
     pub fn cut(&self, problem: &Problem) -> Cut {
-        let feeders = if self.family == Family::Wgmma { WARPGROUP } else { 0 };
+        let feeders = if self.generation == Generation::Wgmma { WARPGROUP } else { 0 };
         problem.cut(self.warps * WARP + feeders, [self.rows(), self.keys], self.parts)
     }
 
@@ -73,7 +73,7 @@ impl Schedule {
         if self.element != DType::F32 && problem.narrow_type() != Some(self.element) {
             return refuse("the operands' types");
         }
-        if head(self.family, problem, self.element) != [self.depth, self.features] {
+        if head(self.generation, problem, self.element) != [self.depth, self.features] {
             return refuse("the size of the heads");
         }
         let sources = problem.sources(self.element);
@@ -89,9 +89,9 @@ impl Schedule {
 impl fmt::Display for Schedule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { depth, features, keys, warps, .. } = self;
-        let family = self.family.name(self.element);
+        let generation = self.generation.name(self.element);
         let rows = self.rows();
-        write!(f, "attention-{family}-{rows}x{keys}-head{depth}x{features}-{warps}warps")?;
+        write!(f, "attention-{generation}-{rows}x{keys}-head{depth}x{features}-{warps}warps")?;
         for (Feed { path, major, lanes }, side) in self.feeds.into_iter().zip(['m', 'n', 'n']) {
             let along = if major == Major::Depth { 'k' } else { side };
             match path {

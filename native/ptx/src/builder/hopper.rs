@@ -4,6 +4,8 @@
 //! arrivals and all the bytes that those announced. All four warps of a warpgroup must reach each
 //! `wgmma` instruction; warp `w` holds rows `16w..16w + 16`, laid out as for `mma`.
 
+use std::time::Duration;
+
 use rexla_ir::{CompareOp, DType, Index};
 
 use super::memory::{SHARED_WINDOW, prefix};
@@ -18,6 +20,14 @@ pub const WARPGROUP: i64 = 128;
 pub const WARPGROUP_WARPS: i64 = WARPGROUP / WARP;
 /// The registers of a multiprocessor, for each thread of one warpgroup.
 pub const WARPGROUP_REGISTERS: i64 = 512;
+
+/// A wait gives up once the upper half of the card's nanosecond timer has advanced this far, which
+/// takes 8.6 to 12.9 s. Guessed: a sound wait takes microseconds, but time slicing and sanitizers
+/// stretch it.
+const TIMEOUT_TICKS: i64 = 3;
+
+/// A kernel that gave up on a barrier has run for at least this long.
+pub const DEADLOCK_TIMEOUT: Duration = Duration::from_nanos((TIMEOUT_TICKS as u64 - 1) << 32);
 
 /// The registers that `wgmma` adds to. Unlike a [`Val`] they change, and behind the thread's back:
 /// even a move between a `wgmma` and its wait makes the assembler run them one by one.
@@ -70,12 +80,30 @@ impl Builder {
     }
 
     /// Waits for the end of the phase with this parity. On a new barrier, parity 1 has ended.
+    ///
+    /// A card with no display never ends a deadlocked kernel, so the wait has a timeout. The timer is
+    /// read only after a first try has failed, which itself waits for a while.
     pub fn wait_for_phase(&self, barriers: Array, at: &Index, parity: Val) {
         let barrier = self.in_brackets(barriers, at);
-        let (again, ended) = (self.label(), self.fresh(Class::Pred));
+        let (again, done) = (self.label(), self.label());
+        let [ended, in_time] = [(); 2].map(|()| self.fresh(Class::Pred));
+        let [start, now] = [(); 2].map(|()| self.fresh(Class::B32));
+        let try_wait = || {
+            let wait = "mbarrier.try_wait.parity.shared.b64";
+            self.line(format_args!("{wait} {ended}, {barrier}, {parity}"));
+            self.line(format_args!("@{ended} bra {done}"));
+        };
+        try_wait();
+        self.line(format_args!("mov.u32 {start}, %globaltimer_hi"));
         self.append(format_args!("{again}:\n"));
-        self.line(format_args!("mbarrier.try_wait.parity.shared.b64 {ended}, {barrier}, {parity}"));
-        self.line(format_args!("@!{ended} bra {again}"));
+        self.line(".pragma \"nounroll\"");
+        self.line(format_args!("mov.u32 {now}, %globaltimer_hi"));
+        try_wait();
+        self.line(format_args!("sub.s32 {now}, {now}, {start}"));
+        self.line(format_args!("setp.lt.s32 {in_time}, {now}, {TIMEOUT_TICKS}"));
+        self.line(format_args!("@{in_time} bra {again}"));
+        self.line(if self.options.exits_on_deadlock { "exit" } else { "trap" });
+        self.append(format_args!("{done}:\n"));
     }
 
     /// Shows the ordinary writes that this thread has seen to `wgmma` and to the accelerator.
@@ -115,6 +143,7 @@ impl Builder {
     /// Changes each thread's registers from `had` to `wanted`, for a whole warpgroup. More come only
     /// when another warpgroup of the block has given them up.
     pub fn trade_registers(&self, had: i64, wanted: i64) {
+        self.state.borrow_mut().starting_registers = Some(had as u32);
         let direction = if wanted > had { "inc" } else { "dec" };
         self.line(format_args!("setmaxnreg.{direction}.sync.aligned.u32 {wanted}"));
     }

@@ -23,7 +23,9 @@ use rustc_hash::FxHashMap;
 use crate::gpu::Isa;
 use crate::{Argument, Gpu, Options};
 
-pub use hopper::{Descriptor, Factor, WARPGROUP, WARPGROUP_REGISTERS, WARPGROUP_WARPS};
+pub use hopper::{
+    DEADLOCK_TIMEOUT, Descriptor, Factor, WARPGROUP, WARPGROUP_REGISTERS, WARPGROUP_WARPS,
+};
 pub use instruction::{count, tree};
 pub use memory::{Array, Place, VECTOR_BYTES};
 use value::{Class, Reg};
@@ -54,6 +56,10 @@ struct State {
     arguments: Vec<Argument>,
     shared_bytes: i64,
     resident_blocks: Option<u32>,
+    /// The registers that `setmaxnreg` assumes each thread starts with.
+    starting_registers: Option<u32>,
+    /// The launches that the grid is cut into, and the parameter with a launch's first block.
+    cut: Option<(u64, Val)>,
     isa: Isa,
     /// The values that indices refer to.
     variables: Vec<Val>,
@@ -79,6 +85,8 @@ impl Builder {
             arguments: Vec::new(),
             shared_bytes: 0,
             resident_blocks: None,
+            starting_registers: None,
+            cut: None,
             isa: Isa::BASE,
             variables: Vec::new(),
             variable_ids: FxHashMap::default(),
@@ -102,6 +110,22 @@ impl Builder {
     /// Asks the assembler to use few enough registers for this many blocks on a multiprocessor.
     pub fn fit_blocks(&self, blocks: u32) {
         self.state.borrow_mut().resident_blocks = Some(blocks);
+    }
+
+    /// Spreads the grid over about so many launches. Comes before any use of the block's number.
+    pub fn cut_into(&self, launches: u64) {
+        let first = self.parameter(Argument::FirstBlock).retyped(DType::S64);
+        self.state.borrow_mut().cut = Some((launches, first));
+    }
+
+    pub fn is_cut(&self) -> bool {
+        self.state.borrow().cut.is_some()
+    }
+
+    /// The number of the thread's block in the whole grid.
+    pub fn block_number(&self) -> Val {
+        let (own, cut) = (self.special("%ctaid.x"), self.state.borrow().cut);
+        cut.map_or(own, |(_, first)| self.add(own, self.resize(first, own.dtype)))
     }
 
     /// A parameter, which keeps `value` out of the text.

@@ -3,7 +3,7 @@
 use super::value::Class;
 use super::{Builder, Grid};
 use crate::gpu::Isa;
-use crate::{Argument, Error, Launch};
+use crate::{Argument, Error, Launch, watchdog};
 
 const MAX_PARAMETERS: usize = 4096 / 8;
 
@@ -65,6 +65,8 @@ impl Builder {
         let (blocks, threads) = (grid.blocks as u64, grid.threads as u32);
         let (text, arguments) = (lines.join("\n"), state.arguments);
         let shared_bytes = if is_dynamic { state.shared_bytes as u32 } else { 0 };
-        Ok(Launch { text, entry, blocks, threads, shared_bytes, arguments })
+        let each = |(launches, _)| watchdog::blocks_each(blocks, launches, &self.gpu);
+        let (max_blocks, registers) = (state.cut.map_or(blocks, each), state.starting_registers);
+        Ok(Launch { text, entry, blocks, max_blocks, threads, registers, shared_bytes, arguments })
     }
 }

@@ -10,8 +10,8 @@ use super::{MOST_SCRATCH_BYTES, Product, Schedule, channels, derive, mma, split,
 use crate::builder::VECTOR_BYTES;
 use crate::gpu::Isa;
 use crate::index::padded;
-use crate::tensor::{Family, Feed, Major, Path, epilogue};
-use crate::{Gpu, cost};
+use crate::tensor::{Feed, Generation, Major, Path, epilogue};
+use crate::{Family, Gpu, cost};
 
 /// Smaller products take no longer than a launch without tensor cores.
 const FEWEST_MULTIPLICATIONS: i64 = 1 << 20;
@@ -45,9 +45,9 @@ pub fn schedules(kernel: &Kernel, gpu: &Gpu) -> Vec<Schedule> {
     let (kernel, transposed) = lay_out(kernel, element);
     let product = Product::new(&kernel, 1);
     let feeds = [0, 1].map(|side| product.source(side, element).feed(Isa::AMPERE.runs_on(gpu)));
-    let (family, tiling) = (Family::Mma, Tiling::default());
+    let (generation, tiling) = (Generation::Mma, Tiling::default());
     let (packed, swapped, parts) = ([false; 2], false, 1);
-    let plain = Schedule { family, element, feeds, transposed, packed, swapped, parts, tiling };
+    let plain = Schedule { generation, element, feeds, transposed, packed, swapped, parts, tiling };
     let hopper = for_hopper(&product, gpu, plain).map(|it| wgmma::tilings(it, gpu));
     let tiled =
         hopper.filter(|all| !all.is_empty()).unwrap_or_else(|| mma::tilings(&product, plain, gpu));
@@ -70,7 +70,10 @@ pub fn schedules(kernel: &Kernel, gpu: &Gpu) -> Vec<Schedule> {
 /// The type in which the tensor cores would take the operands.
 fn element(product: &Product, gpu: &Gpu) -> Option<DType> {
     let work = product.multiplications();
-    if product.accumulator() != DType::F32 || product.depth < SHALLOWEST {
+    if gpu.max_family == Family::Fma
+        || product.accumulator() != DType::F32
+        || product.depth < SHALLOWEST
+    {
         return None;
     }
     if let Some(narrow) = product.narrow_type() {
@@ -138,7 +141,7 @@ fn for_hopper(product: &Product, gpu: &Gpu, plain: Schedule) -> Option<Schedule>
         let (feeds, packed) = (fed.map(|it| it.0), fed.map(|it| it.1 > 0));
         Some((
             fed[0].1 + fed[1].1,
-            Schedule { family: Family::Wgmma, feeds, packed, swapped, ..plain },
+            Schedule { generation: Generation::Wgmma, feeds, packed, swapped, ..plain },
         ))
     };
     [false, true].into_iter().filter_map(oriented).min_by_key(|it| it.0).map(|it| it.1)
@@ -152,22 +155,23 @@ fn cycles(product: &Product, gpu: &Gpu, schedule: &Schedule) -> f64 {
     let (size, results) = (schedule.element.bytes() as f64, (block[0] * block[1]) as f64);
 
     // What a multiprocessor does in a cycle: 16-bit multiply-adds, and bytes from the L2 cache.
-    let (rate, bandwidth) = match (schedule.family, gpu.capability) {
-        (Family::Wgmma, _) => (2048.0, 56.0),
+    let (rate, bandwidth) = match (schedule.generation, gpu.capability) {
+        (Generation::Wgmma, _) => (2048.0, 56.0),
         (_, (9 | 10, _)) => (1300.0, 56.0),
         (_, (8, 0)) => (1024.0, 36.0),
         _ => (384.0, 20.0),
     };
-    let warps = schedule.tiling.team_count() * if schedule.family == Family::Wgmma { 4 } else { 1 };
+    let warps =
+        schedule.tiling.team_count() * if schedule.generation == Generation::Wgmma { 4 } else { 1 };
     // Each of four schedulers needs a warp, and a second one to cover for its waits.
     let idleness = match warps * together {
         8.. => 1.0,
         few => 1.2 * 4.0 / few.min(4) as f64,
     };
     let [rows, columns] = schedule.orient(schedule.tiling.patch());
-    let read = match schedule.family {
-        Family::Mma => rows + columns,
-        Family::Wgmma => rows + rows / 64 * columns,
+    let read = match schedule.generation {
+        Generation::Mma => rows + columns,
+        Generation::Wgmma => rows + rows / 64 * columns,
     };
     let shared = (schedule.tiling.team_count() * read) as f64 * size / 128.0;
     let fetched = (block[0] + block[1]) as f64 * size / bandwidth;

@@ -24,7 +24,7 @@ use self::product::Product;
 pub use self::schedule::Schedule;
 use crate::body::Body;
 use crate::builder::Builder;
-use crate::tensor::Family;
+use crate::tensor::Generation;
 use crate::variant::{Kind, Variant};
 use crate::{Argument, Emitted, Error, Gpu, Options, emit_with};
 
@@ -65,7 +65,7 @@ pub fn emit(original: &Kernel, gpu: &Gpu, options: Options) -> Result<Emitted, E
     let (body, product) = (Body::new(&builder, &kernel), Product::new(&kernel, parts));
     let (grid, name) = match &schedule {
         None => (fma::emit(&body, &product), "contract"),
-        Some(it) if it.family == Family::Mma => (mma::emit(&body, &product, it), "mma"),
+        Some(it) if it.generation == Generation::Mma => (mma::emit(&body, &product, it), "mma"),
         Some(it) => (wgmma::emit(&body, &product, it), "wgmma"),
     };
     stages.push(builder.finish(format!("rexla_{name}"), grid)?.into());

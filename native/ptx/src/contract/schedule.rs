@@ -9,13 +9,13 @@ use rexla_ir::{DType, Kernel};
 
 use super::{Product, channels, derive, split};
 use crate::gpu::Isa;
-use crate::tensor::{Family, Feed, Major, Path, Tile};
+use crate::tensor::{Feed, Generation, Major, Path, Tile};
 use crate::{Error, Gpu};
 
 /// Pairs are for the left operand, then the right.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Schedule {
-    pub family: Family,
+    pub generation: Generation,
     pub element: DType,
     pub feeds: [Feed; 2],
     /// Whether the buffers of a convolution are first transposed to have their channels last.
@@ -59,7 +59,7 @@ impl Tiling {
 
 impl Schedule {
     pub fn isa(&self) -> Isa {
-        self.family.isa(self.element, &self.feeds)
+        self.generation.isa(self.element, &self.feeds)
     }
 
     pub fn uses(&self, path: Path) -> bool {
@@ -122,8 +122,8 @@ pub fn can_pack(product: &Product, side: usize) -> bool {
 impl fmt::Display for Schedule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Tiling { block: [m, n], teams: [down, along], depth, stages, .. } = self.tiling;
-        let family = self.family.name(self.element);
-        write!(f, "{family}-{m}x{n}x{depth}-{down}x{along}-{stages}stages")?;
+        let generation = self.generation.name(self.element);
+        write!(f, "{generation}-{m}x{n}x{depth}-{down}x{along}-{stages}stages")?;
         for (side, Feed { path, major, lanes }) in self.feeds.into_iter().enumerate() {
             match path {
                 Path::Boxes if self.packed[side] => write!(f, "-packed")?,

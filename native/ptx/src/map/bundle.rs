@@ -31,7 +31,7 @@ struct Member {
 
 pub fn emit(body: &Body) -> Grid {
     let (b, kernel) = (body.b, body.kernel);
-    let block = b.special("%ctaid.x");
+    let block = b.block_number();
     let block_number = |number| b.resize(b.scalar_parameter(number), DType::S32);
     let (mut blocks, mut start) = (0, block.like(0));
     for Family { axis, stores, members } in families(kernel) {

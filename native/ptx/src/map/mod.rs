@@ -21,6 +21,6 @@ pub fn emit(body: &Body) -> Grid {
     }
     let linear = Linear::new(kernel, kernel.axes_with(Role::Outer), kernel.stores.iter().collect());
     let points = kernel.extent(Role::Outer);
-    linear.emit(body, b.special("%ctaid.x"), b.scalar_parameter(points));
+    linear.emit(body, b.block_number(), b.scalar_parameter(points));
     Grid { blocks: linear.blocks(points), threads: linear::THREADS }
 }

@@ -69,7 +69,7 @@ impl Sequence {
         let b = Builder::new(self.gpu, self.options);
         write(Thread {
             b: &b,
-            block: Int::new(&b, b.special("%ctaid.x")).to(self.index),
+            block: Int::new(&b, b.block_number()).to(self.index),
             number: Int::new(&b, b.special("%tid.x")),
         });
         let launch = b.finish(format!("rexla_{name}"), Grid { blocks, threads: THREADS })?;

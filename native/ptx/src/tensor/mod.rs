@@ -7,7 +7,7 @@
 //! An *element* type is `f16`, `bf16`, or `f32`, which the tensor cores read as TF32.
 
 mod boxes;
-mod family;
+mod generation;
 mod results;
 mod source;
 mod stager;
@@ -16,7 +16,7 @@ mod tile;
 use rexla_ir::DType;
 
 pub use boxes::Boxes;
-pub use family::Family;
+pub use generation::Generation;
 pub use results::{PIECE, Patch, Results, epilogue};
 pub use source::{Feed, Path, Source, narrow};
 pub use stager::{Stager, Window};

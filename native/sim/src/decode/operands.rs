@@ -95,7 +95,7 @@ impl Decoder<'_> {
                     "%lanemask_gt" => Some(Preset::LaneMask([false, false, true])),
                     "%dynamic_smem_size" => Some(Preset::DynamicShared),
                     "%smid" => Some(Preset::Constant(0)),
-                    "%clock" | "%clock64" | "%globaltimer" => None,
+                    "%clock" | "%clock64" | "%globaltimer" | "%globaltimer_hi" => None,
                     _ => return self.refuse(&format!(
                         "{name} is not declared, or is a special register that is not implemented"
                     )),
@@ -112,7 +112,11 @@ impl Decoder<'_> {
             Some(preset) => self.rows.preset(preset, Width::Word),
             None => {
                 let slot = self.rows.scratch(Width::Double);
-                self.push(Action::Clock(slot));
+                self.push(if name == "%globaltimer_hi" {
+                    Action::Ticks(slot)
+                } else {
+                    Action::Clock(slot)
+                });
                 slot
             }
         })

@@ -103,6 +103,16 @@ impl Context {
         self.sticky.get_or_init(|| (status, report)).0
     }
 
+    /// Whether the card has a watchdog, and these ops take over two seconds at one a cycle on each
+    /// multiprocessor.
+    fn outlasts_watchdog(&self, ops: u64) -> bool {
+        const CLOCK_KHZ: i32 = 13;
+        const MULTIPROCESSORS: i32 = 16;
+        const HAS_WATCHDOG: i32 = 17;
+        let get = |attribute| u64::from(self.config.attribute(attribute, 0).unwrap_or(0));
+        get(HAS_WATCHDOG) != 0 && ops > 2000 * get(CLOCK_KHZ) * get(MULTIPROCESSORS)
+    }
+
     /// Runs a kernel, and gives the number of ops that its warps executed.
     fn run(&self, launch: &Launch) -> Outcome<u64> {
         let mut state = self.config.monitor.lock();
@@ -123,6 +133,10 @@ impl Context {
             }
             self.lose(report.fault.status, report.to_string())
         })?;
+        if self.outlasts_watchdog(executed) {
+            let report = format!("kernel {} outlasts the display's watchdog", program.name);
+            return Err(self.lose(Status::LAUNCH_TIMEOUT, report));
+        }
         if let (Some(traffic), Some(reporting)) = (traffic, reporting) {
             let report = traffic.report(launch, reporting != Reporting::Print);
             if reporting != Reporting::Keep {

@@ -23,6 +23,9 @@ use crate::status::Status;
 /// before that counts as a deadlock.
 const IDLE_RETRIES: u32 = 4096;
 
+/// How long a deadlocked block that reads the timer gets to end by itself: over a minute.
+const DEADLOCK_TICKS: u64 = 16;
+
 /// The state of a block. A worker reuses one for all the blocks that it runs.
 pub struct Block<'a> {
     launch: &'a Launch,
@@ -56,6 +59,7 @@ impl<'a> Block<'a> {
             observer: observed.then(|| Box::new(Observer::new(program.ops.len()))),
             spare_registers: 0,
             signalled: false,
+            ticks: 0,
             recent: None,
         };
         Block { launch, warps, scene, arrived: [0; 16], released: Default::default() }
@@ -63,6 +67,18 @@ impl<'a> Block<'a> {
 
     /// Runs the block at `position` to its end, or until `abandoned` is set.
     pub fn run(&mut self, position: [u32; 3], abandoned: &AtomicBool) -> Step {
+        let mut deadlock = Ok(());
+        // What goes wrong after a timeout, such as its trap, says less than the deadlock does.
+        self.run_past(&mut deadlock, position, abandoned).or_else(|fault| deadlock.and(Err(fault)))
+    }
+
+    /// Keeps in `deadlock` the first one, if the kernel may time out of it.
+    fn run_past(
+        &mut self,
+        deadlock: &mut Step,
+        position: [u32; 3],
+        abandoned: &AtomicBool,
+    ) -> Step {
         self.scene.shared.reset();
         (self.scene.mbarriers, self.scene.spare_registers, self.arrived) = Default::default();
         for warp in &mut self.warps {
@@ -74,7 +90,7 @@ impl<'a> Block<'a> {
                 }
             }
         }
-        let mut retries = 0;
+        let (mut retries, last_tick) = (0, self.scene.ticks + DEADLOCK_TICKS);
         while self.warps.iter().any(|warp| warp.live != 0) {
             if abandoned.load(Ordering::Relaxed) {
                 return Ok(());
@@ -85,6 +101,10 @@ impl<'a> Block<'a> {
                 self.retry();
             } else if idle {
                 retries += 1;
+                if retries > IDLE_RETRIES && self.scene.ticks < last_tick && self.reads_timer() {
+                    *deadlock = std::mem::replace(deadlock, Ok(())).and_then(|()| self.stuck());
+                    (retries, self.scene.ticks) = (IDLE_RETRIES - 1, self.scene.ticks + 1);
+                }
                 if retries > IDLE_RETRIES || !self.retry() {
                     return self.stuck();
                 }
@@ -110,6 +130,10 @@ impl<'a> Block<'a> {
             }
             None => Ok(()),
         }
+    }
+
+    fn reads_timer(&self) -> bool {
+        self.launch.program.ops.iter().any(|op| matches!(op.action, Action::Ticks(_)))
     }
 
     /// Wakes the paths that wait for an mbarrier or for registers, and says if there were any.
@@ -169,9 +193,9 @@ impl<'a> Block<'a> {
         Ok(())
     }
 
-    /// The ops of all the blocks so far.
+    /// The ops of all the blocks so far, and one for each nanosecond of their deadlocks.
     pub fn executed(&self) -> u64 {
-        self.warps.iter().map(|warp| warp.executed).sum()
+        self.warps.iter().map(|warp| warp.executed).sum::<u64>() + (self.scene.ticks << 32)
     }
 
     fn divergent(&self, warp: &Warp, path: &Path, why: &str) -> Step {

@@ -87,6 +87,8 @@ pub enum Action {
     Asynchronous(Box<Asynchronous>),
     Branch(usize),
     Clock(Slot),
+    /// Reads the upper half of the nanosecond timer, which moves only in a deadlock.
+    Ticks(Slot),
     Fence,
     Trap,
     Exit,

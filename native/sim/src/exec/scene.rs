@@ -22,6 +22,8 @@ pub struct Scene<'a> {
     pub spare_registers: u32,
     /// Whether something has happened that a parked path may be waiting for.
     pub signalled: bool,
+    /// The periods of 2^32 ns that blocks have spent deadlocked.
+    pub ticks: u64,
     /// The allocation of the last asynchronous copy.
     pub recent: Option<&'a Allocation>,
 }

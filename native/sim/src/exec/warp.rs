@@ -200,6 +200,9 @@ impl Warp {
                     self.clock += 1000;
                     self.registers.assign(*target, mask, &[self.clock; LANES]);
                 }
+                Action::Ticks(target) => {
+                    self.registers.assign(*target, mask, &[scene.ticks; LANES])
+                }
                 action => {
                     self.add(*pc + 1, active & !mask, Wait::Nothing);
                     return self.divert(action, *pc, mask, scene);

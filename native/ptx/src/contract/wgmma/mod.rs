@@ -23,7 +23,9 @@ const ROWS: i64 = 64;
 pub fn emit(body: &Body, product: &Product, schedule: &Schedule) -> Grid {
     let (b, tiling) = (body.b, schedule.tiling);
     let teams = tiling.team_count();
-    let blocks = product.tiles(tiling.block).min(tiling.workers);
+    // Only a grid of many blocks can be cut into launches.
+    let blocks =
+        product.tiles(tiling.block).min(if b.is_cut() { i64::MAX } else { tiling.workers });
     let grid = Grid { blocks, threads: (teams + 1) * WARPGROUP };
     b.enable(schedule.isa());
     b.fit_blocks(tiling.resident as u32);

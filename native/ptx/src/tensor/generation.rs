@@ -3,15 +3,16 @@
 use rexla_ir::DType;
 
 use super::{Feed, Path};
+use crate::Family;
 use crate::gpu::Isa;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Family {
+pub enum Generation {
     Mma,
     Wgmma,
 }
 
-impl Family {
+impl Generation {
     /// What a kernel with these operands asks of the card.
     pub fn isa(self, element: DType, feeds: &[Feed]) -> Isa {
         let copies = feeds.iter().any(|feed| feed.path == Path::Copies);
@@ -22,9 +23,16 @@ impl Family {
         }
     }
 
+    pub fn family(self) -> Family {
+        match self {
+            Self::Mma => Family::Mma,
+            Self::Wgmma => Family::Wgmma,
+        }
+    }
+
     /// Its part of a variant's name, such as `mma-tf32`.
     pub fn name(self, element: DType) -> String {
-        let family = if self == Self::Mma { "mma" } else { "wgmma" };
-        format!("{family}-{}", if element == DType::F32 { "tf32" } else { element.name() })
+        let element = if element == DType::F32 { "tf32" } else { element.name() };
+        format!("{}-{element}", self.family())
     }
 }

@@ -1,0 +1,139 @@
+//! The ladder of fallbacks: `wgmma`, `mma`, FMA, and last only what the oldest card has.
+//!
+//! A tuned kernel rests on assumptions about a card, a driver and its assembler. Whichever of them
+//! is wrong, the kernel moves one rung down, and the user loses some speed and gets one warning.
+
+use std::fmt;
+
+use parking_lot::Mutex;
+use rexla_ptx::{Family, Gpu};
+use rexla_runtime::{Error, Result};
+
+use super::{Loader, Order};
+use crate::launch::Launches;
+use crate::store::Session;
+
+/// Bounds the memory of the record. A few causes say all that there is to say.
+const MAX_CAUSES: usize = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Rung {
+    /// FMA with the instructions and the shared memory of the oldest card.
+    Portable,
+    Native(Family),
+}
+
+impl Rung {
+    pub fn below(self) -> Option<Self> {
+        match self {
+            Self::Native(Family::Wgmma) => Some(Self::Native(Family::Mma)),
+            Self::Native(Family::Mma) => Some(Self::Native(Family::Fma)),
+            Self::Native(Family::Fma) => Some(Self::Portable),
+            Self::Portable => None,
+        }
+    }
+
+    pub fn family(self) -> Family {
+        match self {
+            Self::Native(family) => family,
+            Self::Portable => Family::Fma,
+        }
+    }
+
+    /// The card without the families above this rung.
+    pub fn limit(self, gpu: Gpu) -> Gpu {
+        Gpu { max_family: self.family(), ..gpu }
+    }
+}
+
+impl fmt::Display for Rung {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Native(family) => family.fmt(f),
+            Self::Portable => f.write_str("portable"),
+        }
+    }
+}
+
+/// The highest family that `REXLA_CUDA_MATMUL` allows.
+pub(super) fn max_family() -> Result<Family> {
+    let Some(value) = std::env::var_os("REXLA_CUDA_MATMUL").filter(|it| !it.is_empty()) else {
+        return Ok(Family::Wgmma);
+    };
+    Family::ALL.into_iter().find(|family| value == family.name()).ok_or_else(|| {
+        Error::Invalid(format!("REXLA_CUDA_MATMUL must be wgmma, mma or fma, got: {value:?}"))
+    })
+}
+
+/// A source's code on one rung.
+pub(super) struct Form {
+    pub rung: Rung,
+    pub launches: Launches,
+}
+
+/// The rungs that a device's kernels have had to leave, and why.
+#[derive(Default)]
+pub(crate) struct Fallbacks(Mutex<Vec<(Rung, String)>>);
+
+impl Fallbacks {
+    pub fn causes(&self) -> Vec<String> {
+        self.0.lock().iter().map(|(_, cause)| cause.clone()).collect()
+    }
+}
+
+impl Loader {
+    pub(super) fn top(&self) -> Rung {
+        Rung::Native(self.gpu.max_family)
+    }
+
+    /// Each source on the highest rung, from `ceiling` down, on which it works. `None` is a routine
+    /// that runs on the host. Fails with the refusal of a portable form.
+    pub(super) fn descend(
+        &self,
+        order: Order,
+        ceiling: Rung,
+        session: &Session,
+    ) -> Result<Vec<Option<Form>>> {
+        let mut forms: Vec<Option<Form>> = order.sources.iter().map(|_| None).collect();
+        let mut first_refusals: Vec<Option<(Rung, Error)>> = vec![None; forms.len()];
+        let mut pending: Vec<(usize, Rung)> = (0..forms.len()).map(|at| (at, ceiling)).collect();
+        while !pending.is_empty() {
+            let outcomes = self.choose(order, &pending, session)?;
+            for ((at, _), (rung, loaded)) in std::mem::take(&mut pending).into_iter().zip(outcomes)
+            {
+                match (loaded, rung.below()) {
+                    (Ok(launches), _) => {
+                        forms[at] = launches.map(|launches| Form { rung, launches });
+                        if let Some((left, refusal)) = &first_refusals[at] {
+                            self.report(*left, rung, refusal);
+                        }
+                    }
+                    (Err(refusal), Some(below)) => {
+                        first_refusals[at].get_or_insert((rung, refusal));
+                        pending.push((at, below));
+                    }
+                    (Err(refusal), None) => return Err(refusal),
+                }
+            }
+        }
+        Ok(forms)
+    }
+
+    /// Records that a kernel has left a rung, and warns if it is the first to leave that one.
+    pub(super) fn report(&self, left: Rung, reached: Rung, refusal: &Error) {
+        let kind = if left.family() == Family::Fma { "tuned".into() } else { left.to_string() };
+        let card = &self.context.card.name;
+        let cause = format!(
+            "a {kind} kernel cannot be used on the {card}, so a slower {reached} one runs instead. \
+             The cause: {refusal}"
+        );
+        let mut known = self.fallbacks.0.lock();
+        let is_first = known.iter().all(|(rung, _)| *rung != left);
+        if is_first {
+            tracing::warn!("{cause}\nThis is logged once.");
+        }
+        if is_first || (known.len() < MAX_CAUSES && known.iter().all(|(_, it)| *it != cause)) {
+            known.push((left, cause));
+        }
+    }
+}
