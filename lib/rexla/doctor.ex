@@ -4,10 +4,12 @@ defmodule Rexla.Doctor do
 
   `mix rexla.doctor` prints the report in a project, and `table/1` shows it in IEx or Livebook.
   `report/1` gives it as data. [Troubleshooting](troubleshooting.md#causes) lists the causes.
+
+  `full_report/1`, or `mix rexla.doctor --full`, also holds every kind of GPU kernel to the CPU.
   """
 
   alias Rexla.{Client, Config, DiskCache, Native}
-  alias Rexla.Doctor.{Checks, Problems, Table, Text}
+  alias Rexla.Doctor.{Checks, Full, Problems, Redact, Table, Text}
 
   @typedoc """
   Plain data, which can be encoded as JSON. Later versions may add keys.
@@ -19,6 +21,7 @@ defmodule Rexla.Doctor do
     * `:cache` - `nil` if the disk cache is off, or there is no card to use it
     * `:problems` - all that were found, whether or not they affect `:client`
     * `:environment` - the variables that change what Rexla or the driver does, if they are set
+    * `:full` - what `full_report/1` adds, or `nil`
   """
   @type report :: %{
           ok: boolean(),
@@ -30,7 +33,30 @@ defmodule Rexla.Doctor do
           cache: cache() | nil,
           clients: [client()],
           problems: [problem()],
-          environment: %{String.t() => String.t()}
+          environment: %{String.t() => String.t()},
+          full: full() | nil
+        }
+
+  @typedoc "The outcome of the full check. A measurement that was not taken has the value `nil`."
+  @type full :: %{
+          quick: boolean(),
+          seconds: float(),
+          families: [family()],
+          measurements: [%{name: String.t(), value: float() | nil, unit: String.t()}]
+        }
+
+  @typedoc """
+  A family of kernels, with the number of cases that began and the entry points that they compiled to.
+
+  It is `:absent` if the card lacks its instructions or `REXLA_CUDA_MATMUL` rules them out, and
+  `:not_run` if the card was lost before.
+  """
+  @type family :: %{
+          name: atom(),
+          status: :passed | :failed | :absent | :not_run,
+          cases: non_neg_integer(),
+          kernels: [String.t()],
+          failures: [String.t()]
         }
 
   @typedoc "NVIDIA's driver. What could not be found out is `nil`."
@@ -81,7 +107,7 @@ defmodule Rexla.Doctor do
   @variables ~w(CUDA_VISIBLE_DEVICES CUDA_DISABLE_PTX_JIT CUDA_DISABLE_JIT LD_LIBRARY_PATH
                 NVIDIA_DRIVER_CAPABILITIES REXLA_CPU_LEVEL REXLA_CPU_THREADS REXLA_DISK_CACHE
                 REXLA_DISK_CACHE_BYTES REXLA_CPU_INTERPRET REXLA_CUDA_GRAPHS REXLA_CUDA_TUNING
-                REXLA_CUDA_EXACT_ALLOCATIONS REXLA_DUMP)
+                REXLA_CUDA_EXACT_ALLOCATIONS REXLA_CUDA_MATMUL REXLA_DUMP REXLA_SIM_PROFILE)
 
   @doc """
   Returns the report. What is wrong with the machine or the configuration is in it.
@@ -124,8 +150,58 @@ defmodule Rexla.Doctor do
       clients: clients,
       problems:
         found ++ Problems.of_cache(facts.cache, settings) ++ Problems.of_errors(errors, found),
-      environment: Map.take(System.get_env(), @variables)
+      environment: Map.take(System.get_env(), @variables),
+      full: nil
     }
+  end
+
+  @doc """
+  Returns the report, after also checking every family of GPU kernels and measuring the card.
+
+  Each family runs on ragged shapes, once between guard bytes and again as a CUDA graph, and its
+  results are compared with the CPU's. Then come copy bandwidth, products, attention and launch
+  latency. It is meant to take about three minutes, and needs 600 MiB of the card's memory.
+
+  `:ok` is `false` if a result differs, if a kernel had to fall back to a slower form, or if there
+  is no usable card. A failure does not stop the other cases, unless it loses the card. CUDA is then
+  lost to the whole VM, so do not run this in one that serves requests.
+
+  The report holds no path, host name or user name, so it can be pasted into a bug report. In
+  Livebook, pipe it into `table/1`. In a release:
+
+      bin/my_app eval 'IO.puts(Rexla.Doctor.format(Rexla.Doctor.full_report()))'
+
+  ## Options
+
+    * `:client` - the client whose card is checked. The default is the default client if that is
+      on a GPU, and else `:cuda`
+    * `:only` - the names of the families to check, such as `[:sort, :gemm_mma]`. The default is all
+    * `:quick` - if `true`, large cases are left out and the measurements are too small to mean anything
+    * `:progress` - the IO device that is told of each step, or `false`. The default is `:stdio`
+    * `:timeout` - the milliseconds of silence after which the card is taken to hang. The default is two minutes
+
+  """
+  @spec full_report(keyword()) :: report()
+  def full_report(opts \\ []) do
+    start!()
+    defaults = [client: nil, only: nil, quick: false, progress: :stdio, timeout: 120_000]
+    settings = opts |> Keyword.validate!(defaults) |> Map.new() |> Full.settings!()
+    report = report(client: settings.client || gpu_client())
+
+    {full, problems} =
+      case attempt(fn -> report.client && Client.fetch!(report.client) end) do
+        {%Client{platform: :cuda, device_id: card}, []} ->
+          Full.run(card, settings, Redact.filter(report))
+
+        {%Client{name: name}, []} ->
+          {nil, [not_a_gpu(name)]}
+
+        {nil, _already_in_the_report} ->
+          {nil, []}
+      end
+
+    ok = report.ok and full != nil and problems == []
+    Redact.report(%{report | ok: ok, full: full, problems: report.problems ++ problems})
   end
 
   @doc """
@@ -159,6 +235,16 @@ defmodule Rexla.Doctor do
   rescue
     error in [ArgumentError, Rexla.Error, Rexla.OutOfMemoryError] -> {nil, [{subject, error}]}
   end
+
+  defp gpu_client do
+    case attempt(fn -> Client.fetch!(Client.default_name()) end) do
+      {%Client{platform: :cuda, name: name}, []} -> name
+      _ -> :cuda
+    end
+  end
+
+  defp not_a_gpu(name),
+    do: Problems.problem(:not_a_gpu, "client #{inspect(name)}", "its platform is :host")
 
   defp chosen!(nil), do: Client.default_name()
   defp chosen!(name), do: Config.name!(name, :client)

@@ -21,6 +21,9 @@ defmodule Rexla.Doctor.Problems do
       {"the client has no room for a few small tensors",
        "free memory on its device, or raise its :memory_fraction"},
     wrong_result: {"a kernel gave a wrong result", "do not use this client, and " <> @bug},
+    fell_back: {"a kernel could not be used, and a slower one ran in its place", @bug},
+    no_answer: {"the card or its driver hangs", "restart the VM, and " <> @bug},
+    not_a_gpu: {"the full check needs a GPU", "name a client on :cuda"},
     client_failed: {"a kernel did not run", @bug}
   }
 
@@ -52,13 +55,15 @@ defmodule Rexla.Doctor.Problems do
   @spec detail(error()) :: String.t()
   def detail(error), do: if(is_binary(error), do: error, else: Exception.message(error))
 
-  defp cause(%ArgumentError{}), do: :bad_setting
-  defp cause(%Rexla.OutOfMemoryError{}), do: :out_of_memory
-  defp cause(%Rexla.Error{reason: :unavailable}), do: :client_unavailable
-  defp cause(%Rexla.Error{}), do: :client_failed
-  defp cause(detail) when is_binary(detail), do: :wrong_result
+  @spec cause(error()) :: atom()
+  def cause(%ArgumentError{}), do: :bad_setting
+  def cause(%Rexla.OutOfMemoryError{}), do: :out_of_memory
+  def cause(%Rexla.Error{reason: :unavailable}), do: :client_unavailable
+  def cause(%Rexla.Error{}), do: :client_failed
+  def cause(detail) when is_binary(detail), do: :wrong_result
 
-  defp problem(cause, subject, detail) do
+  @spec problem(atom(), String.t(), String.t()) :: Doctor.problem()
+  def problem(cause, subject, detail) do
     {message, remedy} = Map.fetch!(@causes, cause)
     %{cause: cause, subject: subject, message: message, detail: detail, remedy: remedy}
   end

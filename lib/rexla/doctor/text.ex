@@ -27,13 +27,39 @@ defmodule Rexla.Doctor.Text do
       for(
         {name, value} <- Enum.sort(report.environment),
         do: {"Variable", "#{name}=#{value}", nil}
-      )
+      ) ++ full(report.full)
   end
+
+  @spec outcome(Doctor.family()) :: String.t()
+  def outcome(%{status: :passed, cases: cases}), do: "passed #{Format.plural(cases, "case")}"
+  def outcome(%{status: :failed}), do: "FAILED"
+  def outcome(%{status: :absent}), do: "not used on this card"
+  def outcome(%{status: :not_run}), do: "not run"
+
+  @spec figure(%{:value => float() | nil, :unit => String.t(), atom() => term()}) :: String.t()
+  def figure(%{value: nil}), do: "not measured"
+  def figure(%{value: value, unit: unit}), do: "#{Format.rate(value)} #{unit}"
 
   @spec verdict(Doctor.report()) :: String.t()
   def verdict(%{client: nil}), do: "Rexla has no client to run on."
+
+  def verdict(%{full: %{}, ok: ok, client: name}),
+    do: "The client #{inspect(name)} #{if ok, do: "passed", else: "did not pass"} the full check."
+
   def verdict(%{ok: true, client: name}), do: "The client #{inspect(name)} works."
   def verdict(%{ok: false, client: name}), do: "The client #{inspect(name)} does not work."
+
+  defp full(nil), do: []
+
+  defp full(full) do
+    cases = Format.plural(Enum.sum_by(full.families, & &1.cases), "case")
+    quick = if full.quick, do: ", quick: the figures mean nothing", else: ""
+    passed = %{passed: true, failed: false}
+
+    [{"Full", "#{cases} in #{full.seconds} s#{quick}", nil}] ++
+      for(it <- full.families, do: {"Kernels", "#{it.name}: #{outcome(it)}", passed[it.status]}) ++
+      for(it <- full.measurements, do: {"Speed", "#{it.name}: #{figure(it)}", nil})
+  end
 
   defp cpu(cpu), do: "#{cpu.simd} (of #{Enum.join(cpu.simd_levels, ", ")})"
 
@@ -73,7 +99,8 @@ defmodule Rexla.Doctor.Text do
   end
 
   defp problem(problem) do
-    "#{problem.subject}: #{problem.message}\n  Found:  #{problem.detail}\n  Remedy: #{problem.remedy}"
+    detail = String.replace(problem.detail, "\n", "\n          ")
+    "#{problem.subject}: #{problem.message}\n  Found:  #{detail}\n  Remedy: #{problem.remedy}"
   end
 
   defp known(parts), do: with("" <- parts |> Enum.filter(& &1) |> Enum.join(", "), do: "unknown")

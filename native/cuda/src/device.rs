@@ -96,6 +96,11 @@ impl CudaDevice {
         &self.context.card.name
     }
 
+    /// How many graphs the driver has refused on this card, and why it refused the last.
+    pub fn graph_refusals(&self) -> (u64, String) {
+        self.context.graphs.refusals()
+    }
+
     /// The compute capability, as (major, minor).
     pub fn capability(&self) -> (u32, u32) {
         self.context.card.gpu.capability

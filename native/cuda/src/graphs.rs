@@ -43,10 +43,17 @@ impl Graphs {
         // SAFETY: the contract is the same.
         unsafe { store.try_replay(sequence, addresses) }.unwrap_or_else(|error| {
             tracing::debug!("kernels will be launched one by one, as their graph failed: {error}");
+            store.refusals.0 += 1;
+            store.refusals.1 = error.to_string();
             store.remove(&sequence.context, sequence.id);
             store.entries.insert(sequence.id, Entry { refused: true, ..Entry::default() });
             false
         })
+    }
+
+    /// How many graphs the driver has refused, and why it refused the last.
+    pub fn refusals(&self) -> (u64, String) {
+        self.store.lock().refusals.clone()
     }
 
     /// Leaves a sequence's graphs for [`Graphs::destroy_retired`]. Does not call the driver.
@@ -67,6 +74,7 @@ struct Store {
     graphs: usize,
     nodes: usize,
     replays: u64,
+    refusals: (u64, String),
 }
 
 #[derive(Default)]

@@ -25,6 +25,7 @@ mod profile;
 mod reaper;
 mod reply;
 mod run;
+mod selftest;
 mod source;
 mod terms;
 

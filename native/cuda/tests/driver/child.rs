@@ -87,6 +87,19 @@ pub fn counters() -> Vec<(String, u64)> {
     lines.map(|(name, count)| (name.to_owned(), count.parse().unwrap())).collect()
 }
 
+/// The reports that `REXLA_SIM_TRAFFIC=keep` has kept since the call before.
+#[allow(dead_code, reason = "not every binary that has this file reads them")]
+pub fn traffic() -> String {
+    type Traffic = unsafe extern "C" fn(*mut u8, usize) -> usize;
+    // SAFETY: the signature is the simulator's, and each buffer has the size given.
+    unsafe {
+        let traffic = control::<Traffic>("rexla_sim_traffic");
+        let mut text = vec![0; traffic([0].as_mut_ptr(), 1) + 1];
+        let length = traffic(text.as_mut_ptr(), text.len());
+        String::from_utf8_lossy(&text[..length]).into_owned()
+    }
+}
+
 pub fn count(name: &str) -> u64 {
     counters().into_iter().find(|(found, _)| found == name).unwrap().1
 }

@@ -1,0 +1,108 @@
+//! Attention, as Bumblebee writes it.
+
+use super::{U32, Unit};
+use crate::case::Case;
+use crate::compare::Tolerance;
+
+#[derive(Clone, Copy)]
+pub struct Heads {
+    pub dtype: &'static str,
+    /// The heads of keys and values, and the heads of queries that share each.
+    pub heads: i64,
+    pub group: i64,
+    pub queries: i64,
+    pub keys: i64,
+    pub size: i64,
+    pub causal: bool,
+}
+
+impl Heads {
+    pub fn new(dtype: &'static str, [queries, keys]: [i64; 2], size: i64) -> Self {
+        Self { dtype, heads: 2, group: 1, queries, keys, size, causal: false }
+    }
+
+    /// Queries and keys have 3 digits, so logits are the same on both devices. They are spread widely
+    /// enough that a few keys carry each row, and a lost one shows.
+    pub fn case(self) -> Case {
+        let Self { dtype: t, heads, group, queries, keys, size, causal } = self;
+        let all = heads * group;
+        let shared = |name| {
+            format!(
+                "%{name}t = transpose %{name} axes=[1,0,2]
+                 %{name}g = broadcast %{name}t axes=[0,2,3] : {t}[{heads},{group},{keys},{size}]
+                 %{name}s = reshape %{name}g : {t}[{all},{keys},{size}]"
+            )
+        };
+        let (logits, mask) = match causal {
+            true => (
+                "%masked",
+                format!(
+                    "%row = iota axis=0 : s32[{queries},1]; %column = iota axis=1 : s32[1,{keys}]
+                 %past = const value={} : s32[]; %position = add %row, %past
+                 %seen = greater_equal %position, %column; %fill = const value=-65504 : {t}[]
+                 %masked = select %seen, %scaled, %fill",
+                    keys - queries - 2
+                ),
+            ),
+            false => ("%scaled", String::new()),
+        };
+        let (kept, batched) = (format!("{t}[{all},{queries},1]"), "left_batch=[0] right_batch=[0]");
+        Case::exact(
+            format!(
+                "%q: {t}[{queries},{all},{size}], %k: {t}[{keys},{heads},{size}], \
+                 %v: {t}[{keys},{heads},{size}]"
+            ),
+            &format!(
+                "%qs = transpose %q axes=[1,0,2]; {}; {}
+                 %s = dot %qs, %ks left=[2] right=[2] {batched}
+                 %scale = const value=0.5 : {t}[]; %scaled = multiply %s, %scale; {mask}
+                 %m = reduce_max {logits} axes=[2]; %ms = reshape %m : {kept}
+                 %d = subtract {logits}, %ms; %e = exp %d
+                 %t = sum %e axes=[2]; %ts = reshape %t : {kept}; %p = divide %e, %ts
+                 %o = dot %p, %vs left=[2] right=[1] {batched}; %y = transpose %o axes=[1,0,2]",
+                shared("k"),
+                shared("v"),
+            ),
+            &[3, 3, 8],
+        )
+    }
+
+    /// With the bound of docs/internals/gpu-attention.md, for values of at most 1.
+    fn checked(self, unit: Unit) -> Case {
+        // What tensor cores round a weight by, and a unit in the last place of a result under 1.
+        let (weight, result) = match self.dtype {
+            "bf16" => (2f64.powi(-8), 2f64.powi(-8)),
+            "f16" => (2f64.powi(-11), 2f64.powi(-11)),
+            _ => (2f64.powi(-10), U32),
+        };
+        let sums = 2.0 * 4.0 * (self.keys + 32) as f64 * U32;
+        let bound = sums + result + if unit == Unit::Fma { 0.0 } else { weight };
+        self.case().within(Tolerance::Absolute(bound))
+    }
+}
+
+/// Up to 8 queries. The longer caches are cut into parts.
+pub fn decode() -> Vec<Case> {
+    let all = [
+        Heads::new("f32", [3, 77], 80),
+        Heads { group: 4, causal: true, ..Heads::new("bf16", [1, 1031], 128) },
+        Heads { causal: true, ..Heads::new("f16", [1, 601], 64) },
+    ];
+    all.map(|heads| heads.checked(Unit::Fma)).into()
+}
+
+pub fn tiled(unit: Unit, t: &'static str) -> Vec<Case> {
+    let tokens = match (unit, t) {
+        (Unit::Wgmma, "f32") => return Vec::new(),
+        (Unit::Wgmma, _) | (Unit::Mma, "f32") => [523, 509],
+        _ => [71, 263],
+    };
+    let [queries, keys] = tokens;
+    let second = match t {
+        // Few blocks, so the keys are cut into parts.
+        "bf16" => Heads::new(t, [queries / 4 + 7, 2 * keys + 601], 128),
+        _ => Heads { heads: 1, group: 2, causal: true, ..Heads::new(t, [queries - 20, keys], 80) },
+    };
+    let large = Heads { heads: 17, causal: t == "bf16", ..Heads::new(t, [1003, 1027], 64) };
+    vec![Heads::new(t, tokens, 64).checked(unit), second.checked(unit), large.checked(unit).large()]
+}
