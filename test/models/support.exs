@@ -13,6 +13,8 @@ defmodule Rexla.Models do
 
   @language [architecture: :for_causal_language_modeling, vocab_size: 23, max_positions: 64]
   @layers [hidden_size: 16, intermediate_size: 24, num_blocks: 2, num_attention_heads: 4]
+  @translator [architecture: :for_conditional_generation, vocab_size: 23, hidden_size: 16]
+  @side [num_blocks: 1, num_attention_heads: 2]
 
   @doc "The Bumblebee specification of a small model, with `overrides` to its options."
   def spec(name, overrides \\ []) do
@@ -26,19 +28,19 @@ defmodule Rexla.Models do
     do: {Bumblebee.Text.Llama, [num_key_value_heads: 2] ++ @language ++ @layers}
 
   defp options(:whisper) do
-    sides =
-      for side <- [:encoder, :decoder],
-          {option, value} <- [
-            max_positions: 10,
-            num_blocks: 1,
-            num_attention_heads: 2,
-            intermediate_size: 24
-          ],
-          do: {:"#{side}_#{option}", value}
-
     {Bumblebee.Audio.Whisper,
-     [architecture: :for_conditional_generation, vocab_size: 23, feature_size: 6, hidden_size: 16] ++
-       sides}
+     [feature_size: 6] ++
+       @translator ++ sides([max_positions: 10, intermediate_size: 24] ++ @side)}
+  end
+
+  defp options(:t5) do
+    {Bumblebee.Text.T5,
+     [attention_head_size: 8, intermediate_size: 24] ++ @translator ++ sides(@side)}
+  end
+
+  defp options(:bart) do
+    {Bumblebee.Text.Bart,
+     [max_positions: 64] ++ @translator ++ sides([intermediate_size: 24] ++ @side)}
   end
 
   defp options(:resnet) do
@@ -48,6 +50,12 @@ defmodule Rexla.Models do
      hidden_sizes: [8, 16],
      depths: [2, 1],
      num_labels: 5}
+  end
+
+  defp sides(options) do
+    for side <- [:encoder, :decoder],
+        {option, value} <- options,
+        do: {:"#{side}_#{option}", value}
   end
 
   @doc "Bumblebee's generation function. Unless `config` has an end token, it runs to its length."

@@ -58,6 +58,12 @@ defmodule Rexla.Explanation.Flow do
   defp step({:constant, slot, _bytes}, state),
     do: {[], put_in(state.slots[slot], {[:constant], nil})}
 
+  # What the host computes is no step of its own: it comes from wherever its operands did.
+  defp step({:compute, operands, to}, state) do
+    makers = operands |> Enum.flat_map(&elem(state.slots[&1], 0)) |> Enum.uniq()
+    {[], put_in(state.slots[to], {if(makers == [], do: [:constant], else: makers), nil})}
+  end
+
   # A slot that is written while it holds a value is updated, so the step needs that value too.
   defp step({:launch, position, read, written}, state) do
     updated = Enum.filter(written, &is_map_key(state.slots, &1))
@@ -99,7 +105,8 @@ defmodule Rexla.Explanation.Flow do
     {[%{step | results: [], blocks: blocks}], state}
   end
 
-  defp shared_to(at, state), do: for({:share, _, to} <- elem(state.blocks, at), do: to)
+  defp shared_to(at, state),
+    do: for({kind, _, to} when kind in [:share, :compute] <- elem(state.blocks, at), do: to)
 
   defp new(kind, read, results, %{id: id, slots: slots} = state) do
     reads = Enum.map(read, &Map.fetch!(slots, &1))

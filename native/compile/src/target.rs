@@ -26,6 +26,11 @@ pub struct Target {
     /// A counted elementwise loop runs inside `Loop` kernels of about this much work, between which
     /// a run can be stopped. At 0 the device has no such kernel.
     pub loop_work: u64,
+    /// Whether the host computes the scalars that decide loops and branches, where it can. That pays
+    /// if reading one waits for the device.
+    pub has_host_scalars: bool,
+    /// A branch whose two sides take fewer cheap ops than this computes both, and selects.
+    pub select_work: u64,
 }
 
 impl Target {
@@ -41,6 +46,8 @@ impl Target {
         has_attention: true,
         bundled_map: 0,
         loop_work: 1 << 26,
+        has_host_scalars: false,
+        select_work: 0,
     };
 
     pub const GPU: Self = Self {
@@ -54,6 +61,9 @@ impl Target {
         has_attention: true,
         bundled_map: 1 << 20,
         loop_work: 0,
+        has_host_scalars: true,
+        // A guess: a few microseconds on a small card, which is less than a wait and a further launch.
+        select_work: 1 << 20,
     };
 
     /// The same device with a kernel for each op, to check fusion against.

@@ -73,13 +73,10 @@ impl Graph {
         (0..nodes.len()).filter(changes).collect()
     }
 
-    /// After a failure no kernel has been queued, and the graph is fit only to be destroyed.
-    ///
-    /// # Safety
-    /// As for `Program::launch`, for each node. `changes` are those for these addresses.
-    pub unsafe fn launch(
+    /// Gives the nodes these addresses, for which `changes` were found. After a failure the graph is
+    /// fit only to be destroyed.
+    pub fn update(
         &mut self,
-        context: &Context,
         nodes: &[Node],
         addresses: &[Address],
         changes: &[usize],
@@ -92,7 +89,15 @@ impl Graph {
             })?;
         }
         self.addresses.copy_from_slice(addresses);
-        // SAFETY: the caller vouches for the buffers, which the nodes now have.
+        Ok(())
+    }
+
+    /// After a failure no kernel has been queued, and the graph is fit only to be destroyed.
+    ///
+    /// # Safety
+    /// As for `Program::launch`, for each node with the addresses that it has now.
+    pub unsafe fn launch(&self, context: &Context) -> Result<()> {
+        // SAFETY: the caller vouches for the buffers.
         Ok(unsafe { context.enter()?.cuGraphLaunch(self.ready.0, context.stream.0) }?)
     }
 

@@ -6,15 +6,15 @@ use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use parking_lot::Mutex;
-use rexla_runtime::{Address, Result};
+use rexla_runtime::{Address, Error, Result};
 
 use crate::context::Context;
 use crate::graph::Graph;
 use crate::sequence::Sequence;
 
 /// On one card. A graph takes some kilobytes of the host and of the card for each node.
-const MOST_GRAPHS: usize = 256;
-const MOST_NODES: usize = 1 << 15;
+const MAX_GRAPHS: usize = 256;
+const MAX_NODES: usize = 1 << 15;
 
 /// A graph makes way only after this many replays of others. Else a cycle of more sequences than
 /// there is room for would build a graph for each launch.
@@ -40,15 +40,19 @@ impl Graphs {
     pub unsafe fn replay(&self, sequence: &Sequence, addresses: &[Address]) -> bool {
         let mut store = self.store.lock();
         store.replays += 1;
-        // SAFETY: the contract is the same.
-        unsafe { store.try_replay(sequence, addresses) }.unwrap_or_else(|error| {
-            tracing::debug!("kernels will be launched one by one, as their graph failed: {error}");
-            store.refusals.0 += 1;
-            store.refusals.1 = error.to_string();
-            store.remove(&sequence.context, sequence.id);
-            store.entries.insert(sequence.id, Entry { refused: true, ..Entry::default() });
-            false
-        })
+        let launched = store.graph_for(sequence, addresses).and_then(|graph| {
+            // SAFETY: the caller vouches for the buffers, which the graph now has.
+            graph.map(|graph| unsafe { graph.launch(&sequence.context) }).transpose()
+        });
+        launched.inspect_err(|error| store.refuse(sequence, error)).is_ok_and(|it| it.is_some())
+    }
+
+    /// Builds or updates a graph now, so that a replay with these addresses only has to launch it.
+    pub fn prepare(&self, sequence: &Sequence, addresses: &[Address]) {
+        let mut store = self.store.lock();
+        if let Err(error) = store.graph_for(sequence, addresses) {
+            store.refuse(sequence, &error);
+        }
     }
 
     /// How many graphs the driver has refused, and why it refused the last.
@@ -99,13 +103,12 @@ impl Entry {
 }
 
 impl Store {
-    /// # Safety
-    /// As for `Program::launch`.
-    unsafe fn try_replay(&mut self, sequence: &Sequence, addresses: &[Address]) -> Result<bool> {
+    /// A graph of the sequence that has these addresses, unless it is to do without one.
+    fn graph_for(&mut self, sequence: &Sequence, addresses: &[Address]) -> Result<Option<&Graph>> {
         let Sequence { id, context, nodes, .. } = sequence;
         let entry = self.entries.entry(*id).or_default();
         if entry.refused {
-            return Ok(false);
+            return Ok(None);
         }
         (entry.last_replay, entry.nodes) = (self.replays, nodes.len());
         let changes = entry.graphs.iter().map(|graph| graph.changes(nodes, addresses));
@@ -122,16 +125,23 @@ impl Store {
             graphs.push(Graph::build(context, nodes, addresses)?);
             (self.graphs, self.nodes) = (self.graphs + 1, self.nodes + nodes.len());
         }
-        let Some((at, changes)) = nearest else { return Ok(false) };
-        // SAFETY: the caller vouches for the buffers, and the changes are this graph's.
-        unsafe { graphs[at].launch(context, nodes, addresses, &changes) }.map(|()| true)
+        let Some((at, changes)) = nearest else { return Ok(None) };
+        graphs[at].update(nodes, addresses, &changes)?;
+        Ok(Some(&graphs[at]))
+    }
+
+    fn refuse(&mut self, sequence: &Sequence, error: &Error) {
+        tracing::debug!("kernels will be launched one by one, as their graph failed: {error}");
+        self.refusals = (self.refusals.0 + 1, error.to_string());
+        self.remove(&sequence.context, sequence.id);
+        self.entries.insert(sequence.id, Entry { refused: true, ..Entry::default() });
     }
 
     fn make_room(&mut self, context: &Context, nodes: usize) -> bool {
-        if nodes > MOST_NODES {
+        if nodes > MAX_NODES {
             return false;
         }
-        while self.graphs >= MOST_GRAPHS || self.nodes + nodes > MOST_NODES {
+        while self.graphs >= MAX_GRAPHS || self.nodes + nodes > MAX_NODES {
             let holders = self.entries.iter().filter(|(_, entry)| !entry.graphs.is_empty());
             match holders.map(|(&id, entry)| (entry.last_replay, id)).min() {
                 Some((last, id)) if last + IDLE_REPLAYS < self.replays => self.remove(context, id),

@@ -53,6 +53,10 @@ impl Sequence {
 }
 
 impl Program for Sequence {
+    fn prepare(&self, buffers: &[Address]) {
+        self.context.graphs.prepare(self, buffers);
+    }
+
     unsafe fn launch(&self, buffers: &[Address]) -> Result<()> {
         let graphs = &self.context.graphs;
         graphs.destroy_retired(&self.context);

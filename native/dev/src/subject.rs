@@ -24,6 +24,8 @@ const TINY: Target = Target {
     has_attention: false,
     bundled_map: 0,
     loop_work: 0,
+    has_host_scalars: true,
+    select_work: 64,
 };
 
 /// After this, a run is taken to be in a loop that was compiled never to end.

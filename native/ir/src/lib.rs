@@ -11,6 +11,7 @@
 mod axis_set;
 mod dtype;
 mod error;
+pub mod formula;
 pub mod graph;
 pub mod index;
 pub mod kernel;

@@ -5,11 +5,14 @@
 //! reshapes therefore move shares and never bytes, and an update finds its buffer unshared and
 //! writes in place. A run holds a share of each input and constant from start to end, so those
 //! are never written.
+//!
+//! Loops and branches are decided by registers, which the host reads from the device or computes.
 
 use std::sync::Arc;
 
+use crate::formula::{Formula, Register};
 use crate::routine::Call;
-use crate::{Kernel, TensorType};
+use crate::{DType, Kernel, TensorType};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Slot(pub u32);
@@ -39,13 +42,16 @@ pub enum Step {
     Launch { kernel: usize, slots: Vec<Slot> },
     /// Runs one of [`Plan::routines`], with a slot for each of its buffers.
     Routine { routine: usize, slots: Vec<Slot> },
-    /// Runs `test`, which fills `flag` with a `u8`, and while that is not 0 runs `body` and starts
-    /// again. Reading the flag empties it.
-    While { test: BlockId, flag: Slot, body: BlockId },
+    /// Waits for the one element in `slot`, puts it in a register, and empties the slot.
+    Read { slot: Slot, dtype: DType, to: Register },
+    /// Computes a scalar on the host.
+    Compute { to: Register, formula: Formula },
+    /// Runs `test`, and while `flag` is then not 0 runs `body` and starts again.
+    While { test: BlockId, flag: Register, body: BlockId },
     /// A loop whose trip count the compiler knows, so that the host never waits for the device.
     Repeat { trips: u64, body: BlockId },
-    /// Runs one of two blocks, by the `u8` in `flag`. Reading the flag empties it.
-    Cond { flag: Slot, then: BlockId, otherwise: BlockId },
+    /// Runs one of two blocks, by whether `flag` is not 0.
+    Cond { flag: Register, then: BlockId, otherwise: BlockId },
     /// Suspends the run until the caller has answered callback `id`.
     HostCall { id: u32, args: Vec<Tensor>, results: Vec<Tensor> },
 }
@@ -75,6 +81,7 @@ pub struct Plan {
     /// before the block that runs it.
     pub blocks: Vec<Vec<Step>>,
     pub slots: usize,
+    pub registers: usize,
     pub inputs: Vec<Tensor>,
     pub outputs: Vec<Tensor>,
     /// The type of what kernels and routines write to each slot, for people.

@@ -1,5 +1,6 @@
 //! What a program would compile to: its kernels, its steps and its PTX. Nothing is loaded on a device.
 
+use rexla_ir::formula::Register;
 use rexla_ir::plan::{FusedKernel, Slot, Step, Tensor};
 use rexla_ir::routine::Call;
 use rexla_ir::{Plan, TensorType};
@@ -86,7 +87,7 @@ impl<'a> Flow<'a> {
     }
 }
 
-/// `None` for a step that moves no value.
+/// `None` for a step that moves no value. Registers are numbered after the slots.
 fn step<'a>(env: Env<'a>, plan: &Plan, step: &Step) -> Option<Term<'a>> {
     let launch = |position: usize, slots: &[Slot], is_written: &dyn Fn(usize) -> bool| {
         let those = |written: bool| -> Vec<u32> {
@@ -94,6 +95,7 @@ fn step<'a>(env: Env<'a>, plan: &Plan, step: &Step) -> Option<Term<'a>> {
         };
         (atoms::launch(), position, those(false), those(true)).encode(env)
     };
+    let register = |register: &Register| plan.slots + register.index();
     Some(match *step {
         Step::Launch { kernel, ref slots } => {
             launch(kernel, slots, &|at| plan.kernels[kernel].kernel.buffers[at].written)
@@ -107,10 +109,17 @@ fn step<'a>(env: Env<'a>, plan: &Plan, step: &Step) -> Option<Term<'a>> {
             (atoms::constant(), slot.0, plan.constants[constant].len()).encode(env)
         }
         Step::Share { from, to } => (atoms::share(), from.0, to.0).encode(env),
-        Step::While { test, flag, body } => (atoms::while_(), test, flag.0, body).encode(env),
+        Step::Read { slot, to, .. } => (atoms::share(), slot.0, register(&to)).encode(env),
+        Step::Compute { to, formula } => {
+            let operands: Vec<usize> = formula.operands().iter().map(register).collect();
+            (atoms::compute(), operands, register(&to)).encode(env)
+        }
+        Step::While { test, flag, body } => {
+            (atoms::while_(), test, register(&flag), body).encode(env)
+        }
         Step::Repeat { trips, body } => (atoms::repeat(), trips, body).encode(env),
         Step::Cond { flag, then, otherwise } => {
-            (atoms::cond(), flag.0, then, otherwise).encode(env)
+            (atoms::cond(), register(&flag), then, otherwise).encode(env)
         }
         Step::HostCall { ref args, ref results, .. } => {
             (atoms::host_call(), tensors(env, args), tensors(env, results)).encode(env)

@@ -34,7 +34,7 @@ mod atoms {
         ok, error, invalid, out_of_memory, device, unavailable, panic,
         dirty_cpu, dirty_io, done, call, yield_ = "yield", long, stalled, failed, donate,
         already_deallocated,
-        launch, allocate, constant, share, while_ = "while", repeat, cond, host_call,
+        launch, allocate, constant, share, compute, while_ = "while", repeat, cond, host_call,
         small, medium, large, kept, apart, arenas,
         log, warning, info, debug,
     }

@@ -4,14 +4,16 @@
 //! issued or queued, since a block that is freed goes to other threads at once.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use rexla_ir::plan::{BlockId, Step};
+use rexla_ir::plan::Step;
 use smallvec::SmallVec;
 
+use crate::stretch::Stretch;
 use crate::{Address, Executable, Result};
 
 enum Command {
-    /// The program of this step, with these of the batch's addresses.
+    /// The program of this step of the stretch, with these of the batch's addresses.
     Launch {
         step: usize,
         buffers: Range<usize>,
@@ -24,19 +26,19 @@ enum Command {
 }
 
 pub(crate) struct Batch {
-    block: BlockId,
+    pub stretch: Arc<Stretch>,
     /// Copies of what the commands do not write, which can therefore go first.
     early: Vec<Command>,
     commands: SmallVec<[Command; 2]>,
     addresses: SmallVec<[Address; 8]>,
-    /// The stretch whose sequence does the same as the commands.
-    sequence: Option<usize>,
+    /// Whether the stretch's sequence does the same as the commands.
+    is_sequence: bool,
 }
 
 impl Batch {
-    pub fn new(block: BlockId) -> Self {
+    pub fn new(stretch: Arc<Stretch>) -> Self {
         let (commands, addresses) = Default::default();
-        Self { block, early: Vec::new(), commands, addresses, sequence: None }
+        Self { stretch, early: Vec::new(), commands, addresses, is_sequence: false }
     }
 
     pub fn launch(&mut self, step: usize, buffers: &[Address]) {
@@ -50,7 +52,7 @@ impl Batch {
         let writes = |command: &Command| match *command {
             Command::Copy { to, .. } => to == from,
             Command::Launch { step, ref buffers } => {
-                let is_written = |position| match code.plan.blocks[self.block][step] {
+                let is_written = |position| match *self.stretch.step(code, step) {
                     Step::Launch { kernel, .. } => {
                         let buffers = &code.plan.kernels[kernel].kernel.buffers;
                         buffers.get::<usize>(position).is_none_or(|buffer| buffer.written)
@@ -69,10 +71,20 @@ impl Batch {
         }
     }
 
-    /// Says that the batch has all launches of this stretch of its block, and may use its sequence.
-    pub fn completes(&mut self, stretch: usize) {
-        let only_launches = self.commands.iter().all(|it| matches!(it, Command::Launch { .. }));
-        self.sequence = only_launches.then_some(stretch);
+    /// Says that the batch has all launches of its stretch, and may use its sequence.
+    pub fn complete(&mut self) {
+        self.is_sequence = self.only_launches();
+    }
+
+    /// Lets the sequence get ready for a batch that has all of its launches, and is yet to be issued.
+    pub fn prepare(&self) {
+        if let Some(sequence) = self.stretch.sequence.as_ref().filter(|_| self.only_launches()) {
+            sequence.prepare(&self.addresses);
+        }
+    }
+
+    fn only_launches(&self) -> bool {
+        self.commands.iter().all(|it| matches!(it, Command::Launch { .. }))
     }
 
     /// # Safety
@@ -84,12 +96,12 @@ impl Batch {
             let issue = |command: &Command| match *command {
                 Command::Copy { from, to, bytes } => code.memory.device.copy(from, to, bytes),
                 Command::Launch { step, ref buffers } => {
-                    let program = code.program(&code.plan.blocks[self.block][step]);
+                    let program = code.program(self.stretch.step(code, step));
                     program.expect("the step launches").launch(&self.addresses[buffers.clone()])
                 }
             };
             self.early.iter().try_for_each(issue)?;
-            match self.sequence.and_then(|at| code.stretches[self.block][at].sequence.as_ref()) {
+            match self.stretch.sequence.as_ref().filter(|_| self.is_sequence) {
                 Some(sequence) => sequence.launch(&self.addresses),
                 None => self.commands.iter().try_for_each(issue),
             }

@@ -177,6 +177,9 @@ pub trait Program: Any + Send + Sync {
         false
     }
 
+    /// Says that a launch with these buffers is likely to come next, while there is time to spare.
+    fn prepare(&self, _buffers: &[Address]) {}
+
     /// # Safety
     /// There is an address for each of the kernel's buffers, with at least that buffer's size, and
     /// then one for the working memory if there is any. Nothing else is using those that the kernel

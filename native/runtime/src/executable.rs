@@ -9,7 +9,8 @@ use rexla_ir::plan::Step;
 use crate::direct::Direct;
 use crate::memory::Memory;
 use crate::pace::Pace;
-use crate::stretch::{self, Stretch};
+use crate::stretch::Stretch;
+use crate::traces::Traces;
 use crate::{Buffer, CodeCache, Program, Result, Watch};
 
 /// Scalar operations that take about 200 µs on one slow core, and those that a step is worth.
@@ -21,6 +22,12 @@ const MODERATE_WORK: u64 = 1 << 25;
 
 /// Steps, arguments and results that take about 200 µs to record for a device.
 const BRIEF_RECORDING: usize = 1024;
+
+/// Queued work goes on after its caller has been killed, so a loop that the host decides by itself
+/// still waits now and then: after this many scalar operations, which take a card from under a
+/// millisecond to a few tenths of a second, or this many iterations. Both are guesses.
+const RUN_AHEAD_WORK: u64 = 1 << 36;
+const MAX_RUN_AHEAD: u64 = 256;
 
 /// About what a step of the plan and its share of the module and the kernels take up.
 const BYTES_OF_A_STEP: u64 = 512;
@@ -41,8 +48,8 @@ pub struct Executable {
     pub(crate) programs: Vec<Box<dyn Program>>,
     pub(crate) routines: Vec<Box<dyn Program>>,
     pub(crate) constants: Vec<Buffer>,
-    /// For each block. There are none on the host, or where each buffer must be a region.
-    pub(crate) stretches: Vec<Vec<Stretch>>,
+    /// There are none on the host, or where each buffer must be a region.
+    pub(crate) traces: Option<Traces>,
     pub(crate) direct: Option<Direct>,
     pace: Option<Pace>,
     length: Length,
@@ -72,14 +79,14 @@ impl Executable {
         };
         let is_in_doubt = memory.device.is_host() && length != Length::Brief;
         let pace = is_in_doubt.then(|| Pace::of(&plan)).flatten();
-        let (memory, stretches, direct) = (memory.clone(), Vec::new(), None);
+        let (memory, traces, direct) = (memory.clone(), None, None);
         let mut code = Self {
             plan,
             memory,
             programs,
             routines,
             constants,
-            stretches,
+            traces,
             direct,
             pace,
             length,
@@ -87,7 +94,7 @@ impl Executable {
         };
         code.direct = Direct::find(&code);
         if !code.memory.device.is_host() && !code.memory.device.wants_exact_regions() {
-            code.stretches = code.plan.blocks.iter().map(|it| stretch::find(&code, it)).collect();
+            code.traces = Some(Traces::new(&code));
         }
         Ok(code)
     }
@@ -103,11 +110,21 @@ impl Executable {
 
     /// Whether the whole plan is one short stretch, which [`Run::enqueue`](crate::Run::enqueue) needs.
     pub fn can_be_queued(&self) -> bool {
-        let plan = &self.plan;
-        let steps = plan.blocks[plan.entry()].len();
-        let first = self.stretches.get(plan.entry()).and_then(|stretches| stretches.first());
-        first.is_some_and(|stretch| stretch.steps == (0..steps))
-            && steps + plan.inputs.len() + plan.outputs.len() <= BRIEF_RECORDING
+        self.queueable_stretch().is_some()
+    }
+
+    pub(crate) fn queueable_stretch(&self) -> Option<&Arc<Stretch>> {
+        let whole = self.traces.as_ref()?.whole.as_ref()?;
+        let crossing = self.plan.inputs.len() + self.plan.outputs.len();
+        (whole.len() + crossing <= BRIEF_RECORDING).then_some(whole)
+    }
+
+    /// How many iterations of loops with no known end a run may queue before it waits for them.
+    pub(crate) fn max_run_ahead(&self) -> u64 {
+        match self.memory.device.is_host() {
+            true => u64::MAX,
+            false => (RUN_AHEAD_WORK / self.work.max(1)).clamp(1, MAX_RUN_AHEAD),
+        }
     }
 
     #[inline]

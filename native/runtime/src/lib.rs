@@ -9,6 +9,7 @@ mod bfc;
 mod buffer;
 mod cache;
 mod client;
+mod cursor;
 mod device;
 mod direct;
 mod error;
@@ -30,6 +31,7 @@ mod shm;
 mod stack;
 mod stretch;
 mod timeline;
+mod traces;
 mod watch;
 
 pub use bfc::Span;

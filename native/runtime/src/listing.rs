@@ -3,6 +3,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
+use rexla_ir::formula::{Formula, Register};
 use rexla_ir::plan::{Slot, Step, Tensor};
 use rexla_ir::routine::Call;
 use rexla_ir::{Plan, TensorType};
@@ -47,17 +48,31 @@ fn step_text(plan: &Plan, step: &Step) -> String {
         Step::Unshare { slot, bytes } => format!("unshare {} of {bytes} bytes", name(slot)),
         Step::Launch { kernel, slots } => launch(*kernel, slots),
         Step::Routine { routine, slots } => launch(plan.kernels.len() + routine, slots),
+        Step::Read { slot, dtype, to } => format!("{} = read {dtype} {}", register(to), name(slot)),
+        Step::Compute { to, formula } => format!("{} = {}", register(to), formula_text(formula)),
         Step::While { test, flag, body } => {
-            format!("while block {test} sets {}, block {body}", name(flag))
+            format!("while block {test} leaves {} set, block {body}", register(flag))
         }
         Step::Repeat { trips, body } => format!("repeat block {body}, {trips} times"),
         Step::Cond { flag, then, otherwise } => {
-            format!("if {}, block {then}, else block {otherwise}", name(flag))
+            format!("if {}, block {then}, else block {otherwise}", register(flag))
         }
         Step::HostCall { id, args, results } => {
             format!("host call {id} ({}) -> ({})", tensors(args), tensors(results))
         }
     }
+}
+
+fn formula_text(formula: &Formula) -> String {
+    match formula {
+        Formula::Const(value) => format!("{} {}", value.dtype, value.number()),
+        Formula::Convert(dtype, from) => format!("convert {} to {dtype}", register(from)),
+        _ => format!("{} {}", formula.name(), joined(formula.operands(), register)),
+    }
+}
+
+fn register(register: &Register) -> String {
+    format!("r{}", register.0)
 }
 
 fn name(slot: &Slot) -> String {

@@ -1,23 +1,23 @@
 //! Where a run's buffers come from and its work goes: straight to the device, or into a batch.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use rexla_ir::plan::BlockId;
+use rexla_ir::plan::Slot;
 
 use crate::batch::Batch;
 use crate::queue::Ticket;
+use crate::stretch::Stretch;
 use crate::{Buffer, Error, Executable, Result};
 
 /// A stretch that a run is in.
 pub(crate) struct Recorder {
-    block: BlockId,
-    stretch: usize,
-    /// The position after its last step.
-    pub end: usize,
     arena: Option<Buffer>,
     pub batch: Batch,
     /// Shares that the run has let go of, and the batch may still use.
     held: Vec<Buffer>,
+    /// If the stretch is only a guess, what its slots held before it.
+    pub saved: Vec<(Slot, Buffer)>,
     /// Whether it has run before, and none of it has been issued this time.
     replays: bool,
     /// Present if the batch is for the queue. Then nothing may wait.
@@ -25,35 +25,30 @@ pub(crate) struct Recorder {
 }
 
 impl Recorder {
-    /// For a stretch that starts at this step and is worth replaying, if there is room for it.
-    pub fn replaying(code: &Executable, block: BlockId, step: usize) -> Option<Self> {
-        let stretches = code.stretches.get(block)?;
-        let at = stretches.binary_search_by_key(&step, |stretch| stretch.steps.start).ok()?;
-        let stretch = &stretches[at];
-        let again = stretch.sequence.is_some() && stretch.has_run.swap(true, Ordering::Relaxed);
-        again.then(|| Self::new(code, block, at, None))?
+    /// For a stretch that has run before and is worth replaying, if there is room for it.
+    pub fn replaying(code: &Executable, stretch: &Arc<Stretch>) -> Option<Self> {
+        let again = stretch.sequence.is_some() && stretch.has_run.load(Ordering::Relaxed);
+        again.then(|| Self::new(code, stretch, None))?
     }
 
     /// For a plan that is one stretch, if its arena can be had without waiting.
-    pub fn queueing(code: &Executable, ticket: &Ticket) -> Option<Self> {
-        Self::new(code, code.plan.entry(), 0, Some(ticket.clone()))
+    pub fn queueing(code: &Executable, stretch: &Arc<Stretch>, ticket: &Ticket) -> Option<Self> {
+        Self::new(code, stretch, Some(ticket.clone()))
     }
 
-    fn new(code: &Executable, block: BlockId, at: usize, ticket: Option<Ticket>) -> Option<Self> {
-        let stretch = &code.stretches[block][at];
+    fn new(code: &Executable, stretch: &Arc<Stretch>, ticket: Option<Ticket>) -> Option<Self> {
         let arena = match stretch.arena_bytes {
             0 => None,
             bytes => Some(Buffer::arena(&code.memory, bytes, ticket.is_none())?),
         };
         let replays = stretch.has_run.load(Ordering::Relaxed);
-        let (end, batch, held) = (stretch.steps.end, Batch::new(block), Vec::new());
-        Some(Self { block, stretch: at, end, arena, batch, held, replays, ticket })
+        let batch = Batch::new(stretch.clone());
+        Some(Self { arena, batch, held: Vec::new(), saved: Vec::new(), replays, ticket })
     }
 
     /// The new buffer or the working memory of a step.
     pub fn allocate(&self, code: &Executable, step: usize, bytes: u64) -> Result<Buffer> {
-        let stretch = &code.stretches[self.block][self.stretch];
-        let place = stretch.places[step - stretch.steps.start].zip(self.arena.as_ref());
+        let place = self.batch.stretch.places[step].zip(self.arena.as_ref());
         match (place, &self.ticket) {
             (Some((offset, arena)), _) => Ok(arena.part(offset, bytes)),
             (None, None) => Buffer::uninitialized(&code.memory, bytes),
@@ -70,11 +65,7 @@ impl Recorder {
 
     /// Makes `buffer` the only share of its bytes, by recording a copy if there is another.
     pub fn unshare(&mut self, code: &Executable, step: usize, buffer: &mut Buffer) -> Result<()> {
-        if !buffer.is_writable() {
-            // While the slot has a share, those that are only held for the batch are not needed.
-            self.held.retain(|share| share.identity() != buffer.identity());
-        }
-        if !buffer.is_writable() {
+        if !self.is_sole_share(buffer) {
             let copy = self.allocate(code, step, buffer.bytes())?;
             self.batch.copy(code, buffer.address(), copy.address(), copy.bytes());
             self.hold(std::mem::replace(buffer, copy));
@@ -82,13 +73,30 @@ impl Recorder {
         Ok(())
     }
 
-    /// Takes what has been recorded. Its buffers are still held.
-    pub fn take_batch(&mut self, code: &Executable, is_complete: bool) -> Batch {
-        if std::mem::take(&mut self.replays) && is_complete {
-            self.batch.completes(self.stretch);
+    /// Whether `buffer` has no other share, but for those that are only held or saved here.
+    fn is_sole_share(&mut self, buffer: &mut Buffer) -> bool {
+        if buffer.is_writable() {
+            return true;
         }
-        code.stretches[self.block][self.stretch].has_run.store(true, Ordering::Relaxed);
-        std::mem::replace(&mut self.batch, Batch::new(self.block))
+        // While the slot has a share, those that are only held for the batch are not needed.
+        let identity = buffer.identity();
+        self.held.retain(|share| share.identity() != identity);
+        // Nothing is written before the guess has proved right, and then nothing stays saved.
+        let saved = self.saved.extract_if(.., |(_, share)| share.identity() == identity);
+        let slots: Vec<Slot> = saved.map(|(slot, _)| slot).collect();
+        let is_sole = buffer.is_writable();
+        self.saved.extend(slots.into_iter().map(|slot| (slot, buffer.clone())));
+        is_sole
+    }
+
+    /// Takes what has been recorded. Its buffers are still held.
+    pub fn take_batch(&mut self, is_complete: bool) -> Batch {
+        if std::mem::take(&mut self.replays) && is_complete {
+            self.batch.complete();
+        }
+        let stretch = self.batch.stretch.clone();
+        stretch.has_run.store(true, Ordering::Relaxed);
+        std::mem::replace(&mut self.batch, Batch::new(stretch))
     }
 
     /// Gives the device what has been recorded, and frees what was held for it.
@@ -96,7 +104,7 @@ impl Recorder {
         // A queued job may have been reading what the batch updates in place.
         code.memory.drain();
         // SAFETY: the run or `held` has a share of each buffer, and the arena is held here.
-        let issued = unsafe { self.take_batch(code, is_complete).issue(code) };
+        let issued = unsafe { self.take_batch(is_complete).issue(code) };
         self.held.clear();
         issued
     }

@@ -1,17 +1,23 @@
 //! The resumable executor.
 //!
-//! A run is plain data: its slots and a stack of positions in the plan. Between two calls of
+//! A run is plain data: its slots and its place in the plan. Between two calls of
 //! [`Run::advance`] it holds no lock and no thread, so a callback may use the same device, and
 //! dropping a run at any point stops its loops and frees its buffers.
 
+mod read;
+
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use rexla_ir::plan::{BlockId, Slot, Step, Tensor};
+use rexla_ir::plan::{Slot, Step, Tensor};
 use smallvec::SmallVec;
 
+use crate::cursor::Cursor;
 use crate::queue::{Job, Queue, Ticket, Work};
 use crate::recorder::Recorder;
+use crate::stretch::Stretch;
+use crate::traces::Traces;
 use crate::{Address, Buffer, Error, Executable, Program, Result, Timeline};
 
 /// Why [`Run::advance`] returned.
@@ -30,18 +36,13 @@ pub struct Signature {
     pub results: Vec<rexla_ir::TensorType>,
 }
 
-/// A position in a block.
-struct Frame {
-    block: BlockId,
-    next: usize,
-    /// How many blocks the step at `next` has entered so far.
-    entered: u64,
-}
-
 pub struct Run {
     executable: Arc<Executable>,
     slots: Vec<Option<Buffer>>,
-    frames: Vec<Frame>,
+    cursor: Cursor,
+    /// A stretch that the cursor has passed, and how many of its steps have been done.
+    stretch: Option<(Arc<Stretch>, usize)>,
+    is_over: bool,
     /// A share of each input, so that only a donated one can look like the run's own to write.
     inputs: Vec<Option<Buffer>>,
     /// Where the results of the pending host call go.
@@ -60,17 +61,18 @@ impl Run {
     /// The outputs of a whole run whose work is left to the device's thread. If that would need any
     /// waiting, or something is wrong, this does nothing: [`Run::new`] is then the way.
     pub fn enqueue(executable: &Arc<Executable>, inputs: Vec<Buffer>) -> Option<Vec<Buffer>> {
-        if !executable.can_be_queued() || !executable.memory.device.takes_queued_work() {
+        let stretch = executable.queueable_stretch()?;
+        if !executable.memory.device.takes_queued_work() {
             return None;
         }
         let needs = inputs.iter().filter_map(Buffer::doubtful_ticket).cloned().collect();
         let (plan, ticket) = (&executable.plan, Ticket::default());
         let mut run = Self::start(executable.clone(), inputs).ok()?;
-        run.recorder = Some(Recorder::queueing(executable, &ticket)?);
+        run.recorder = Some(Recorder::queueing(executable, stretch, &ticket)?);
         for (at, step) in plan.blocks[plan.entry()].iter().enumerate() {
-            run.perform(executable, step, at, 0).ok()?;
+            run.perform(executable, step, at).ok()?;
         }
-        let batch = run.recorder.as_mut()?.take_batch(executable, true);
+        let batch = run.recorder.as_mut()?.take_batch(true);
         let job = Job { work: Work::Run { code: executable.clone(), batch }, needs, ticket };
         // The run holds every buffer until the job has its place.
         Queue::post(&executable.memory, job).then(|| run.shares(&plan.outputs))
@@ -80,7 +82,9 @@ impl Run {
         let plan = &executable.plan;
         let mut run = Self {
             slots: vec![None; plan.slots],
-            frames: vec![Frame { block: plan.entry(), next: 0, entered: 0 }],
+            cursor: Cursor::new(plan),
+            stretch: None,
+            is_over: false,
             executable: executable.clone(),
             inputs: inputs.iter().cloned().map(Some).collect(),
             awaited: None,
@@ -101,11 +105,11 @@ impl Run {
     }
 
     pub fn has_begun(&self) -> bool {
-        !matches!(self.frames[..], [Frame { next: 0, entered: 0, .. }])
+        self.is_over || self.cursor.has_moved()
     }
 
     pub fn is_over(&self) -> bool {
-        self.frames.is_empty()
+        self.is_over
     }
 
     /// Runs until the end, a host call, or the first launch or loop trip that ends after `budget`.
@@ -137,7 +141,8 @@ impl Run {
     }
 
     fn end(&mut self) {
-        self.frames.clear();
+        self.is_over = true;
+        self.stretch = None;
         self.slots.clear();
         self.inputs.clear();
         self.recorder = None;
@@ -174,64 +179,100 @@ impl Run {
 
     fn step_until(&mut self, deadline: Option<Instant>) -> Result<Progress> {
         let executable = self.executable.clone();
-        let plan = &executable.plan;
-        while let Some(frame) = self.frames.last() {
-            let Frame { block, next, entered } = *frame;
-            let Some(step) = plan.blocks[block].get(next) else {
-                self.frames.pop();
-                continue;
-            };
-            if self.recorder.is_none() && self.timeline.is_none() {
-                self.recorder = Recorder::replaying(&executable, block, next);
+        let (code, plan) = (&*executable, &executable.plan);
+        let traces = self.traces(code);
+        loop {
+            if let Some(traces) = traces.filter(|_| self.stretch.is_none()) {
+                self.begin_stretch(code, traces);
             }
-            let performed = self.perform(&executable, step, next, entered);
-            let issued = self.issue(&executable, next, performed.is_err())?;
-            let inner = performed?;
-            let frame = self.frames.last_mut().expect("a step leaves the frames alone");
-            match inner {
-                Some(block) => {
-                    frame.entered += 1;
-                    self.frames.push(Frame { block, next: 0, entered: 0 });
+            let took_time = match self.stretch.take() {
+                Some((stretch, done)) => {
+                    self.continue_stretch(code, stretch, done).map(|()| true)?
                 }
-                None => (frame.next, frame.entered) = (frame.next + 1, 0),
-            }
-            if let Step::HostCall { id, args, results } = step {
-                self.awaited = Some(results.clone());
-                let types = |list: &[Tensor]| list.iter().map(|tensor| tensor.ty.clone()).collect();
-                let signature = Signature { args: types(args), results: types(results) };
-                return Ok(Progress::Call { id: *id, args: self.shares(args), signature });
-            }
-            let took_time = issued
-                || inner.is_some()
-                || (self.recorder.is_none() && executable.program(step).is_some());
-            if took_time && deadline.is_some_and(|deadline| Instant::now() >= deadline) {
-                return Ok(Progress::Yield);
+                None => match self.cursor.step(plan) {
+                    None => return Ok(Progress::Done(self.shares(&plan.outputs))),
+                    Some(Step::HostCall { id, args, results }) => {
+                        self.cursor.skip(1);
+                        return Ok(self.call(*id, args, results));
+                    }
+                    Some(&Step::Read { slot, dtype, to }) => self.read(code, slot, dtype, to)?,
+                    Some(step) => {
+                        self.perform(code, step, 0)?;
+                        self.cursor.follow(step) || code.program(step).is_some()
+                    }
+                },
+            };
+            if took_time {
+                self.limit_run_ahead(code)?;
+                if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+                    return Ok(Progress::Yield);
+                }
             }
         }
-        Ok(Progress::Done(self.shares(&plan.outputs)))
     }
 
-    /// Issues the batch after its stretch's last step, or at a step that failed, since the run may
-    /// then be suspended. Says whether it did.
-    fn issue(&mut self, code: &Executable, at: usize, failed: bool) -> Result<bool> {
-        let Some(recorder) = self.recorder.as_mut().filter(|it| failed || it.end == at + 1) else {
-            return Ok(false);
-        };
-        recorder.issue(code, !failed).inspect_err(|_| self.end())?;
-        if !failed {
-            self.recorder = None;
+    fn call(&mut self, id: u32, args: &[Tensor], results: &[Tensor]) -> Progress {
+        self.awaited = Some(results.to_vec());
+        let types = |list: &[Tensor]| list.iter().map(|tensor| tensor.ty.clone()).collect();
+        let signature = Signature { args: types(args), results: types(results) };
+        Progress::Call { id, args: self.shares(args), signature }
+    }
+
+    #[inline]
+    fn limit_run_ahead(&mut self, code: &Executable) -> Result<()> {
+        if self.cursor.run_ahead > 1 && self.cursor.run_ahead > code.max_run_ahead() {
+            self.cursor.run_ahead = 0;
+            code.memory.device.synchronize()?;
         }
-        Ok(true)
+        Ok(())
     }
 
-    /// Does a step's work. A step that returns a block is performed again after that block.
-    fn perform(
+    /// A run that is timed goes step by step.
+    fn traces<'c>(&self, code: &'c Executable) -> Option<&'c Traces> {
+        code.traces.as_ref().filter(|_| self.timeline.is_none())
+    }
+
+    fn begin_stretch(&mut self, code: &Executable, traces: &Traces) {
+        let Some(stretch) = traces.next(code, &mut self.cursor) else { return };
+        self.recorder = Recorder::replaying(code, &stretch);
+        stretch.has_run.store(true, Ordering::Relaxed);
+        self.stretch = Some((stretch, 0));
+    }
+
+    /// Goes on until the device has been given something, or the stretch has ended.
+    fn continue_stretch(
         &mut self,
         code: &Executable,
-        step: &Step,
-        at: usize,
-        entered: u64,
-    ) -> Result<Option<BlockId>> {
+        stretch: Arc<Stretch>,
+        done: usize,
+    ) -> Result<()> {
+        for at in done..stretch.len() {
+            let step = stretch.step(code, at);
+            if let Err(error) = self.perform(code, step, at) {
+                // The run may now be suspended, and a batch holds its buffers only until it is issued.
+                self.stretch = (!self.is_over).then_some((stretch, at));
+                return self.issue(code, false).and(Err(error));
+            }
+            if self.recorder.is_none() && code.program(step).is_some() {
+                self.stretch = Some((stretch, at + 1));
+                return Ok(());
+            }
+        }
+        self.issue(code, true)
+    }
+
+    /// Gives the device what has been recorded, if anything.
+    fn issue(&mut self, code: &Executable, is_complete: bool) -> Result<()> {
+        let Some(recorder) = &mut self.recorder else { return Ok(()) };
+        recorder.issue(code, is_complete).inspect_err(|_| self.end())?;
+        if is_complete {
+            self.recorder = None;
+        }
+        Ok(())
+    }
+
+    /// Does what a step does to buffers. `at` is its place in the stretch, if one is being recorded.
+    fn perform(&mut self, code: &Executable, step: &Step, at: usize) -> Result<()> {
         match *step {
             Step::Allocate { slot, bytes } => {
                 self.fill(slot, self.allocate(code, at, bytes)?);
@@ -253,15 +294,14 @@ impl Run {
                 let position = code.programs.len() + routine;
                 self.launch(code, (position, &*code.routines[routine]), slots, at)?;
             }
-            Step::While { test, .. } if entered.is_multiple_of(2) => return Ok(Some(test)),
-            Step::While { flag, body, .. } => return Ok(self.take_flag(flag)?.then_some(body)),
-            Step::Repeat { trips, body } => return Ok((entered < trips).then_some(body)),
-            Step::Cond { flag, then, otherwise } if entered == 0 => {
-                return Ok(Some(if self.take_flag(flag)? { then } else { otherwise }));
-            }
-            Step::Cond { .. } | Step::HostCall { .. } => {}
+            Step::Read { .. }
+            | Step::Compute { .. }
+            | Step::While { .. }
+            | Step::Repeat { .. }
+            | Step::Cond { .. }
+            | Step::HostCall { .. } => {}
         }
-        Ok(None)
+        Ok(())
     }
 
     fn allocate(&self, code: &Executable, at: usize, bytes: u64) -> Result<Buffer> {
@@ -298,12 +338,6 @@ impl Run {
         };
         // The program may have written some of its buffers, so it cannot be tried again.
         launched.inspect_err(|_| self.end())
-    }
-
-    fn take_flag(&mut self, slot: Slot) -> Result<bool> {
-        let mut flag = [0];
-        self.slots[slot.index()].take().expect(FILLED).read(0, &mut flag)?;
-        Ok(flag != [0])
     }
 
     fn fill(&mut self, slot: Slot, buffer: Buffer) {

@@ -1,30 +1,28 @@
-//! Stretches: the straight runs of a plan's steps, which a device can take as one piece of work.
+//! Stretches: steps that a run does without waiting, which a device can take as one piece of work.
 //!
 //! A buffer that is made and freed within a stretch is a temporary. Each has a fixed place in one
 //! block, the stretch's arena, so it has the same address each time if the arena does.
 
-use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 
 use rexla_ir::plan::{Slot, Step};
 use rustc_hash::FxHashMap;
 
 use crate::bfc::Bfc;
+use crate::cursor::Position;
 use crate::{ALIGNMENT, Executable, Program};
 
 /// Fewer launches cost no more one by one.
-const FEWEST_IN_SEQUENCE: usize = 4;
-
-/// A device starts on a stretch only when all of it has been recorded.
-const MOST_STEPS: usize = 4096;
+const MIN_SEQUENCE: usize = 4;
 
 /// A stretch frees nothing until its end, so it is cut where it would hold more than this. Kernels
 /// that fill so much take far longer than their launches.
-const MOST_BYTES: u64 = 128 << 20;
+const MAX_BYTES: u64 = 128 << 20;
 
 pub(crate) struct Stretch {
-    /// Positions in a block.
-    pub steps: Range<usize>,
+    steps: Vec<Position>,
+    /// The slots that it fills or empties.
+    pub changed_slots: Vec<Slot>,
     pub arena_bytes: u64,
     /// For each step, the offset in the arena of its new buffer or working memory, if it is there.
     pub places: Vec<Option<u64>>,
@@ -33,12 +31,34 @@ pub(crate) struct Stretch {
     pub has_run: AtomicBool,
 }
 
-/// The stretches of a block, in order.
-pub(crate) fn find(code: &Executable, block: &[Step]) -> Vec<Stretch> {
-    let (mut stretches, mut start) = (Vec::new(), 0);
-    while start < block.len() {
-        let (count, lives) = scan(code, &block[start..]);
-        let steps = start..start + count;
+/// Whether a step can be part of a stretch.
+pub(crate) fn can_hold(code: &Executable, step: &Step) -> bool {
+    changed_slot(step).is_some() || code.program(step).is_some_and(Program::is_queued)
+}
+
+fn changed_slot(step: &Step) -> Option<Slot> {
+    match *step {
+        Step::Allocate { slot, .. }
+        | Step::Constant { slot, .. }
+        | Step::Share { to: slot, .. }
+        | Step::Release(slot)
+        | Step::Unshare { slot, .. } => Some(slot),
+        _ => None,
+    }
+}
+
+impl Stretch {
+    /// The stretch that `trace` starts with, which has at least one step.
+    ///
+    /// A copy between two launches keeps a stretch from being replayed. With `ends_at_copy` it starts
+    /// the next stretch instead, where it can go ahead of the sequence.
+    pub fn new(
+        code: &Executable,
+        trace: impl Iterator<Item = Position>,
+        ends_at_copy: bool,
+    ) -> Self {
+        let (steps, lives) = scan(code, trace, ends_at_copy);
+        let all = || steps.iter().map(|at| &code.plan.blocks[at.block][at.step]);
         let member = |step| {
             let program = code.program(step)?;
             let (Step::Launch { slots, .. } | Step::Routine { slots, .. }) = step else {
@@ -46,17 +66,25 @@ pub(crate) fn find(code: &Executable, block: &[Step]) -> Vec<Stretch> {
             };
             Some((program, slots.len() + usize::from(program.scratch_bytes() > 0)))
         };
-        let programs: Vec<_> = block[steps.clone()].iter().filter_map(member).collect();
-        let sequence = (programs.len() >= FEWEST_IN_SEQUENCE)
+        let programs: Vec<_> = all().filter_map(member).collect();
+        let sequence = (programs.len() >= MIN_SEQUENCE)
             .then(|| code.memory.device.sequence(&programs))
             .flatten();
-        if sequence.is_some() || count == block.len() {
-            let (places, arena_bytes) = lay_out(count, &lives);
-            stretches.push(Stretch { steps, arena_bytes, places, sequence, has_run: false.into() });
-        }
-        start += count.max(1);
+        let mut changed_slots: Vec<Slot> = all().filter_map(changed_slot).collect();
+        changed_slots.sort_unstable();
+        changed_slots.dedup();
+        let (places, arena_bytes) = lay_out(steps.len(), &lives);
+        Self { steps, changed_slots, arena_bytes, places, sequence, has_run: false.into() }
     }
-    stretches
+
+    pub fn len(&self) -> usize {
+        self.steps.len()
+    }
+
+    pub fn step<'c>(&self, code: &'c Executable, at: usize) -> &'c Step {
+        let Position { block, step } = self.steps[at];
+        &code.plan.blocks[block][step]
+    }
 }
 
 /// A temporary's size, and the steps that make and free it.
@@ -71,7 +99,8 @@ struct Life {
 struct Shares {
     /// The step that made a slot's buffer.
     makers: FxHashMap<Slot, usize>,
-    /// By that step, the buffer's size and number of shares.
+    /// By that step, the buffer's size and number of shares. The size is 0 for a buffer from outside
+    /// that the stretch updates.
     live: FxHashMap<usize, (u64, usize)>,
     bytes: u64,
     ended: Vec<Life>,
@@ -89,20 +118,25 @@ impl Shares {
         let Some(first) = emptied else { return };
         let Some((bytes, shares)) = self.live.get_mut(&first) else { return };
         *shares -= 1;
-        if *shares == 0 {
+        if *shares == 0 && *bytes > 0 {
             self.bytes -= *bytes;
             self.ended.push(Life { bytes: *bytes, first, last: now });
         }
     }
 }
 
-/// How many of `steps` make a stretch, and its temporaries.
-fn scan(code: &Executable, steps: &[Step]) -> (usize, Vec<Life>) {
-    let (mut shares, mut launched) = (Shares::default(), false);
-    for (at, step) in steps.iter().enumerate().take(MOST_STEPS) {
+/// The steps of `trace` that make a stretch, and its temporaries.
+fn scan(
+    code: &Executable,
+    trace: impl Iterator<Item = Position>,
+    ends_at_copy: bool,
+) -> (Vec<Position>, Vec<Life>) {
+    let (mut steps, mut shares, mut launched) = (Vec::new(), Shares::default(), false);
+    for (at, position) in trace.enumerate() {
+        let step = &code.plan.blocks[position.block][position.step];
         match *step {
             Step::Allocate { slot, bytes }
-                if !launched || shares.bytes.saturating_add(bytes) <= MOST_BYTES =>
+                if !launched || shares.bytes.saturating_add(bytes) <= MAX_BYTES =>
             {
                 shares.live.insert(at, (bytes, 0));
                 shares.bytes += bytes;
@@ -110,20 +144,26 @@ fn scan(code: &Executable, steps: &[Step]) -> (usize, Vec<Life>) {
             }
             Step::Share { from, to } => shares.fill(to, shares.makers.get(&from).copied(), at),
             Step::Release(slot) | Step::Constant { slot, .. } => shares.fill(slot, None, at),
-            // If this copies, the old buffer only ends sooner than is assumed here.
-            Step::Unshare { .. } => {}
+            Step::Unshare { slot, .. } => match shares.makers.get(&slot) {
+                Some(maker) if ends_at_copy && launched && shares.live[maker].1 > 1 => break,
+                // If this copies, the old buffer only ends sooner than is assumed here.
+                Some(_) => {}
+                None => {
+                    shares.live.insert(at, (0, 0));
+                    shares.fill(slot, Some(at), at);
+                }
+            },
             _ => {
-                let Some(program) = code.program(step).filter(|it| it.is_queued()) else {
-                    return (at, shares.ended);
-                };
+                let Some(program) = code.program(step) else { break };
                 launched = true;
                 if let bytes @ 1.. = program.scratch_bytes() {
                     shares.ended.push(Life { bytes, first: at, last: at });
                 }
             }
         }
+        steps.push(position);
     }
-    (steps.len().min(MOST_STEPS), shares.ended)
+    (steps, shares.ended)
 }
 
 /// The place of each step's temporary, and the size of the arena.

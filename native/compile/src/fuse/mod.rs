@@ -33,15 +33,20 @@ pub(crate) use kind::{is_alias, is_opaque, is_view, stored_operands};
 const MAX_ACCESS_SIZE: usize = 96;
 
 /// The groups that compute `graph`, ordered by root from last to first. `live` marks the nodes that
-/// are needed.
-pub(crate) fn fuse(graph: &Graph, live: &[bool], target: &Target) -> Vec<Group> {
+/// are needed, and `must_store` those that need a buffer whatever uses them.
+pub(crate) fn fuse(
+    graph: &Graph,
+    live: &[bool],
+    must_store: Vec<bool>,
+    target: &Target,
+) -> Vec<Group> {
     let count = graph.node_count();
     let mut fuser = Fuser {
         graph,
         target,
         groups: Vec::new(),
         uses: vec![SmallVec::new(); count],
-        must_store: vec![false; count],
+        must_store,
         consumers: vec![0; count],
         row_lengths: vec![None; count],
     };

@@ -4,22 +4,25 @@
 //! and fills the slots that it is given for its outputs. Every other slot is released straight after its last use, which is what
 //! lets an update, inside a loop or not, find its buffer unshared.
 
+mod control;
 mod gather;
+mod host;
 mod loops;
 mod peak;
 mod tasks;
 
 use std::sync::Arc;
 
+use rexla_ir::formula::Register;
 use rexla_ir::plan::{BlockId, FusedKernel, Slot, Step, Tensor};
 use rexla_ir::routine::Call;
-use rexla_ir::{Graph, GraphId, Kernel, Module, Node, NodeId, Op, Plan, Routine, TensorType};
+use rexla_ir::{Graph, Kernel, Module, Node, NodeId, Op, Plan, Routine, TensorType};
 use rustc_hash::FxHashMap;
 
 use crate::Target;
 use crate::kernel::{Input, Launch};
 use crate::rewrite::Result;
-use crate::trips::trip_count;
+use host::HostScalars;
 pub use peak::{bytes_copied_in_loops, peak_bytes};
 use tasks::{Task, loaded};
 
@@ -35,7 +38,10 @@ pub(crate) fn plan(module: &Module, target: &Target) -> Result<Plan> {
     let entry = module.entry();
     let inputs = planner.slots(entry.parameters().len());
     let outputs = planner.slots(entry.outputs().len());
-    let steps = planner.lower(entry, &inputs, &[], entry.outputs(), &outputs)?;
+    let host = HostScalars::of_entry(module, target);
+    let arguments = Arguments { slots: &inputs, lent: &[], registers: &[] };
+    let block = planner.lower(entry, &host, arguments, entry.outputs())?;
+    let steps = block.finish(entry.outputs(), &outputs);
     planner.block(steps);
     Ok(Plan {
         inputs: typed(&inputs, entry.types(entry.parameters())),
@@ -56,6 +62,16 @@ fn releases(slots: &[Slot]) -> impl Iterator<Item = Step> {
     slots.iter().copied().map(Step::Release)
 }
 
+/// How a graph gets its parameters.
+#[derive(Clone, Copy)]
+struct Arguments<'a> {
+    slots: &'a [Slot],
+    /// The parameters that keep their slots.
+    lent: &'a [NodeId],
+    /// The positions that the host has as well.
+    registers: &'a [(usize, Register)],
+}
+
 /// What all graphs of a module share.
 struct Planner<'a> {
     module: &'a Module,
@@ -74,6 +90,11 @@ impl<'a> Planner<'a> {
 
     fn slots(&mut self, count: usize) -> Vec<Slot> {
         (0..count).map(|_| self.slot()).collect()
+    }
+
+    fn register(&mut self) -> Register {
+        self.plan.registers += 1;
+        Register(self.plan.registers as u32 - 1)
     }
 
     fn block(&mut self, steps: Vec<Step>) -> BlockId {
@@ -110,27 +131,36 @@ impl<'a> Planner<'a> {
         (slot, Step::Constant { slot, constant })
     }
 
-    /// The steps that fill `outputs` with the nodes `returned`. The parameters `lent` keep their slots.
-    fn lower(
-        &mut self,
+    /// The steps that give the nodes `stored` their buffers, which the caller has yet to let go.
+    fn lower<'p>(
+        &'p mut self,
         graph: &'a Graph,
-        inputs: &[Slot],
-        lent: &[NodeId],
-        returned: &[NodeId],
-        outputs: &[Slot],
-    ) -> Result<Vec<Step>> {
-        let tasks::Tasks { ordered, storage, mut demand } = tasks::tasks(graph, self.target)?;
-        lent.iter().for_each(|id| demand[id.index()] += 1);
+        host: &'p HostScalars,
+        arguments: Arguments,
+        stored: &[NodeId],
+    ) -> Result<Block<'p, 'a>> {
+        let tasks::Tasks { ordered, storage, mut demand } =
+            tasks::tasks(graph, stored, host, self.target)?;
+        arguments.lent.iter().for_each(|id| demand[id.index()] += 1);
         let mut results: FxHashMap<(NodeId, usize), NodeId> = FxHashMap::default();
         for (id, node) in graph.nodes() {
             if let Op::Result(position) = node.op {
                 results.insert((node.args[0], position), id);
             }
         }
-        let slots = vec![None; graph.node_count()];
-        let mut block =
-            Block { planner: self, graph, storage, demand, results, slots, steps: Vec::new() };
-        for (&id, &slot) in graph.parameters().iter().zip(inputs) {
+        let given = |&(at, register): &(usize, Register)| (graph.parameters()[at], register);
+        let mut block = Block {
+            planner: self,
+            graph,
+            host,
+            storage,
+            demand,
+            results,
+            slots: vec![None; graph.node_count()],
+            registers: arguments.registers.iter().map(given).collect(),
+            steps: Vec::new(),
+        };
+        for (&id, &slot) in graph.parameters().iter().zip(arguments.slots) {
             block.define(Some(id), slot);
         }
         for task in ordered {
@@ -142,15 +172,7 @@ impl<'a> Planner<'a> {
                 _ => block.launches(task)?,
             }
         }
-        block.share_all(returned, outputs);
-        graph.outputs().iter().for_each(|id| block.satisfy(block.storage[id.index()]));
-        Ok(block.steps)
-    }
-
-    fn lower_block(&mut self, id: GraphId, inputs: &[Slot], outputs: &[Slot]) -> Result<BlockId> {
-        let graph = self.module.graph(id);
-        let steps = self.lower(graph, inputs, &[], graph.outputs(), outputs)?;
-        Ok(self.block(steps))
+        Ok(block)
     }
 }
 
@@ -158,16 +180,26 @@ impl<'a> Planner<'a> {
 struct Block<'p, 'a> {
     planner: &'p mut Planner<'a>,
     graph: &'a Graph,
+    host: &'p HostScalars,
     storage: Vec<NodeId>,
     /// For each buffer, how many tasks and outputs still need it.
     demand: Vec<u32>,
     /// The `Result` node for each control node and position that has one.
     results: FxHashMap<(NodeId, usize), NodeId>,
     slots: Vec<Option<Slot>>,
+    /// The nodes that the host has so far.
+    registers: FxHashMap<NodeId, Register>,
     steps: Vec<Step>,
 }
 
 impl Block<'_, '_> {
+    /// Fills `slots` with the nodes `returned`, lets the graph's outputs go, and gives all steps.
+    fn finish(mut self, returned: &[NodeId], slots: &[Slot]) -> Vec<Step> {
+        self.share_all(returned, slots);
+        self.graph.outputs().iter().for_each(|id| self.satisfy(self.storage[id.index()]));
+        self.steps
+    }
+
     /// Notes that `slot` now holds a node's buffer, or releases it if nothing needs that.
     fn define(&mut self, id: Option<NodeId>, slot: Slot) {
         match id {
@@ -272,44 +304,6 @@ impl Block<'_, '_> {
         slots.extend(outputs);
         self.steps.push(Step::Launch { kernel: self.planner.kernel(kernel, ops)?, slots });
         self.steps.extend(releases(&offsets));
-        Ok(())
-    }
-
-    /// Hands the operands over in slots of their own, so that the op may be their last holder.
-    fn control(&mut self, node: &Node, task: &Task) -> Result<()> {
-        let args = self.planner.slots(node.args.len());
-        self.share_all(&node.args, &args);
-        task.needs.iter().for_each(|&buffer| self.satisfy(buffer));
-        let outputs = match node.op {
-            Op::While { test, body } => {
-                let module = self.planner.module;
-                let trips =
-                    trip_count(self.graph, &node.args, module.graph(test), module.graph(body));
-                let is_wanted = |&at: &usize| {
-                    self.results.get(&(task.node, at)).is_some_and(|id| self.demand[id.index()] > 0)
-                };
-                let wanted: Vec<usize> = (0..args.len()).filter(is_wanted).collect();
-                self.steps.extend(self.planner.repeat([test, body], trips, &args, &wanted)?);
-                args
-            }
-            Op::Cond { then, otherwise } => {
-                let outputs = self.planner.slots(self.planner.module.graph(then).outputs().len());
-                let then = self.planner.lower_block(then, &args[1..], &outputs)?;
-                let otherwise = self.planner.lower_block(otherwise, &args[1..], &outputs)?;
-                self.steps.push(Step::Cond { flag: args[0], then, otherwise });
-                outputs
-            }
-            Op::HostCall { id, ref results } => {
-                let outputs = self.planner.slots(results.len());
-                let results = typed(&outputs, results.iter().cloned());
-                let typed_args = typed(&args, self.graph.types(&node.args));
-                self.steps.push(Step::HostCall { id, args: typed_args, results });
-                self.steps.extend(releases(&args));
-                outputs
-            }
-            _ => unreachable!("{} is not a control op", node.op.name()),
-        };
-        self.define_results(task.node, outputs);
         Ok(())
     }
 }

@@ -53,29 +53,28 @@ impl<'a> Model<'a> {
             match *step {
                 Step::Allocate { slot, bytes } => self.allocate(slot, bytes),
                 Step::Constant { .. } | Step::Launch { .. } | Step::Routine { .. } => {}
+                Step::Compute { .. } => {}
                 Step::Share { from, to } => {
                     let share = self.slots.get(&from).cloned();
                     self.slots.extend(share.map(|share| (to, share)));
                 }
-                Step::Release(slot) => self.release(slot),
+                Step::Release(slot) | Step::Read { slot, .. } => self.release(slot),
                 Step::Unshare { slot, bytes } => {
                     if self.slots.get_mut(&slot).and_then(Rc::get_mut).is_none() {
                         self.allocate(slot, bytes);
                         self.copied = self.copied.saturating_add(bytes * u64::from(self.is_steady));
                     }
                 }
-                Step::While { test, flag, body } => {
+                Step::While { test, body, .. } => {
                     for trip in 0..modelled_trips {
                         self.run(test, depth + 1);
-                        self.release(flag);
                         self.trip(body, trip, depth);
                     }
                 }
                 Step::Repeat { trips, body } => {
                     (0..trips.min(modelled_trips)).for_each(|trip| self.trip(body, trip, depth));
                 }
-                Step::Cond { flag, then, otherwise } => {
-                    self.release(flag);
+                Step::Cond { then, otherwise, .. } => {
                     let mut other = self.fork();
                     self.run(then, depth);
                     other.run(otherwise, depth);

@@ -7,10 +7,11 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
 use std::sync::Arc;
 
-use rexla_ir::{Error, Graph, NodeId, Op, Routine};
+use rexla_ir::{Error, Graph, Node, NodeId, Op, Routine};
 use rustc_hash::FxHashSet;
 
 use super::gather::gather;
+use super::host::HostScalars;
 use crate::Target;
 use crate::fuse::{fuse, is_alias, is_opaque};
 use crate::kernel::{self, Input, Launch};
@@ -35,22 +36,26 @@ pub(super) struct Tasks {
     pub demand: Vec<u32>,
 }
 
-pub(super) fn tasks(graph: &Graph, target: &Target) -> Result<Tasks, Error> {
+/// The tasks that give `outputs` their buffers, and those that call the host.
+pub(super) fn tasks(
+    graph: &Graph,
+    outputs: &[NodeId],
+    host: &HostScalars,
+    target: &Target,
+) -> Result<Tasks, Error> {
     let mut storage: Vec<NodeId> = Vec::with_capacity(graph.node_count());
     for (id, node) in graph.nodes() {
         storage.push(if is_alias(node) { storage[node.args[0].index()] } else { id });
     }
     let mut demand = vec![0; graph.node_count()];
-    graph.outputs().iter().for_each(|id| demand[storage[id.index()].index()] += 1);
+    outputs.iter().for_each(|id| demand[storage[id.index()].index()] += 1);
 
     // A kernel may turn out not to read an operand, so what is needed is only known from the end.
     let mut is_needed: Vec<bool> = vec![false; graph.node_count()];
-    graph
-        .outputs()
-        .iter()
-        .for_each(|&id| is_needed[producer(graph, storage[id.index()]).index()] = true);
+    outputs.iter().for_each(|&id| is_needed[producer(graph, storage[id.index()]).index()] = true);
     graph.effects().iter().for_each(|id| is_needed[id.index()] = true);
-    let mut groups = fuse(graph, &graph.live_nodes(), target).into_iter().peekable();
+    let read = graph.nodes().map(|(id, _)| host.reads(id)).collect();
+    let mut groups = fuse(graph, &graph.live_nodes(), read, target).into_iter().peekable();
     let (mut tasks, mut distinct) = (Vec::new(), FxHashSet::default());
     for (id, node) in graph.nodes().rev() {
         let own: Vec<_> = std::iter::from_fn(|| groups.next_if(|group| group.root == id)).collect();
@@ -62,7 +67,12 @@ pub(super) fn tasks(graph: &Graph, target: &Target) -> Result<Tasks, Error> {
         let mut launches = match launches.collect::<Result<Vec<_>, _>>() {
             // The scores did not fit the kernel's budget, or turned out not to be used.
             Err(_) if own.iter().any(|group| group.attention.is_some()) => {
-                return self::tasks(graph, &Target { has_attention: false, ..*target });
+                return self::tasks(
+                    graph,
+                    outputs,
+                    host,
+                    &Target { has_attention: false, ..*target },
+                );
             }
             launches => launches?,
         };
@@ -77,7 +87,8 @@ pub(super) fn tasks(graph: &Graph, target: &Target) -> Result<Tasks, Error> {
         let overwrites = is_update.then(|| storage[node.args[0].index()]);
         let mut needs: Vec<NodeId> = launches.iter().flat_map(loaded).chain(overwrites).collect();
         if is_opaque(node) {
-            needs.extend(node.args.iter().map(|arg| storage[arg.index()]));
+            let operands = buffer_operands(node).iter().copied().chain(host.reads_before(id));
+            needs.extend(operands.map(|arg| storage[arg.index()]));
         }
         needs.sort_unstable();
         needs.dedup();
@@ -90,6 +101,11 @@ pub(super) fn tasks(graph: &Graph, target: &Target) -> Result<Tasks, Error> {
     tasks.reverse();
     let ordered = gather(schedule(graph, tasks, demand.clone()), &mut demand, target)?;
     Ok(Tasks { ordered, storage, demand })
+}
+
+/// The operands that an opaque node takes as buffers. A branch has its flag in a register.
+pub(super) fn buffer_operands(node: &Node) -> &[NodeId] {
+    &node.args[usize::from(matches!(node.op, Op::Cond { .. }))..]
 }
 
 /// The buffers of nodes that a launch reads.

@@ -2,20 +2,20 @@
 //!
 //! Afterwards, movement that keeps the order of elements is a `Reshape`, every reduction and dot
 //! has more than one element to reduce, no reduction is too narrow and long for the device, short
-//! counted loops are unrolled, and loops and branches carry only what they need. No rewrite changes
-//! the bits of an elementwise result.
+//! counted loops are unrolled, cheap branches are selects on a GPU, and loops and branches carry only
+//! what they need. No rewrite changes the bits of an elementwise result.
 
 mod branches;
 mod invariants;
 mod loops;
 mod reduction;
+mod selects;
 mod slices;
 mod unroll;
 
+use rexla_ir::formula::compare;
 use rexla_ir::graph::{Builder, Padding};
-use rexla_ir::{
-    BinaryOp, CompareOp, DType, Dims, Graph, Literal, Module, Node, NodeId, Number, Op, TensorType,
-};
+use rexla_ir::{BinaryOp, Dims, Graph, Literal, Module, Node, NodeId, Number, Op, TensorType};
 
 use crate::Target;
 use crate::rewrite::{Result, Rewritten, Site, copy, rewrite_sites};
@@ -125,17 +125,8 @@ impl Simplifier<'_> {
                 let result = if *op == BinaryOp::Add { a + b } else { a - b };
                 Some(Literal::new(ty.dtype, Number::Int(result)))
             }
-            Op::Compare(op) => {
-                let order = self.integer(args[0])?.cmp(&self.integer(args[1])?);
-                let holds = match op {
-                    CompareOp::Equal => order.is_eq(),
-                    CompareOp::NotEqual => order.is_ne(),
-                    CompareOp::Less => order.is_lt(),
-                    CompareOp::LessEqual => order.is_le(),
-                    CompareOp::Greater => order.is_gt(),
-                    CompareOp::GreaterEqual => order.is_ge(),
-                };
-                Some(Literal::int(DType::U8, holds.into()))
+            Op::Compare(op) if first.ty.dtype.is_int() => {
+                Some(compare(*op, [self.literal(args[0])?, self.literal(args[1])?]))
             }
             _ => None,
         }

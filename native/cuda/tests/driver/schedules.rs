@@ -49,7 +49,7 @@ fn dtype(rng: &mut Rng) -> &'static str {
 fn random_graphs_with_wide_indices() {
     let [_, wide] = subjects();
     for seed in 0..60 {
-        if let Some(failure) = fuzz::check(seed, std::slice::from_ref(&wide)) {
+        if let Some(failure) = fuzz::check(fuzz::generate, seed, std::slice::from_ref(&wide)) {
             panic!("{failure}");
         }
     }

@@ -48,7 +48,7 @@ fn a_loop_whose_state_alternates_between_blocks_soon_needs_no_updates() {
         let names = ["launches", "graph_launches", UPDATES];
         let [launches, graphs, updates] = counting(names, || drop(case.check(&[subject]).unwrap()));
         assert_eq!(graphs, 99);
-        assert!(launches < 101 + 30, "{launches}: only the test and the first trip");
+        assert!(launches < 30, "{launches}: only the first iteration");
         assert!(updates < 60, "{updates}");
     });
 }

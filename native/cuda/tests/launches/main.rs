@@ -11,6 +11,7 @@ mod harness;
 #[allow(dead_code, reason = "the driver's tests use the rest")]
 #[path = "../driver/child.rs"]
 mod child;
+mod control;
 mod graphs;
 mod queue;
 mod transfers;

@@ -9,27 +9,36 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use rexla_ir::graph::Builder;
-use rexla_ir::{BinaryOp, DType, GraphId, Literal, NodeId, Op, TensorType};
+use rexla_ir::{BinaryOp, GraphId, Literal, NodeId, Op, TensorType};
 
 use super::counter::Counter;
 use super::dice::Dice;
 use super::generator::{Generator, VALID};
 use crate::evaluate::Element;
-use crate::{Case, Outcome, Tensor};
+use crate::{Case, Outcome};
 
 /// The case of one seed, and what it must give. `REXLA_FUZZ_ELEMENTS` keeps its shapes small.
 pub fn generate(seed: u64) -> (Case, Outcome<Element>) {
-    let mut rng = Rng::with_seed(seed);
     let most = super::setting("REXLA_FUZZ_ELEMENTS", u32::MAX.into()).clamp(40, 1 << 32) as i64;
+    attempts(seed, most, 22)
+}
+
+/// As [`generate`], for a module of small tensors that is mostly loops and branches.
+pub fn generate_control(seed: u64) -> (Case, Outcome<Element>) {
+    attempts(seed, 40, 75)
+}
+
+fn attempts(seed: u64, max_elements: i64, control_chance: u8) -> (Case, Outcome<Element>) {
+    let mut rng = Rng::with_seed(seed);
     let attempt = |_| {
-        let case = module(Dice::new(rng.fork(), most));
+        let dice = Dice::new(rng.fork(), max_elements);
+        let case = module(Parts { dice, builder: Builder::default(), control_chance });
         case.expected().ok().map(|expected| (case, expected))
     };
     (0..100).find_map(attempt).expect("few modules branch on a value that devices may vary")
 }
 
-fn module(dice: Dice) -> Case {
-    let mut parts = Parts { dice, builder: Builder::default() };
+fn module(mut parts: Parts) -> Case {
     let controls = parts.controls(0);
     let mut entry = Generator::new(&mut parts.dice, &mut parts.builder, &[]);
     entry.inputs = Some(Vec::new());
@@ -65,14 +74,18 @@ struct Control {
 struct Parts {
     dice: Dice,
     builder: Builder,
+    /// In percent, that a graph gets one more loop or branch.
+    control_chance: u8,
 }
 
 impl Parts {
     /// The control ops of a graph that lies inside `depth` others.
     fn controls(&mut self, depth: usize) -> Vec<Control> {
         let mut controls = Vec::new();
-        while depth < 3 && self.dice.limit <= 3000 && controls.len() < 2 && self.dice.chance(22) {
-            controls.push(if self.dice.chance(60) {
+        let chance = if depth < 2 { self.control_chance } else { 22 };
+        while depth < 3 && self.dice.limit <= 3000 && controls.len() < 2 && self.dice.chance(chance)
+        {
+            controls.push(if self.dice.chance(if depth == 0 { 60 } else { 35 }) {
                 self.repeat(depth)
             } else {
                 self.branch(depth)
@@ -90,6 +103,11 @@ impl Parts {
             } else {
                 self.dice.tensor_type()
             });
+        }
+        if self.dice.chance(40) {
+            let scalar =
+                TensorType::new(self.dice.dtype().real(), self.dice.pick(&[&[], &[], &[1][..]]));
+            types.extend(std::iter::repeat_n(scalar, self.dice.rng.usize(1..=2)));
         }
         types
     }
@@ -146,6 +164,11 @@ impl Parts {
             ];
             let rest = state[2..].iter().map(|&old| match g.dice.rng.u8(..10) {
                 0..2 => old,
+                2..9 if g.ty(old).elements() == 1
+                    && let Some(next) = g.formula() =>
+                {
+                    g.fit(next, &g.ty(old))
+                }
                 2..4 => g.update_slice(old),
                 4..7 => g.mix(old),
                 _ => g.result(&g.ty(old), state),
@@ -159,10 +182,18 @@ impl Parts {
     fn branch(&mut self, depth: usize) -> Control {
         let takes = self.types();
         let returns = if self.dice.chance(60) { takes.clone() } else { self.types() };
+        // Only elementwise work lets a branch become a select.
+        let is_cheap = self.dice.chance(30);
         let [then, otherwise] = [(); 2].map(|()| {
-            let controls = self.controls(depth + 1);
+            let controls = if is_cheap { Vec::new() } else { self.controls(depth + 1) };
             self.graph(&takes, |g, parameters| {
-                g.fill(&controls, 3);
+                if is_cheap {
+                    let a = g.pick();
+                    let result = g.elementwise(a);
+                    g.pool.push(result);
+                } else {
+                    g.fill(&controls, 3);
+                }
                 returns.iter().map(|ty| g.result(ty, parameters)).collect()
             })
         });
@@ -177,7 +208,7 @@ impl Generator<'_> {
             let count = self.dice.rng.usize(..=most / 2);
             self.steps(count);
             self.control(control);
-            if self.dice.chance(8) {
+            if self.dice.chance(if matches!(control.op, Op::Cond { .. }) { 30 } else { 8 }) {
                 self.control(control);
             }
         }
@@ -195,6 +226,12 @@ impl Generator<'_> {
         for (at, ty) in control.takes.iter().enumerate() {
             args.push(match control.fixed.iter().find(|(position, _)| *position == at) {
                 Some(&(_, value)) => self.scalar(value, constant),
+                None if ty.elements() == 1
+                    && self.dice.chance(60)
+                    && let Some(id) = self.formula() =>
+                {
+                    self.fit(id, ty)
+                }
                 None => self.operand(ty, false),
             });
         }
@@ -219,24 +256,6 @@ impl Generator<'_> {
         let (id, count) = (self.dice.rng.u32(..3), results.len());
         self.take_results(Op::HostCall { id, results }, args, count);
         self.pool.pop().unwrap_or(a)
-    }
-
-    fn scalar(&mut self, value: Literal, constant: bool) -> NodeId {
-        self.holding(Tensor::cycling(&TensorType::scalar(value.dtype), &[value]), constant)
-    }
-
-    /// A `u8` scalar, which when true need not be 1.
-    fn flag(&mut self) -> NodeId {
-        if self.dice.chance(35) {
-            let value = Literal::int(DType::U8, self.dice.pick(&[0, 0, 0, 1, 2, 128]));
-            let constant = self.dice.chance(30);
-            return self.scalar(value, constant);
-        }
-        let a = self.pick();
-        let ty = TensorType::scalar(self.ty(a).dtype);
-        let args = [self.fit(a, &ty), self.operand(&ty, false)];
-        let op = self.dice.comparison(ty.dtype);
-        self.add(Op::Compare(op), &args)
     }
 
     /// An output of an inner graph: a parameter as it came, or something that was computed.

@@ -20,13 +20,15 @@ pub(super) struct Generator<'a> {
     pub inputs: Option<Vec<Tensor>>,
     /// Values that are likely to be small integers. A wrong guess only widens what is expected.
     pub small: HashSet<NodeId>,
+    /// The flags of its loops and branches so far.
+    pub flags: Vec<NodeId>,
 }
 
 impl<'a> Generator<'a> {
     pub fn new(dice: &'a mut Dice, builder: &'a mut Builder, parameters: &[TensorType]) -> Self {
         let pool =
             parameters.iter().map(|ty| builder.parameter(ty.clone()).expect(VALID)).collect();
-        Self { dice, builder, pool, inputs: None, small: HashSet::new() }
+        Self { dice, builder, pool, inputs: None, small: HashSet::new(), flags: Vec::new() }
     }
 
     pub fn ty(&self, id: NodeId) -> TensorType {

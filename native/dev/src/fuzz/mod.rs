@@ -10,14 +10,16 @@ mod movement;
 mod operands;
 mod products;
 mod routine;
+mod scalars;
 mod shrink;
 
 use std::fmt;
 
-pub use control::generate;
+pub use control::{generate, generate_control};
 pub use shrink::shrink;
 
-use crate::{Case, Subject};
+use crate::evaluate::Element;
+use crate::{Case, Outcome, Subject};
 
 /// A case that a subject gets wrong, as small as it could be made.
 pub struct Failure {
@@ -39,8 +41,11 @@ pub fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, number)
 }
 
+/// Makes the case of a seed, and what it must give.
+pub type Generate = fn(u64) -> (Case, Outcome<Element>);
+
 /// Checks the case of one seed, and gives the failure on the first subject that has one.
-pub fn check(seed: u64, subjects: &[Subject]) -> Option<Failure> {
+pub fn check(generate: Generate, seed: u64, subjects: &[Subject]) -> Option<Failure> {
     let (case, expected) = generate(seed);
     if let Err(message) = reprint(&case) {
         let (case, message) = shrink(case, message, |case| reprint(case).err());

@@ -1,30 +1,40 @@
 //! Random graphs on every device and target.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 
 use rexla_dev::evaluate::Element;
 use rexla_dev::fuzz::setting;
 use rexla_dev::{Case, fuzz, subjects};
 use rexla_ir::kernel::{Skeleton, Store};
 use rexla_ir::plan::Step;
-use rexla_ir::{BinaryOp, CompareOp, DType, Op, ReduceOp, UnaryOp};
+use rexla_ir::{BinaryOp, CompareOp, DType, Op, Plan, ReduceOp, UnaryOp};
 use rexla_runtime::Target;
 
 const DEFAULT_GRAPHS: u64 = 300;
+const CONTROL_GRAPHS: u64 = 100;
 const MOST_FAILURES: usize = 5;
 /// A client keeps what it has compiled, which only slows a long search.
 const GRAPHS_PER_CLIENT: usize = 50;
 
 #[test]
 fn random_graphs_agree_with_the_evaluator() {
+    agree(fuzz::generate, DEFAULT_GRAPHS);
+}
+
+#[test]
+fn random_loops_and_branches_agree_with_the_evaluator() {
+    agree(fuzz::generate_control, CONTROL_GRAPHS);
+}
+
+fn agree(generate: fuzz::Generate, default_graphs: u64) {
     let first = setting("REXLA_FUZZ_SEED", 0);
-    let seeds = (0..setting("REXLA_FUZZ_GRAPHS", DEFAULT_GRAPHS)).map(|n| first.wrapping_add(n));
+    let seeds = (0..setting("REXLA_FUZZ_GRAPHS", default_graphs)).map(|n| first.wrapping_add(n));
     let mut present = Vec::new();
     let check = |(count, seed)| {
         if count % GRAPHS_PER_CLIENT == 0 {
             present = subjects();
         }
-        fuzz::check(seed, &present)
+        fuzz::check(generate, seed, &present)
     };
     let failures = seeds.enumerate().filter_map(check).take(MOST_FAILURES);
     let report = |failure: fuzz::Failure| {
@@ -84,6 +94,36 @@ fn random_graphs_reach_each_kind_of_loop_and_unrolled_kernels() {
     }
     println!("counted loops, other loops, unrolled kernels: {counts:?}");
     assert!(counts.iter().all(|&count| count >= 5), "{counts:?}");
+}
+
+#[test]
+fn random_loops_and_branches_reach_selects_shared_reads_and_state_on_the_host() {
+    let mut counts = [0; 4];
+    for seed in 0..CONTROL_GRAPHS {
+        let module = fuzz::generate_control(seed).0.module;
+        let [plan, branching] = [Target::GPU, Target { select_work: 0, ..Target::GPU }]
+            .map(|target| rexla_compile::compile(&module, &target).unwrap());
+        let flags = |plan: &Plan| -> Vec<_> {
+            let flag = |step: &Step| match *step {
+                Step::Cond { flag, .. } => Some(flag),
+                _ => None,
+            };
+            plan.steps().filter_map(flag).collect()
+        };
+        let reads =
+            |block: usize| plan.blocks[block].iter().any(|it| matches!(it, Step::Read { .. }));
+        let computes = |step: &Step| matches!(step, Step::Compute { .. });
+        let carries = |body: usize| plan.blocks[body].last().is_some_and(computes);
+        let reached = [
+            flags(&plan).len() < flags(&branching).len(),
+            flags(&plan).iter().collect::<HashSet<_>>().len() < flags(&plan).len(),
+            plan.steps().any(|it| matches!(*it, Step::While { test, .. } if !reads(test))),
+            plan.steps().any(|it| matches!(*it, Step::Repeat { body, .. } if carries(body))),
+        ];
+        counts.iter_mut().zip(reached).for_each(|(count, reached)| *count += u32::from(reached));
+    }
+    println!("selects, shared flags, loops on the host, branches on counters: {counts:?}");
+    assert!(counts.iter().all(|&count| count >= 2), "{counts:?}");
 }
 
 #[test]

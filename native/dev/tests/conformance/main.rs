@@ -5,6 +5,7 @@
 mod edges;
 mod executor;
 mod files;
+mod formulas;
 mod fuzz;
 mod large;
 mod oracles;

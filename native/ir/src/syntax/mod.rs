@@ -1,6 +1,6 @@
 //! Graphs as they arrive from outside: flat lists of [`Statement`]s, in text or as Erlang terms.
 //!
-//! Both forms go through one `Assembler`, so there is one vocabulary, which `docs/graphs.md` lists. It is
+//! Both forms go through one `Assembler`, so there is one vocabulary, which `docs/internals/graphs.md` lists. It is
 //! wider than [`crate::Op`]: elementwise statements broadcast, and some stand for several nodes.
 
 mod attributes;

@@ -1,0 +1,151 @@
+//! What loops and branches cost in waits and launches. Every result is checked by the evaluator.
+
+use std::time::Duration;
+
+use rexla_dev::data::Values;
+use rexla_dev::{Case, Subject, fuzz};
+use rexla_runtime::{Progress, Run};
+
+use crate::child::{count, set};
+use crate::{GRAPHS_ON, alone, counting, links};
+
+const READS: &str = "calls.cuMemcpyDtoHAsync";
+const COSTS: [&str; 3] = [READS, "graph_launches", "launches"];
+
+/// Two sides that no select replaces.
+const SIDES: &str = "graph scan(%x: u32[8]) {; %y = cumulative %x op=sum; return %y;}
+    graph keep(%x: u32[8]) {; return %x;};";
+
+const ON_THE_HOST: &str = "%go = less %i, %end";
+const ON_THE_DEVICE: &str =
+    "%ends = broadcast %end : s32[2]; %before = less %i, %ends; %go = any %before";
+
+/// A loop of `%end` iterations. Each takes `%x0` through two links, then through a branch on each of
+/// `flags`, which are ops on the counter `%i`, and writes the result to a row of `%log` in place.
+fn looped(test: &str, flags: &[String], end: i32) -> Case {
+    let state = "%x0: u32[8], %log: u32[64,8], %i: s32[], %end: s32[]";
+    let mut body = links(2);
+    for (n, flag) in flags.iter().enumerate() {
+        body += &flag.replace('#', &n.to_string());
+        body += &format!("; %c{n} = cond %f{n}, %x{} then=@scan else=@keep;", n + 2);
+        body += &format!("%x{} = result %c{n} index=0;", n + 3);
+    }
+    let last = flags.len() + 2;
+    let text = format!(
+        "{SIDES} graph test({state}) {{; {test}; return %go;}}
+        graph body({state}) {{; {body} %row = reshape %x{last} : u32[1,8]
+          %logged = update_slice %log, %row, %i, %i; %step = const value=1 : s32[]
+          %next = add %i, %step; return %x{last}, %logged, %next, %end;}}
+        graph main(%x: u32[8], %log: u32[64,8], %end: s32[]) {{; %zero = const value=0 : s32[]
+          %loop = while %x, %log, %zero, %end test=@test body=@body
+          %y = result %loop index=1; return %y;}}; # input 2: {end}"
+    );
+    Case::parse(&text.replace(';', "\n"), Values::Small).unwrap()
+}
+
+fn at_iteration(n: i32) -> String {
+    format!("%n# = const value={n} : s32[]; %f# = equal %i, %n#")
+}
+
+/// What ten more iterations add to [`COSTS`], once every stretch has run.
+fn ten_iterations(subject: Subject, test: &str, flags: &[String]) -> [u64; 3] {
+    let subjects = [subject];
+    let [_, few, many] = [10, 10, 20]
+        .map(|end| counting(COSTS, || drop(looped(test, flags, end).check(&subjects).unwrap())));
+    std::array::from_fn(|at| many[at] - few[at])
+}
+
+fn start(subject: &Subject, case: &Case) -> Run {
+    let code = subject.client.compile(&case.module).unwrap();
+    Run::new(code, subject.upload(&case.inputs).unwrap()).unwrap()
+}
+
+#[test]
+fn an_iteration_is_one_read_and_one_graph_whatever_it_asks_of_its_counter() {
+    alone(GRAPHS_ON, |subject| {
+        let odd = "%two = const value=2 : s32[]; %rest = remainder %i, %two; %f# = nonzero %rest";
+        let flags = [at_iteration(0), at_iteration(3), odd.into()];
+        assert_eq!(ten_iterations(subject, ON_THE_DEVICE, &flags), [10, 10, 0]);
+    });
+}
+
+#[test]
+fn a_loop_up_to_an_argument_reads_nothing_as_it_goes() {
+    alone(GRAPHS_ON, |subject| {
+        assert_eq!(ten_iterations(subject, ON_THE_HOST, &[at_iteration(2)]), [0, 10, 0]);
+    });
+}
+
+#[test]
+fn branches_on_one_flag_from_the_device_wait_once() {
+    alone(GRAPHS_ON, |subject| {
+        let flags = vec!["%f# = any %x2".into(); 4];
+        assert_eq!(ten_iterations(subject, ON_THE_HOST, &flags), [10, 20, 0]);
+    });
+}
+
+#[test]
+fn the_ways_through_independent_branches_do_not_each_get_a_graph() {
+    alone(GRAPHS_ON, |subject| {
+        let bit = |n| {
+            let mask = format!("%mask# = const value={} : s32[]", 1 << n);
+            format!("{mask}; %bit# = bitwise_and %i, %mask#; %f# = nonzero %bit#")
+        };
+        let (case, subjects) =
+            (looped(ON_THE_HOST, &[0, 1, 2, 3, 4, 5, 6].map(bit), 128), [subject]);
+        (0..2).for_each(|_| drop(case.check(&subjects).unwrap()));
+        assert!((32..100).contains(&count("live.graph_execs")), "{}", count("live.graph_execs"));
+    });
+}
+
+#[test]
+fn the_next_iteration_has_its_graph_before_the_wait() {
+    alone(GRAPHS_ON, |subject| {
+        let mut run = start(&subject, &looped(ON_THE_DEVICE, &[], 10));
+        // The first iteration is launched kernel by kernel. The run ends at the read after it.
+        set("REXLA_SIM_FAIL", "cuMemcpyDtoHAsync:2:1");
+        let graphs = counting(["live.graph_execs", "graph_launches"], || {
+            assert!(run.advance(Duration::MAX).is_err());
+        });
+        assert_eq!(graphs, [1, 0]);
+    });
+}
+
+#[test]
+fn an_iteration_that_is_recorded_ahead_updates_in_place_and_leaves_no_trace_if_it_never_comes() {
+    alone(GRAPHS_ON, |subject| {
+        let subjects = [subject];
+        for end in [1, 2, 7, 0, 3] {
+            let check = || drop(looped(ON_THE_DEVICE, &[], end).check(&subjects).unwrap());
+            // The log is an argument, so the first iteration copies it.
+            assert_eq!(counting(["calls.cuMemcpyDtoDAsync"], check), [u64::from(end > 0)]);
+        }
+    });
+}
+
+#[test]
+fn an_endless_loop_on_the_host_yields_and_does_not_run_far_ahead_of_the_card() {
+    alone(GRAPHS_ON, |subject| {
+        let mut run = start(&subject, &looped("%go = not_equal %i, %end", &[], -1));
+        while count("graph_launches") < 300 {
+            assert!(matches!(run.advance(Duration::ZERO), Ok(Progress::Yield)));
+        }
+        // The simulator runs nothing until it is waited for, or has 1,024 items.
+        assert!(count("kernels_run") > 4 * 256);
+    });
+}
+
+#[test]
+fn random_loops_and_branches_give_the_same_when_they_are_replayed() {
+    alone(GRAPHS_ON, |subject| {
+        let first = fuzz::setting("REXLA_FUZZ_SEED", 0);
+        for seed in first..first + fuzz::setting("REXLA_FUZZ_GRAPHS", 40) {
+            let (case, expected) = fuzz::generate_control(seed);
+            for _ in 0..3 {
+                let checked = subject.check(&case, &expected);
+                checked.unwrap_or_else(|error| panic!("seed {seed}: {error}\n{case}"));
+            }
+        }
+        assert!(count("graph_launches") > 100, "{}", count("graph_launches"));
+    });
+}

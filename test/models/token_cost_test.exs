@@ -1,0 +1,31 @@
+Code.require_file("../core/support.exs", __DIR__)
+
+defmodule Rexla.Models.TokenCostTest do
+  # How often generation waits for the GPU. The simulator counts for a whole process, so each test has
+  # a VM of its own.
+  use ExUnit.Case, async: true
+
+  @moduletag [:bumblebee, :cuda, :tmp_dir]
+  @moduletag skip: !System.get_env("REXLA_SIM_PROFILE")
+
+  @two_layers [decoder_num_blocks: 2]
+
+  for {name, config, spec} <- [
+        {:llama, [], []},
+        {:whisper, [forced_token_ids: [{1, 4}, {2, 7}], suppressed_token_ids: [3, 5]],
+         [decoder_max_positions: 16] ++ @two_layers},
+        {:t5, [], @two_layers},
+        {:bart, [forced_bos_token_id: 2, forced_eos_token_id: 3], @two_layers}
+      ] do
+    test "a token of #{name} is one read and one graph, and is the CPU's", %{tmp_dir: folder} do
+      code = """
+      import ExUnit.Assertions
+      Code.require_file("test/models/token_cost.exs")
+      cost = apply(Rexla.Models.TokenCost, :per_token, #{unquote(inspect([name, config, [spec: spec]]))})
+      assert %{reads: 1.0, graphs: 1.0, loose: +0.0} = cost
+      """
+
+      Rexla.CoreSupport.assert_passes(code, [{"REXLA_SIM_CONTROL", folder}])
+    end
+  end
+end
