@@ -7,6 +7,8 @@ use rexla_ir::formula::Register;
 use rexla_ir::plan::{BlockId, Step};
 use rexla_ir::{DType, Literal, Plan};
 
+use crate::Executable;
+
 /// Where a step is in a plan.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Position {
@@ -33,7 +35,7 @@ pub(crate) struct Cursor {
     /// Those of the blocks around it, the entry's first.
     outer: Vec<Frame>,
     registers: Vec<Literal>,
-    /// The iterations of `While` loops that have begun since the host last waited for the device.
+    /// The work of the iterations that have begun since the host last waited for the device.
     pub run_ahead: u64,
 }
 
@@ -94,7 +96,7 @@ impl Cursor {
     /// Does `step`, which is due, if it is a loop, a branch or a formula, and else only moves past
     /// it. Says whether it entered a block, after which the step is due again.
     #[inline]
-    pub fn follow(&mut self, step: &Step) -> bool {
+    pub fn follow(&mut self, code: &Executable, step: &Step) -> bool {
         let entered = self.frame.entered;
         let holds = |flag: Register| self.registers[flag.index()].bits != 0;
         let inner = match *step {
@@ -104,7 +106,7 @@ impl Cursor {
             }
             Step::While { test, .. } if entered.is_multiple_of(2) => Some(test),
             Step::While { flag, body, .. } if holds(flag) => {
-                self.run_ahead += 1;
+                self.run_ahead += code.run_ahead[body];
                 Some(body)
             }
             Step::Repeat { trips, body } if entered < trips => Some(body),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rexla_ir::Plan;
-use rexla_ir::plan::Step;
+use rexla_ir::plan::{Step, Tensor};
 
 use crate::direct::Direct;
 use crate::memory::Memory;
@@ -25,9 +25,9 @@ const BRIEF_RECORDING: usize = 1024;
 
 /// Queued work goes on after its caller has been killed, so a loop that the host decides by itself
 /// still waits now and then: after this many scalar operations, which take a card from under a
-/// millisecond to a few tenths of a second, or this many iterations. Both are guesses.
-const RUN_AHEAD_WORK: u64 = 1 << 36;
-const MAX_RUN_AHEAD: u64 = 256;
+/// millisecond to about a second, or this many iterations. Both are guesses.
+pub(crate) const MAX_RUN_AHEAD: u64 = 1 << 37;
+const MAX_ITERATIONS_AHEAD: u64 = 256;
 
 /// About what a step of the plan and its share of the module and the kernels take up.
 const BYTES_OF_A_STEP: u64 = 512;
@@ -50,6 +50,8 @@ pub struct Executable {
     pub(crate) constants: Vec<Buffer>,
     /// There are none on the host, or where each buffer must be a region.
     pub(crate) traces: Option<Traces>,
+    /// For the body of each loop that never waits, what an iteration counts towards [`MAX_RUN_AHEAD`].
+    pub(crate) run_ahead: Vec<u64>,
     pub(crate) direct: Option<Direct>,
     pace: Option<Pace>,
     length: Length,
@@ -71,7 +73,9 @@ impl Executable {
         let constants = constants.collect::<Result<_>>()?;
         let loops =
             plan.steps().any(|step| matches!(step, Step::While { .. } | Step::Repeat { .. }));
-        let work = work(&plan);
+        let blocks = work_of_blocks(&plan);
+        let work = blocks[plan.entry()].saturating_add(crossing(&plan.inputs, &plan.outputs));
+        let run_ahead = run_ahead(&plan, &blocks, memory.device.is_host());
         let length = match work {
             ..=BRIEF_WORK if memory.device.is_host() && !loops => Length::Brief,
             _ if work <= MODERATE_WORK => Length::Moderate,
@@ -87,6 +91,7 @@ impl Executable {
             routines,
             constants,
             traces,
+            run_ahead,
             direct,
             pace,
             length,
@@ -117,14 +122,6 @@ impl Executable {
         let whole = self.traces.as_ref()?.whole.as_ref()?;
         let crossing = self.plan.inputs.len() + self.plan.outputs.len();
         (whole.len() + crossing <= BRIEF_RECORDING).then_some(whole)
-    }
-
-    /// How many iterations of loops with no known end a run may queue before it waits for them.
-    pub(crate) fn max_run_ahead(&self) -> u64 {
-        match self.memory.device.is_host() {
-            true => u64::MAX,
-            false => (RUN_AHEAD_WORK / self.work.max(1)).clamp(1, MAX_RUN_AHEAD),
-        }
     }
 
     #[inline]
@@ -165,19 +162,42 @@ impl Executable {
     }
 }
 
-/// An upper estimate of a run's scalar operations, with one trip of each loop.
-fn work(plan: &Plan) -> u64 {
+/// Taking in or handing out a buffer is worth a step.
+fn crossing(ins: &[Tensor], outs: &[Tensor]) -> u64 {
+    WORK_OF_A_STEP * (ins.len() + outs.len()) as u64
+}
+
+/// An upper estimate of each block's scalar operations, with one iteration of each loop in it.
+fn work_of_blocks(plan: &Plan) -> Vec<u64> {
     let kernels: Vec<u64> = plan.kernels.iter().map(|fused| fused.kernel.work()).collect();
-    // Taking in or handing out a buffer is worth a step.
-    let crossing = |ins: &[_], outs: &[_]| WORK_OF_A_STEP * (ins.len() + outs.len()) as u64;
-    let step_work = |step: &Step| match step {
-        Step::Launch { kernel, .. } => kernels[*kernel],
-        Step::Routine { routine, .. } => plan.routines[*routine].work(),
-        Step::Unshare { bytes, .. } => bytes / 4,
-        Step::HostCall { args, results, .. } => crossing(args, results),
-        _ => 0,
-    };
-    plan.steps().fold(crossing(&plan.inputs, &plan.outputs), |sum, step| {
-        sum.saturating_add(step_work(step)).saturating_add(WORK_OF_A_STEP)
-    })
+    let mut blocks: Vec<u64> = Vec::with_capacity(plan.blocks.len());
+    for block in &plan.blocks {
+        let step_work = |step: &Step| match *step {
+            Step::Launch { kernel, .. } => kernels[kernel],
+            Step::Routine { routine, .. } => plan.routines[routine].work(),
+            Step::Unshare { bytes, .. } => bytes / 4,
+            Step::HostCall { ref args, ref results, .. } => crossing(args, results),
+            Step::Repeat { body, .. } => blocks[body],
+            Step::While { test: a, body: b, .. } | Step::Cond { then: a, otherwise: b, .. } => {
+                blocks[a].saturating_add(blocks[b])
+            }
+            _ => 0,
+        };
+        let steps = block.iter().map(|step| step_work(step).saturating_add(WORK_OF_A_STEP));
+        blocks.push(steps.fold(0, u64::saturating_add));
+    }
+    blocks
+}
+
+fn run_ahead(plan: &Plan, work: &[u64], is_host: bool) -> Vec<u64> {
+    let reads = |block: usize| plan.blocks[block].iter().any(|it| matches!(it, Step::Read { .. }));
+    let mut counted = vec![0; work.len()];
+    for step in plan.steps() {
+        if let Step::While { test, body, .. } = *step
+            && !(is_host || reads(test) || reads(body))
+        {
+            counted[body] = work[body].clamp(MAX_RUN_AHEAD / MAX_ITERATIONS_AHEAD, MAX_RUN_AHEAD);
+        }
+    }
+    counted
 }

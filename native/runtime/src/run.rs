@@ -14,6 +14,7 @@ use rexla_ir::plan::{Slot, Step, Tensor};
 use smallvec::SmallVec;
 
 use crate::cursor::Cursor;
+use crate::executable::MAX_RUN_AHEAD;
 use crate::queue::{Job, Queue, Ticket, Work};
 use crate::recorder::Recorder;
 use crate::stretch::Stretch;
@@ -198,7 +199,7 @@ impl Run {
                     Some(&Step::Read { slot, dtype, to }) => self.read(code, slot, dtype, to)?,
                     Some(step) => {
                         self.perform(code, step, 0)?;
-                        self.cursor.follow(step) || code.program(step).is_some()
+                        self.cursor.follow(code, step) || code.program(step).is_some()
                     }
                 },
             };
@@ -220,7 +221,7 @@ impl Run {
 
     #[inline]
     fn limit_run_ahead(&mut self, code: &Executable) -> Result<()> {
-        if self.cursor.run_ahead > 1 && self.cursor.run_ahead > code.max_run_ahead() {
+        if self.cursor.run_ahead >= MAX_RUN_AHEAD {
             self.cursor.run_ahead = 0;
             code.memory.device.synchronize()?;
         }

@@ -8,7 +8,6 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use rexla_ir::Plan;
 use rexla_ir::plan::Step;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
@@ -85,18 +84,18 @@ impl Traces {
     /// left at a step that the run must do by itself.
     pub fn next(&self, code: &Executable, cursor: &mut Cursor) -> Option<Arc<Stretch>> {
         let start = cursor.clone();
-        let trace = self.walk(&code.plan, cursor, MAX_STEPS);
+        let trace = self.walk(code, cursor, MAX_STEPS);
         let stretch = (!trace.is_empty()).then(|| self.known.lock().stretch(code, &trace))?;
         if stretch.len() < length(&trace) {
             *cursor = start;
-            self.walk(&code.plan, cursor, stretch.len());
+            self.walk(code, cursor, stretch.len());
         }
         Some(stretch)
     }
 
-    fn walk(&self, plan: &Plan, cursor: &mut Cursor, mut room: usize) -> Trace {
+    fn walk(&self, code: &Executable, cursor: &mut Cursor, mut room: usize) -> Trace {
         let (mut trace, mut has_looped) = (Trace::new(), false);
-        while let Some(step) = cursor.step(plan).filter(|_| room > 0) {
+        while let Some(step) = cursor.step(&code.plan).filter(|_| room > 0) {
             let start = cursor.position();
             match step {
                 _ if let steps @ 1.. =
@@ -116,7 +115,7 @@ impl Traces {
                 Step::Compute { .. } | Step::Cond { .. } | Step::While { .. } => {}
                 _ => break,
             }
-            cursor.follow(step);
+            cursor.follow(code, step);
         }
         trace
     }

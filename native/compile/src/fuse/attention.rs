@@ -1,6 +1,6 @@
 //! Recognises attention: a product with the softmax of another product, over the softmax's rows.
 //!
-//! Any elementwise work may stand between the first product and the softmax, and nothing outside may
+//! A few elementwise ops may stand between the first product and the softmax, and nothing outside may
 //! use the scores or the weights, since they are never stored.
 
 use rexla_ir::kernel::MAX_HEAD;

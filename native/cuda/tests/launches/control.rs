@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use rexla_dev::data::Values;
-use rexla_dev::{Case, Subject, fuzz};
-use rexla_runtime::{Progress, Run};
+use rexla_dev::{Case, Subject, fuzz, scalar};
+use rexla_runtime::{Client, Progress, Run, Target};
 
 use crate::child::{count, set};
 use crate::{GRAPHS_ON, alone, counting, links};
@@ -136,14 +136,21 @@ fn an_endless_loop_on_the_host_yields_and_does_not_run_far_ahead_of_the_card() {
 }
 
 #[test]
-fn random_loops_and_branches_give_the_same_when_they_are_replayed() {
+fn random_loops_and_branches_give_the_bits_of_a_plan_that_reads_each_flag_even_when_replayed() {
     alone(GRAPHS_ON, |subject| {
+        let reading = Target { has_host_scalars: false, select_work: 0, ..Target::GPU };
+        let client = Client::with_target(reading, subject.client.device().clone());
+        let plain = Subject { name: "reading".into(), client };
         let first = fuzz::setting("REXLA_FUZZ_SEED", 0);
         for seed in first..first + fuzz::setting("REXLA_FUZZ_GRAPHS", 40) {
             let (case, expected) = fuzz::generate_control(seed);
+            let wanted = plain.run(&case).unwrap();
             for _ in 0..3 {
-                let checked = subject.check(&case, &expected);
-                checked.unwrap_or_else(|error| panic!("seed {seed}: {error}\n{case}"));
+                let found = subject.run(&case).unwrap();
+                expected.admit(&found).unwrap_or_else(|it| panic!("seed {seed}: {it}\n{case}"));
+                let pairs = found.tensors().zip(wanted.tensors());
+                let mut elements = pairs.flat_map(|(a, b)| a.elements.iter().zip(&b.elements));
+                assert!(elements.all(|(&a, &b)| scalar::same(a, b)), "seed {seed}\n{case}");
             }
         }
         assert!(count("graph_launches") > 100, "{}", count("graph_launches"));
