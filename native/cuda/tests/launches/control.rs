@@ -1,7 +1,9 @@
 //! What loops and branches cost in waits and launches. Every result is checked by the evaluator.
 
+use std::sync::Arc;
 use std::time::Duration;
 
+use rexla_cuda::{CudaDevice, Driver};
 use rexla_dev::data::Values;
 use rexla_dev::{Case, Subject, fuzz, scalar};
 use rexla_runtime::{Client, Progress, Run, Target};
@@ -139,7 +141,8 @@ fn an_endless_loop_on_the_host_yields_and_does_not_run_far_ahead_of_the_card() {
 fn random_loops_and_branches_give_the_bits_of_a_plan_that_reads_each_flag_even_when_replayed() {
     alone(GRAPHS_ON, |subject| {
         let reading = Target { has_host_scalars: false, select_work: 0, ..Target::GPU };
-        let client = Client::with_target(reading, subject.client.device().clone());
+        let device = CudaDevice::open(&Driver::load().unwrap(), 0).unwrap();
+        let client = Client::with_target(reading, Arc::new(device));
         let plain = Subject { name: "reading".into(), client };
         let first = fuzz::setting("REXLA_FUZZ_SEED", 0);
         for seed in first..first + fuzz::setting("REXLA_FUZZ_GRAPHS", 40) {
