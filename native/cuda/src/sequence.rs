@@ -50,11 +50,17 @@ impl Sequence {
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
         Some(Self { id, context: context.clone(), nodes, members })
     }
+
+    fn is_trusted(&self) -> bool {
+        self.members.iter().all(|(member, _)| member.is_trusted())
+    }
 }
 
 impl Program for Sequence {
     fn prepare(&self, buffers: &[Address]) {
-        self.context.graphs.prepare(self, buffers);
+        if self.is_trusted() {
+            self.context.graphs.prepare(self, buffers);
+        }
     }
 
     unsafe fn launch(&self, buffers: &[Address]) -> Result<()> {
@@ -62,7 +68,7 @@ impl Program for Sequence {
         graphs.destroy_retired(&self.context);
         // SAFETY: the caller vouches for each member's buffers.
         unsafe {
-            if self.members.iter().all(|(it, _)| it.is_trusted()) && graphs.replay(self, buffers) {
+            if self.is_trusted() && graphs.replay(self, buffers) {
                 return Ok(());
             }
             self.members.iter().try_for_each(|(it, own)| it.launch(&buffers[own.clone()]))
