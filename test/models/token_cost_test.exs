@@ -5,7 +5,7 @@ defmodule Rexla.Models.TokenCostTest do
   # a VM of its own.
   use ExUnit.Case, async: true
 
-  @moduletag [:bumblebee, :cuda, :tmp_dir]
+  @moduletag bumblebee: true, cuda: true, tmp_dir: true
   @moduletag skip: !System.get_env("REXLA_SIM_PROFILE")
 
   @two_layers [decoder_num_blocks: 2]
@@ -20,6 +20,7 @@ defmodule Rexla.Models.TokenCostTest do
     test "a token of #{name} is one read and one graph, and is the CPU's", %{tmp_dir: folder} do
       code = """
       import ExUnit.Assertions
+      {:ok, _} = Application.ensure_all_started([:nx, :rexla])
       Code.require_file("test/models/token_cost.exs")
       cost = apply(Rexla.Models.TokenCost, :per_token, #{unquote(inspect([name, config, [spec: spec]]))})
       assert %{reads: 1.0, graphs: 1.0, loose: +0.0} = cost

@@ -11,7 +11,8 @@ defmodule Rexla.ProfileTest do
     x
   end
 
-  defn branched(x, flag), do: if(flag, do: Nx.exp(x), else: Nx.tanh(x))
+  # The scan keeps a GPU from computing both sides.
+  defn branched(x, flag), do: if(flag, do: Nx.exp(x), else: Nx.cumulative_sum(Nx.tanh(x)))
   defn hooked(x), do: Nx.exp(hook(x + 1, :seen))
 
   defp with_op(profile, op), do: Enum.find(profile.kernels, &(op in &1.ops))
