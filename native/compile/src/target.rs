@@ -29,7 +29,8 @@ pub struct Target {
     /// Whether the host computes the scalars that decide loops and branches, where it can. That pays
     /// if reading one waits for the device.
     pub has_host_scalars: bool,
-    /// A branch whose two sides take fewer cheap ops than this computes both, and selects.
+    /// A branch whose flag would have to be read computes both sides and selects, if that takes fewer
+    /// cheap ops than this.
     pub select_work: u64,
 }
 

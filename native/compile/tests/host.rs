@@ -125,6 +125,24 @@ fn a_cheap_branch_is_one_kernel_on_a_gpu() {
 }
 
 #[test]
+fn cheap_branches_within_each_other_become_selects_unless_their_flag_is_read_anyway() {
+    let text = |more: &str| {
+        format!(
+            "{SIDES} graph minus(%x: f32[8]) {{; %y = negate %x; return %y;}}
+            graph inner(%g: u8[], %x: f32[8]) {{
+              %c = cond %g, %x then=@minus else=@keep; %y = result %c index=0; return %y;}}
+            graph outer(%g: u8[], %x: f32[8]) {{; %y = abs %x; return %y;}}
+            graph main(%f: u8[], %g: u8[], %z: f32[8]) {{
+              %c = cond %f, %g, %z then=@outer else=@inner; %x = result %c index=0; {more} return %y;}}"
+        )
+    };
+    let alone = plan(&text(&guarded(&[])), &Target::GPU);
+    assert_eq!((branches(&alone), reads(&alone)), (0, [0, 0]));
+    let beside_another = plan(&text(&guarded(&["%f"])), &Target::GPU);
+    assert_eq!((branches(&beside_another), reads(&beside_another)), (2, [1, 0]));
+}
+
+#[test]
 fn a_branch_that_is_costly_or_calls_the_host_stays() {
     for (ty, work) in [
         ("f32[1000000]", "%y = negate %x"),

@@ -4,15 +4,15 @@ use rexla_ir::formula::{Formula, Register};
 use rexla_ir::plan::Step;
 use rexla_ir::{Node, NodeId, Op};
 
-use super::tasks::{Task, buffer_operands};
-use super::{Arguments, Block, releases, typed};
+use super::tasks::Task;
+use super::{Arguments, Block, releases, selects, typed};
 use crate::rewrite::Result;
 
 impl Block<'_, '_> {
     /// Hands the operands over in slots of their own, so that the op may be their last holder.
     pub(super) fn control(&mut self, node: &Node, task: &Task) -> Result<()> {
         let (module, host) = (self.planner.module, self.host);
-        let operands = buffer_operands(node);
+        let operands = host.buffer_operands(task.node, node);
         let args = self.planner.slots(operands.len());
         self.share_all(operands, &args);
         let control = host.control(task.node);
@@ -45,6 +45,12 @@ impl Block<'_, '_> {
                     Result::Ok(self.planner.block(steps))
                 });
                 self.steps.push(Step::Cond { flag, then: then?, otherwise: otherwise? });
+                outputs
+            }
+            (Op::Cond { .. }, None) => {
+                let converted = selects::convert(module, self.graph, node)?;
+                let outputs = self.planner.slots(converted.entry().outputs().len());
+                self.steps.extend(self.planner.lower_entry(&converted, &args, &outputs)?);
                 outputs
             }
             (&Op::HostCall { id, ref results }, _) => {

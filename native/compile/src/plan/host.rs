@@ -11,6 +11,7 @@ use rexla_ir::formula::{Formula, Register};
 use rexla_ir::{Graph, Module, Node, NodeId, Op};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::selects;
 use crate::Target;
 use crate::trips::trip_count;
 
@@ -49,8 +50,15 @@ impl HostScalars {
         Analysis { module, target }.graph(entry, &vec![false; entry.parameters().len()], None).0
     }
 
+    /// There is none for a call to the host, or for a branch that is to be done by selects.
     pub fn control(&self, id: NodeId) -> Option<&Control> {
         self.controls.get(&id)
+    }
+
+    /// The operands that an opaque node takes as buffers, which are all but a flag in a register.
+    pub fn buffer_operands<'n>(&self, id: NodeId, node: &'n Node) -> &'n [NodeId] {
+        let has_flag = matches!(node.op, Op::Cond { .. }) && self.control(id).is_some();
+        &node.args[usize::from(has_flag)..]
     }
 
     /// The node that must be read before the host can compute `id`.
@@ -111,8 +119,12 @@ impl Analysis<'_> {
         let live = graph.live_nodes();
         let nodes = || graph.nodes().filter(|(id, _)| live[id.index()]);
         let branches = nodes().filter(|(_, node)| matches!(node.op, Op::Cond { .. }));
-        let read: FxHashSet<NodeId> =
-            branches.filter_map(|(_, node)| host.read_for(node.args[0])).collect();
+        let read_for = |node: &Node| {
+            host.read_for(node.args[0])
+                .filter(|_| !selects::is_cheap(self.module, node, self.target))
+        };
+        // A cheap branch stays a branch too, if its flag costs no read of its own.
+        let read: FxHashSet<NodeId> = branches.filter_map(|(_, node)| read_for(node)).collect();
         for (id, node) in nodes() {
             let control = match node.op {
                 Op::While { test, body } => {
@@ -121,6 +133,9 @@ impl Analysis<'_> {
                 Op::Cond { then, otherwise } => {
                     let is_free =
                         |&id: &NodeId| host.read_for(id).is_none_or(|it| read.contains(&it));
+                    if !is_free(&node.args[0]) {
+                        continue;
+                    }
                     let offered: Vec<bool> = node.args[1..].iter().map(is_free).collect();
                     self.branch(node, [then, otherwise].map(|id| self.module.graph(id)), &offered)
                 }

@@ -9,6 +9,7 @@ mod gather;
 mod host;
 mod loops;
 mod peak;
+mod selects;
 mod tasks;
 
 use std::sync::Arc;
@@ -38,10 +39,7 @@ pub(crate) fn plan(module: &Module, target: &Target) -> Result<Plan> {
     let entry = module.entry();
     let inputs = planner.slots(entry.parameters().len());
     let outputs = planner.slots(entry.outputs().len());
-    let host = HostScalars::of_entry(module, target);
-    let arguments = Arguments { slots: &inputs, lent: &[], registers: &[] };
-    let block = planner.lower(entry, &host, arguments, entry.outputs())?;
-    let steps = block.finish(entry.outputs(), &outputs);
+    let steps = planner.lower_entry(module, &inputs, &outputs)?;
     planner.block(steps);
     Ok(Plan {
         inputs: typed(&inputs, entry.types(entry.parameters())),
@@ -131,10 +129,22 @@ impl<'a> Planner<'a> {
         (slot, Step::Constant { slot, constant })
     }
 
+    /// The steps of a module's entry, which own `inputs` and fill `outputs`.
+    fn lower_entry(
+        &mut self,
+        module: &Module,
+        inputs: &[Slot],
+        outputs: &[Slot],
+    ) -> Result<Vec<Step>> {
+        let (entry, host) = (module.entry(), HostScalars::of_entry(module, self.target));
+        let arguments = Arguments { slots: inputs, lent: &[], registers: &[] };
+        Ok(self.lower(entry, &host, arguments, entry.outputs())?.finish(entry.outputs(), outputs))
+    }
+
     /// The steps that give the nodes `stored` their buffers, which the caller has yet to let go.
     fn lower<'p>(
         &'p mut self,
-        graph: &'a Graph,
+        graph: &'p Graph,
         host: &'p HostScalars,
         arguments: Arguments,
         stored: &[NodeId],
@@ -179,7 +189,7 @@ impl<'a> Planner<'a> {
 /// The steps of one graph, as they are written.
 struct Block<'p, 'a> {
     planner: &'p mut Planner<'a>,
-    graph: &'a Graph,
+    graph: &'p Graph,
     host: &'p HostScalars,
     storage: Vec<NodeId>,
     /// For each buffer, how many tasks and outputs still need it.

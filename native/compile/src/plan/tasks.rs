@@ -7,7 +7,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
 use std::sync::Arc;
 
-use rexla_ir::{Error, Graph, Node, NodeId, Op, Routine};
+use rexla_ir::{Error, Graph, NodeId, Op, Routine};
 use rustc_hash::FxHashSet;
 
 use super::gather::gather;
@@ -87,7 +87,8 @@ pub(super) fn tasks(
         let overwrites = is_update.then(|| storage[node.args[0].index()]);
         let mut needs: Vec<NodeId> = launches.iter().flat_map(loaded).chain(overwrites).collect();
         if is_opaque(node) {
-            let operands = buffer_operands(node).iter().copied().chain(host.reads_before(id));
+            let operands =
+                host.buffer_operands(id, node).iter().copied().chain(host.reads_before(id));
             needs.extend(operands.map(|arg| storage[arg.index()]));
         }
         needs.sort_unstable();
@@ -101,11 +102,6 @@ pub(super) fn tasks(
     tasks.reverse();
     let ordered = gather(schedule(graph, tasks, demand.clone()), &mut demand, target)?;
     Ok(Tasks { ordered, storage, demand })
-}
-
-/// The operands that an opaque node takes as buffers. A branch has its flag in a register.
-pub(super) fn buffer_operands(node: &Node) -> &[NodeId] {
-    &node.args[usize::from(matches!(node.op, Op::Cond { .. }))..]
 }
 
 /// The buffers of nodes that a launch reads.

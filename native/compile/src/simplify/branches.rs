@@ -1,5 +1,5 @@
-//! Replaces a branch on a constant by the side that it takes, and a cheap one by selects. Rebuilds any
-//! other with only the operands and results that matter.
+//! Replaces a branch on a constant by the side that it takes, and rebuilds any other with only the
+//! operands and results that matter.
 
 use rexla_ir::{Graph, GraphId, NodeId, Op};
 use rustc_hash::FxHashMap;
@@ -51,11 +51,6 @@ impl Simplifier<'_> {
             let roots = outputs[side].iter().chain(graphs[side].effects()).copied();
             Usage::of(&graphs[side], roots, |_| false)
         });
-        if self.is_cheap_branch(&graphs, &outputs, &usage) {
-            let selected = self.select_sides(flag, args, &graphs, &outputs)?;
-            taken_from.into_iter().for_each(|(at, position)| results[at] = selected[position]);
-            return Ok(Rewritten::Results(results));
-        }
         let is_read =
             |&at: &usize| (0..2).any(|side| usage[side].count(graphs[side].parameters()[at]) > 0);
         let read: Vec<usize> = (0..args.len()).filter(is_read).collect();

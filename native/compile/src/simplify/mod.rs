@@ -2,14 +2,13 @@
 //!
 //! Afterwards, movement that keeps the order of elements is a `Reshape`, every reduction and dot
 //! has more than one element to reduce, no reduction is too narrow and long for the device, short
-//! counted loops are unrolled, cheap branches are selects on a GPU, and loops and branches carry only
-//! what they need. No rewrite changes the bits of an elementwise result.
+//! counted loops are unrolled, and loops and branches carry only what they need. No rewrite changes
+//! the bits of an elementwise result.
 
 mod branches;
 mod invariants;
 mod loops;
 mod reduction;
-mod selects;
 mod slices;
 mod unroll;
 

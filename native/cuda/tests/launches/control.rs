@@ -62,6 +62,34 @@ fn start(subject: &Subject, case: &Case) -> Run {
     Run::new(code, subject.upload(&case.inputs).unwrap()).unwrap()
 }
 
+/// The same card, with plans that have neither scalars on the host nor selects for branches.
+fn reading_each_flag() -> Subject {
+    let target = Target { has_host_scalars: false, select_work: 0, ..Target::GPU };
+    let device = CudaDevice::open(&Driver::load().unwrap(), 0).unwrap();
+    Subject { name: "reading".into(), client: Client::with_target(target, Arc::new(device)) }
+}
+
+#[test]
+fn a_branch_that_becomes_a_select_reads_nothing_and_leaves_a_sum_after_it_in_its_order() {
+    let text = "graph turn(%x: f32[96,96]) {; %y = transpose %x; return %y;}
+        graph flip(%x: f32[96,96]) {; %t = transpose %x; %y = negate %t; return %y;}
+        graph main(%f: u8[], %x: f32[96,96]) {; %c = cond %f, %x then=@turn else=@flip
+          %y = result %c index=0; %sums = sum %y axes=[1]; return %sums;}";
+    alone(GRAPHS_ON, |subject| {
+        let case = Case::parse(&text.replace(';', "\n"), Values::Ordinary).unwrap();
+        let [selecting, branching] = [subject, reading_each_flag()].map(|subject| {
+            let (mut run, mut outputs) = (start(&subject, &case), Vec::new());
+            let [reads] = counting([READS], || match run.advance(Duration::MAX) {
+                Ok(Progress::Done(done)) => outputs = done,
+                _ => panic!("the run did not end"),
+            });
+            (reads, outputs[0].to_vec().unwrap())
+        });
+        assert_eq!([selecting.0, branching.0], [0, 1]);
+        assert!(selecting.1 == branching.1, "the sums differ");
+    });
+}
+
 #[test]
 fn an_iteration_is_one_read_and_one_graph_whatever_it_asks_of_its_counter() {
     alone(GRAPHS_ON, |subject| {
@@ -140,10 +168,7 @@ fn an_endless_loop_on_the_host_yields_and_does_not_run_far_ahead_of_the_card() {
 #[test]
 fn random_loops_and_branches_give_the_bits_of_a_plan_that_reads_each_flag_even_when_replayed() {
     alone(GRAPHS_ON, |subject| {
-        let reading = Target { has_host_scalars: false, select_work: 0, ..Target::GPU };
-        let device = CudaDevice::open(&Driver::load().unwrap(), 0).unwrap();
-        let client = Client::with_target(reading, Arc::new(device));
-        let plain = Subject { name: "reading".into(), client };
+        let plain = reading_each_flag();
         let first = fuzz::setting("REXLA_FUZZ_SEED", 0);
         for seed in first..first + fuzz::setting("REXLA_FUZZ_GRAPHS", 40) {
             let (case, expected) = fuzz::generate_control(seed);
