@@ -6,6 +6,7 @@ use std::time::Duration;
 use std::{ptr, thread};
 
 use parking_lot::Mutex;
+use rexla_host::pages;
 use rexla_ir::Kernel;
 use rexla_ir::routine::Call;
 use rexla_runtime::{Address, CodeCache, Device, Error, Program, Result, Target};
@@ -13,7 +14,7 @@ use rexla_runtime::{Address, CodeCache, Device, Error, Program, Result, Target};
 use crate::pool::{self, Pool, Tasks};
 use crate::skeleton::{Config, Schedule};
 use crate::stress::{self, StressedProgram};
-use crate::{Level, region, window};
+use crate::{Level, window};
 
 /// More threads than any machine has cores; a larger request is a mistake.
 const MAX_THREADS: usize = 4096;
@@ -39,7 +40,7 @@ pub struct CpuDevice {
 impl CpuDevice {
     pub fn new(options: Options) -> Result<Self> {
         let available = Level::available();
-        let level = options.level.or(available.last().copied()).unwrap_or(Level::Baseline);
+        let level = options.level.unwrap_or_else(Level::best);
         if !available.contains(&level) {
             let names: Vec<&str> = available.iter().map(|level| level.name()).collect();
             return Err(Error::Invalid(format!(
@@ -121,13 +122,13 @@ impl Device for CpuDevice {
     fn reserve(&self, bytes: u64) -> Result<Option<Address>> {
         let start = usize::try_from(bytes).ok().and_then(|bytes| match self.is_stressed {
             true => stress::allocate(bytes, stress::POISONS[0]),
-            false => region::map(bytes),
+            false => pages::map(bytes),
         });
         Ok(start.map(|start| start.as_ptr().expose_provenance() as Address))
     }
 
     unsafe fn release(&self, start: Address, bytes: u64) {
-        let free = if self.is_stressed { stress::free } else { region::unmap };
+        let free = if self.is_stressed { stress::free } else { pages::unmap };
         // SAFETY: the caller returns a region of `reserve`, with its size.
         unsafe { free(pointer(start), bytes as usize) }
     }
@@ -155,7 +156,7 @@ impl Device for CpuDevice {
     }
 
     fn load_routine(&self, call: &Call, _: &CodeCache) -> Result<Box<dyn Program>> {
-        crate::routine::load(call, &self.pool, self.is_stressed)
+        crate::routine::load(call, self.level, &self.pool, self.is_stressed)
     }
 
     fn load(&self, kernels: &[Arc<Kernel>], _: &CodeCache) -> Result<Vec<Box<dyn Program>>> {

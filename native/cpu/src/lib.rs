@@ -9,11 +9,12 @@
 //! Elementwise results are the same bits at every level, NaN payloads aside. No result depends on
 //! the number of threads.
 
+#[macro_use(at_level, compiled)]
+extern crate rexla_host;
+
 mod device;
 mod emit;
-mod level;
 mod pool;
-mod region;
 mod routine;
 mod scratch;
 mod seat;
@@ -25,4 +26,4 @@ mod tile;
 mod window;
 
 pub use device::{CpuDevice, Options};
-pub use level::Level;
+pub use rexla_host::Level;

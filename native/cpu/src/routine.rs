@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use rexla_ir::routine::Call;
-use rexla_routines::{Prepared, Workers};
+use rexla_routines::{Level, Prepared, Workers};
 use rexla_runtime::{Address, Error, Program, Result, host};
 use smallvec::SmallVec;
 
@@ -24,8 +24,13 @@ struct CpuRoutine {
     is_stressed: bool,
 }
 
-pub(crate) fn load(call: &Call, pool: &Arc<Pool>, is_stressed: bool) -> Result<Box<dyn Program>> {
-    let prepared = Prepared::new(call).map_err(failure)?;
+pub(crate) fn load(
+    call: &Call,
+    level: Level,
+    pool: &Arc<Pool>,
+    is_stressed: bool,
+) -> Result<Box<dyn Program>> {
+    let prepared = Prepared::new(call, level).map_err(failure)?;
     let work_per_thread = if is_stressed { 1 } else { WORK_PER_THREAD };
     let threads = (call.work() / work_per_thread).clamp(1, pool.threads() as u64) as usize;
     Ok(Box::new(CpuRoutine { prepared, threads, pool: pool.clone(), is_stressed }))

@@ -1,96 +1,58 @@
-//! Each thread's working memory: tile registers, packed operands and partial results.
+//! A bump allocator over the thread's [scratch memory](rexla_host::Scratch), for tile registers,
+//! packed operands and partial results. A launch needs dozens of those, and frees them all at once.
 //!
-//! It is always initialised, though with leftovers, so loops may read the lanes that pad a tile.
-//! Tile sizes bound how much a kernel takes, whatever the size of its tensors.
+//! The memory is always initialised, though with leftovers, so loops may read the lanes that pad a
+//! tile. Tile sizes bound how much a kernel takes, whatever the size of its tensors.
 
-use std::cell::Cell;
-use std::ptr::NonNull;
+use std::ptr;
 
 use rexla_runtime::{Result, host};
+use smallvec::SmallVec;
 
 use crate::simd::CACHE_LINE;
-use crate::{region, stress};
 
-/// Pages cost nothing until they are touched, so the first block suits nearly every kernel.
-const FIRST_BLOCK: usize = 1 << 20;
+/// Blocks are multiples of this. Guessed: one suits nearly every kernel, and its pages cost nothing
+/// until they are touched.
+const BLOCK_BYTES: usize = 1 << 20;
 
-/// The most that a thread keeps between kernels. It holds the largest block of a product.
-const LARGEST_SPARE: usize = 8 << 20;
-
-struct Block {
-    start: NonNull<u8>,
-    bytes: usize,
-}
-
-impl Drop for Block {
-    fn drop(&mut self) {
-        // SAFETY: the block owns its region.
-        unsafe { region::unmap(self.start.as_ptr(), self.bytes) }
-    }
-}
-
-struct PoisonedBlock(NonNull<u8>, usize);
-
-impl Drop for PoisonedBlock {
-    fn drop(&mut self) {
-        // SAFETY: the block owns its memory.
-        unsafe { stress::free(self.0.as_ptr(), self.1) }
-    }
-}
-
-/// A bump allocator. What it hands out lasts as long as it does.
+/// What it hands out lasts as long as it does.
 #[derive(Default)]
 pub(crate) struct Scratch {
-    current: Option<Block>,
-    used: usize,
-    outgrown: Vec<Block>,
-    /// In stress mode, the byte that fills each request, and the blocks that it has filled.
-    poison: Option<(u8, Vec<PoisonedBlock>)>,
-}
-
-thread_local! {
-    static SPARE: Cell<Option<Block>> = const { Cell::new(None) };
+    blocks: SmallVec<[rexla_host::Scratch<'static>; 1]>,
+    /// The unused end of the last block.
+    next: *mut u8,
+    free: usize,
+    poison: Option<u8>,
 }
 
 impl Scratch {
-    #[inline]
-    pub fn with(body: impl FnOnce(&mut Scratch) -> Result<()>) -> Result<()> {
-        let mut scratch = Scratch { current: SPARE.take(), ..Scratch::default() };
-        let outcome = body(&mut scratch);
-        SPARE.set(scratch.current.filter(|block| block.bytes <= LARGEST_SPARE));
-        outcome
-    }
-
-    /// Gives each request a block of its own, filled with `byte`.
+    /// For stress mode: gives each request a block of its own, filled with `byte`.
     pub fn poisoned(byte: u8) -> Self {
-        Self { poison: Some((byte, Vec::new())), ..Self::default() }
+        Self { poison: Some(byte), ..Self::default() }
     }
 
     /// Memory that starts on a cache line.
     #[inline]
     pub fn take(&mut self, bytes: usize) -> Result<*mut u8> {
-        let end = self.used + bytes.next_multiple_of(CACHE_LINE);
-        match &self.current {
-            Some(block) if end <= block.bytes => {
-                Ok(block.start.as_ptr().wrapping_add(std::mem::replace(&mut self.used, end)))
-            }
-            _ => self.take_from_new_block(bytes, end),
+        if bytes >= self.free {
+            self.grow(bytes)?;
         }
+        let taken = bytes.next_multiple_of(CACHE_LINE).min(self.free);
+        self.free -= taken;
+        let next = self.next.wrapping_add(taken);
+        Ok(std::mem::replace(&mut self.next, next))
     }
 
-    #[cold]
-    fn take_from_new_block(&mut self, bytes: usize, end: usize) -> Result<*mut u8> {
-        if let Some((byte, blocks)) = &mut self.poison {
-            let start =
-                stress::allocate(bytes, *byte).ok_or_else(|| host::shortage(bytes as u64))?;
-            blocks.push(PoisonedBlock(start, bytes));
-            return Ok(start.as_ptr());
-        }
-        let bytes = end.next_power_of_two().max(FIRST_BLOCK);
-        let start = region::map(bytes).ok_or_else(|| host::shortage(bytes as u64))?;
-        self.outgrown.extend(self.current.replace(Block { start, bytes }));
-        // A new block is entered at the old offset, so next time everything fits in it.
-        Ok(start.as_ptr().wrapping_add(std::mem::replace(&mut self.used, end)))
+    fn grow(&mut self, bytes: usize) -> Result<()> {
+        let block = match self.poison {
+            Some(byte) => rexla_host::Scratch::poisoned(bytes, byte),
+            None => rexla_host::Scratch::new::<u8>(bytes.max(1).next_multiple_of(BLOCK_BYTES)),
+        };
+        let mut block = block.map_err(|_| host::shortage(bytes as u64))?;
+        let memory = ptr::from_mut(block.elements_mut::<u8>());
+        (self.next, self.free) = (memory.cast(), memory.len());
+        self.blocks.push(block);
+        Ok(())
     }
 }
 
@@ -98,21 +60,11 @@ impl Scratch {
 mod tests {
     use super::*;
 
-    fn spare_after(bytes: usize) -> Option<usize> {
-        Scratch::with(|scratch| scratch.take(bytes).map(drop)).unwrap();
-        SPARE.take().map(|block| block.bytes)
-    }
-
     #[test]
-    fn a_thread_keeps_only_a_modest_block() {
-        assert_eq!(spare_after(LARGEST_SPARE), Some(LARGEST_SPARE));
-        assert_eq!(spare_after(LARGEST_SPARE + 1), None);
-    }
-
-    #[test]
-    fn a_lack_of_room_is_an_error() {
-        let error = Scratch::with(|scratch| scratch.take(1 << 60).map(drop)).unwrap_err();
+    fn a_lack_of_memory_is_an_error_and_the_thread_keeps_its_block() {
+        let first = Scratch::default().take(1).unwrap();
+        let error = Scratch::default().take(1 << 60).unwrap_err();
         assert!(matches!(error, rexla_runtime::Error::OutOfMemory { .. }), "{error}");
-        assert_eq!(spare_after(1), Some(FIRST_BLOCK));
+        assert_eq!(Scratch::default().take(BLOCK_BYTES).unwrap(), first);
     }
 }

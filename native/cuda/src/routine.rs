@@ -21,7 +21,7 @@ struct HostRoutine {
 }
 
 pub(crate) fn load(call: &Call, context: &Arc<Context>) -> Result<Box<dyn Program>> {
-    let prepared = Prepared::new(call).map_err(failure)?;
+    let prepared = Prepared::new(call, rexla_routines::Level::best()).map_err(failure)?;
     let cores = thread::available_parallelism().map_or(1, NonZero::get);
     let threads = (call.work() / WORK_PER_THREAD).clamp(1, cores as u64) as usize;
     Ok(Box::new(HostRoutine { prepared, threads, context: context.clone() }))

@@ -1,78 +1,63 @@
-//! The Fourier transform of each row, in O(n log n) for any length.
+//! The FFT of each row, in O(n log n) for any length.
 //!
-//! A plan's tables are as long as a row or longer, and a program can name any length in a few bytes.
-//! So only a short plan is made on loading, and a very long one lasts no longer than its launch.
+//! `rustfft` transforms one row at a time ([`single_row`]). Where a SIMD lane for each row is much
+//! faster, [`batched`] does that instead.
+//!
+//! A plan's tables are as long as a row or longer, and a program can name any length in a few
+//! bytes. So only a short plan is made on loading, and a very long one lasts no longer than its
+//! launch.
 //!
 //! Nothing public is generic, so `rustfft` is instantiated here and nowhere else. `rexla-routines`
 //! has the tests.
 
 #![forbid(unsafe_code)]
 
-mod abreast;
-mod alone;
-mod butterflies;
-mod halved;
-mod points;
+mod batched;
+mod complex;
+mod mixed_radix;
+mod problem;
+mod real;
+mod single_row;
 
 use std::sync::{Arc, OnceLock};
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use rexla_host::lanes::{MOST_LANES, Real};
-use rexla_host::{Need, Result, Workers, check_room, rows_per_piece, vectorized};
+use rexla_host::vector::{CacheLine, MAX_LANES, Real};
+use rexla_host::{Result, ScratchSize, Workers, probe_heap, rows_per_task, vectorized};
 use rustfft::FftNum;
 
-/// Up to this length a launch may be brief enough for a thread that has no time to plan.
-const PLANNED_ON_LOAD: usize = 1 << 11;
+pub use problem::Problem;
 
-/// The longest plan that is kept between launches.
-const KEPT: usize = 1 << 20;
+/// Up to this length the plan is made on loading, since a launch may be brief enough to run on a
+/// thread that has no time to plan. Guessed.
+const MAX_PLANNED_ON_LOAD: usize = 1 << 11;
 
-/// Bounds on the elements that planning holds at once and that a thread works in, for each element
-/// of a row. The worst case is Bluestein's method: a padded transform of under 4 times the length,
-/// with its twiddles, its multipliers and the scratch to make those.
-const ANY_LENGTH: [usize; 2] = [16, 8];
+/// The longest plan that is kept between launches. Guessed: its tables are some tens of MiB.
+const MAX_CACHED_LENGTH: usize = 1 << 20;
 
-/// The same for a length whose factors all have butterflies of their own in `rustfft`.
-const SMOOTH_LENGTH: [usize; 2] = [4, 2];
-
-/// Below this length, halving a real row saves too little to be worth its further roundings.
-const LEAST_HALVED: usize = 32;
-
-#[derive(Clone, Copy, Debug)]
-pub struct Problem {
-    pub rows: usize,
-    pub length: usize,
-    /// Whether each part of a number is an `f32` and not an `f64`.
-    pub single: bool,
-    /// Whether the input is real. The output is always complex.
-    pub real: bool,
-    /// The inverse divides by the length.
-    pub inverse: bool,
+/// Upper bounds on memory.
+struct Memory {
+    /// What planning holds at once.
+    plan: usize,
+    /// One thread's scratch.
+    thread: usize,
 }
 
+/// In complex rows. Derived from the worst case, Bluestein's algorithm: a padded transform of under
+/// 4 times the length, with its twiddles, its multipliers and the scratch to make those.
+const ANY_LENGTH: Memory = Memory { plan: 16, thread: 8 };
+
+/// The same for a length whose factors all have butterflies in `rustfft`, which pads nothing.
+/// Derived.
+const SMOOTH_LENGTH: Memory = Memory { plan: 4, thread: 2 };
+
 impl Problem {
-    /// Whether the rows are read as half as many complex numbers, as [`halved`] explains.
-    fn is_halved(self) -> bool {
-        self.real && self.length.is_multiple_of(2) && self.length >= LEAST_HALVED
+    fn rows_per_task(self) -> usize {
+        let unit = if batched::lines(self).is_some() { MAX_LANES } else { 1 };
+        rows_per_task(self.length).next_multiple_of(unit)
     }
 
-    /// The length of the complex transform that does the work.
-    fn points(self) -> usize {
-        if self.is_halved() { self.length / 2 } else { self.length }
-    }
-
-    /// The parts in a row of the input, and in one of the output.
-    fn parts(self) -> [usize; 2] {
-        [if self.real { self.length } else { 2 * self.length }, 2 * self.length]
-    }
-
-    fn rows_per_piece(self) -> usize {
-        let unit = if abreast::lines(self).is_some() { MOST_LANES } else { 1 };
-        rows_per_piece(self.length).next_multiple_of(unit)
-    }
-
-    /// The bytes of planning, and of one thread's work.
-    fn bounds(self) -> [usize; 2] {
+    fn memory_bytes(self) -> Memory {
         let rough = [2, 3, 5, 7, 11].into_iter().fold(self.length, |mut rest, factor| {
             while rest.is_multiple_of(factor) {
                 rest /= factor;
@@ -80,26 +65,27 @@ impl Problem {
             rest
         });
         let rows = if rough == 1 { SMOOTH_LENGTH } else { ANY_LENGTH };
-        let [plan, work] = rows.map(|rows| rows * self.length * if self.single { 8 } else { 16 });
-        [plan, abreast::lines(self).map_or(work, |lines| lines * abreast::LINE_BYTES)]
+        let row = self.length * if self.is_f32 { 8 } else { 16 };
+        let lines = batched::lines(self).map(|lines| lines * size_of::<CacheLine>());
+        Memory { plan: rows.plan * row, thread: lines.unwrap_or(rows.thread * row) }
     }
 
-    fn need(self, threads: usize) -> Need {
-        let pieces = self.rows.div_ceil(self.rows_per_piece());
-        Need { threads: threads.min(pieces), bytes: self.bounds()[1] }
+    fn scratch_size(self, threads: usize) -> ScratchSize {
+        let tasks = self.rows.div_ceil(self.rows_per_task());
+        ScratchSize { threads: threads.min(tasks), bytes: self.memory_bytes().thread }
     }
 }
 
 enum Method<R> {
-    Abreast(abreast::Plan<R>),
-    Alone(alone::Plan<R>),
+    Batched(batched::Plan<R>),
+    SingleRow(single_row::Plan<R>),
 }
 
 impl<R: Real + FftNum> Method<R> {
     fn new(problem: Problem) -> Self {
-        match abreast::lines(problem) {
-            Some(_) => Self::Abreast(abreast::Plan::new(problem)),
-            None => Self::Alone(alone::Plan::new(problem)),
+        match batched::lines(problem) {
+            Some(_) => Self::Batched(batched::Plan::new(problem)),
+            None => Self::SingleRow(single_row::Plan::new(problem)),
         }
     }
 
@@ -111,18 +97,17 @@ impl<R: Real + FftNum> Method<R> {
         lent: &mut [u8],
         workers: Workers,
     ) -> Result<()> {
-        let [from, to] = problem.parts().map(|parts| parts * problem.rows_per_piece());
-        let pieces = cast_slice(input).chunks(from).zip(cast_slice_mut(output).chunks_mut(to));
-        let shares = problem.need(workers.threads).divide(lent);
-        let start = || shares.next();
-        workers.each_with(pieces, start, |room, (from, to): (&[R], &mut [R])| {
+        let [from, to] = problem.parts().map(|parts| parts * problem.rows_per_task());
+        let tasks = cast_slice(input).chunks(from).zip(cast_slice_mut(output).chunks_mut(to));
+        let share = problem.scratch_size(workers.threads).divide(lent);
+        workers.each_with(tasks, share, |scratch, (from, to): (&[R], &mut [R])| {
             match self {
-                Self::Abreast(plan) => plan.run(from, to, room)?,
-                Self::Alone(plan) => plan.run(from, to, room)?,
+                Self::Batched(plan) => plan.run(from, to, scratch)?,
+                Self::SingleRow(plan) => plan.run(from, to, scratch)?,
             }
             if problem.inverse {
                 let length = R::rounded(problem.length as f64);
-                vectorized!(_ => to.iter_mut().for_each(|part| *part /= length));
+                vectorized!(problem.level, _ => to.iter_mut().for_each(|part| *part /= length));
             }
             Ok(())
         })
@@ -130,19 +115,19 @@ impl<R: Real + FftNum> Method<R> {
 }
 
 enum Plan {
-    Single(Method<f32>),
-    Double(Method<f64>),
+    F32(Method<f32>),
+    F64(Method<f64>),
 }
 
 pub struct Transform {
     problem: Problem,
-    kept: OnceLock<Arc<Plan>>,
+    cached: OnceLock<Arc<Plan>>,
 }
 
 impl Transform {
     pub fn new(problem: Problem) -> Result<Self> {
-        let transform = Self { problem, kept: OnceLock::new() };
-        if problem.length <= PLANNED_ON_LOAD {
+        let transform = Self { problem, cached: OnceLock::new() };
+        if problem.length <= MAX_PLANNED_ON_LOAD {
             transform.plan()?;
         }
         Ok(transform)
@@ -150,15 +135,17 @@ impl Transform {
 
     /// What the next launch may take to plan.
     pub fn plan_bytes(&self) -> usize {
-        if self.kept.get().is_some() { 0 } else { self.problem.bounds()[0] }
+        if self.cached.get().is_some() { 0 } else { self.problem.memory_bytes().plan }
     }
 
-    pub fn need(&self, threads: usize) -> Need {
-        self.problem.need(threads)
+    pub fn scratch_size(&self, threads: usize) -> ScratchSize {
+        self.problem.scratch_size(threads)
     }
 
+    /// Transforms the rows, with `lent` as scratch memory as far as it goes.
+    ///
     /// # Panics
-    /// Unless the input and the output are aligned, and of the problem's sizes.
+    /// Unless the processor has the level, and the input and the output are aligned, and of the problem's sizes.
     pub fn run(
         &self,
         input: &[u8],
@@ -167,21 +154,25 @@ impl Transform {
         workers: Workers,
     ) -> Result<()> {
         match &*self.plan()? {
-            Plan::Single(method) => method.run(self.problem, input, output, lent, workers),
-            Plan::Double(method) => method.run(self.problem, input, output, lent, workers),
+            Plan::F32(method) => method.run(self.problem, input, output, lent, workers),
+            Plan::F64(method) => method.run(self.problem, input, output, lent, workers),
         }
     }
 
     /// Launches that start together may each plan: none waits for another.
     fn plan(&self) -> Result<Arc<Plan>> {
-        if let Some(plan) = self.kept.get() {
+        if let Some(plan) = self.cached.get() {
             return Ok(plan.clone());
         }
-        check_room(self.plan_bytes())?;
-        let plan = Arc::new(match self.problem.single {
-            true => Plan::Single(Method::new(self.problem)),
-            false => Plan::Double(Method::new(self.problem)),
+        probe_heap(self.plan_bytes())?;
+        let plan = Arc::new(match self.problem.is_f32 {
+            true => Plan::F32(Method::new(self.problem)),
+            false => Plan::F64(Method::new(self.problem)),
         });
-        Ok(if self.problem.length <= KEPT { self.kept.get_or_init(|| plan).clone() } else { plan })
+        Ok(if self.problem.length <= MAX_CACHED_LENGTH {
+            self.cached.get_or_init(|| plan).clone()
+        } else {
+            plan
+        })
     }
 }

@@ -1,4 +1,5 @@
-//! What can go wrong, and allocation that fails with an error instead of ending the process.
+//! Errors, and fallible allocation. Rust's ordinary allocation aborts when memory runs out, which
+//! would take the VM with it.
 
 use std::fmt;
 
@@ -10,7 +11,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub enum Error {
     /// The types or the buffers do not suit the routine.
     Invalid(String),
-    /// The host has no room for working memory.
+    /// An allocation of this size failed.
     OutOfMemory { bytes: usize },
 }
 
@@ -27,12 +28,12 @@ impl fmt::Display for Error {
 
 impl std::error::Error for Error {}
 
-/// Working memory of `length` elements.
+/// A fallible `vec![0; length]`.
 pub fn zeros<T: Zeroable>(length: usize) -> Result<Vec<T>> {
     bytemuck::try_zeroed_vec(length).map_err(|()| shortage::<T>(length))
 }
 
-/// Working memory that holds the items, of which there are at most as many as the iterator says.
+/// A fallible `Iterator::collect`. It reserves the upper bound of the iterator's size hint.
 pub fn collect<T>(items: impl Iterator<Item = T>) -> Result<Vec<T>> {
     let (mut all, length) = (Vec::new(), items.size_hint().1.unwrap_or(usize::MAX));
     all.try_reserve_exact(length).map_err(|_| shortage::<T>(length))?;
@@ -40,13 +41,13 @@ pub fn collect<T>(items: impl Iterator<Item = T>) -> Result<Vec<T>> {
     Ok(all)
 }
 
-fn shortage<T>(length: usize) -> Error {
+pub(crate) fn shortage<T>(length: usize) -> Error {
     Error::OutOfMemory { bytes: length.saturating_mul(size_of::<T>()) }
 }
 
-/// Goes before a call into a library that ends the process if an allocation fails. The pages are
-/// never touched, so this costs no more than a system call or two.
-pub fn check_room(bytes: usize) -> Result<()> {
+/// Checks that the heap can supply `bytes`, before a call into a library that aborts if an
+/// allocation fails. The pages are never touched, so this costs a system call or two.
+pub fn probe_heap(bytes: usize) -> Result<()> {
     let mut probe = Vec::<u8>::new();
     probe.try_reserve_exact(bytes).map_err(|_| Error::OutOfMemory { bytes })?;
     std::hint::black_box(probe);

@@ -1,6 +1,8 @@
-//! Shares pieces of work among the threads that a device lends.
+//! Fork-join parallelism on the threads that a device provides.
 //!
-//! Wherever a cut could change a rounding, callers cut by the extents alone, never by `threads`.
+//! Threads pull tasks from one iterator, which balances the load and lets each task own its `&mut`
+//! slices. Wherever a split could change a rounding, callers split by the extents alone, never by
+//! `threads`.
 
 use std::thread;
 
@@ -8,12 +10,13 @@ use parking_lot::Mutex;
 
 use crate::Result;
 
-/// A piece of about this many elements dwarfs the cost of handing it out, and stays in the cache.
-pub const PIECE: usize = 1 << 14;
+/// The elements in a task. Guessed: enough to dwarf the cost of handing it out, and few enough for
+/// L2.
+pub const TASK_ELEMENTS: usize = 1 << 14;
 
-/// How many rows of this cost make a piece.
-pub fn rows_per_piece(cost: usize) -> usize {
-    (PIECE / cost).max(1)
+/// How many rows make a task, if each costs as much as `cost` elements.
+pub fn rows_per_task(cost: usize) -> usize {
+    (TASK_ELEMENTS / cost).max(1)
 }
 
 type Job<'a> = dyn FnMut(Workers) -> Result<()> + Send + 'a;
@@ -25,7 +28,7 @@ type Run<'a> = dyn Fn(usize, &(dyn Fn(usize) + Sync)) + Sync + 'a;
 pub struct Workers<'a> {
     /// How many, the caller included.
     pub threads: usize,
-    /// `run(tasks, body)` calls `body` once with each of `0..tasks`, on any threads, and waits.
+    /// `run(count, body)` calls `body` once with each of `0..count`, on any threads, and waits.
     pub run: &'a Run<'a>,
     /// The fewest multiply-adds that are worth handing to one more thread.
     pub grain: usize,
@@ -34,9 +37,10 @@ pub struct Workers<'a> {
 impl Workers<'_> {
     /// The calling thread alone.
     pub const SERIAL: Workers<'static> =
-        Workers { threads: 1, run: &|tasks, body| (0..tasks).for_each(body), grain: usize::MAX };
+        Workers { threads: 1, run: &|count, body| (0..count).for_each(body), grain: usize::MAX };
 
-    /// Threads that are started for the occasion. The caller does the work of any that cannot be.
+    /// Threads that are spawned for each call. The caller does the work of any that cannot start.
+    /// The grain is guessed, to cover the cost of a spawn.
     pub fn spawned(threads: usize) -> Workers<'static> {
         Workers { threads, run: &spawn, grain: 1 << 22 }
     }
@@ -46,8 +50,8 @@ impl Workers<'_> {
         Self { threads: (work / self.grain).clamp(1, self.threads), ..self }
     }
 
-    /// Does two things, each with half of the threads, or in turn if there is only one.
-    pub fn both(
+    /// Runs two jobs, each with half of the threads, or in turn if there is only one.
+    pub fn join(
         self,
         mut first: impl FnMut(Workers) -> Result<()> + Send,
         mut second: impl FnMut(Workers) -> Result<()> + Send,
@@ -57,59 +61,55 @@ impl Workers<'_> {
         self.try_each(jobs.into_iter(), |job| job(half))
     }
 
-    /// Calls `body` on each piece, with a state that lasts for one thread's share of them.
-    pub fn each_with<State, Piece>(
+    /// Calls `body` on each task, with a state that lasts for one thread's share of them.
+    pub fn each_with<State, Task>(
         self,
-        mut pieces: impl Iterator<Item = Piece> + Send,
-        start: impl Fn() -> State + Sync,
-        body: impl Fn(&mut State, Piece) -> Result<()> + Sync,
+        mut tasks: impl Iterator<Item = Task> + Send,
+        init: impl Fn() -> State + Sync,
+        body: impl Fn(&mut State, Task) -> Result<()> + Sync,
     ) -> Result<()> {
-        let tasks = self.threads.min(pieces.size_hint().1.unwrap_or(usize::MAX));
-        if tasks <= 1 {
-            let mut state = start();
-            return pieces.try_for_each(|piece| body(&mut state, piece));
+        let count = self.threads.min(tasks.size_hint().1.unwrap_or(usize::MAX));
+        if count <= 1 {
+            let mut state = init();
+            return tasks.try_for_each(|task| body(&mut state, task));
         }
-        let (pieces, outcome) = (Mutex::new(pieces), Mutex::new(Ok(())));
-        let next = || pieces.lock().next();
+        let (tasks, outcome) = (Mutex::new(tasks), Mutex::new(Ok(())));
+        let next = || tasks.lock().next();
         let drain = |_| {
-            let mut state = start();
+            let mut state = init();
             if let Err(error) = std::iter::from_fn(next).try_for_each(|it| body(&mut state, it)) {
                 *outcome.lock() = Err(error);
             }
         };
-        (self.run)(tasks, &drain);
+        (self.run)(count, &drain);
         outcome.into_inner()
     }
 
-    /// Calls `body` on each piece.
-    pub fn try_each<Piece>(
+    /// Calls `body` on each task.
+    pub fn try_each<Task>(
         self,
-        pieces: impl Iterator<Item = Piece> + Send,
-        body: impl Fn(Piece) -> Result<()> + Sync,
+        tasks: impl Iterator<Item = Task> + Send,
+        body: impl Fn(Task) -> Result<()> + Sync,
     ) -> Result<()> {
-        self.each_with(pieces, <()>::default, |(), piece| body(piece))
+        self.each_with(tasks, <()>::default, |(), task| body(task))
     }
 
-    /// Calls `body`, which cannot fail, on each piece.
-    pub fn each<Piece>(
-        self,
-        pieces: impl Iterator<Item = Piece> + Send,
-        body: impl Fn(Piece) + Sync,
-    ) {
-        let outcome = self.try_each(pieces, |piece| {
-            body(piece);
+    /// Calls `body`, which cannot fail, on each task.
+    pub fn each<Task>(self, tasks: impl Iterator<Item = Task> + Send, body: impl Fn(Task) + Sync) {
+        let outcome = self.try_each(tasks, |task| {
+            body(task);
             Ok(())
         });
         outcome.expect("only a body fails");
     }
 }
 
-fn spawn(tasks: usize, body: &(dyn Fn(usize) + Sync)) {
+fn spawn(count: usize, body: &(dyn Fn(usize) + Sync)) {
     thread::scope(|scope| {
-        for task in (0..tasks).rev() {
+        for number in (0..count).rev() {
             let builder = thread::Builder::new().name("rexla-routine".into());
-            if task == 0 || builder.spawn_scoped(scope, move || body(task)).is_err() {
-                body(task);
+            if number == 0 || builder.spawn_scoped(scope, move || body(number)).is_err() {
+                body(number);
             }
         }
     });

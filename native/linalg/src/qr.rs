@@ -1,54 +1,64 @@
-//! QR, as the LQ factorisation of the adjoint, whose reflections are of adjacent elements.
+//! Blocked Householder QR. It is computed as the LQ factorisation of the adjoint, so that each
+//! reflector is a contiguous row.
 
-use rexla_host::{Result, Workers};
+use rexla_host::Result;
 
+use crate::context::Context;
+use crate::householder::{Order, apply_q, apply_reflectors, block_size, make_reflector};
 use crate::matrix::{Matrix, adjoint, copy, fill, normalize, set_diagonal};
-use crate::reflect::{Order, block, reflect, reflection, undo};
-use crate::vector::scale;
-use crate::{Mut, Ref, Scalar};
+use crate::scalar::Scalar;
+use crate::vector::scale_row;
+use crate::view::{MatMut, MatRef};
 
-/// Gives the lower triangular `l`, and replaces as many rows of `a` as that has columns with the
-/// reflections that took `a` to it.
-pub(crate) fn lq<T: Scalar>(mut a: Mut<T>, workers: Workers) -> Result<Matrix<T>> {
-    let (rows, least) = (a.rows(), a.rows().min(a.columns()));
-    let mut l = Matrix::zeros(rows, least)?;
-    let mut lower = l.edit();
-    for start in (0..least).step_by(block(rows)) {
-        let end = least.min(start + block(rows));
+/// Returns the lower triangular `l`, and leaves the reflectors in the first `min(m, n)` rows of
+/// `a`.
+pub(crate) fn lq<T: Scalar>(mut a: MatMut<T>, cx: Context) -> Result<Matrix<T>> {
+    let (rows, k) = (a.rows(), a.rows().min(a.columns()));
+    let mut l = Matrix::zeros(rows, k)?;
+    let mut lower = l.view_mut();
+    for start in (0..k).step_by(block_size(rows)) {
+        let end = k.min(start + block_size(rows));
         for i in start..end {
             let (before, rest) = a.row(i).split_at_mut(i);
             lower.row(i)[..i].swap_with_slice(before);
-            lower.row(i)[i] = reflection(rest).head;
-            let (v, later) = a.part(i..end, i..).split_rows(1);
-            reflect(v.view(), Order::FirstToLast, later, workers)?;
+            lower.row(i)[i] = make_reflector(cx.level, rest).head;
+            let (v, later) = a.submatrix(i..end, i..).split_rows(1);
+            apply_reflectors(v.view(), Order::FirstToLast, later, cx)?;
         }
-        let (v, later) = a.part(start.., start..).split_rows(end - start);
-        reflect(v.view(), Order::FirstToLast, later, workers)?;
+        let (v, later) = a.submatrix(start.., start..).split_rows(end - start);
+        apply_reflectors(v.view(), Order::FirstToLast, later, cx)?;
     }
-    copy(lower.part(least.., ..), a.view().part(least.., ..least));
+    copy(lower.submatrix(k.., ..), a.view().submatrix(k.., ..k));
     Ok(l)
 }
 
-pub(crate) fn qr<T: Scalar>(a: Ref<T>, q: Mut<T>, mut r: Mut<T>, workers: Workers) -> Result<()> {
-    let least = a.rows().min(a.columns());
-    let mut reflections = Matrix::from(a, true)?;
-    let Some(unit) = normalize(reflections.edit()) else {
+/// Writes `q` and `r`. Phases move from `r` to `q`, so that the diagonal of `r` is real and not
+/// negative.
+pub(crate) fn qr<T: Scalar>(
+    a: MatRef<T>,
+    q: MatMut<T>,
+    mut r: MatMut<T>,
+    cx: Context,
+) -> Result<()> {
+    let k = a.rows().min(a.columns());
+    let mut reflectors = Matrix::copy_of(cx.level, a, true)?;
+    let Some(scale) = normalize(cx.level, reflectors.view_mut()) else {
         fill(q, f64::NAN);
         fill(r, f64::NAN);
         return Ok(());
     };
-    adjoint(r.part(..least, ..), lq(reflections.edit(), workers)?.view());
-    fill(r.part(least.., ..), 0.0);
+    adjoint(cx.level, r.submatrix(..k, ..), lq(reflectors.view_mut(), cx)?.view());
+    fill(r.submatrix(k.., ..), 0.0);
     let mut qh = Matrix::zeros(q.columns(), q.rows())?;
-    set_diagonal(qh.edit(), least);
-    for i in 0..least {
+    set_diagonal(qh.view_mut(), k);
+    for i in 0..k {
         let diagonal = r.row(i)[i];
-        let correction = diagonal.direction().conjugated();
-        qh.edit().row(i)[i] = correction;
-        scale(&mut r.row(i)[i..], correction.scaled(unit));
-        r.row(i)[i] = T::of(diagonal.magnitude() * unit);
+        let correction = diagonal.phase().conjugated();
+        qh.view_mut().row(i)[i] = correction;
+        scale_row(cx.level, &mut r.row(i)[i..], correction.scaled(scale));
+        r.row(i)[i] = T::from_real(diagonal.magnitude() * scale);
     }
-    undo(reflections.view().part(..least, ..), qh.edit(), true, workers)?;
-    adjoint(q, qh.view());
+    apply_q(reflectors.view().submatrix(..k, ..), qh.view_mut(), true, cx)?;
+    adjoint(cx.level, q, qh.view());
     Ok(())
 }

@@ -1,10 +1,11 @@
-//! The three types that the algorithms compute in.
+//! The three types that the algorithms compute in: `f32`, `f64` and `Complex64`. One trait covers
+//! them, so that each algorithm is written once.
 
 use std::ops::{Add, Mul, Neg, Sub};
 
 use bytemuck::Pod;
 use num_complex::Complex64;
-use rexla_host::lanes::*;
+use rexla_host::vector::*;
 
 /// Adjacent elements, with the parts of complex ones interleaved.
 pub(crate) type Vector<T, S> = <<T as Scalar>::Part as Real>::Vector<S>;
@@ -25,16 +26,16 @@ pub(crate) trait Scalar:
     /// The elements in a vector.
     const WIDTH: usize = Self::Part::LANES / Self::PARTS;
 
-    /// A real number ignores the second.
+    /// A real type ignores the imaginary part.
     fn from_parts(real: Self::Part, imaginary: Self::Part) -> Self;
     fn parts(self) -> [Self::Part; 2];
     /// A quotient whose intermediate values do not overflow.
-    fn over(self, divisor: Self) -> Self;
+    fn safe_div(self, divisor: Self) -> Self;
     /// Each element times `i`, if they are complex.
-    fn turned<S: Simd>(vector: Vector<Self, S>) -> Vector<Self, S>;
+    fn times_i<S: Simd>(vector: Vector<Self, S>) -> Vector<Self, S>;
 
     #[inline(always)]
-    fn of(real: f64) -> Self {
+    fn from_real(real: f64) -> Self {
         Self::from_parts(Self::Part::rounded(real), Self::Part::default())
     }
 
@@ -66,19 +67,19 @@ pub(crate) trait Scalar:
         Self::from_parts(real, Self::Part::default() - imaginary)
     }
 
-    /// The greater magnitude of the parts.
+    /// The larger absolute value of the two parts.
     #[inline(always)]
-    fn size(self) -> f64 {
+    fn max_part(self) -> f64 {
         self.real().abs().max(self.parts()[1].real().abs())
     }
 
-    /// The number of magnitude 1 in the same direction, or 1 for a zero.
-    fn direction(self) -> Self {
-        if self == Self::of(0.0) {
-            return Self::of(1.0);
+    /// `self / |self|`, or 1 for a zero.
+    fn phase(self) -> Self {
+        if self == Self::from_real(0.0) {
+            return Self::from_real(1.0);
         }
         // The magnitude of a denormal has too few digits to divide by.
-        let moderate = self.divided(self.size());
+        let moderate = self.divided(self.max_part());
         moderate.divided(moderate.magnitude())
     }
 }
@@ -99,12 +100,12 @@ macro_rules! real {
             }
 
             #[inline(always)]
-            fn over(self, divisor: Self) -> Self {
+            fn safe_div(self, divisor: Self) -> Self {
                 self / divisor
             }
 
             #[inline(always)]
-            fn turned<S: Simd>(vector: Vector<Self, S>) -> Vector<Self, S> {
+            fn times_i<S: Simd>(vector: Vector<Self, S>) -> Vector<Self, S> {
                 vector
             }
         }
@@ -126,12 +127,12 @@ impl Scalar for Complex64 {
     }
 
     #[inline(always)]
-    fn over(self, divisor: Self) -> Self {
-        self / (divisor / divisor.size()) / divisor.size()
+    fn safe_div(self, divisor: Self) -> Self {
+        self / (divisor / divisor.max_part()) / divisor.max_part()
     }
 
     #[inline(always)]
-    fn turned<S: Simd>(vector: Vector<Self, S>) -> Vector<Self, S> {
+    fn times_i<S: Simd>(vector: Vector<Self, S>) -> Vector<Self, S> {
         vector.slide_within_blocks::<1>(vector) * f64::load(vector.token(), &[-1.0, 1.0, -1.0, 1.0])
     }
 }

@@ -1,13 +1,15 @@
-//! Sums and multiples of rows. What takes a token belongs inside `vectorized!`.
+//! Level 1 BLAS on rows: dot products, AXPY and scaling. A function that takes a SIMD token must be
+//! called inside `vectorized!`.
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use rexla_host::lanes::*;
-use rexla_host::vectorized;
+use rexla_host::vector::*;
+use rexla_host::{Level, vectorized};
 
 use crate::scalar::{Scalar, Vector};
 
-/// A longer sum of squares is joined from runs of this many, in double precision.
-const SQUARED_RUN: usize = 512;
+/// A norm adds blocks of this many squares in `f64`, which bounds the error of a long `f32` row.
+/// Guessed.
+const NORM_BLOCK: usize = 512;
 
 #[inline(always)]
 pub(crate) fn load<T: Scalar, S: Simd>(simd: S, from: &[T]) -> Vector<T, S> {
@@ -21,17 +23,18 @@ pub(crate) fn store<T: Scalar, S: Simd>(vector: Vector<T, S>, to: &mut [T]) {
 
 /// `sum + factor x`.
 #[inline(always)]
-pub(crate) fn plus_scaled<T: Scalar, S: Simd>(
+pub(crate) fn axpy_vector<T: Scalar, S: Simd>(
     sum: Vector<T, S>,
     factor: T,
     x: Vector<T, S>,
 ) -> Vector<T, S> {
     let [real, imaginary] = factor.parts();
     let sum = x.mul_add(real, sum);
-    if T::IS_COMPLEX { T::turned(x).mul_add(imaginary, sum) } else { sum }
+    if T::IS_COMPLEX { T::times_i(x).mul_add(imaginary, sum) } else { sum }
 }
 
-/// A running sum of `x` times the conjugate of `y`, with each part spread over a vector.
+/// An accumulator of `x` times the conjugate of `y`: a vector for the real part, and one for the
+/// imaginary.
 #[derive(Clone, Copy)]
 pub(crate) struct Dot<T: Scalar, S: Simd>([Vector<T, S>; 2]);
 
@@ -43,7 +46,7 @@ impl<T: Scalar, S: Simd> Dot<T, S> {
 
     #[inline(always)]
     pub fn add(&mut self, x: Vector<T, S>, y: Vector<T, S>) {
-        self.0 = [x.mul_add(y, self.0[0]), x.mul_add(T::turned(y), self.0[1])];
+        self.0 = [x.mul_add(y, self.0[0]), x.mul_add(T::times_i(y), self.0[1])];
     }
 
     #[inline(always)]
@@ -72,25 +75,26 @@ pub(crate) fn dot<T: Scalar, S: Simd>(simd: S, x: &[T], y: &[T]) -> T {
         sum.add(load(simd, x), load(simd, y));
         (x, y) = (&x[T::WIDTH..], &y[T::WIDTH..]);
     }
-    sum.total() + x.iter().zip(y).fold(T::of(0.0), |sum, (&x, y)| sum + x * y.conjugated())
+    sum.total() + x.iter().zip(y).fold(T::from_real(0.0), |sum, (&x, y)| sum + x * y.conjugated())
 }
 
-/// The square of the length.
+/// The square of the 2-norm.
 #[inline(always)]
-pub(crate) fn squares<T: Scalar, S: Simd>(simd: S, x: &[T]) -> f64 {
+pub(crate) fn norm_squared<T: Scalar, S: Simd>(simd: S, x: &[T]) -> f64 {
     let mut sum = 0.0;
-    for run in x.chunks(SQUARED_RUN) {
+    for run in x.chunks(NORM_BLOCK) {
         sum += dot(simd, run, run).real();
     }
     sum
 }
 
+/// `to += factor from`.
 #[inline(always)]
-pub(crate) fn add_scaled<T: Scalar, S: Simd>(simd: S, to: &mut [T], factor: T, from: &[T]) {
+pub(crate) fn axpy<T: Scalar, S: Simd>(simd: S, to: &mut [T], factor: T, from: &[T]) {
     let mut from = from[..to.len()].chunks_exact(T::WIDTH);
     let mut to = to.chunks_exact_mut(T::WIDTH);
     for (to, from) in (&mut to).zip(&mut from) {
-        store(plus_scaled(load(simd, to), factor, load(simd, from)), to);
+        store(axpy_vector(load(simd, to), factor, load(simd, from)), to);
     }
     for (to, &from) in to.into_remainder().iter_mut().zip(from.remainder()) {
         *to = *to + factor * from;
@@ -98,8 +102,8 @@ pub(crate) fn add_scaled<T: Scalar, S: Simd>(simd: S, to: &mut [T], factor: T, f
 }
 
 /// Multiplies each element, and leaves no negative zeros.
-pub(crate) fn scale<T: Scalar>(row: &mut [T], factor: T) {
-    vectorized!(_ => for x in row {
-        *x = *x * factor + T::of(0.0);
+pub(crate) fn scale_row<T: Scalar>(level: Level, row: &mut [T], factor: T) {
+    vectorized!(level, _ => for x in row {
+        *x = *x * factor + T::from_real(0.0);
     });
 }

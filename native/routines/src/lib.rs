@@ -1,6 +1,6 @@
 //! Runs every [`Routine`] on the host, on byte slices.
 //!
-//! No result depends on the number of threads. Working memory whose size follows a tensor's is lent
+//! No result depends on the number of threads. Scratch memory whose size follows a tensor's is lent
 //! by the caller or asked for in a way that can fail, and its lack is an [`Error`].
 
 #![forbid(unsafe_code)]
@@ -11,12 +11,12 @@ mod scatter;
 mod sort;
 
 use rexla_fft::Transform;
-use rexla_host::{Need, Result};
+use rexla_host::{Result, ScratchSize};
 use rexla_ir::routine::{Call, Routine};
 use rexla_ir::{DType, ReduceOp, TensorType};
 use rexla_linalg::Operation;
 
-pub use rexla_host::{Error, Workers, zeros};
+pub use rexla_host::{Error, Level, Workers, zeros};
 
 /// A checked call, with whatever can be worked out before its operands are known.
 pub struct Prepared {
@@ -26,30 +26,40 @@ pub struct Prepared {
 
 enum Method {
     Sort(sort::Sort),
-    Scan { op: ReduceOp, axis: usize },
+    Scan { op: ReduceOp, axis: usize, level: Level },
     Scatter { add: bool },
     Fft(Transform),
     Linalg(linalg::Batch),
 }
 
 impl Prepared {
-    pub fn new(call: &Call) -> Result<Self> {
+    /// The routine will run at `level`.
+    pub fn new(call: &Call, level: Level) -> Result<Self> {
+        if !level.is_available() {
+            return Err(Error::Invalid(format!(
+                "this processor has no {} instructions",
+                level.name()
+            )));
+        }
         let invalid = |error: rexla_ir::Error| Error::Invalid(error.0);
         call.args.iter().chain(&call.results).try_for_each(TensorType::verify).map_err(invalid)?;
         let args: Vec<&TensorType> = call.args.iter().collect();
         if call.routine.result_types(&args).map_err(invalid)? != call.results {
             return Err(Error::Invalid(format!("{} has other results", call.routine.name())));
         }
-        let linalg = |operation| Method::Linalg(linalg::Batch::new(operation, call));
+        let linalg = |operation| Method::Linalg(linalg::Batch::new(operation, call, level));
         let method = match call.routine {
-            Routine::Argsort { .. } => Method::Sort(sort::Sort::new(args[0], &call.results[0])),
-            Routine::Scan { op, axis } => Method::Scan { op, axis },
+            Routine::Argsort { .. } => {
+                Method::Sort(sort::Sort::new(args[0], &call.results[0], level))
+            }
+            Routine::Scan { op, axis } => Method::Scan { op, axis, level },
             Routine::Scatter { add } => Method::Scatter { add },
             Routine::Fft { inverse } => Method::Fft(Transform::new(rexla_fft::Problem {
+                level,
                 rows: args[0].elements() as usize / last_extent(args[0]),
                 length: last_extent(args[0]),
-                single: args[0].dtype.real() == DType::F32,
-                real: !args[0].dtype.is_complex(),
+                is_f32: args[0].dtype.real() == DType::F32,
+                is_real: !args[0].dtype.is_complex(),
                 inverse,
             })?),
             Routine::TriangularSolve { lower } => linalg(Operation::TriangularSolve { lower }),
@@ -66,12 +76,12 @@ impl Prepared {
         &self.call
     }
 
-    /// The working memory that [`Prepared::run_in`] can use on this many threads.
+    /// The scratch memory that [`Prepared::run_in`] can use on this many threads.
     pub fn scratch_bytes(&self, threads: usize) -> usize {
         match &self.method {
-            Method::Sort(sort) => sort.need(threads),
-            Method::Fft(transform) => transform.need(threads),
-            _ => Need::default(),
+            Method::Sort(sort) => sort.scratch_size(threads),
+            Method::Fft(transform) => transform.scratch_size(threads),
+            _ => ScratchSize::default(),
         }
         .worth_lending()
     }
@@ -86,14 +96,14 @@ impl Prepared {
         }
     }
 
-    /// Parts a launch's buffers into inputs and results, each with its size in bytes.
+    /// Splits a launch's buffers into inputs and results, each with its size in bytes.
     pub fn split<'a, B>(
         &'a self,
         buffers: &'a [B],
     ) -> Result<[impl Iterator<Item = (&'a B, usize)>; 2]> {
         let (inputs, results) = (self.call.inputs(), &self.call.results[..]);
         if buffers.len() != inputs.len() + results.len() {
-            return Err(self.misfit());
+            return Err(self.mismatch());
         }
         let sized = |buffers: &'a [B], types: &'a [TensorType]| {
             buffers.iter().zip(types.iter().map(|ty| ty.bytes() as usize))
@@ -101,7 +111,7 @@ impl Prepared {
         Ok([sized(buffers, inputs), sized(&buffers[inputs.len()..], results)])
     }
 
-    fn misfit(&self) -> Error {
+    fn mismatch(&self) -> Error {
         Error::Invalid(format!("the buffers do not fit {}", self.call.routine.name()))
     }
 
@@ -111,7 +121,8 @@ impl Prepared {
         self.run_in(inputs, results, &mut [], workers)
     }
 
-    /// As [`Prepared::run`], but works in `scratch`, as far as that goes, and not on the heap.
+    /// As [`Prepared::run`], but works in `scratch`, as far as that goes, before it takes any
+    /// from the thread's cache.
     pub fn run_in(
         &self,
         inputs: &[&[u8]],
@@ -120,12 +131,14 @@ impl Prepared {
         workers: Workers,
     ) -> Result<()> {
         if !(fit(inputs, self.call.inputs()) && fit(results, &self.call.results)) {
-            return Err(self.misfit());
+            return Err(self.mismatch());
         }
         let a = &self.call.args[0];
         match &self.method {
             Method::Sort(sort) => sort.run(inputs[0], results[0], scratch, workers),
-            Method::Scan { op, axis } => scan::run(*op, a, *axis, inputs[0], results[0], workers),
+            Method::Scan { op, axis, level } => {
+                scan::run(*level, *op, a, *axis, inputs[0], results[0], workers)
+            }
             Method::Scatter { add } => {
                 scatter::run(*add, a, inputs[0], inputs[1], results[0], workers);
                 Ok(())
@@ -148,6 +161,6 @@ fn last_extent(ty: &TensorType) -> usize {
     ty.dims[ty.rank() - 1] as usize
 }
 
-fn refused(dtype: DType) -> ! {
+fn unsupported(dtype: DType) -> ! {
     unreachable!("`Routine::result_types` refuses {dtype}")
 }

@@ -1,13 +1,14 @@
-//! Puts or adds rows in place. Each row takes its updates in the order of the list.
+//! Scatter, which puts or adds rows in place. Each thread owns a range of the target's rows, so it
+//! needs no atomics, and each row takes its updates in the order of the list.
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use rexla_host::Workers;
 use rexla_ir::{DType, TensorType};
 
-use crate::{last_extent, refused};
+use crate::{last_extent, unsupported};
 
-/// Each thread owns a range of rows and reads every position, which pays only for rows this wide.
-const SHARED_ROW_BYTES: usize = 128;
+/// Every thread reads every position, which pays only for rows this wide. Guessed.
+const MIN_PARALLEL_ROW_BYTES: usize = 128;
 
 struct Scatter<'a> {
     width: usize,
@@ -41,7 +42,7 @@ pub(crate) fn run(
         DType::S64 | DType::U64 => scatter.join(u64::wrapping_add),
         DType::F32 => scatter.join(|a: f32, b| a + b),
         DType::F64 => scatter.join(|a: f64, b| a + b),
-        other => refused(other),
+        other => unsupported(other),
     }
 }
 
@@ -57,7 +58,8 @@ impl Scatter<'_> {
         let Self { width, positions, workers, .. } = self;
         let (updates, target): (&[T], &mut [T]) =
             (cast_slice(self.updates), cast_slice_mut(self.target));
-        let parts = if width * size_of::<T>() >= SHARED_ROW_BYTES { workers.threads } else { 1 };
+        let parts =
+            if width * size_of::<T>() >= MIN_PARALLEL_ROW_BYTES { workers.threads } else { 1 };
         let share = (target.len() / width).div_ceil(parts);
         workers.each(target.chunks_mut(share * width).enumerate(), |(part, target)| {
             let (first, rows) = ((part * share) as u64, (target.len() / width) as u64);

@@ -4,7 +4,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::region;
+use rexla_host::pages;
 
 /// Linux gives a process 65,530 mappings by default, and the VM needs its share of them.
 const MOST_MAPPINGS: usize = 16_384;
@@ -27,13 +27,13 @@ impl Pages {
         if MAPPINGS.load(Relaxed) >= MOST_MAPPINGS {
             return None;
         }
-        let pages = Self { start: region::map(code.len())?, bytes: code.len() };
+        let pages = Self { start: pages::map(code.len())?, bytes: code.len() };
         MAPPINGS.fetch_add(1, Relaxed);
         let start = pages.start.as_ptr();
         // SAFETY: the region is new, writable and of this size.
         let executable = unsafe {
             start.copy_from_nonoverlapping(code.as_ptr(), code.len());
-            region::make_executable(start, code.len())
+            pages::make_executable(start, code.len())
         };
         executable.then_some(pages)
     }
@@ -47,6 +47,6 @@ impl Drop for Pages {
     fn drop(&mut self) {
         MAPPINGS.fetch_sub(1, Relaxed);
         // SAFETY: the region is this value's own, and a call to its code borrows the value.
-        unsafe { region::unmap(self.start.as_ptr(), self.bytes) }
+        unsafe { pages::unmap(self.start.as_ptr(), self.bytes) }
     }
 }

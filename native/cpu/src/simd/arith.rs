@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use fearless_simd::prelude::*;
 use rexla_math::Arith;
 
-use crate::level::Isa;
+use rexla_host::level::Isa;
 
 /// `f32` or `f64`.
 pub(super) trait Real: SimdFloatElement {
@@ -90,7 +90,7 @@ impl<S: Isa, V: SimdFloat<S, Element: Real>> Arith for Vectors<S, V> {
         mul(x: V, y: V) -> V = x * y;
         div(x: V, y: V) -> V = x / y;
         fma(x: V, y: V, z: V) -> V =
-            if S::FUSED { x.mul_add_precise(y, z) } else { emulated_fma(x, y, z) };
+            if S::HAS_FMA { x.mul_add_precise(y, z) } else { emulated_fma(x, y, z) };
         sqrt(x: V) -> V = x.sqrt();
         neg(x: V) -> V = -x;
         abs(x: V) -> V = x.abs();

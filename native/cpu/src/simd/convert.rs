@@ -6,7 +6,7 @@ use fearless_simd::{f32x16, i32x16};
 use rexla_ir::{CompareOp, DType};
 
 use super::{Routine, load, store, sweep};
-use crate::level::Isa;
+use rexla_host::level::Isa;
 
 /// `if`, as arithmetic: a branch would keep the lanes from becoming a vector.
 macro_rules! choose {
@@ -52,7 +52,7 @@ pub(super) fn convert<S: Isa>(from: DType, to: DType) -> Routine {
     }
     match (from, to) {
         #[cfg(target_arch = "x86_64")]
-        (DType::F16, _) | (_, DType::F16) if S::FUSED => f16c(from),
+        (DType::F16, _) | (_, DType::F16) if S::HAS_FMA => f16c(from),
         (DType::F16, _) => lanewise!(S, |x: u16| -> f32 { widen_f16(x) }),
         (_, DType::F16) => lanewise!(S, |x: f32| -> u16 { narrow_f16(x) }),
         (DType::BF16, _) => lanewise!(S, |x: u16| -> u32 { u32::from(x) << 16 }),

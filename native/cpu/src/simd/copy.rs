@@ -4,7 +4,7 @@
 use super::transpose::transpose;
 use super::{CACHE_LINE, CHUNK, View, load, store};
 use crate::Level;
-use crate::level::{Isa, at_level};
+use rexla_host::level::Isa;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Transfer {
@@ -30,26 +30,35 @@ pub(crate) fn copier(level: Level, bytes: usize) -> Copier {
 unsafe fn copy<S: Isa, T: Copy>(transfer: &Transfer) {
     let Transfer { mut to, mut from, mut rows, mut lanes } = *transfer;
     let size = size_of::<T>() as isize;
-    if rows > 1 && to.lane != size && to.row == size {
+    if rows > 1 && to.lane_stride != size && to.row_stride == size {
         (to, from, rows, lanes) = (to.transposed(), from.transposed(), lanes, rows);
     }
-    if to.row == to.lane * lanes as isize && from.row == from.lane * lanes as isize {
+    if to.row_stride == to.lane_stride * lanes as isize
+        && from.row_stride == from.lane_stride * lanes as isize
+    {
         (rows, lanes) = (1, rows * lanes);
     }
     // SAFETY: each branch visits the elements of the block and no others.
     unsafe {
-        if to.lane == size && (from.lane == size || from.lane == 0) && lanes >= 4 {
+        if to.lane_stride == size
+            && (from.lane_stride == size || from.lane_stride == 0)
+            && lanes >= 4
+        {
             if lanes >= CHUNK {
                 in_pieces::<T, CHUNK>(to, from, rows, lanes);
             } else {
                 in_pieces::<T, 4>(to, from, rows, lanes);
             }
-        } else if to.lane == size && from.lane == 2 * size && from.row != size && lanes >= 8 {
+        } else if to.lane_stride == size
+            && from.lane_stride == 2 * size
+            && from.row_stride != size
+            && lanes >= 8
+        {
             every_other::<T>(to, from, rows, lanes);
-        } else if size == 4 && to.lane == size && from.row == size {
+        } else if size == 4 && to.lane_stride == size && from.row_stride == size {
             let (whole_rows, whole_lanes) = (rows & !3, lanes & !3);
             // Tiles advance along the lanes, so the next one's source is a new set of rows.
-            if from.lane > CACHE_LINE as isize {
+            if from.lane_stride > CACHE_LINE as isize {
                 from.from(0, lanes).transposed().prefetch(lanes, rows);
             }
             transpose::<S>(to, from, whole_rows, whole_lanes);
@@ -73,7 +82,7 @@ unsafe fn in_pieces<T: Copy, const N: usize>(to: View, from: View, rows: usize, 
         let (to, source) = (to.at(row, 0), from.at(row, 0));
         // SAFETY: no piece starts after `last`, so each ends inside the row.
         unsafe {
-            if from.lane == 0 {
+            if from.lane_stride == 0 {
                 let piece = [load::<T>(source, 0); N];
                 for at in 0..(lanes - 1) / N {
                     store(to, at, piece);

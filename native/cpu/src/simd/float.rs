@@ -6,7 +6,7 @@ use rexla_ir::{BinaryOp, DType, UnaryOp};
 
 use super::arith::{Real, Vectors, lesser};
 use super::{CHUNK, Routine, load, store, sweep};
-use crate::level::Isa;
+use rexla_host::level::Isa;
 
 /// A [`Routine`] that applies an expression to each vector of type `V`.
 macro_rules! vectorwise {
@@ -70,7 +70,7 @@ where
         | UnaryOp::Tanh
         | UnaryOp::Erf
         | UnaryOp::ErfInv => {
-            if const { S::FUSED } {
+            if const { S::HAS_FMA } {
                 in_chains::<S, Several>(op)
             } else {
                 in_chains::<S, V>(op)

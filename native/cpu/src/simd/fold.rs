@@ -6,7 +6,7 @@ use rexla_ir::{DType, ReduceOp};
 use super::number::Accumulator;
 use super::{CHUNK, LONG_STREAM, View, load, store};
 use crate::Level;
-use crate::level::{Isa, at_level};
+use rexla_host::level::Isa;
 
 /// Lanes from which a second sum across the vector costs less than exact comparisons along the row.
 const LONG_ROW: usize = 8 * CHUNK;
@@ -93,16 +93,16 @@ fn folder_of<S: Isa, T: Accumulator<S>>(op: Option<ReduceOp>) -> Folder {
         // its operands: addresses then cost nothing, and a repeated operand is loaded once.
         None => compiled!(S, |simd, fold| {
             let [x, y] = fold.operands;
-            let (x, y) = if x.lane <= y.lane { (x, y) } else { (y, x) };
+            let (x, y) = if x.lane_stride <= y.lane_stride { (x, y) } else { (y, x) };
             let size = size_of::<T>() as isize;
             macro_rules! with_steps {
                 ($x:expr, $y:expr) => {{
-                    let operands = [View { lane: $x, ..x }, View { lane: $y, ..y }];
+                    let operands = [View { lane_stride: $x, ..x }, View { lane_stride: $y, ..y }];
                     let fold = Fold { operands, ..*fold };
                     run!(simd, fold, T::from(false), |x, y| x * y, x + y, x.reduce_sum(), false)
                 }};
             }
-            match (x.lane, y.lane) {
+            match (x.lane_stride, y.lane_stride) {
                 (0, 0) => with_steps!(0, 0),
                 (0, _) => with_steps!(0, size),
                 _ => with_steps!(size, size),

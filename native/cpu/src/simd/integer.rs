@@ -6,7 +6,7 @@
 use rexla_ir::{BinaryOp, DType, UnaryOp};
 
 use super::Routine;
-use crate::level::{Guaranteed, Isa};
+use rexla_host::level::{Baseline, Isa};
 
 pub(super) fn unary<S: Isa>(op: UnaryOp, dtype: DType) -> Routine {
     for_width!(dtype.bytes(), U => match op {
@@ -14,7 +14,7 @@ pub(super) fn unary<S: Isa>(op: UnaryOp, dtype: DType) -> Routine {
         UnaryOp::Abs if dtype.is_signed_int() => {
             lanewise!(S, |x: U| -> U { x.cast_signed().unsigned_abs() })
         }
-        UnaryOp::Abs => lanewise!(Guaranteed, |x: U| -> U { x }),
+        UnaryOp::Abs => lanewise!(Baseline, |x: U| -> U { x }),
         UnaryOp::Not => lanewise!(S, |x: U| -> U { !x }),
         UnaryOp::PopulationCount => lanewise!(S, |x: U| -> U { x.count_ones() as _ }),
         UnaryOp::CountLeadingZeros => lanewise!(S, |x: U| -> U { x.leading_zeros() as _ }),
@@ -55,13 +55,13 @@ fn extreme<S: Isa>(op: BinaryOp, dtype: DType) -> Routine {
 
 fn serial(op: BinaryOp, dtype: DType) -> Routine {
     for_integer!(dtype, T => match op {
-        BinaryOp::Divide => lanewise!(Guaranteed, |x: T, y: T| -> T {
+        BinaryOp::Divide => lanewise!(Baseline, |x: T, y: T| -> T {
             if y == 0 { !0 } else { x.wrapping_div(y) }
         }),
-        BinaryOp::Remainder => lanewise!(Guaranteed, |x: T, y: T| -> T {
+        BinaryOp::Remainder => lanewise!(Baseline, |x: T, y: T| -> T {
             if y == 0 { x } else { x.wrapping_rem(y) }
         }),
-        _ => lanewise!(Guaranteed, |x: T, y: T| -> T { power(x.into(), y.into()) as T }),
+        _ => lanewise!(Baseline, |x: T, y: T| -> T { power(x.into(), y.into()) as T }),
     })
 }
 

@@ -5,28 +5,6 @@
 //! so whatever those lanes hold is harmless. A loop is a plain function pointer, which is sound to
 //! call only on a processor that has the level it was picked for.
 
-/// A function pointer whose body is compiled with the instructions of the level `$isa`. The body
-/// is an unsafe context, which relies on the contract of the pointer's type.
-macro_rules! compiled {
-    ($isa:ty, |$simd:pat_param, $argument:ident| $body:expr) => {
-        |$argument| {
-            // SAFETY: the pointer's type is unsafe to call. Its caller vouches for the level and
-            // for the memory that the argument describes.
-            unsafe {
-                let simd = <$isa as $crate::level::Isa>::assume();
-                fearless_simd::Simd::vectorize(
-                    simd,
-                    #[inline(always)]
-                    || {
-                        let $simd = simd;
-                        $body
-                    },
-                )
-            }
-        }
-    };
-}
-
 /// A [`Routine`] that applies a scalar expression to each lane. The trip count is fixed and loads
 /// precede stores, which is the form that the compiler turns into straight vector code.
 macro_rules! lanewise {
@@ -91,71 +69,28 @@ mod copy;
 mod float;
 mod fold;
 mod integer;
-mod lookahead;
 mod multiply;
 mod number;
 mod transpose;
 
+pub(crate) use rexla_host::view::{
+    CACHE_LINE, Prefetcher as Lookahead, View, load, prefetch, store,
+};
 use rexla_ir::{BinaryOp, CompareOp, DType, UnaryOp};
 
 pub(crate) use copy::{Copier, Transfer, copier};
 pub(crate) use fold::{Direction, Fold, Folder, folder};
-pub(crate) use lookahead::Lookahead;
 pub(crate) use multiply::*;
 pub(crate) use transpose::{SQUARES, Turn, Turner, turner};
 
 use crate::Level;
-use crate::level::{Isa, at_level};
+use rexla_host::level::Isa;
 
 /// Lanes in a chunk. It is the same at every level, and so is the order of a reduction.
 pub(crate) const CHUNK: usize = 16;
 
-pub(crate) const CACHE_LINE: usize = 64;
-
 /// Bytes of adjacent memory that repay the time that the hardware takes to notice a stream.
 const LONG_STREAM: usize = 6 << 10;
-
-/// Rows of lanes in memory. Steps are in bytes, and a step of 0 repeats.
-///
-/// Arithmetic needs `lane` to be the element's size, or else 0 with a whole chunk of equal lanes at
-/// the start of each row. So one loop serves full and broadcast operands alike.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct View {
-    pub start: *mut u8,
-    pub row: isize,
-    pub lane: isize,
-}
-
-impl View {
-    pub fn new(start: *mut u8, row: usize, lane: usize) -> Self {
-        Self { start, row: row as isize, lane: lane as isize }
-    }
-
-    #[inline(always)]
-    pub fn at(self, row: usize, lane: usize) -> *mut u8 {
-        self.start.wrapping_offset(row as isize * self.row + lane as isize * self.lane)
-    }
-
-    /// The part that starts at a row and a lane.
-    #[inline(always)]
-    pub fn from(self, row: usize, lane: usize) -> Self {
-        Self { start: self.at(row, lane), ..self }
-    }
-
-    /// Starts to fetch rows of adjacent lanes, in the order of memory.
-    pub fn prefetch(self, rows: usize, lanes: usize) {
-        for row in 0..rows {
-            for line in 0..(lanes * self.lane as usize).div_ceil(CACHE_LINE) {
-                prefetch(self.at(row, 0).wrapping_add(line * CACHE_LINE));
-            }
-        }
-    }
-
-    #[inline(always)]
-    pub fn transposed(self) -> Self {
-        Self { row: self.lane, lane: self.row, ..self }
-    }
-}
 
 /// One elementwise operation over `rows` rows of `chunks` chunks, at least one of each.
 pub(crate) struct Call {
@@ -208,42 +143,11 @@ fn sweep<const N: usize>(call: &Call, body: impl Fn(*mut u8, [*mut u8; N])) {
         }
         for _ in 0..chunks {
             body(to, from);
-            to = to.wrapping_offset(out.lane * CHUNK as isize);
+            to = to.wrapping_offset(out.lane_stride * CHUNK as isize);
             for operand in 0..N {
-                let step = operands[operand].lane * CHUNK as isize;
+                let step = operands[operand].lane_stride * CHUNK as isize;
                 from[operand] = from[operand].wrapping_offset(step);
             }
         }
     }
-}
-
-/// Starts to bring a cache line near. Any address will do.
-#[inline(always)]
-#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
-pub(crate) fn prefetch(address: *const u8) {
-    // SAFETY: a prefetch never faults, and every x86-64 processor has it.
-    #[cfg(target_arch = "x86_64")]
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
-    }
-}
-
-/// Reads the `index`th vector from `start`.
-///
-/// # Safety
-/// Those bytes are readable, and the processor has the level of `V`.
-#[inline(always)]
-unsafe fn load<V: Copy>(start: *mut u8, index: usize) -> V {
-    // SAFETY: the caller's promise. A vector is plain lanes and a token of no size.
-    unsafe { start.cast::<V>().add(index).read_unaligned() }
-}
-
-/// Writes the `index`th vector from `start`.
-///
-/// # Safety
-/// Those bytes are writable.
-#[inline(always)]
-unsafe fn store<V: Copy>(start: *mut u8, index: usize, vector: V) {
-    // SAFETY: the caller's promise.
-    unsafe { start.cast::<V>().add(index).write_unaligned(vector) }
 }

@@ -5,82 +5,36 @@
 
 #![allow(clippy::needless_range_loop, reason = "constant indices keep the arrays in registers")]
 
-mod packed;
 mod small;
 mod softmax;
 mod stored;
 mod stream;
 mod taps;
 
-use fearless_simd::prelude::*;
+use rexla_host::gemm::{Accumulators as Sums, Element, ElementType};
+use rexla_ir::DType;
 
-pub(crate) use packed::{BAND, Multiplier, Strip};
+pub(crate) use rexla_host::gemm::{
+    BAND_ROWS as BAND, GemmArgs, GemmMicrokernel as Multiplier, MR as STRIP_ROWS, Update,
+};
 pub(crate) use small::{Entries, Smalls, smalls};
 pub(crate) use softmax::{Softmax, Weights};
 pub(crate) use stream::{Stream, Streamer};
 pub(crate) use taps::{Line, TAP_ROWS, Tapper, Taps};
 
-use super::number::Accumulator;
-use super::{CACHE_LINE, LONG_STREAM, Lookahead, View, load, prefetch, store};
-use crate::level::Isa;
+use super::{CACHE_LINE, LONG_STREAM, Lookahead, View, load, store};
+use crate::Level;
 
-/// Rows that are held in registers together.
-pub(crate) const STRIP_ROWS: usize = 6;
-
-/// `ROWS` by `VECTORS` sums in registers, whose lanes are columns.
-struct Sums<S: Isa, T: Accumulator<S>, const ROWS: usize, const VECTORS: usize>(
-    [[T::Native; VECTORS]; ROWS],
-);
-
-impl<S: Isa, T: Accumulator<S>, const ROWS: usize, const VECTORS: usize> Sums<S, T, ROWS, VECTORS> {
-    #[inline(always)]
-    fn new(simd: S) -> Self {
-        Self([[T::Native::splat(simd, T::default()); VECTORS]; ROWS])
-    }
-
-    /// Adds the products of one element of each left row with a row of the right operand.
-    ///
-    /// # Safety
-    /// Each left row has an element at `step`.
-    #[inline(always)]
-    unsafe fn add(
-        &mut self,
-        simd: S,
-        left: &[*mut u8; ROWS],
-        step: usize,
-        right: [T::Native; VECTORS],
-    ) {
-        for row in 0..ROWS {
-            // SAFETY: the caller's promise.
-            let factor = T::Native::splat(simd, unsafe { load::<T>(left[row], step) });
-            for at in 0..VECTORS {
-                self.0[row][at] = T::multiply_add(factor, right[at], self.0[row][at]);
-            }
-        }
-    }
-
-    /// Writes the first `rows` rows to `out`, or adds them to it.
-    ///
-    /// # Safety
-    /// `out` has that many rows of `VECTORS` vectors.
-    #[inline(always)]
-    unsafe fn put(&self, out: View, rows: usize, adds: bool) {
-        for row in 0..ROWS {
-            let out = out.at(row, 0);
-            // SAFETY: the caller's promise.
-            unsafe {
-                if row < rows && adds {
-                    for at in 0..VECTORS {
-                        store(out, at, load::<T::Native>(out, at) + self.0[row][at]);
-                    }
-                } else if row < rows {
-                    for at in 0..VECTORS {
-                        store(out, at, self.0[row][at]);
-                    }
-                }
-            }
-        }
-    }
+/// The packed GEMM microkernel for sums of a type. Integers wrap, so their sign does not matter.
+pub(crate) fn gemm_microkernel(level: Level, dtype: DType) -> Multiplier {
+    let element = match dtype {
+        DType::F32 => ElementType::F32,
+        DType::F64 => ElementType::F64,
+        DType::S32 | DType::U32 => ElementType::U32,
+        DType::S64 | DType::U64 => ElementType::U64,
+        other => unreachable!("no kernel sums in {other}"),
+    };
+    Multiplier::new(level, element)
 }
 
 /// The starts of the first `N` rows of a view that has `rows`. Missing ones repeat the last.

@@ -1,14 +1,13 @@
-//! The element types that reductions and products accumulate in, with their vectors.
+//! The element types that reductions accumulate in, with their vectors and their minima and maxima.
 
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, f64x8, i32x16, i64x8, u32x16, u64x8};
 
 use super::float::{maximum, minimum};
-use crate::level::Isa;
+use rexla_host::gemm::Element;
+use rexla_host::level::Isa;
 
-pub(super) trait Accumulator<S: Isa>: SimdElement {
-    /// One register.
-    type Native: SimdBase<S, Element = Self>;
+pub(super) trait Accumulator<S: Isa>: Element<S> {
     /// 512 bits at every level, so that the order of a sum does not depend on the level.
     type Wide: SimdBase<S, Element = Self>;
 
@@ -16,8 +15,6 @@ pub(super) trait Accumulator<S: Isa>: SimdElement {
     const GREATEST: Self;
     const IS_FLOAT: bool;
 
-    /// `x * y + z`, fused where that is faster.
-    fn multiply_add(x: Self::Native, y: Self::Native, z: Self::Native) -> Self::Native;
     fn min(x: Self::Wide, y: Self::Wide) -> Self::Wide;
     fn max(x: Self::Wide, y: Self::Wide) -> Self::Wide;
     fn min_across(x: Self::Wide) -> Self;
@@ -26,22 +23,17 @@ pub(super) trait Accumulator<S: Isa>: SimdElement {
 
 macro_rules! accumulator {
     (
-        $type:ident, $native:ident, $wide:ident, $least:ident..=$greatest:ident,
-        |$x:ident, $y:ident, $z:ident| $multiply_add:expr,
+        $type:ident, $wide:ident, $least:ident..=$greatest:ident,
+        |$x:ident, $y:ident|,
         $min:expr, $max:expr, $min_across:expr, $max_across:expr
     ) => {
         impl<S: Isa> Accumulator<S> for $type {
-            type Native = S::$native;
             type Wide = $wide<S>;
 
             const LEAST: Self = $type::$least;
             const GREATEST: Self = $type::$greatest;
             const IS_FLOAT: bool = 0.5 as $type != 0 as $type;
 
-            #[inline(always)]
-            fn multiply_add($x: S::$native, $y: S::$native, $z: S::$native) -> S::$native {
-                $multiply_add
-            }
             #[inline(always)]
             fn min($x: $wide<S>, $y: $wide<S>) -> $wide<S> {
                 $min
@@ -63,13 +55,12 @@ macro_rules! accumulator {
 }
 
 macro_rules! integer {
-    ($type:ident, $native:ident, $wide:ident) => {
+    ($type:ident, $wide:ident) => {
         accumulator!(
             $type,
-            $native,
             $wide,
             MIN..=MAX,
-            |x, y, z| x * y + z,
+            |x, y|,
             x.min(y),
             x.max(y),
             x.reduce_min(),
@@ -79,13 +70,12 @@ macro_rules! integer {
 }
 
 macro_rules! float {
-    ($type:ident, $native:ident, $wide:ident) => {
+    ($type:ident, $wide:ident) => {
         accumulator!(
             $type,
-            $native,
             $wide,
             NEG_INFINITY..=INFINITY,
-            |x, y, z| x.mul_add(y, z),
+            |x, y|,
             minimum(x, y),
             maximum(x, y),
             least_lane(x, $type::NAN),
@@ -94,12 +84,12 @@ macro_rules! float {
     };
 }
 
-integer!(i32, i32s, i32x16);
-integer!(u32, u32s, u32x16);
-integer!(i64, i64s, i64x8);
-integer!(u64, u64s, u64x8);
-float!(f32, f32s, f32x16);
-float!(f64, f64s, f64x8);
+integer!(i32, i32x16);
+integer!(u32, u32x16);
+integer!(i64, i64x8);
+integer!(u64, u64x8);
+float!(f32, f32x16);
+float!(f64, f64x8);
 
 /// The hardware's minimum across lanes, corrected for NaN and for the sign of zero.
 #[inline(always)]

@@ -5,7 +5,7 @@ use fearless_simd::u32x4;
 
 use super::{Lookahead, Transfer, View, load, store};
 use crate::Level;
-use crate::level::{Isa, at_level};
+use rexla_host::level::Isa;
 
 /// The rows and lanes that move together.
 pub(crate) const SQUARES: [usize; 2] = [4, 8];
@@ -92,7 +92,7 @@ unsafe fn pair<S: Isa>(to: View, from: View) {
     // SAFETY: the caller's promise, and every x86 level with FMA has AVX.
     unsafe {
         #[cfg(target_arch = "x86_64")]
-        if S::FUSED {
+        if S::HAS_FMA {
             return two_squares(to, from);
         }
         square::<S>(to, from);

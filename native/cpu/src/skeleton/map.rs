@@ -39,11 +39,6 @@ impl Map {
         }
     }
 
-    /// Whether it is one small operation, which takes no scratch memory and would feel fetching any.
-    pub fn is_single(&self) -> bool {
-        self.single.is_some()
-    }
-
     pub fn tasks(&self) -> usize {
         self.grid.count
     }

@@ -107,14 +107,8 @@ impl Schedule {
     /// The processor has the level, the buffers are as [`rexla_runtime::Program::launch`] needs
     /// them, and no other thread runs the same tasks.
     pub unsafe fn run(&self, buffers: &[Address], tasks: Tasks) -> Result<()> {
-        if let Self::Map(map) = self
-            && map.is_single()
-        {
-            // SAFETY: the caller's promise.
-            return unsafe { map.run(buffers, tasks, &mut Scratch::default()) };
-        }
         // SAFETY: the caller's promise.
-        Scratch::with(|scratch| unsafe { self.run_in(buffers, tasks, scratch) })
+        unsafe { self.run_in(buffers, tasks, &mut Scratch::default()) }
     }
 
     /// The same in given scratch memory.

@@ -125,7 +125,7 @@ impl Loop {
                     let from = View::new(pointer(buffers[input.buffer]), 0, step).from(0, first);
                     input.copy(to, from, lanes);
                     // Leftovers in the spare lanes could be denormal, and slow every trip.
-                    let last = View { lane: 0, ..from.from(0, lanes - 1) };
+                    let last = View { lane_stride: 0, ..from.from(0, lanes - 1) };
                     input.copy(to.from(0, lanes), last, padded - lanes);
                 }
                 match (&self.trips, &mut frame) {

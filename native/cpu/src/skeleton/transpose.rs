@@ -31,7 +31,11 @@ impl Strided {
     fn at(&self, buffers: &[Address], point: &[i64]) -> View {
         let Self(buffer, index, [row, lane]) = self;
         let first = index.evaluate(point, &|_| 0) as usize * BYTES;
-        View { start: pointer(buffers[*buffer]).wrapping_add(first), row: *row, lane: *lane }
+        View {
+            start: pointer(buffers[*buffer]).wrapping_add(first),
+            row_stride: *row,
+            lane_stride: *lane,
+        }
     }
 }
 

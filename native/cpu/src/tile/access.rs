@@ -61,7 +61,7 @@ impl Frame<'_> {
         unsafe {
             let at = self.locate(at);
             for row in 0..rows {
-                for_type!(to.lane, T => {
+                for_type!(to.lane_stride, T => {
                     let (mut index, stride) = (at.row_start(row) as T, at.lane_stride as T);
                     for lane in std::slice::from_raw_parts_mut(to.at(row, 0).cast::<T>(), lanes) {
                         *lane = index;
@@ -121,7 +121,7 @@ impl Frame<'_> {
                 }
                 return;
             }
-            let bytes = to.lane as usize;
+            let bytes = to.lane_stride as usize;
             let bounds = &bounds[..];
             if load.at.is_strided()
                 && load.bounds.iter().all(|(bound, _)| bound.is_strided())
@@ -217,7 +217,7 @@ impl Frame<'_> {
             if access.is_strided() {
                 let to = buffer.block(&at, at.origin, (self.rows, self.columns));
                 if self.rows * self.columns == 1 {
-                    copy_lanes(buffer.elements.lane as usize, 0..1, |_| {
+                    copy_lanes(buffer.elements.lane_stride as usize, 0..1, |_| {
                         Some((to.start, from.start))
                     });
                 } else if to.start != from.start {
@@ -231,7 +231,7 @@ impl Frame<'_> {
                     let to = buffer.block(&at, start, (1, self.columns));
                     self.copy(slot, to, from.from(row, 0), (1, self.columns));
                 } else {
-                    copy_lanes(buffer.elements.lane as usize, 0..self.columns, |lane| {
+                    copy_lanes(buffer.elements.lane_stride as usize, 0..self.columns, |lane| {
                         Some((buffer.element(at.at(start, row, lane)), from.at(row, lane)))
                     });
                 }

@@ -222,7 +222,7 @@ impl<'a> Frame<'a> {
     pub(super) fn claim(&mut self, slot: SlotId) -> View {
         let place = &mut self.places[slot];
         place.view = place.home;
-        View { lane: self.program.slots[slot].bytes as isize, ..place.home }
+        View { lane_stride: self.program.slots[slot].bytes as isize, ..place.home }
     }
 
     /// # Safety
@@ -241,7 +241,7 @@ impl<'a> Frame<'a> {
         }
         let (mut rows, lanes) = self.swept_extent(slot);
         let mut chunks = lanes.div_ceil(CHUNK);
-        let is_flat = |view: &View| view.row == view.lane * (chunks * CHUNK) as isize;
+        let is_flat = |view: &View| view.row_stride == view.lane_stride * (chunks * CHUNK) as isize;
         if is_flat(&out) && operands.iter().all(is_flat) {
             (rows, chunks) = (1, rows * chunks);
         }
@@ -264,10 +264,12 @@ impl<'a> Frame<'a> {
             let view = if is_written { self.claim(slot) } else { self.places[slot].view };
             let slot = &self.program.slots[slot];
             let step = if slot.repeats() && !is_written { 0 } else { slot.bytes };
-            assert!(view.lane == step as isize, "a loop was made for another layout");
-            is_flat &= view.row == view.lane * lanes as isize;
+            assert!(view.lane_stride == step as isize, "a loop was made for another layout");
+            is_flat &= view.row_stride == view.lane_stride * lanes as isize;
             // SAFETY: the workspace has room for each stream.
-            unsafe { self.workspace.add(at).write(Stream { start: view.start, row: view.row }) };
+            unsafe {
+                self.workspace.add(at).write(Stream { start: view.start, row: view.row_stride })
+            };
         }
         let (rows, lanes) = if is_flat { (1, rows * lanes) } else { (rows, lanes) };
         // SAFETY: slots hold whole chunks, and a loop's results share no register with its operands.
@@ -282,7 +284,7 @@ impl<'a> Frame<'a> {
     pub(super) unsafe fn fill(&mut self, slot: SlotId, element: *const u8) {
         let to = self.claim(slot);
         // SAFETY: the caller's promise, and the register holds a chunk.
-        for_width!(to.lane, T => unsafe {
+        for_width!(to.lane_stride, T => unsafe {
             to.start.cast::<[T; CHUNK]>().write([element.cast::<T>().read_unaligned(); CHUNK])
         })
     }
@@ -290,7 +292,9 @@ impl<'a> Frame<'a> {
     unsafe fn spread(&mut self, slot: SlotId, source: SlotId) {
         let (to, view) = (self.claim(slot), self.places[source].view);
         let (from, extent) = match self.program.slots[source].span {
-            Span::Rows => (View { row: view.lane, lane: 0, ..view }, self.extent(slot)),
+            Span::Rows => {
+                (View { row_stride: view.lane_stride, lane_stride: 0, ..view }, self.extent(slot))
+            }
             // This does not run again when only the rows change, and a later tile may have more.
             _ => (view, (self.program.shape.rows.length, self.columns)),
         };

@@ -73,7 +73,7 @@ pub(super) unsafe fn gather_short_rows(
     rows: usize,
     lanes: usize,
 ) {
-    let bytes = lanes * buffer.elements.lane as usize;
+    let bytes = lanes * buffer.elements.lane_stride as usize;
     // A row is inside if it starts early enough, which takes one comparison.
     let starts = Buffer { length: (buffer.length + 1 - lanes as i64).max(0), ..buffer };
     // SAFETY: the caller's promise.

@@ -46,9 +46,9 @@ impl Position {
 
     /// The strided elements of a buffer from `index` on.
     pub fn view(&self, buffer: View, index: i64) -> View {
-        let [offset, row, lane] =
-            [index, self.row_stride, self.lane_stride].map(|count| count as isize * buffer.lane);
-        View { start: buffer.start.wrapping_offset(offset), row, lane }
+        let [offset, row, lane] = [index, self.row_stride, self.lane_stride]
+            .map(|count| count as isize * buffer.lane_stride);
+        View { start: buffer.start.wrapping_offset(offset), row_stride: row, lane_stride: lane }
     }
 }
 

@@ -1,22 +1,53 @@
-//! The roots of `1 + Σ weight / (pole - x)`, one above each pole. For singular values, the poles and
-//! `x` are squared.
+//! The secular equation, `1 + Σ weight / (pole - x) = 0`, which has one root above each pole. For
+//! singular values, the poles and `x` are squared.
 //!
-//! A root is kept as an offset from its nearer pole, so that its distance from every pole has all of
-//! its digits. Each step solves a model with two poles that has the same value and slopes, and bisects
-//! if that leaves the bracket. The sums of four roots share a vector.
+//! As in LAPACK's `laed4`, a root is kept as an offset from its nearer pole, so that its distance
+//! from every pole has full relative accuracy. Each iteration solves a rational model with two
+//! poles and the same value and slopes, and bisects if that leaves the bracket. Four roots are
+//! found at once, one in each SIMD lane.
 
-use rexla_host::lanes::*;
-use rexla_host::{Result, Workers, collect, vectorized};
+use rexla_host::vector::*;
+use rexla_host::{Result, collect, vectorized};
 
-use super::merge::Pole;
+use crate::context::Context;
 
-const ABREAST: usize = f64::LANES;
+const LANES: usize = f64::LANES;
 
-/// Steps converge quadratically, so after one this short the error is below the rounding.
-const SHORT_STEP: f64 = 1e-9;
+/// Derived: convergence is quadratic, so after a relative step this small the error is below the
+/// rounding.
+const STEP_TOLERANCE: f64 = 1e-9;
 
-/// A root takes about four. At worst each halves the offset, which is above 2^-320.
-const MOST_STEPS: usize = 400;
+/// A root takes about four. Derived: at worst each halves the offset, which is above 2^-320.
+const MAX_ITERATIONS: usize = 400;
+
+/// The columns in which a vector is not zero.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Side {
+    First,
+    Both,
+    Second,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Pole {
+    pub row: usize,
+    pub side: Side,
+    pub value: f64,
+    pub z: f64,
+    /// In the secular equation: the square of `z`, times a factor that all poles share.
+    pub weight: f64,
+}
+
+impl Pole {
+    /// Takes over another's share of `z`, and gives the cosine and the sine of that Givens rotation.
+    pub fn absorb(&mut self, other: &Self) -> [f64; 2] {
+        let z = (self.z * self.z + other.z * other.z).sqrt().copysign(self.z);
+        let rotation = [self.z / z, other.z / z];
+        let side = if self.side == other.side { self.side } else { Side::Both };
+        *self = Self { side, z, weight: self.weight + other.weight, ..*self };
+        rotation
+    }
+}
 
 #[derive(Clone, Copy)]
 pub(super) struct Root {
@@ -39,14 +70,14 @@ impl Root {
         Self { origin, offset: 0.0, ..self }
     }
 
-    /// A pole less the root, as the equation sees them.
+    /// `pole - root`, of their squares for singular values.
     #[inline(always)]
     pub fn gap(self, pole: f64) -> f64 {
         (pole - self.origin) * if self.squared { pole + self.origin } else { 1.0 } - self.offset
     }
 }
 
-/// There are two poles or more, which rise, and their weights are positive.
+/// There are two poles or more, in increasing order, and their weights are positive.
 pub(super) struct Equation<'a> {
     pub poles: &'a [Pole],
     pub squared: bool,
@@ -61,21 +92,21 @@ struct Search {
     /// Which of them is the origin.
     near: usize,
     bracket: [f64; 2],
-    is_over: bool,
+    is_done: bool,
 }
 
 impl Equation<'_> {
-    pub fn roots(&self, workers: Workers) -> Result<Vec<Root>> {
+    pub fn roots(&self, cx: Context) -> Result<Vec<Root>> {
         let (count, squared) = (self.poles.len(), self.squared);
         let mut roots = collect(self.poles.iter().map(|pole| Root {
             origin: pole.value,
             offset: 0.0,
             squared,
         }))?;
-        let pieces = roots.chunks_mut(8 * ABREAST).enumerate();
-        workers.for_work(64 * count * count).each(pieces, |(piece, roots)| {
-            vectorized!(simd => for (group, roots) in roots.chunks_mut(ABREAST).enumerate() {
-                self.find(simd, (8 * piece + group) * ABREAST, roots);
+        let tasks = roots.chunks_mut(8 * LANES).enumerate();
+        cx.for_work(64 * count * count).each(tasks, |(task, roots)| {
+            vectorized!(cx.level, simd => for (group, roots) in roots.chunks_mut(LANES).enumerate() {
+                self.find(simd, (8 * task + group) * LANES, roots);
             })
         });
         Ok(roots)
@@ -84,20 +115,20 @@ impl Equation<'_> {
     /// Each root starts at the pole below it.
     #[inline(always)]
     fn find<S: Simd>(&self, simd: S, first: usize, roots: &mut [Root]) {
-        let mut searches: [Search; ABREAST] = std::array::from_fn(|lane| {
+        let mut searches: [Search; LANES] = std::array::from_fn(|lane| {
             let at = lane.min(roots.len() - 1);
-            Search { is_over: at != lane, ..self.start(first + at, roots[at]) }
+            Search { is_done: at != lane, ..self.start(first + at, roots[at]) }
         });
-        for step in 0..MOST_STEPS {
+        for iteration in 0..MAX_ITERATIONS {
             let [below, above] = self.sums(simd, &searches);
             for (lane, search) in searches.iter_mut().enumerate() {
-                if !search.is_over {
+                if !search.is_done {
                     let (values, slopes) =
                         ([below[0][lane], above[0][lane]], [below[1][lane], above[1][lane]]);
-                    self.step(search, values, (step > 0).then_some(slopes));
+                    self.step(search, values, (iteration > 0).then_some(slopes));
                 }
             }
-            if searches.iter().all(|search| search.is_over) {
+            if searches.iter().all(|search| search.is_done) {
                 break;
             }
         }
@@ -110,19 +141,19 @@ impl Equation<'_> {
             None => (at - 1, 1, 2.0 * self.poles.iter().map(|pole| pole.weight).sum::<f64>()),
         };
         let root = Root { offset: limit / 2.0, ..pole };
-        Search { root, lower, near, bracket: [0.0, limit], is_over: false }
+        Search { root, lower, near, bracket: [0.0, limit], is_done: false }
     }
 
     /// The value and the slope of the terms up to each search's lower pole, and of those after it.
     /// Each sum starts from its far end, where the terms are small.
     #[inline(always)]
-    fn sums<S: Simd>(&self, simd: S, searches: &[Search; ABREAST]) -> [[Doubles<S>; 2]; 2] {
-        let origin = Doubles::from_fn(simd, |lane| searches[lane].root.origin);
-        let offset = Doubles::from_fn(simd, |lane| searches[lane].root.offset);
-        let lower = Doubles::from_fn(simd, |lane| searches[lane].lower as f64);
+    fn sums<S: Simd>(&self, simd: S, searches: &[Search; LANES]) -> [[F64s<S>; 2]; 2] {
+        let origin = F64s::from_fn(simd, |lane| searches[lane].root.origin);
+        let offset = F64s::from_fn(simd, |lane| searches[lane].root.offset);
+        let lower = F64s::from_fn(simd, |lane| searches[lane].lower as f64);
         let zero = 0.0.splat(simd);
         let roots = Roots { origin, offset, squared: self.squared };
-        let mixed = searches[0].lower + 1..searches[ABREAST - 1].lower + 1;
+        let mixed = searches[0].lower + 1..searches[LANES - 1].lower + 1;
         let (mut below, mut above) = ([zero; 2], [zero; 2]);
         for pole in &self.poles[..mixed.start] {
             add(&mut below, roots.term(simd, pole));
@@ -142,10 +173,10 @@ impl Equation<'_> {
     /// The first step has no use for slopes: its model has the true weights of its two poles.
     #[inline(always)]
     fn step(&self, search: &mut Search, values: [f64; 2], slopes: Option<[f64; 2]>) {
-        let Search { root, lower, near, bracket, is_over } = search;
+        let Search { root, lower, near, bracket, is_done } = search;
         let (poles, value) = (&self.poles[*lower..][..2], 1.0 + values[0] + values[1]);
         if value.abs() <= f64::EPSILON * (1.0 + values[0].abs() + values[1].abs()) {
-            *is_over = true;
+            *is_done = true;
             return;
         }
         if slopes.is_none() && *near == 0 && value < 0.0 {
@@ -169,26 +200,26 @@ impl Equation<'_> {
             true => 2.0 * own * span / (linear + radical),
             false => (linear - radical) / (2.0 * constant),
         };
-        *is_over = slopes.is_some() && (next - offset).abs() <= SHORT_STEP * offset.abs();
+        *is_done = slopes.is_some() && (next - offset).abs() <= STEP_TOLERANCE * offset.abs();
         let is_inside = bracket[0] < next && next < bracket[1];
-        root.offset = if *is_over || is_inside { next } else { bracket[0].midpoint(bracket[1]) };
-        *is_over |= bracket[1] - bracket[0] <= 2.0 * f64::EPSILON * offset.abs();
+        root.offset = if *is_done || is_inside { next } else { bracket[0].midpoint(bracket[1]) };
+        *is_done |= bracket[1] - bracket[0] <= 2.0 * f64::EPSILON * offset.abs();
     }
 }
 
-type Doubles<S> = <f64 as Real>::Vector<S>;
+type F64s<S> = <f64 as Real>::Vector<S>;
 
 /// A [`Root`] in each lane.
 struct Roots<S: Simd> {
-    origin: Doubles<S>,
-    offset: Doubles<S>,
+    origin: F64s<S>,
+    offset: F64s<S>,
     squared: bool,
 }
 
 impl<S: Simd> Roots<S> {
     /// A pole's term, and the reciprocal of its gap.
     #[inline(always)]
-    fn term(&self, simd: S, pole: &Pole) -> [Doubles<S>; 2] {
+    fn term(&self, simd: S, pole: &Pole) -> [F64s<S>; 2] {
         let value = pole.value.splat(simd);
         let sum = if self.squared { value + self.origin } else { 1.0.splat(simd) };
         let reciprocal = (value - self.origin).mul_sub(sum, self.offset).recip();
@@ -198,6 +229,6 @@ impl<S: Simd> Roots<S> {
 
 /// Adds a term to a value and its slope.
 #[inline(always)]
-fn add<S: Simd>(sums: &mut [Doubles<S>; 2], [term, reciprocal]: [Doubles<S>; 2]) {
+fn add<S: Simd>(sums: &mut [F64s<S>; 2], [term, reciprocal]: [F64s<S>; 2]) {
     *sums = [sums[0] + term, term.mul_add(reciprocal, sums[1])];
 }

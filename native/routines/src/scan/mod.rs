@@ -1,28 +1,30 @@
-//! Running reductions along an axis.
+//! Prefix scans along an axis, by hierarchical scan-then-propagate.
 //!
-//! A *step* is the `width` adjacent elements at one position of the axis. Short runs of steps are
-//! scanned on their own, and each run is then joined to the total before it, level upon level. So a
-//! float sum's error grows with the logarithm of the length, and the joins are plain vector loops.
-//! The cuts depend only on the extents. No identity is ever joined in, so a leading -0 stays -0.
+//! A *step* is the `width` contiguous elements at one position of the axis. Short runs of steps are
+//! scanned on their own, and the total before each run is then carried into it, level upon level.
+//! So a float sum's error grows with the logarithm of the length, and the carries are plain vector
+//! loops. The splits depend only on the extents. No identity is ever added, so a leading -0 stays
+//! -0.
 
 mod sums;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use num_complex::{Complex32, Complex64};
-use rexla_host::{PIECE, Result, Workers, rows_per_piece, vectorized, zeros};
+use rexla_host::{Level, Result, TASK_ELEMENTS, Workers, rows_per_task, vectorized, zeros};
 use rexla_ir::{DType, ReduceOp, TensorType};
 
-use crate::refused;
+use crate::unsupported;
 
-/// The runs of one level in a run of the next.
-const FAN: usize = 32;
+/// The runs of one level in a run of the next. Guessed. Changing it changes how sums round.
+const FAN_OUT: usize = 32;
 
 /// A bound on the totals and carries of all levels.
 pub(crate) fn heap_bytes(ty: &TensorType, axis: usize) -> usize {
-    if ty.dims[axis] as usize <= FAN { 0 } else { 2 * ty.bytes() as usize / (FAN - 1) }
+    if ty.dims[axis] as usize <= FAN_OUT { 0 } else { 2 * ty.bytes() as usize / (FAN_OUT - 1) }
 }
 
 pub(crate) fn run(
+    level: Level,
     op: ReduceOp,
     ty: &TensorType,
     axis: usize,
@@ -36,8 +38,8 @@ pub(crate) fn run(
         ($join:expr) => {
             scan!($join, None)
         };
-        ($join:expr, $adjacent:expr) => {
-            Scan { width, join: $join, adjacent: $adjacent }.all(
+        ($join:expr, $contiguous:expr) => {
+            Scan { level, width, join: $join, contiguous: $contiguous }.all(
                 steps,
                 cast_slice(input),
                 cast_slice_mut(output),
@@ -81,27 +83,28 @@ pub(crate) fn run(
         (Max, U64) => scan!(u64::max),
         (Max, F32) => extreme!(f32, >, &),
         (Max, F64) => extreme!(f64, >, &),
-        (_, other) => refused(other),
+        (_, other) => unsupported(other),
     }
 }
 
-type Block<T> = fn(&[T], &mut [T]);
+type Block<T> = fn(Level, &[T], &mut [T]);
 
 struct Scan<T, Join> {
+    level: Level,
     width: usize,
     join: Join,
     /// A faster [`Scan::block`] for a width of 1.
-    adjacent: Option<Block<T>>,
+    contiguous: Option<Block<T>>,
 }
 
 impl<T: Pod + Send + Sync, Join: Fn(T, T) -> T + Sync> Scan<T, Join> {
     /// Scans each series of `steps` steps.
     fn all(&self, steps: usize, input: &[T], output: &mut [T], workers: Workers) -> Result<()> {
         let (width, series) = (self.width, steps * self.width);
-        let block = (PIECE / width).max(FAN) * width;
+        let block = (TASK_ELEMENTS / width).max(FAN_OUT) * width;
         if series <= block {
-            let piece = rows_per_piece(series) * series;
-            workers.each(input.chunks(piece).zip(output.chunks_mut(piece)), |(from, to)| {
+            let task = rows_per_task(series) * series;
+            workers.each(input.chunks(task).zip(output.chunks_mut(task)), |(from, to)| {
                 let pairs = from.chunks(series).zip(to.chunks_mut(series));
                 pairs.for_each(|(from, to)| self.block(from, to));
             });
@@ -128,15 +131,15 @@ impl<T: Pod + Send + Sync, Join: Fn(T, T) -> T + Sync> Scan<T, Join> {
     /// Scans consecutive steps on one thread.
     fn block(&self, from: &[T], to: &mut [T]) {
         let width = self.width;
-        if let (1, Some(block)) = (width, self.adjacent) {
-            return block(from, to);
+        if let (1, Some(block)) = (width, self.contiguous) {
+            return block(self.level, from, to);
         }
-        if from.len() <= FAN * width {
-            return self.shortest(from, to);
+        if from.len() <= FAN_OUT * width {
+            return self.sequential(from, to);
         }
-        let mut run = FAN * width;
-        while run * FAN < from.len() {
-            run *= FAN;
+        let mut run = FAN_OUT * width;
+        while run * FAN_OUT < from.len() {
+            run *= FAN_OUT;
         }
         for (number, from) in from.chunks(run).enumerate() {
             let (done, rest) = to.split_at_mut(number * run);
@@ -148,7 +151,7 @@ impl<T: Pod + Send + Sync, Join: Fn(T, T) -> T + Sync> Scan<T, Join> {
         }
     }
 
-    fn shortest(&self, from: &[T], to: &mut [T]) {
+    fn sequential(&self, from: &[T], to: &mut [T]) {
         if self.width == 1 {
             let mut total = from[0];
             to[0] = total;
@@ -171,7 +174,7 @@ impl<T: Pod + Send + Sync, Join: Fn(T, T) -> T + Sync> Scan<T, Join> {
     /// Joins the total of everything earlier to each step.
     fn carry(&self, carry: &[T], steps: &mut [T]) {
         if let &[carry] = carry {
-            return vectorized!(_ => steps.iter_mut().for_each(|to| *to = (self.join)(carry, *to)));
+            return vectorized!(self.level, _ => steps.iter_mut().for_each(|to| *to = (self.join)(carry, *to)));
         }
         for step in steps.chunks_mut(self.width) {
             step.iter_mut().zip(carry).for_each(|(to, &carry)| *to = (self.join)(carry, *to));

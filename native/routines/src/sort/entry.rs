@@ -4,17 +4,18 @@
 //! right answer, whichever method finds it and however the row is shared among threads.
 
 use bytemuck::Pod;
-use rexla_host::lanes::{Simd, SimdBase, SimdMask};
+use rexla_host::vector::{Simd, SimdBase, SimdMask};
 
-/// Keys that selection rules out with one vector comparison.
-pub(super) const GLANCE: usize = 16;
+/// Keys that selection rules out with one test of a mask. Derived: a cache line of 32-bit keys, and
+/// whole vectors at every level.
+pub(super) const BLOCK: usize = 16;
 
 pub(super) trait Key: Pod + Ord + Into<u64> + Send + Sync {
     const MAX: Self;
 
-    fn before(self) -> Option<Self>;
+    fn predecessor(self) -> Option<Self>;
     /// A bit for each key that does not exceed the bound.
-    fn at_most<S: Simd>(simd: S, keys: &[Self; GLANCE], bound: Self) -> u64;
+    fn at_most<S: Simd>(simd: S, keys: &[Self; BLOCK], bound: Self) -> u64;
 }
 
 macro_rules! key {
@@ -22,12 +23,12 @@ macro_rules! key {
         impl Key for $key {
             const MAX: Self = Self::MAX;
 
-            fn before(self) -> Option<Self> {
+            fn predecessor(self) -> Option<Self> {
                 self.checked_sub(1)
             }
 
             #[inline(always)]
-            fn at_most<S: Simd>(simd: S, keys: &[Self; GLANCE], bound: Self) -> u64 {
+            fn at_most<S: Simd>(simd: S, keys: &[Self; BLOCK], bound: Self) -> u64 {
                 let mut bits = 0;
                 for (at, keys) in keys.chunks_exact(S::$vector::LEN).enumerate() {
                     let hits = S::$vector::from_slice(simd, keys).simd_le(bound);

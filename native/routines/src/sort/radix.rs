@@ -1,18 +1,21 @@
-//! All the keys of a row in order, by a radix sort or, if they are few, by comparisons.
+//! A full sort of one row. An LSD radix sort takes a byte of the keys in each pass, so it is
+//! linear, and threads can share a pass through per-thread histograms. Short rows use a comparison
+//! sort.
 
-use rexla_host::{Result, Room, Workers};
+use rexla_host::{Result, Scratch, Workers};
 
 use super::entry::{Entry, Key};
 
 const DIGITS: usize = 1 << u8::BITS;
 
-/// The radix sort beats comparisons once a row has this many keys for each pass that it needs.
+/// The radix sort is used once a row has this many keys for each pass that it needs. Guessed: about
+/// one key for each bucket.
 const KEYS_PER_PASS: usize = 256;
 
 /// All of the row's entries, in order.
 pub(super) fn sort<'a, K: Key, E: Entry>(
     keys: &[K],
-    kept: &'a mut Room,
+    scratch: &'a mut Scratch,
     workers: Workers,
 ) -> Result<&'a [E]> {
     let length = keys.len();
@@ -20,12 +23,12 @@ pub(super) fn sort<'a, K: Key, E: Entry>(
     let varying = keys.iter().fold(0, |bits, &key| bits | (key.into() ^ keys[0].into()));
     let shifts = (0..u64::BITS).step_by(8).filter(|shift| (varying >> shift) as u8 != 0);
     if length < KEYS_PER_PASS * shifts.clone().count() {
-        let entries: &mut [E] = kept.take(length)?;
+        let entries: &mut [E] = scratch.resize(length)?;
         fill(keys, 0, entries);
         entries.sort_unstable();
         return Ok(entries);
     }
-    let (mut from, mut to) = kept.take(2 * length)?.split_at_mut(length);
+    let (mut from, mut to) = scratch.resize(2 * length)?.split_at_mut(length);
     let share = length.div_ceil(workers.threads);
     let parts = keys.chunks(share).zip(from.chunks_mut(share)).enumerate();
     workers.each(parts, |(part, (keys, entries))| fill(keys, part * share, entries));
@@ -36,7 +39,7 @@ pub(super) fn sort<'a, K: Key, E: Entry>(
     Ok(from)
 }
 
-/// Moves the entries into the order of one byte of their keys, keeping the order within each value.
+/// A stable counting sort by one byte of the keys.
 fn radix_pass<E: Entry>(from: &[E], mut to: &mut [E], shift: u32, workers: Workers) {
     let digit = move |entry: E| usize::from((entry.key() >> shift) as u8);
     let parts = from.chunks(from.len().div_ceil(workers.threads));

@@ -1,15 +1,18 @@
-//! The few least keys of a row, in one pass.
+//! Top-k in one pass, by threshold filtering: SIMD comparisons discard nearly all keys, and
+//! quickselect prunes the few that pass.
 
-use rexla_host::vectorized;
+use rexla_host::{Level, vectorized};
 
-use super::entry::{Entry, GLANCE, Key};
+use super::entry::{BLOCK, Entry, Key};
 
-/// The glances that give selection its first bound.
-const SAMPLED: usize = 64;
+/// The blocks that are sampled for the first threshold. Guessed.
+const SAMPLED_BLOCKS: usize = 64;
 
-/// Leaves the `count` least entries at the front of `candidates`. Keys within a bound pile up there,
-/// and each time that it fills, the better half stays and the bound falls: linear time for any input.
+/// Leaves the `count` smallest entries at the front of `candidates`. Keys within the bound collect
+/// there. Each time that it fills, the better half stays and the bound falls, so the time is linear
+/// for any input.
 pub(super) fn select_part<K: Key, E: Entry>(
+    level: Level,
     keys: &[K],
     start: usize,
     count: usize,
@@ -19,21 +22,21 @@ pub(super) fn select_part<K: Key, E: Entry>(
         let (_, worst, _) = candidates.select_nth_unstable(count - 1);
         keys[worst.position() - start]
     };
-    vectorized!(simd => {
+    vectorized!(level, simd => {
         let (mut bound, mut held) = (first_bound(keys, count), 0);
-        let ((glances, rest), mut last) = (keys.as_chunks(), [K::MAX; GLANCE]);
+        let ((blocks, rest), mut last) = (keys.as_chunks(), [K::MAX; BLOCK]);
         last[..rest.len()].copy_from_slice(rest);
-        for number in 0..keys.len().div_ceil(GLANCE) {
-            let (glance, real) = glances.get(number).map_or((&last, rest.len()), |it| (it, GLANCE));
-            let mut hits = K::at_most(simd, glance, bound) & ((1 << real) - 1);
+        for number in 0..keys.len().div_ceil(BLOCK) {
+            let (block, real) = blocks.get(number).map_or((&last, rest.len()), |it| (it, BLOCK));
+            let mut hits = K::at_most(simd, block, bound) & ((1 << real) - 1);
             while hits != 0 {
-                let at = number * GLANCE + hits.trailing_zeros() as usize;
+                let at = number * BLOCK + hits.trailing_zeros() as usize;
                 candidates[held] = E::new(keys[at].into(), start + at);
                 (held, hits) = (held + 1, hits & (hits - 1));
             }
-            if held + GLANCE > candidates.len() {
+            if held + BLOCK > candidates.len() {
                 // A later key that equals the worst one loses to it.
-                let lower = prune(&mut candidates[..held]).before();
+                let lower = prune(&mut candidates[..held]).predecessor();
                 held = count;
                 let Some(lower) = lower else { break };
                 bound = lower;
@@ -45,25 +48,25 @@ pub(super) fn select_part<K: Key, E: Entry>(
     });
 }
 
-/// A key that `count` of the row's do not exceed. The least key of each lane is one such, and the
-/// bound from those lets few others in.
+/// An upper bound on the `count`th smallest key: the `count`th smallest of the lanes' minima over a
+/// sample.
 #[inline(always)]
 fn first_bound<K: Key>(keys: &[K], count: usize) -> K {
-    if count > GLANCE {
+    if count > BLOCK {
         return K::MAX;
     }
-    let mut least = [K::MAX; GLANCE];
-    for glance in keys.as_chunks::<GLANCE>().0.iter().take(SAMPLED) {
-        for (least, &key) in least.iter_mut().zip(glance) {
-            *least = key.min(*least);
+    let mut minima = [K::MAX; BLOCK];
+    for block in keys.as_chunks::<BLOCK>().0.iter().take(SAMPLED_BLOCKS) {
+        for (minima, &key) in minima.iter_mut().zip(block) {
+            *minima = key.min(*minima);
         }
     }
-    let mut ranks = [0; GLANCE];
-    for other in least {
-        for (rank, &key) in ranks.iter_mut().zip(&least) {
+    let mut ranks = [0; BLOCK];
+    for other in minima {
+        for (rank, &key) in ranks.iter_mut().zip(&minima) {
             *rank += u32::from(other <= key);
         }
     }
     let enough = |(key, rank)| if rank >= count as u32 { key } else { K::MAX };
-    least.into_iter().zip(ranks).map(enough).fold(K::MAX, K::min)
+    minima.into_iter().zip(ranks).map(enough).fold(K::MAX, K::min)
 }

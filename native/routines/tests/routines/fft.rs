@@ -3,7 +3,7 @@ use std::f64::consts::TAU;
 use num_complex::Complex64;
 use rexla_ir::routine::Routine;
 use rexla_ir::{DType, TensorType};
-use rexla_routines::Prepared;
+use rexla_routines::{Level, Prepared};
 
 use crate::numbers::{DTYPES, epsilon, random};
 use crate::{Tensor, call, run};
@@ -18,11 +18,13 @@ fn plain(row: &[Complex64], bin: usize, inverse: bool) -> Complex64 {
 #[test]
 fn every_length_agrees_with_the_sum() {
     let mut rng = fastrand::Rng::with_seed(4);
-    let alone = [(2, 257), (1, 1000), (2, 1002), (1, 4096), (2, 10_007), (1, 65_537)];
-    // With 8 rows or more, lanes take the lengths of small factors, and primes next to those.
-    let abreast = [(300, 64), (9, 94), (9, 143), (11, 400), (9, 1009), (8, 2018), (9, 2048)];
+    let single_row = [(2, 257), (1, 1000), (2, 1002), (1, 4096), (2, 10_007), (1, 65_537)];
+    // With 8 rows or more, lanes take some lengths of small factors, and primes next to those.
+    let batched = [(300, 64), (9, 94), (9, 143), (11, 400), (9, 1009), (8, 2018), (9, 2048)];
+    let batched =
+        batched.into_iter().chain([(300, 100), (9, 208), (9, 676), (11, 2500), (9, 4550)]);
     let short = (1..=40).flat_map(|length| [(3, length), (13, length)]);
-    for (rows, length) in short.chain(alone).chain(abreast) {
+    for (rows, length) in short.chain(single_row).chain(batched) {
         for (dtype, inverse) in DTYPES.into_iter().flat_map(|d| [(d, false), (d, true)]) {
             let input = Tensor::rounded(dtype, &[rows, length], &random(&mut rng, rows * length));
             let output = run(Routine::Fft { inverse }, &[&input])[0].numbers();
@@ -41,7 +43,7 @@ fn every_length_agrees_with_the_sum() {
 
 #[test]
 fn a_row_keeps_its_nan_and_its_scale_to_itself() {
-    for (rows, length) in [(3, 64), (9, 64), (9, 17)] {
+    for (rows, length) in [(3, 64), (9, 64), (9, 100), (9, 17)] {
         let mut data = random(&mut fastrand::Rng::with_seed(6), rows * length);
         let later_rows = |data: &[Complex64]| {
             let input = Tensor::rounded(DType::F32, &[rows, length], data);
@@ -57,5 +59,5 @@ fn a_row_keeps_its_nan_and_its_scale_to_itself() {
 fn a_plan_that_cannot_fit_in_memory_is_only_announced() {
     let call = call(Routine::Fft { inverse: false }, &[&TensorType::new(DType::C128, &[1 << 40])]);
     // Planning holds four rows, of 2^44 bytes each.
-    assert!(Prepared::new(&call).unwrap().heap_bytes(1) >= 4 << 44);
+    assert!(Prepared::new(&call, Level::best()).unwrap().heap_bytes(1) >= 4 << 44);
 }

@@ -3,9 +3,9 @@
 use fearless_simd::prelude::*;
 use rexla_ir::DType;
 
-use super::{Accumulator, View, load, starts, store};
+use super::{Element, View, load, starts, store};
 use crate::Level;
-use crate::level::{Isa, at_level};
+use rexla_host::level::Isa;
 
 /// Each view is of the first product, and comes with the bytes from one product to the next.
 pub(crate) struct Entries {
@@ -33,7 +33,7 @@ pub(crate) fn smalls(level: Level, dtype: DType) -> Option<Smalls> {
     })
 }
 
-fn of<S: Isa, T: Accumulator<S>>() -> Smalls {
+fn of<S: Isa, T: Element<S>>() -> Smalls {
     compiled!(S, |simd, entries| match entries.rows {
         ..=4 | 9..=12 => run::<S, T, 4>(simd, entries),
         _ => run::<S, T, 8>(simd, entries),
@@ -45,7 +45,7 @@ fn of<S: Isa, T: Accumulator<S>>() -> Smalls {
 /// # Safety
 /// As for [`Smalls`].
 #[inline(always)]
-unsafe fn run<S: Isa, T: Accumulator<S>, const ROWS: usize>(simd: S, entries: &Entries) {
+unsafe fn run<S: Isa, T: Element<S>, const ROWS: usize>(simd: S, entries: &Entries) {
     let Entries { mut left, mut right, mut out, count, rows, columns, depth } = *entries;
     for _ in 0..count {
         for strip in 0..rows.div_ceil(ROWS) {
@@ -59,8 +59,10 @@ unsafe fn run<S: Isa, T: Accumulator<S>, const ROWS: usize>(simd: S, entries: &E
                     for step in 0..depth {
                         let vector = load(right.0.at(step, column), 0);
                         for row in 0..ROWS {
-                            let factor =
-                                load::<T>(factors[row].offset(step as isize * left.0.lane), 0);
+                            let factor = load::<T>(
+                                factors[row].offset(step as isize * left.0.lane_stride),
+                                0,
+                            );
                             sums[row] =
                                 T::multiply_add(T::Native::splat(simd, factor), vector, sums[row]);
                         }

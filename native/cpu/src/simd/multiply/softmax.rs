@@ -14,8 +14,8 @@ use fearless_simd::prelude::*;
 
 use super::{View, load, store};
 use crate::Level;
-use crate::level::{Isa, at_level};
 use crate::simd::CHUNK;
+use rexla_host::level::Isa;
 
 /// Both views have adjacent `f32` lanes, and rows that are padded to whole chunks.
 #[derive(Clone, Copy)]

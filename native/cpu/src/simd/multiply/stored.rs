@@ -2,13 +2,13 @@
 
 use fearless_simd::prelude::*;
 
-use super::{Accumulator, load};
-use crate::level::Isa;
+use super::{Element, load};
+use rexla_host::level::Isa;
 
-pub(super) type Vector<S, W> = <<W as Stored<S>>::Sum as Accumulator<S>>::Native;
+pub(super) type Vector<S, W> = <<W as Stored<S>>::Sum as Element<S>>::Native;
 
 pub(super) trait Stored<S: Isa>: Copy {
-    type Sum: Accumulator<S>;
+    type Sum: Element<S>;
 
     /// The size in memory of the elements that fill a vector.
     const BYTES: usize = size_of::<Self>() * Vector::<S, Self>::LEN;
@@ -78,7 +78,7 @@ macro_rules! for_stored {
             (DType::F64, DType::F64) => f64,
             (DType::BF16, DType::F32) => super::stored::Bf16,
             #[cfg(target_arch = "x86_64")]
-            (DType::F16, DType::F32) if const { <$isa>::FUSED } => super::stored::F16,
+            (DType::F16, DType::F32) if const { <$isa>::HAS_FMA } => super::stored::F16,
             (DType::S8, DType::F32) => i8,
             (DType::U8, DType::F32) => u8)
     };

@@ -7,10 +7,11 @@ use rexla_ir::DType;
 
 use super::stored::{Stored, Vector, for_stored};
 use super::{
-    Accumulator, CACHE_LINE, LONG_STREAM, Lookahead, STRIP_ROWS, Sums, View, load, starts, store,
+    CACHE_LINE, Element, LONG_STREAM, Lookahead, STRIP_ROWS, Sums, Update, View, load, starts,
+    store,
 };
 use crate::Level;
-use crate::level::{Isa, at_level};
+use rexla_host::level::Isa;
 
 /// Columns that are summed together when vectors run along the depth.
 const COLUMNS: usize = 4;
@@ -139,7 +140,7 @@ unsafe fn sweep<S: Isa, W: Stored<S>, const ROWS: usize, const VECTORS: usize>(
                 }
                 sums.add(simd, &left, step, vectors);
             }
-            sums.put(out.from(0, column), rows, adds);
+            sums.write(out.from(0, column), rows, Update::add_if(adds));
         }
         for column in (whole..columns).step_by(lanes) {
             for _ in 0..lines.div_ceil(VECTORS) {
@@ -156,7 +157,7 @@ unsafe fn sweep<S: Isa, W: Stored<S>, const ROWS: usize, const VECTORS: usize>(
                 }
                 sums.add(simd, &left, step, [W::widen(simd, start)]);
             }
-            sums.put(out.from(0, column), rows, adds);
+            sums.write(out.from(0, column), rows, Update::add_if(adds));
         }
     }
 }

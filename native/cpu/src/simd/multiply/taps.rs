@@ -4,9 +4,9 @@ use fearless_simd::prelude::*;
 use rexla_ir::DType;
 
 use super::stored::{Stored, Vector, for_stored};
-use super::{Accumulator, CACHE_LINE, Lookahead, Sums, View};
+use super::{CACHE_LINE, Element, Lookahead, Sums, Update, View};
 use crate::Level;
-use crate::level::{Isa, at_level};
+use rexla_host::level::Isa;
 
 /// Rows that share each load of a weight.
 pub(crate) const TAP_ROWS: usize = 8;
@@ -79,7 +79,7 @@ unsafe fn run<S: Isa, W: Stored<S>>(simd: S, taps: &Taps) {
                     }
                     weights = weights.from(taps, 0);
                 }
-                sums.put(out.from(first, lane), rows - first, false);
+                sums.write(out.from(first, lane), rows - first, Update::Assign);
             }
         }
     }

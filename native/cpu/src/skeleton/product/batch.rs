@@ -104,7 +104,7 @@ impl Batch {
             // SAFETY: the entries are this task's. The right operand is read in place only if its
             // chunks end inside its buffer, and scratch memory has a chunk to spare.
             unsafe {
-                if right.0.lane != bytes as isize
+                if right.0.lane_stride != bytes as isize
                     || corners.as_flattened().iter().any(|&it| it > end)
                 {
                     for number in 0..count {
@@ -114,7 +114,7 @@ impl Batch {
                     right = copies;
                 }
                 (self.smalls)(&Entries { left, right, out, count, rows, columns, depth });
-                let [to, from] = [output, out].map(|(view, row)| View { row, ..view });
+                let [to, from] = [output, out].map(|(view, row)| View { row_stride: row, ..view });
                 (self.copier)(&Transfer { to, from, rows: count, lanes: rows * columns });
             }
         }

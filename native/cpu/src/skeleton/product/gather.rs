@@ -114,7 +114,7 @@ impl<'a> Gather<'a> {
         }
         let (windows, [rows, depth]) = (self.windows, self.grids);
         let down = windows.step(rows.last_axis());
-        let step = down.index as isize * self.band.lane;
+        let step = down.index as isize * self.band.lane_stride;
         depth.place(0, point);
         for run in rows.whole_runs(band) {
             rows.place(run.start, point);
@@ -155,7 +155,7 @@ impl<'a> Gather<'a> {
     /// # Safety
     /// The row is in the domain, and `to` has room for the runs.
     unsafe fn pad(&self, origin: Place, runs: Range<usize>, mut to: *mut u8) {
-        let (windows, bytes) = (self.windows, self.band.lane as usize);
+        let (windows, bytes) = (self.windows, self.band.lane_stride as usize);
         let step = windows.step(self.grids[1].last_axis());
         for &Run { place, length } in &self.runs[runs] {
             let valid = windows.valid(origin + place, step, length);

@@ -22,7 +22,7 @@ use crate::tile::LANES;
 #[derive(Clone, Copy)]
 pub(super) enum Rows<'a> {
     Strided(View),
-    /// As in [`crate::simd::Strip`].
+    /// As in [`crate::simd::GemmArgs`].
     Gathered {
         starts: &'a [[*mut u8; BAND]],
         segments: &'a [usize],

@@ -35,7 +35,7 @@ use super::grid::{Grid, even_piece};
 use super::layout::Traffic;
 use super::{Config, Point};
 use crate::scratch::Scratch;
-use crate::simd::{BAND, CHUNK, Multiplier, STRIP_ROWS};
+use crate::simd::{BAND, CHUNK, STRIP_ROWS};
 use fetch::{Tiler, Tiling, take_rows};
 use left::{Left, LeftReader};
 use plain::{Matrix, Plain};
@@ -179,7 +179,7 @@ impl Product {
                 let most = config.sized(SLICE_BYTES) / if is_turned { 2 } else { share };
                 let slice = even_piece(depth.count, most / bytes, CHUNK);
                 let widest = config.sized((PANEL_BYTES / share / bytes / slice).min(BLOCK.1));
-                let unit = Multiplier::new(level, dtype).panel.max(CHUNK);
+                let unit = crate::simd::gemm_microkernel(level, dtype).panel.max(CHUNK);
                 let (height, width) =
                     block(batch.count, (rows.count, columns.count), widest, unit, config);
                 let right = Right::packed(kernel, level, b, [depth, columns], [slice, width]);

@@ -83,7 +83,11 @@ impl Matrix {
         let bytes = self.dtype.bytes() as isize;
         let first = self.index.evaluate(point, &|_| 0) as isize;
         let start = pointer(buffers[self.buffer]).wrapping_offset(first * bytes);
-        View { start, row: self.row as isize * bytes, lane: self.lane as isize * bytes }
+        View {
+            start,
+            row_stride: self.row as isize * bytes,
+            lane_stride: self.lane as isize * bytes,
+        }
     }
 
     pub fn end(&self, buffers: &[Address]) -> *mut u8 {
@@ -224,8 +228,11 @@ impl Linear {
             rows = 0..0;
         }
         let start = self.address(buffers, corner);
-        let inside =
-            View { start, row: row.index as isize * to.lane, lane: lane.index as isize * to.lane };
+        let inside = View {
+            start,
+            row_stride: row.index as isize * to.lane_stride,
+            lane_stride: lane.index as isize * to.lane_stride,
+        };
         let zero = View::new((&raw const ZERO).cast_mut().cast(), 0, 0);
         for (from, rows, lanes) in [
             (zero, 0..rows.start, 0..width),

@@ -56,7 +56,8 @@ impl Planes {
                 let mut first = self.image.at(point);
                 while !run.is_empty() {
                     let (to, room) = panel(run.start - block.start);
-                    let to = View { row: to.row * self.taps as isize, ..to.from(row, 0) };
+                    let to =
+                        View { row_stride: to.row_stride * self.taps as isize, ..to.from(row, 0) };
                     let size = [channels, room.min(run.len())];
                     // SAFETY: the rectangle is inside the slice, the run and one panel.
                     unsafe {

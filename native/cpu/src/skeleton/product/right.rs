@@ -15,7 +15,7 @@ use super::plain::Matrix;
 use super::planes::Planes;
 use crate::Level;
 use crate::scratch::Scratch;
-use crate::simd::{BAND, CHUNK, Lookahead, Multiplier, Stream, Streamer, Strip, View};
+use crate::simd::{BAND, CHUNK, GemmArgs, Lookahead, Multiplier, Stream, Streamer, Update, View};
 use crate::skeleton::grid::Grid;
 
 /// Up to this many rows, arithmetic can hide the wait for memory but not a copy.
@@ -98,7 +98,7 @@ impl Right {
         grids @ [depth, columns]: [&Grid; 2],
         size: [usize; 2],
     ) -> Self {
-        let multiplier = Multiplier::new(level, kernel.value(value).dtype);
+        let multiplier = crate::simd::gemm_microkernel(level, kernel.value(value).dtype);
         let sizes = [[CHUNK, size[1]], [size[0].min(256), multiplier.panel]];
         let tiling = Tiling::operand(kernel, level, value, grids, sizes);
         let matrix = Matrix::loaded(kernel, value, depth, columns);
@@ -249,24 +249,24 @@ impl<'a> RightReader<'a> {
                     Rows::Strided(view) => {
                         whole =
                             ([std::array::from_fn::<_, BAND, _>(|row| view.at(row, 0))], [depth]);
-                        (&whole.0[..], &whole.1[..], view.row)
+                        (&whole.0[..], &whole.1[..], view.row_stride)
                     }
                 };
                 let ahead = &raw mut self.ahead;
-                let strip = Strip {
-                    left,
+                let args = GemmArgs {
+                    a: left,
                     segments,
-                    left_step,
-                    right,
-                    out,
-                    rows,
-                    columns,
-                    depth,
-                    adds,
-                    ahead,
+                    a_row_stride: left_step,
+                    b: right,
+                    c: out,
+                    m: rows,
+                    n: columns,
+                    k: depth,
+                    update: Update::add_if(adds),
+                    prefetcher: ahead,
                 };
                 // SAFETY: the panels hold the slice by the block; the rest is the caller's promise.
-                unsafe { (packed.multiplier.run)(&strip) };
+                unsafe { (packed.multiplier.run)(&args) };
             }
             _ => unreachable!("only a packed product gathers its rows"),
         }

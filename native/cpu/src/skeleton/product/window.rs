@@ -171,7 +171,11 @@ impl Window {
         self.epilogue.place(block, point);
         let [rows, lanes] = block.map(|it| it.len());
         let [row, lane] = steps.map(|step| step.index as isize * image.dtype.bytes() as isize);
-        let plane = View { start: image.address(buffers, image.at(point) + last.place), row, lane };
+        let plane = View {
+            start: image.address(buffers, image.at(point) + last.place),
+            row_stride: row,
+            lane_stride: lane,
+        };
         let output =
             self.output.as_ref().map(|it| Lookahead::new(it.at(buffers, point), rows, lanes));
         [

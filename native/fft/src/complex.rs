@@ -1,17 +1,18 @@
-//! Complex numbers by the vector, with each part in a vector of its own, and roots of unity.
+//! Vectors of complex numbers in split format, with the real and the imaginary parts apart so that
+//! arithmetic needs no shuffles; and twiddle factors.
 
 use std::f64::consts::FRAC_PI_2;
 use std::ops::{Add, Sub};
 
 use num_complex::{Complex, Complex64};
-use rexla_host::lanes::*;
+use rexla_host::vector::*;
 
 /// `exp(-2πi at / length)`. The angle is reduced in integers, so quarter turns are exact.
-pub(crate) fn root<R: Real>(at: usize, length: usize) -> Complex<R> {
+pub(crate) fn twiddle<R: Real>(at: usize, length: usize) -> Complex<R> {
     let quarters = (4 * at + length / 2) / length;
     let rest = (4 * at) as f64 - (quarters * length) as f64;
-    let root = Complex64::cis(-FRAC_PI_2 * rest / length as f64);
-    rounded((0..quarters % 4).fold(root, |z, _| Complex::new(z.im, -z.re)))
+    let twiddle = Complex64::cis(-FRAC_PI_2 * rest / length as f64);
+    rounded((0..quarters % 4).fold(twiddle, |z, _| Complex::new(z.im, -z.re)))
 }
 
 pub(crate) fn rounded<R: Real>(z: Complex64) -> Complex<R> {
@@ -19,12 +20,12 @@ pub(crate) fn rounded<R: Real>(z: Complex64) -> Complex<R> {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Points<R: Real, S: Simd> {
+pub(crate) struct ComplexVector<R: Real, S: Simd> {
     pub re: R::Vector<S>,
     pub im: R::Vector<S>,
 }
 
-impl<R: Real, S: Simd> Points<R, S> {
+impl<R: Real, S: Simd> ComplexVector<R, S> {
     #[inline(always)]
     pub fn splat(simd: S, z: Complex<R>) -> Self {
         Self { re: z.re.splat(simd), im: z.im.splat(simd) }
@@ -32,18 +33,18 @@ impl<R: Real, S: Simd> Points<R, S> {
 
     #[inline(always)]
     pub fn zero(simd: S) -> Self {
-        Self::of(simd, &Line::ZERO)
+        Self::load(simd, &CacheLine::ZERO)
     }
 
     #[inline(always)]
-    pub fn of(simd: S, line: &Line) -> Self {
+    pub fn load(simd: S, line: &CacheLine) -> Self {
         let [re, im] = line.vectors::<R, S>(simd);
         Self { re, im }
     }
 
     #[inline(always)]
-    pub fn line(self) -> Line {
-        Line::new::<R, S>([self.re, self.im])
+    pub fn line(self) -> CacheLine {
+        CacheLine::new::<R, S>([self.re, self.im])
     }
 
     #[inline(always)]
@@ -66,7 +67,7 @@ impl<R: Real, S: Simd> Points<R, S> {
 
     /// `self - i other` and `self + i other`.
     #[inline(always)]
-    pub fn with_turned(self, other: Self) -> (Self, Self) {
+    pub fn rotate_add_sub(self, other: Self) -> (Self, Self) {
         (
             Self { re: self.re + other.im, im: self.im - other.re },
             Self { re: self.re - other.im, im: self.im + other.re },
@@ -85,7 +86,7 @@ impl<R: Real, S: Simd> Points<R, S> {
     }
 }
 
-impl<R: Real, S: Simd> Add for Points<R, S> {
+impl<R: Real, S: Simd> Add for ComplexVector<R, S> {
     type Output = Self;
 
     #[inline(always)]
@@ -94,7 +95,7 @@ impl<R: Real, S: Simd> Add for Points<R, S> {
     }
 }
 
-impl<R: Real, S: Simd> Sub for Points<R, S> {
+impl<R: Real, S: Simd> Sub for ComplexVector<R, S> {
     type Output = Self;
 
     #[inline(always)]
