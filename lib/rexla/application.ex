@@ -12,4 +12,11 @@ defmodule Rexla.Application do
     children = [Rexla.Lock, Rexla.Log, Rexla.CodeVersion, Rexla.Sweeper, Rexla.Trimmer]
     Supervisor.start_link(children, strategy: :one_for_one, name: Rexla.Supervisor)
   end
+
+  # `System.halt/1` stops no application. Then the native code's exit handler stops the threads.
+  @impl true
+  def prep_stop(state) do
+    Enum.each(Rexla.Device.opened(), &Rexla.Native.client_stop/1)
+    state
+  end
 end

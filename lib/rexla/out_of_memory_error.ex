@@ -4,7 +4,7 @@ defmodule Rexla.OutOfMemoryError do
 
   The fields are in bytes:
 
-    * `:requested` - what was asked for
+    * `:requested` - what was asked for, or 0 if a GPU's driver needed the room for a kernel
     * `:in_use` - what live buffers take up
     * `:reserved` - what Rexla holds from the system, in use or not
     * `:free` - the unused part of that, and what the system could still give
@@ -17,7 +17,7 @@ defmodule Rexla.OutOfMemoryError do
 
   @type t :: %__MODULE__{
           message: String.t(),
-          requested: pos_integer(),
+          requested: non_neg_integer(),
           in_use: non_neg_integer(),
           reserved: non_neg_integer(),
           free: non_neg_integer(),

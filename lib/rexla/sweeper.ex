@@ -58,6 +58,7 @@ defmodule Rexla.Sweeper do
   # The state maps each process that was collected to its reductions just afterwards.
   @impl true
   def init(nil) do
+    Native.ok!(Native.memory_collect_with(self()))
     Process.send_after(self(), :tick, @tick_ms)
     {:ok, %{}}
   end
@@ -67,10 +68,7 @@ defmodule Rexla.Sweeper do
 
   def handle_call({:collect, whom}, {caller, _}, swept) do
     pids = if whom == :holders, do: Enum.uniq([caller | holders()]), else: Process.list()
-    swept = sweep(survey(pids, %{}), swept)
-    Native.ok!(Native.memory_settle())
-    :ets.delete_all_objects(@marks)
-    {:reply, :ok, swept}
+    {:reply, :ok, collect(survey(pids, %{}), swept)}
   end
 
   @impl true
@@ -80,7 +78,18 @@ defmodule Rexla.Sweeper do
     {:noreply, swept}
   end
 
+  # A launch has found no room. A process that is in a NIF may be waiting for that launch.
+  def handle_info(:collect, swept),
+    do: {:noreply, Process.list() |> survey(%{}) |> Enum.reject(& &1.native?) |> collect(swept)}
+
   def handle_info({:garbage_collect, _late, _}, swept), do: {:noreply, swept}
+
+  defp collect(processes, swept) do
+    swept = sweep(processes, swept)
+    Native.ok!(Native.memory_settle())
+    :ets.delete_all_objects(@marks)
+    swept
+  end
 
   defp tick(swept) do
     swept = Map.filter(swept, fn {pid, _} -> Process.alive?(pid) end)

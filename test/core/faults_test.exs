@@ -22,6 +22,8 @@ defmodule Rexla.FaultsTest do
       cuda_open: [0, 0, nil],
       diagnose: [nil],
       client_synchronize: [client],
+      client_stop: [client],
+      memory_collect_with: [Process.whereis(Rexla.Sweeper)],
       memory_statistics: [client],
       memory_regions: [client],
       memory_reset_peak: [client],

@@ -31,7 +31,7 @@ defmodule Rexla.QueueTest do
   @tag skip: !System.get_env("REXLA_SIM_PROFILE")
   test "a queued launch that fails is logged, and raises where its result is read" do
     output =
-      in_new_vm [@regions, {"REXLA_SIM_FAIL", "cuLaunchKernel:1:701"}] do
+      in_new_vm [@regions, {"REXLA_SIM_FAIL", "cuLaunchKernel:1:701,cuLaunchKernel:2:701"}] do
         double = Executable.compile("graph main(%x: u8[1]) {\n%y = add %x, %x\nreturn %y\n}")
         x = buffer(<<1>>)
         derived = Executable.run(double, Executable.run(double, [x]))

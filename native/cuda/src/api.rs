@@ -11,12 +11,15 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use cudarc::driver::sys::{
     CUDA_KERNEL_NODE_PARAMS, CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUevent,
     CUfunction, CUfunction_attribute, CUgraph, CUgraphExec, CUgraphNode, CUipcMemHandle,
-    CUjit_option, CUjitInputType, CUlinkState, CUmodule, CUpointer_attribute, CUresult, CUstream,
+    CUjit_option, CUjitInputType, CUlimit, CUlinkState, CUmodule, CUpointer_attribute, CUresult,
+    CUstream,
 };
 use libloading::Library;
 use once_cell::sync::OnceCell;
 
-use crate::cause::{Cause, Problem};
+use crate::cause::Problem;
+use crate::exit;
+use crate::room::Allocators;
 
 /// `CUtensorMap`, which a kernel takes by value. CUDA 12 aligns it to 64 bytes and CUDA 13 to 128.
 #[derive(Clone, Copy, Default)]
@@ -37,6 +40,7 @@ macro_rules! entry_points {
             event_query: unsafe extern "system" fn(CUevent) -> c_uint,
             /// The failure that made CUDA unusable for the rest of the process.
             lost: OnceCell<Problem>,
+            pub allocators: Allocators,
         }
 
         #[allow(non_snake_case, clippy::too_many_arguments)]
@@ -52,6 +56,7 @@ macro_rules! entry_points {
                         stream_query: symbol(library, "cuStreamQuery")?,
                         event_query: symbol(library, "cuEventQuery")?,
                         lost: OnceCell::new(),
+                        allocators: Allocators::default(),
                     })
                 }
             }
@@ -66,14 +71,14 @@ macro_rules! entry_points {
 
             $(pub(crate) unsafe fn $name(&self, $($argument: $type),*) -> Result<(), Problem> {
                 // SAFETY: the caller keeps the contract of the driver's function.
-                self.check(stringify!($name), unsafe { (self.$name)($($argument),*) })
+                self.call(stringify!($name), || unsafe { (self.$name)($($argument),*) })
             })*
 
             $(pub(crate) unsafe fn $newer(&self, $($operand: $kind),*) -> Result<(), Problem> {
                 let absent = CUresult::CUDA_ERROR_NOT_SUPPORTED as c_uint;
                 // SAFETY: the caller keeps the contract of the driver's function.
-                let code = self.$newer.map_or(absent, |call| unsafe { call($($operand),*) });
-                self.check(stringify!($newer), code)
+                let call = || self.$newer.map_or(absent, |call| unsafe { call($($operand),*) });
+                self.call(stringify!($newer), call)
             })*
         }
     };
@@ -90,7 +95,9 @@ entry_points! { required {
     cuDevicePrimaryCtxRetain(context: *mut CUcontext, device: CUdevice);
     cuDevicePrimaryCtxRelease_v2(device: CUdevice);
     cuCtxSetCurrent(context: CUcontext);
+    cuCtxGetCurrent(context: *mut CUcontext);
     cuStreamCreate(stream: *mut CUstream, flags: c_uint);
+    cuStreamWaitEvent(stream: CUstream, event: CUevent, flags: c_uint);
     cuStreamDestroy_v2(stream: CUstream);
     cuMemGetInfo_v2(free: *mut usize, total: *mut usize);
     cuMemAlloc_v2(address: *mut CUdeviceptr, bytes: usize);
@@ -117,6 +124,10 @@ entry_points! { required {
     );
 } optional {
     since (2, 0) => cuCtxSynchronize();
+    since (3, 1) => cuCtxGetLimit(value: *mut usize, limit: CUlimit);
+    since (3, 1) => cuCtxSetLimit(limit: CUlimit, value: usize);
+    since (4, 0) => cuDeviceCanAccessPeer(can: *mut c_int, device: CUdevice, peer: CUdevice);
+    since (4, 0) => cuCtxEnablePeerAccess(peer: CUcontext, flags: c_uint);
     since (3, 2) => cuMemGetAddressRange_v2(
         start: *mut CUdeviceptr, bytes: *mut usize, address: CUdeviceptr
     );
@@ -134,7 +145,6 @@ entry_points! { required {
     since (4, 1) => cuIpcCloseMemHandle(address: CUdeviceptr);
     since (2, 0) => cuEventCreate(event: *mut CUevent, flags: c_uint);
     since (2, 0) => cuEventRecord(event: CUevent, stream: CUstream);
-    since (2, 0) => cuEventSynchronize(event: CUevent);
     since (2, 0) => cuEventElapsedTime(milliseconds: *mut f32, start: CUevent, end: CUevent);
     since (4, 0) => cuEventDestroy_v2(event: CUevent);
     // These names take the first form of a node's parameters in every later driver too.
@@ -193,27 +203,64 @@ impl Api {
     /// The event is alive.
     pub(crate) unsafe fn has_happened(&self, event: CUevent) -> Result<bool, Problem> {
         // SAFETY: the caller vouches for the event.
-        match unsafe { (self.event_query)(event) } {
+        self.query("cuEventQuery", || unsafe { (self.event_query)(event) })
+    }
+
+    /// Whether all of a stream's work has finished. Never waits.
+    ///
+    /// # Safety
+    /// The stream is alive.
+    pub(crate) unsafe fn is_idle(&self, stream: CUstream) -> Result<bool, Problem> {
+        // SAFETY: the caller vouches for the stream.
+        self.query("cuStreamQuery", || unsafe { (self.stream_query)(stream) })
+    }
+
+    fn query(&self, name: &'static str, call: impl Fn() -> c_uint) -> Result<bool, Problem> {
+        match exit::unless_exiting(call) {
+            0 => Ok(true),
             code if code == CUresult::CUDA_ERROR_NOT_READY as c_uint => Ok(false),
-            code => self.check("cuEventQuery", code).map(|()| true),
+            code => Err(self.failure(name, code)),
         }
     }
 
-    fn check(&self, call: &'static str, code: c_uint) -> Result<(), Problem> {
-        if code == 0 { Ok(()) } else { Err(self.failure(call, code)) }
+    fn call(&self, name: &'static str, call: impl Fn() -> c_uint) -> Result<(), Problem> {
+        match exit::unless_exiting(&call) {
+            0 => Ok(()),
+            code => self.recover(name, code, &call),
+        }
+    }
+
+    /// A call that found no room has done nothing, so it is made again when there may be some.
+    #[cold]
+    fn recover(
+        &self,
+        name: &'static str,
+        mut code: c_uint,
+        call: &dyn Fn() -> c_uint,
+    ) -> Result<(), Problem> {
+        for &effort in Allocators::efforts_for(name) {
+            if code == CUresult::CUDA_ERROR_OUT_OF_MEMORY as c_uint
+                && self.allocators.reclaim(self, effort)
+            {
+                self.usable()?;
+                code = exit::unless_exiting(call);
+            }
+        }
+        if code == 0 { Ok(()) } else { Err(self.failure(name, code)) }
     }
 
     fn failure(&self, call: &'static str, code: c_uint) -> Problem {
         let mut name = std::ptr::null();
         // SAFETY: `name` is valid for a write. On success it points to a static C string.
-        let name = unsafe {
+        let name = exit::unless_exiting(|| unsafe {
             let known = (self.error_name)(code, &mut name) == 0 && !name.is_null();
             known.then(|| CStr::from_ptr(name).to_string_lossy().into_owned())
-        };
+        });
         // SAFETY: the null stream is the default one, and a query changes nothing.
-        let probe = || unsafe { (self.stream_query)(std::ptr::null_mut()) };
+        let probe =
+            || exit::unless_exiting(|| unsafe { (self.stream_query)(std::ptr::null_mut()) });
         let failure = Problem::of_call(call, code, name, probe);
-        if failure.cause == Cause::ContextLost {
+        if failure.cause.loses_cuda() {
             self.lose(failure.clone());
         }
         failure

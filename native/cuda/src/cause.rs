@@ -70,6 +70,20 @@ causes! {
     CardBusy "card_busy":
         "the card is held by another process, or its compute mode forbids use",
         "stop that process, or set the mode with `nvidia-smi -c DEFAULT`";
+    MpsUnreachable "mps_unreachable":
+        "the Multi-Process Service does not answer",
+        "restart nvidia-cuda-mps-control, or stop it to run without it; a container needs the \
+         host's CUDA_MPS_PIPE_DIRECTORY and `--ipc=host`";
+    MpsNotReady "mps_not_ready":
+        "the Multi-Process Service takes no new clients now",
+        "try again once it has started, or once the clients that a fault hit or that another user \
+         runs have exited; its server.log says which";
+    MpsFull "mps_full":
+        "the Multi-Process Service has as many clients or connections as the card allows",
+        "stop one of its clients, or lower their CUDA_DEVICE_MAX_CONNECTIONS";
+    MpsTerminated "mps_terminated":
+        "the Multi-Process Service has ended this client, so the GPU is lost to this process",
+        "restart the VM to use it again; the service's server.log says why";
     SystemNotReady "system_not_ready":
         "a service that the driver needs is not running",
         "start nvidia-fabricmanager, in the same version as the driver";
@@ -89,6 +103,11 @@ causes! {
 }
 
 impl Cause {
+    /// Whether no later call of the process can succeed.
+    pub(crate) fn loses_cuda(self) -> bool {
+        matches!(self, Self::ContextLost | Self::KernelHung | Self::MpsTerminated)
+    }
+
     /// The cause of a driver that sees no card.
     pub(crate) fn of_no_card() -> Self {
         match std::env::var_os("CUDA_VISIBLE_DEVICES") {
@@ -109,6 +128,11 @@ impl Problem {
     pub(crate) fn new(cause: Cause, detail: impl ToString) -> Self {
         Self { cause, detail: detail.to_string() }
     }
+
+    /// For a failure that freeing buffers would not cure, even if it is for lack of memory.
+    pub(crate) fn into_device_error(self) -> rexla_runtime::Error {
+        rexla_runtime::Error::Device(self.to_string())
+    }
 }
 
 impl fmt::Display for Problem {
@@ -119,7 +143,13 @@ impl fmt::Display for Problem {
 
 impl From<Problem> for rexla_runtime::Error {
     fn from(problem: Problem) -> Self {
-        Self::Device(problem.to_string())
+        match problem.cause {
+            Cause::MemoryTaken => {
+                tracing::debug!("{}", problem.detail);
+                Self::DRIVER_OUT_OF_MEMORY
+            }
+            _ => problem.into_device_error(),
+        }
     }
 }
 

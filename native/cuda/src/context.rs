@@ -1,15 +1,17 @@
-//! One card's primary context and its single stream.
+//! One card's primary context and its main stream.
 //!
-//! All work goes to that stream from the calling thread, so it runs in the order of the calls. The
-//! current context belongs to an OS thread and BEAM processes move between threads, so every use
-//! starts with [`Context::enter`]. That is also where every use ends once CUDA is lost.
+//! All that writes a buffer goes to that stream from the calling thread, so it runs in the order of
+//! the calls. The current context belongs to an OS thread and BEAM processes move between threads, so
+//! every use starts with [`Context::enter`]. That is also where every use ends once CUDA is lost.
 
 use std::ptr::null_mut;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
+use std::sync::atomic::AtomicU64;
 
-use cudarc::driver::sys::{CUcontext, CUstream, CUstream_flags};
+use cudarc::driver::sys::CUdevice_attribute::{
+    CU_DEVICE_ATTRIBUTE_COMPUTE_MODE, CU_DEVICE_ATTRIBUTE_INTEGRATED,
+};
+use cudarc::driver::sys::{CUcontext, CUdevice, CUstream, CUstream_flags};
 use parking_lot::Mutex;
 use rexla_runtime::Address;
 
@@ -32,7 +34,7 @@ unsafe impl<T> Sync for Handle<*mut T> {}
 
 /// Dropping it blocks. The [`Driver`](crate::Driver) holds for good each one that a device uses.
 pub(crate) struct Context {
-    api: &'static Api,
+    pub api: &'static Api,
     pub context: Handle<CUcontext>,
     pub stream: Handle<CUstream>,
     pub staging: Staging,
@@ -41,6 +43,12 @@ pub(crate) struct Context {
     pub card: Card,
     /// The bytes that [`Context::reserve`] holds from the card.
     pub reserved: AtomicU64,
+    /// Whether the card's memory is the host's.
+    pub is_integrated: bool,
+    /// Held from a look at the card's memory until the change that depends on it.
+    pub sizing: Mutex<()>,
+    /// The cards for which access from this one has been asked.
+    pub peers: Mutex<Vec<CUdevice>>,
     /// Modules that no program holds any more, but whose launches may still be queued.
     retired: Mutex<Vec<Owner>>,
 }
@@ -49,9 +57,18 @@ impl Context {
     pub fn open(api: &'static Api, card: Card) -> Result<Arc<Self>, Problem> {
         let too_old = |old| Problem::new(Cause::CardTooOld, format!("{}: {old}", card.name));
         card.gpu.verify().map_err(too_old)?;
-        let mut context = null_mut();
+        let attribute = |name| {
+            let mut value = 0;
+            // SAFETY: the pointer is valid for a write.
+            unsafe { api.cuDeviceGetAttribute(&mut value, name, card.device) }
+                .map(|()| value as u32)
+        };
+        let (is_integrated, mut context) =
+            (attribute(CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0, null_mut());
         // SAFETY: the pointer is valid for a write.
-        unsafe { api.cuDevicePrimaryCtxRetain(&mut context, card.device) }?;
+        unsafe { api.cuDevicePrimaryCtxRetain(&mut context, card.device) }.map_err(|problem| {
+            problem.in_compute_mode(attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_MODE).unwrap_or(0))
+        })?;
         let mut opened = Self {
             api,
             context: Handle(context),
@@ -61,16 +78,22 @@ impl Context {
             graphs: Graphs::default(),
             card,
             reserved: AtomicU64::new(0),
+            is_integrated,
+            sizing: Mutex::default(),
+            peers: Mutex::default(),
             retired: Mutex::default(),
         };
-        // Other libraries in the process share the primary context and its default stream.
-        let (mut stream, flags) = (null_mut(), CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
-        // SAFETY: the pointer is valid for a write.
-        unsafe { opened.enter()?.cuStreamCreate(&mut stream, flags) }?;
-        opened.stream = Handle(stream);
+        opened.stream = opened.new_stream()?;
         opened.staging = Staging::new(api);
         tracing::debug!("opened {:?}", opened.card);
         Ok(Arc::new(opened))
+    }
+
+    pub fn new_stream(&self) -> Result<Handle<CUstream>, Problem> {
+        // Other libraries in the process share the primary context and its default stream.
+        let (mut stream, flags) = (null_mut(), CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
+        // SAFETY: the pointer is valid for a write.
+        unsafe { self.enter()?.cuStreamCreate(&mut stream, flags) }.map(|()| Handle(stream))
     }
 
     /// Fails once CUDA is lost. Does not call the driver.
@@ -96,40 +119,6 @@ impl Context {
         self.fence()?.wait()
     }
 
-    /// As [`Context::synchronize`], but past `limit` CUDA is lost to the process, with
-    /// [`Cause::KernelHung`]. The limit covers all work that is queued, whoever queued it.
-    pub fn synchronize_within(&self, limit: Duration) -> Result<(), Problem> {
-        self.fence()?.wait_within(limit)
-    }
-
-    /// The bytes of the card that no process holds.
-    pub fn free_memory(&self) -> Result<u64, Problem> {
-        let (mut free, mut total) = (0, 0);
-        // SAFETY: both pointers are valid for a write.
-        unsafe { self.enter()?.cuMemGetInfo_v2(&mut free, &mut total) }.map(|()| free as u64)
-    }
-
-    pub fn reserve(&self, bytes: u64) -> Result<Address, Problem> {
-        let mut address = 0;
-        // SAFETY: the pointer is valid for a write.
-        unsafe { self.enter()?.cuMemAlloc_v2(&mut address, bytes as usize) }?;
-        self.reserved.fetch_add(bytes, Ordering::Relaxed);
-        Ok(address)
-    }
-
-    /// Waits for earlier work, then gives the memory back.
-    ///
-    /// # Safety
-    /// It came from [`Context::reserve`] with this size, and no later call uses it.
-    pub unsafe fn release(&self, start: Address, bytes: u64) {
-        self.reserved.fetch_sub(bytes, Ordering::Relaxed);
-        // SAFETY: the caller vouches for the memory, and the wait ends the work that used it.
-        self.clean_up(|api| unsafe {
-            self.synchronize()?;
-            api.cuMemFree_v2(start)
-        });
-    }
-
     /// # Safety
     /// As for [`Device::copy`](rexla_runtime::Device::copy).
     pub unsafe fn copy(&self, from: Address, to: Address, bytes: u64) -> Result<(), Problem> {
@@ -142,15 +131,8 @@ impl Context {
     /// # Safety
     /// The bytes at `from` are reserved and written, and no other thread is writing them.
     pub unsafe fn read(&self, from: Address, data: &mut [u8]) -> rexla_runtime::Result<()> {
-        if let Some(bulk) = self.staging.bulk(self, data.len()) {
-            // SAFETY: the caller vouches for the range.
-            return Ok(unsafe { bulk.lock().read(self, from, data) }?);
-        }
-        let (api, stream) = (self.enter()?, self.stream.0);
-        // SAFETY: the caller vouches for the range. A copy to memory that is not page-locked has
-        // ended when the call returns, so `data` is safe even if the wait fails.
-        unsafe { api.cuMemcpyDtoHAsync_v2(data.as_mut_ptr().cast(), from, data.len(), stream) }?;
-        Ok(self.synchronize()?)
+        // SAFETY: the contract is the same.
+        unsafe { self.staging.read(self, from, data) }.map_err(Problem::into_device_error)
     }
 
     /// Gives something back to the driver. No caller could act on a failure, so it is tried once

@@ -1,24 +1,25 @@
 //! The runtime's `Device`, on one card.
 
 use std::any::Any;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use rexla_ir::Kernel;
 use rexla_ir::routine::Call;
 use rexla_ptx::{Family, Gpu, Options};
 use rexla_runtime::{
-    Address, CodeCache, Device, Mapping, Program, Result, Room, Stopwatch, Target, Watch,
+    Address, CodeCache, Device, Mapping, Program, Reclaim, Result, Room, Stopwatch, Target, Watch,
     on_large_stack,
 };
 
-use crate::cause::Cause;
+use crate::cause::Problem;
 use crate::context::Context;
 use crate::events::Events;
 use crate::loader::{Loader, Source};
+use crate::room::Headroom;
 use crate::sequence::{self, Sequence};
 use crate::store::{DiskCache, Store};
-use crate::{Driver, jit, sharing};
+use crate::{Driver, exit, jit, sharing};
 
 /// One card. Devices opened on the same card share its context and stream.
 pub struct CudaDevice {
@@ -39,7 +40,9 @@ impl CudaDevice {
     pub fn open_with(driver: &Driver, ordinal: usize, cache: Option<DiskCache>) -> Result<Self> {
         let context = driver.context(ordinal)?;
         // A missing or disabled compiler shows now, while the caller can still choose the CPU.
-        on_large_stack(|| jit::check(&context))??;
+        let checked = on_large_stack(|| jit::check(&context))?;
+        exit::precede_the_driver();
+        checked.map_err(Problem::into_device_error)?;
         let store = Store::new(&context.card.gpu, &driver.identity, cache);
         let exact = std::env::var_os("REXLA_CUDA_EXACT_ALLOCATIONS");
         Ok(Self {
@@ -89,7 +92,7 @@ impl CudaDevice {
     /// For tests: a wait that gives the card up after `limit`.
     #[doc(hidden)]
     pub fn synchronize_within(&self, limit: Duration) -> Result<()> {
-        Ok(self.context.synchronize_within(limit)?)
+        Ok(self.context.fence()?.wait_within(limit)?)
     }
 
     pub fn name(&self) -> &str {
@@ -130,15 +133,23 @@ impl Device for CudaDevice {
     }
 
     fn room(&self) -> Option<Room> {
-        Some(Room { total: self.total_memory(), free: self.context.free_memory().ok()? })
+        Some(Room { total: self.total_memory(), free: self.context.free_for_buffers().ok()? })
     }
 
     fn reserve(&self, bytes: u64) -> Result<Option<Address>> {
-        match self.context.reserve(bytes) {
-            Ok(address) => Ok(Some(address)),
-            Err(failure) if failure.cause == Cause::MemoryTaken => Ok(None),
-            Err(failure) => Err(failure.into()),
-        }
+        Ok(self.context.try_reserve(bytes, Headroom::Left)?)
+    }
+
+    fn preallocate(&self, bytes: u64) -> Result<Option<Address>> {
+        Ok(self.context.try_reserve(bytes, Headroom::Taken)?)
+    }
+
+    fn reclaim_from(&self, allocator: Weak<dyn Reclaim>) {
+        self.context.api.allocators.add(&self.context, allocator);
+    }
+
+    fn trim(&self, only_stale: bool) {
+        self.context.staging.trim(&self.context, only_stale);
     }
 
     unsafe fn release(&self, region: Address, bytes: u64) {

@@ -44,7 +44,9 @@ impl Driver {
             Err(Problem::new(Cause::DamagedLibrary, format!("it lacks {name}")))
         })?;
         // SAFETY: it has no preconditions.
-        unsafe { api.cuInit(0) }.map_err(|mut problem| {
+        let initialised = unsafe { api.cuInit(0) };
+        crate::exit::precede_the_driver();
+        initialised.map_err(|mut problem| {
             // Stubs older than CUDA 11.1 have no code of their own.
             if installed.path.iter().flatten().any(|folder| folder == "stubs") {
                 problem.cause = Cause::StubLibrary;
@@ -81,7 +83,8 @@ impl Driver {
         let context = self.contexts.get(ordinal).ok_or_else(|| {
             Error::Invalid(format!("there is no CUDA device {ordinal}: the driver sees {count}"))
         })?;
-        Ok(context.get_or_try_init(|| Context::open(self.api, self.card(ordinal)?))?.clone())
+        let opened = context.get_or_try_init(|| Context::open(self.api, self.card(ordinal)?));
+        opened.cloned().map_err(Problem::into_device_error)
     }
 
     /// The card's context if it is open, and else one that closes when it is dropped. A context

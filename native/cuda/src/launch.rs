@@ -53,6 +53,7 @@ impl Launches {
         for launch in emitted.launches {
             let module = module(&launch)?;
             prepare(&module, &launch)?;
+            module.context.reserve_local_memory(&module)?;
             let rexla_ptx::Launch { blocks, threads, shared_bytes, .. } = launch;
             // Blocks are numbered in 32 bits, so a larger grid stays whole and is refused.
             let each = if i32::try_from(blocks).is_ok() { launch.max_blocks } else { blocks };

@@ -105,6 +105,29 @@ pub(crate) fn open(
     }
 }
 
+/// Lets one card reach another's memory, if they have a link. That makes each later allocation
+/// slower, so it is left until they first copy.
+fn enable_access(context: &Context, peer: &Context) {
+    let (mut asked, [own, other]) =
+        (context.peers.lock(), [context, peer].map(|it| it.card.device));
+    if own == other || asked.contains(&other) {
+        return;
+    }
+    asked.push(other);
+    let enable = || {
+        let (api, mut can) = (context.enter()?, 0);
+        // SAFETY: the pointer is valid for a write, and both contexts are retained.
+        unsafe {
+            api.cuDeviceCanAccessPeer(&mut can, own, other)?;
+            if can == 0 { Ok(()) } else { api.cuCtxEnablePeerAccess(peer.context.0, 0) }
+        }
+    };
+    // Another library may have enabled it, and a copy works without it.
+    if let Err(problem) = enable() {
+        tracing::debug!("peer access from card {own} to card {other}: {}", problem.detail);
+    }
+}
+
 /// Copies between two cards and waits. Where they have no link, the driver goes through the host.
 ///
 /// # Safety
@@ -114,6 +137,8 @@ pub(crate) unsafe fn copy_between(
     (target, to): (&Context, Address),
     bytes: u64,
 ) -> Result<()> {
+    enable_access(source, target);
+    enable_access(target, source);
     source.synchronize()?;
     let (api, stream) = (target.enter()?, target.stream.0);
     // SAFETY: the caller vouches for both ranges.

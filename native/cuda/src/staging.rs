@@ -1,21 +1,23 @@
-//! Page-locked host memory: a ring through which small writes reach the card without waiting, and
-//! a [`Bulk`] for large transfers.
+//! Transfers through page-locked host memory: a ring for small writes, a piece for each small read
+//! in progress, and a [`Bulk`] for each direction.
 //!
 //! The driver does not promise to have read ordinary memory when an asynchronous copy returns, so
-//! a write from it must wait for the stream. A scalar argument should not drain the queue.
+//! a write from it must wait for the stream. A read into it waits inside the driver, where it can
+//! hold up other threads' launches. Here a read waits for kernels with no lock held.
 
 use std::ptr::null_mut;
 
 use once_cell::sync::OnceCell;
 use parking_lot::Mutex;
-use rexla_runtime::{Address, Result};
+use rexla_runtime::Address;
 
 use crate::api::Api;
 use crate::bulk::Bulk;
+use crate::cause::Problem;
 use crate::context::{Context, Handle};
 
 const RING_BYTES: usize = 4 << 20;
-const LARGEST_WRITE: usize = RING_BYTES / 8;
+const MAX_SMALL_BYTES: usize = RING_BYTES / 8;
 const CACHE_LINE: usize = 64;
 
 #[derive(Default)]
@@ -24,46 +26,88 @@ pub(crate) struct Staging {
     ring: Option<Handle<*mut u8>>,
     /// Queued copies read only the bytes before this offset.
     used: Mutex<usize>,
-    /// Made for the first large transfer.
-    bulk: OnceCell<Mutex<Bulk>>,
+    /// Those of [`MAX_SMALL_BYTES`] that no read is using.
+    pieces: Mutex<Vec<Handle<*mut u8>>>,
+    /// Each is made for the first large transfer.
+    uploads: OnceCell<Mutex<Bulk>>,
+    downloads: OnceCell<Mutex<Bulk>>,
 }
 
 impl Staging {
     /// Allocates in the calling thread's context.
     pub fn new(api: &Api) -> Self {
-        let mut ring = null_mut();
-        // SAFETY: the pointer is valid for a write.
-        let allocated = unsafe { api.cuMemHostAlloc(&mut ring, RING_BYTES, 0) }
-            .inspect_err(|failure| tracing::debug!("every write will wait for the GPU: {failure}"));
-        Self { ring: allocated.ok().map(|()| Handle(ring.cast())), ..Self::default() }
+        Self { ring: pin(api, RING_BYTES), ..Self::default() }
     }
 
     /// # Safety
     /// `context` is the one that owns `self`, no copy is queued, and none follows.
     pub unsafe fn free(&self, context: &Context) {
-        if let Some(ring) = self.ring {
-            // SAFETY: the ring came from `cuMemHostAlloc`, and the caller vouches for the rest.
-            context.clean_up(|api| unsafe { api.cuMemFreeHost(ring.0.cast()) });
+        for memory in self.pieces.lock().iter().chain(&self.ring) {
+            // SAFETY: it came from `cuMemHostAlloc`, and the caller vouches for the rest.
+            context.clean_up(|api| unsafe { api.cuMemFreeHost(memory.0.cast()) });
         }
-        if let Some(bulk) = self.bulk.get() {
+        for bulk in [&self.uploads, &self.downloads].into_iter().filter_map(OnceCell::get) {
             // SAFETY: the caller vouches for it.
             unsafe { bulk.lock().free(context) };
         }
     }
 
-    /// `None` for a small transfer, or if the system will not lock the pages.
-    pub fn bulk(&self, context: &Context, bytes: usize) -> Option<&Mutex<Bulk>> {
-        let made = || self.bulk.get_or_try_init(|| Bulk::new(context).map(Mutex::new));
-        let made = (bytes > LARGEST_WRITE).then(made)?;
-        made.inspect_err(|failure| tracing::debug!("a transfer is not staged: {failure}")).ok()
+    /// As [`Device::trim`](rexla_runtime::Device::trim).
+    pub fn trim(&self, context: &Context, only_stale: bool) {
+        let Some(uploads) = self.uploads.get() else { return };
+        // What an upload is using is not stale.
+        let uploads = if only_stale { uploads.try_lock() } else { Some(uploads.lock()) };
+        uploads.into_iter().for_each(|mut uploads| uploads.trim(context, only_stale));
+    }
+
+    /// Waits for the work that has been queued so far and for no other, and fills `data`.
+    ///
+    /// # Safety
+    /// The bytes at `from` are reserved and written, and `context` is the one that owns `self`.
+    pub unsafe fn read(
+        &self,
+        context: &Context,
+        from: Address,
+        data: &mut [u8],
+    ) -> Result<(), Problem> {
+        if let Some(bulk) = bulk(&self.downloads, context, data.len()) {
+            context.synchronize()?;
+            // SAFETY: the caller vouches for the range, and the wait ended the work that wrote it.
+            return unsafe { bulk.lock().read(context, from, data) };
+        }
+        let (api, bytes) = (context.enter()?, data.len());
+        let fetch = |to: *mut u8| {
+            // SAFETY: the caller vouches for the source, and both paths below have room at `to`.
+            unsafe { api.cuMemcpyDtoHAsync_v2(to.cast(), from, bytes, context.stream.0) }?;
+            context.synchronize()
+        };
+        let Some(piece) = (bytes <= MAX_SMALL_BYTES).then(|| self.take_piece(api)).flatten() else {
+            // Such a copy has ended when its call returns, so `data` is safe even if the wait fails.
+            return context.synchronize().and_then(|()| fetch(data.as_mut_ptr()));
+        };
+        // SAFETY: the copy to the piece has ended, and the piece is this read's.
+        let outcome = fetch(piece.0).map(|()| unsafe { piece.0.copy_to(data.as_mut_ptr(), bytes) });
+        // After a failure the copy may still be queued, but the next one is behind it in the stream.
+        self.pieces.lock().push(piece);
+        outcome
+    }
+
+    fn take_piece(&self, api: &Api) -> Option<Handle<*mut u8>> {
+        let spare = self.pieces.lock().pop();
+        spare.or_else(|| pin(api, MAX_SMALL_BYTES))
     }
 
     /// Queues a copy to the card, and returns once `data` is no longer needed.
     ///
     /// # Safety
     /// The bytes at `to` are reserved, and `context` is the one that owns `self`.
-    pub unsafe fn write(&self, context: &Context, to: Address, data: &[u8]) -> Result<()> {
-        if let Some(bulk) = self.bulk(context, data.len()) {
+    pub unsafe fn write(
+        &self,
+        context: &Context,
+        to: Address,
+        data: &[u8],
+    ) -> rexla_runtime::Result<()> {
+        if let Some(bulk) = bulk(&self.uploads, context, data.len()) {
             // SAFETY: the contract is the same.
             return Ok(unsafe { bulk.lock().write(context, to, data) }?);
         }
@@ -72,7 +116,7 @@ impl Staging {
             // SAFETY: both paths below keep the bytes at `from` unchanged until the stream is done.
             unsafe { api.cuMemcpyHtoDAsync_v2(to, from.cast(), data.len(), context.stream.0) }
         };
-        let Some(ring) = self.ring.filter(|_| data.len() <= LARGEST_WRITE) else {
+        let Some(ring) = self.ring.filter(|_| data.len() <= MAX_SMALL_BYTES) else {
             enqueue(data.as_ptr())?;
             return Ok(context.synchronize()?);
         };
@@ -90,4 +134,26 @@ impl Staging {
         *used += data.len().next_multiple_of(CACHE_LINE);
         Ok(enqueue(slot)?)
     }
+}
+
+/// `None` if the system will not lock the pages.
+fn pin(api: &Api, bytes: usize) -> Option<Handle<*mut u8>> {
+    let mut memory = null_mut();
+    // SAFETY: the pointer is valid for a write.
+    let pinned = unsafe { api.cuMemHostAlloc(&mut memory, bytes, 0) };
+    pinned.inspect_err(unstaged).ok().map(|()| Handle(memory.cast()))
+}
+
+/// `None` for a small transfer, or if the system will not lock the pages.
+fn bulk<'a>(
+    cell: &'a OnceCell<Mutex<Bulk>>,
+    context: &Context,
+    bytes: usize,
+) -> Option<&'a Mutex<Bulk>> {
+    let made = || cell.get_or_try_init(|| Bulk::new(context).map(Mutex::new));
+    (bytes > MAX_SMALL_BYTES).then(made)?.inspect_err(unstaged).ok()
+}
+
+fn unstaged(problem: &Problem) {
+    tracing::debug!("a transfer will use ordinary memory and wait: {problem}");
 }

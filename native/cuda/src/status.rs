@@ -1,16 +1,20 @@
 //! The cause that the code of a failed driver call points to.
 
+use cudarc::driver::sys::CUcomputemode::*;
 use cudarc::driver::sys::CUresult::*;
 
 use crate::cause::{Cause, Problem};
 
 /// `CUDA_ERROR_DEVICE_UNAVAILABLE`, which is newer than CUDA 11.4.
 const DEVICE_UNAVAILABLE: u32 = 46;
+/// `CUDA_ERROR_MPS_CLIENT_TERMINATED`, which is too.
+const MPS_CLIENT_TERMINATED: u32 = 810;
 
 const CAUSES: &[(Cause, &[u32])] = &[
     (Cause::MemoryTaken, &[CUDA_ERROR_OUT_OF_MEMORY as u32]),
     (Cause::StubLibrary, &[CUDA_ERROR_STUB_LIBRARY as u32]),
     (Cause::CardBusy, &[DEVICE_UNAVAILABLE]),
+    (Cause::MpsTerminated, &[MPS_CLIENT_TERMINATED]),
     (Cause::NoJitLibrary, &[CUDA_ERROR_JIT_COMPILER_NOT_FOUND as u32]),
     (Cause::JitDisabled, &[CUDA_ERROR_JIT_COMPILATION_DISABLED as u32]),
     (Cause::SystemNotReady, &[CUDA_ERROR_SYSTEM_NOT_READY as u32]),
@@ -46,6 +50,19 @@ const CAUSES: &[(Cause, &[u32])] = &[
     ),
 ];
 
+/// The causes of codes that a running client may also get for good, when its server has died.
+const CAUSES_UNLESS_LOST: &[(Cause, &[u32])] = &[
+    (
+        Cause::MpsUnreachable,
+        &[CUDA_ERROR_MPS_CONNECTION_FAILED as u32, CUDA_ERROR_MPS_RPC_FAILURE as u32],
+    ),
+    (Cause::MpsNotReady, &[CUDA_ERROR_MPS_SERVER_NOT_READY as u32]),
+    (
+        Cause::MpsFull,
+        &[CUDA_ERROR_MPS_MAX_CLIENTS_REACHED as u32, CUDA_ERROR_MPS_MAX_CONNECTIONS_REACHED as u32],
+    ),
+];
+
 /// What a query of a stream may answer when nothing has faulted.
 const INNOCENT: [u32; 3] = [
     CUDA_ERROR_NOT_INITIALIZED as u32,
@@ -63,13 +80,16 @@ impl Problem {
         probe: impl FnOnce() -> u32,
     ) -> Self {
         let starting = call == "cuInit";
-        let cause = match CAUSES.iter().find(|(_, codes)| codes.contains(&code)) {
-            Some(&(cause, _)) => cause,
+        let look_up = |table: &[(Cause, &[u32])]| {
+            table.iter().find(|(_, codes)| codes.contains(&code)).map(|entry| entry.0)
+        };
+        let cause = match look_up(CAUSES) {
+            Some(cause) => cause,
             None if code == CUDA_ERROR_NO_DEVICE as u32 => Cause::of_no_card(),
             // The answer to a list that names a card twice.
             None if starting && code == CUDA_ERROR_INVALID_DEVICE as u32 => Cause::of_no_card(),
             None if !starting && !INNOCENT.contains(&code) && probe() == code => Cause::ContextLost,
-            None => Cause::Unexplained,
+            None => look_up(CAUSES_UNLESS_LOST).unwrap_or(Cause::Unexplained),
         };
         let mut detail = format!("{call} failed with CUDA error {code}");
         detail.extend(name.map(|name| format!(" ({name})")));
@@ -78,6 +98,18 @@ impl Problem {
                 ", as a kernel ran for longer than is allowed on a card that drives a display";
         }
         Self { cause, detail }
+    }
+
+    /// A refused context, in the light of the card's `CUcomputemode`. The driver's code does not
+    /// tell: it is 999 for a prohibited card, and was 101 for an exclusive one that is taken.
+    pub(crate) fn in_compute_mode(self, mode: u32) -> Self {
+        let mode = match mode {
+            _ if !matches!(self.cause, Cause::Unexplained | Cause::CardBusy) => return self,
+            _ if mode == CU_COMPUTEMODE_PROHIBITED as u32 => "PROHIBITED",
+            _ if mode == CU_COMPUTEMODE_EXCLUSIVE_PROCESS as u32 => "EXCLUSIVE_PROCESS",
+            _ => return self,
+        };
+        Self::new(Cause::CardBusy, format!("its mode is {mode}, and {}", self.detail))
     }
 }
 

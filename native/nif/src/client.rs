@@ -113,3 +113,13 @@ fn client_synchronize<'a>(env: Env<'a>, owner: Term<'a>) -> Term<'a> {
         Ok(atoms::ok())
     })
 }
+
+/// Issues what is queued for the device and ends its thread, unless the card is stuck.
+#[rustler::nif(schedule = "DirtyIo")]
+fn client_stop<'a>(env: Env<'a>, owner: Term<'a>) -> Term<'a> {
+    const PATIENCE: std::time::Duration = std::time::Duration::from_secs(2);
+    reply(env, || {
+        client(owner)?.0.stop_thread(PATIENCE);
+        Ok(atoms::ok())
+    })
+}

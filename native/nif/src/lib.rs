@@ -11,6 +11,7 @@
 mod advance;
 mod buffer;
 mod client;
+mod collection;
 mod compile;
 mod doctor;
 mod explain;
@@ -33,7 +34,7 @@ mod atoms {
     rustler::atoms! {
         ok, error, invalid, out_of_memory, device, unavailable, panic,
         dirty_cpu, dirty_io, done, call, yield_ = "yield", long, stalled, failed, donate,
-        already_deallocated,
+        already_deallocated, collect,
         launch, allocate, constant, share, compute, while_ = "while", repeat, cond, host_call,
         small, medium, large, kept, apart, arenas,
         log, warning, info, debug,

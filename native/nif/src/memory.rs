@@ -6,7 +6,7 @@ use rustler::{Atom, Env, NifMap, OwnedBinary, Term};
 use crate::client::client;
 use crate::failure::Result;
 use crate::reply::reply;
-use crate::{atoms, reaper, terms};
+use crate::{atoms, terms};
 
 /// A binary with undefined contents. `OwnedBinary::new` aborts when there is no room for one.
 pub fn binary(bytes: usize) -> Result<OwnedBinary> {
@@ -88,15 +88,6 @@ fn memory_trim<'a>(env: Env<'a>, owner: Term<'a>) -> Term<'a> {
 fn memory_forget<'a>(env: Env<'a>, owner: Term<'a>, bytes: Term<'a>) -> Term<'a> {
     reply(env, || {
         client(owner)?.0.forget_executables(terms::size(bytes)? as u64);
-        Ok(atoms::ok())
-    })
-}
-
-/// Waits until the executables and runs whose resources are gone have freed their buffers.
-#[rustler::nif(schedule = "DirtyIo")]
-fn memory_settle(env: Env) -> Term {
-    reply(env, || {
-        reaper::wait();
         Ok(atoms::ok())
     })
 }

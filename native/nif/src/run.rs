@@ -113,7 +113,7 @@ pub fn proceed(env: Env, code: Code, mut run: Run, slice: Duration) -> Result<Te
         }
         // There is nothing left to try again.
         Err(error @ Error::OutOfMemory { .. }) => {
-            (atoms::failed(), Failure::from(error)).encode(env)
+            (atoms::failed(), Failure::from(code.client.0.explain(error))).encode(env)
         }
         Err(error) => return Err(error.into()),
     })

@@ -87,6 +87,15 @@ impl Batch {
         self.commands.iter().all(|it| matches!(it, Command::Launch { .. }))
     }
 
+    /// Where each buffer that it uses starts.
+    pub fn addresses(&self) -> impl Iterator<Item = Address> {
+        let copied = self.early.iter().chain(&self.commands).filter_map(|command| match *command {
+            Command::Copy { from, to, .. } => Some([from, to]),
+            Command::Launch { .. } => None,
+        });
+        copied.flatten().chain(self.addresses.iter().copied())
+    }
+
     /// # Safety
     /// It was recorded from `code`, and no later user of its memory has reached the device.
     pub unsafe fn issue(&self, code: &Executable) -> Result<()> {

@@ -7,8 +7,8 @@ use rexla_ir::Module;
 use crate::listing::Listing;
 use crate::memory::Memory;
 use crate::{
-    Address, Buffer, Cache, CodeCache, Device, Executable, MemoryStatistics, Pool, Result, Span,
-    Target, Watch,
+    Address, Buffer, Cache, CodeCache, Device, Error, Executable, MemoryStatistics, Pool, Result,
+    Span, Target, Watch,
 };
 
 const CACHED_EXECUTABLES: usize = 4096;
@@ -32,8 +32,9 @@ impl Client {
     /// A client that compiles for other limits than the device's own.
     pub fn with_target(target: Target, device: Arc<dyn Device>) -> Self {
         let executables = Cache::new(CACHED_EXECUTABLES);
-        Self { memory: Arc::new(Memory::new(device)), target, executables }
-            .with_cache_bytes(CACHED_BYTES)
+        let memory = Arc::new(Memory::new(device));
+        memory.device.reclaim_from(Arc::<Memory>::downgrade(&memory));
+        Self { memory, target, executables }.with_cache_bytes(CACHED_BYTES)
     }
 
     /// Bounds what the cached executables hold. See [`Executable::bytes`].
@@ -118,7 +119,8 @@ impl Client {
             let plan = rexla_compile::compile(module, &self.target)?;
             watch.dump("plan.txt", &Listing(&plan))?;
             let (nodes, kernels) = (module.entry().node_count(), plan.kernels.len());
-            let executable = Executable::load(plan, &self.memory, cache, watch)?;
+            let executable = Executable::load(plan, &self.memory, cache, watch)
+                .map_err(|error| self.explain(error))?;
             tracing::debug!(
                 "compiled {nodes} nodes to {kernels} kernels in {:?}",
                 started.elapsed()
@@ -129,6 +131,17 @@ impl Client {
             CodeCache::Shared => self.executables.get_or_compute(module.clone(), compile),
             CodeCache::File(_) | CodeCache::Off => compile(),
         }
+    }
+
+    /// Adds the allocator's figures to [`Error::DRIVER_OUT_OF_MEMORY`], and leaves other errors alone.
+    pub fn explain(&self, error: Error) -> Error {
+        self.memory.explain(error)
+    }
+
+    /// Issues what is queued and ends the device's thread, waiting `patience` at most. Later work
+    /// starts another.
+    pub fn stop_thread(&self, patience: std::time::Duration) {
+        self.memory.queue.stop(patience);
     }
 
     /// Drops each cached executable that holds at least `bytes`.

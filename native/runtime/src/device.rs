@@ -7,14 +7,14 @@
 use std::any::Any;
 use std::ops::Range;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use rexla_ir::Kernel;
 use rexla_ir::routine::Call;
 
 use crate::timeline::HostStopwatch;
-use crate::{Error, Result, Target, Watch};
+use crate::{Error, Reclaim, Result, Target, Watch};
 
 /// A location in a device's memory. On the host it is a pointer with exposed provenance.
 pub type Address = u64;
@@ -75,6 +75,19 @@ pub trait Device: Any + Send + Sync {
 
     /// Takes a region from the system, or gives `None` if there is no room.
     fn reserve(&self, bytes: u64) -> Result<Option<Address>>;
+
+    /// As `reserve`, for an amount that the user has named. It may take what `reserve` and `room`
+    /// leave to the device's driver.
+    fn preallocate(&self, bytes: u64) -> Result<Option<Address>> {
+        self.reserve(bytes)
+    }
+
+    /// Names an allocator that can give memory back when the device's driver runs out.
+    fn reclaim_from(&self, _allocator: Weak<dyn Reclaim>) {}
+
+    /// Frees the memory that the device holds for its own transfers: if `only_stale`, only what has
+    /// been idle since the call before. May block.
+    fn trim(&self, _only_stale: bool) {}
 
     /// Gives a region back, once queued work is done with it. May block.
     ///

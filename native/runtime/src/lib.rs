@@ -24,6 +24,7 @@ mod pace;
 mod pointer;
 mod pools;
 mod queue;
+mod reclaim;
 mod recorder;
 mod run;
 #[cfg_attr(not(unix), path = "shm_absent.rs")]
@@ -44,6 +45,7 @@ pub use executable::{Executable, Length};
 pub use listing::routine_text;
 pub use pace::SHORT_RUN;
 pub use pools::{MemoryStatistics, Pool};
+pub use reclaim::{Effort, Reclaim, collect_with};
 pub use rexla_compile::Target;
 pub use run::{Progress, Run, Signature};
 pub use stack::{on_large_stack, on_large_stack_ticking, on_large_stacks};

@@ -4,6 +4,7 @@
 //! the device, so it is safe in a destructor that must not block.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -19,7 +20,8 @@ pub(crate) struct Memory {
     pub queue: Arc<Queue>,
     /// Never held during a call to the device.
     state: Mutex<Pools>,
-    /// Held while regions are on their way back, so that nobody gives up for want of them.
+    /// Held while regions are on their way back, so that nobody gives up for want of them. Never
+    /// held while the queue is drained, since a job that finds no room takes it.
     releasing: Mutex<()>,
 }
 
@@ -52,7 +54,7 @@ impl Memory {
 
     /// Gives the device all work that has been queued. May wait for it.
     pub fn drain(&self) {
-        self.queue.drain(&*self.device);
+        self.queue.drain(self);
     }
 
     #[inline]
@@ -72,7 +74,7 @@ impl Memory {
         let outgrown = state.pool(pool).has_idle_region();
         drop(state);
         if outgrown {
-            self.release(&[pool], Bfc::take_idle_regions);
+            self.release(&[pool]);
         }
         for region in (roomy > size).then_some(roomy).into_iter().chain([size]) {
             if let Some(block) = self.grow(pool, region, bytes)? {
@@ -123,7 +125,7 @@ impl Memory {
     pub fn grant(&self, bytes: u64, preallocate: bool) -> Result<()> {
         let bytes = (bytes / ALIGNMENT).max(1) * ALIGNMENT;
         if preallocate && !self.device.wants_exact_regions() {
-            let start = self.device.reserve(bytes)?.ok_or_else(|| self.shortage(bytes))?;
+            let start = self.device.preallocate(bytes)?.ok_or_else(|| self.shortage(bytes))?;
             let mut state = self.state.lock();
             state.pool(Pool::Kept).add_region(start, bytes, 0);
             state.reserved += bytes;
@@ -134,12 +136,18 @@ impl Memory {
 
     pub fn release_idle_regions(&self) {
         self.loans.close_retired(self);
-        self.release(&Pool::GIVEN_BACK, Bfc::take_idle_regions);
+        self.device.trim(false);
+        self.release(&Pool::GIVEN_BACK);
     }
 
     pub fn release_stale_regions(&self) {
         self.loans.close_retired(self);
-        self.release(&Pool::GIVEN_BACK, Bfc::take_stale_regions);
+        self.device.trim(true);
+        self.release_unqueued(&Pool::GIVEN_BACK, Bfc::take_stale_regions);
+    }
+
+    pub fn explain(&self, error: Error) -> Error {
+        if error == Error::DRIVER_OUT_OF_MEMORY { self.shortage(0) } else { error }
     }
 
     /// Takes a region whose start is a block of `bytes`, if there is room for it.
@@ -164,17 +172,39 @@ impl Memory {
         Ok(Some(state.count(Block { address, bytes, pool })))
     }
 
-    fn release(&self, pools: &[Pool], take: fn(&mut Bfc) -> Vec<(Address, u64)>) {
-        let _releasing = self.releasing.lock();
+    /// Gives back the regions that are idle now.
+    fn release(&self, pools: &[Pool]) {
+        if !self.release_unqueued(pools, Bfc::take_idle_regions) {
+            self.drain();
+            self.release_unqueued(pools, Bfc::take_idle_regions);
+        }
+    }
+
+    /// Gives back what `take` picks, but for regions that a queued job will use, and says whether
+    /// there were none of those. It never drains the queue, so a job can call it.
+    pub fn release_unqueued(
+        &self,
+        pools: &[Pool],
+        take: fn(&mut Bfc) -> Vec<(Address, u64)>,
+    ) -> bool {
+        let (_releasing, mut all) = (self.releasing.lock(), true);
         for &pool in pools {
             let regions = take(self.state.lock().pool(pool));
+            // A run holds its buffers until its job is posted, so no later job has these regions.
+            let queued = if regions.is_empty() { Vec::new() } else { self.queue.addresses() };
             for (start, bytes) in regions {
-                self.drain();
+                let first = queued.get(queued.partition_point(|&address| address < start));
+                if first.is_some_and(|address| address - start < bytes) {
+                    self.state.lock().pool(pool).add_region(start, bytes, 0);
+                    all = false;
+                    continue;
+                }
                 // SAFETY: the region came from `reserve`, has no block in use and has been forgotten.
                 unsafe { self.device.release(start, bytes) };
                 self.state.lock().reserved -= bytes;
             }
         }
+        all
     }
 
     fn shortage(&self, requested: u64) -> Error {
@@ -196,8 +226,9 @@ impl Memory {
 impl Drop for Memory {
     /// Every buffer holds its `Memory`, so all regions are idle by now.
     fn drop(&mut self) {
-        self.queue.close();
+        self.queue.stop(Duration::ZERO);
+        self.drain();
         self.release_idle_regions();
-        self.release(&[Pool::Kept], Bfc::take_idle_regions);
+        self.release(&[Pool::Kept]);
     }
 }

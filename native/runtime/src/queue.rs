@@ -2,7 +2,8 @@
 //!
 //! Jobs reach the device in order, from that thread or from any caller of [`Queue::drain`]. A job
 //! holds no buffer. So whoever calls the device directly drains the queue first: before it reads a
-//! job's result, writes to a block that a job may have used, or gives a region back.
+//! job's result or writes to a block that a job may have used. A region goes back only if it has
+//! none of the [`Queue::addresses`].
 //!
 //! A job's outcome is in its [`Ticket`], which each of its results has. A job whose input has failed
 //! is not issued, and fails likewise.
@@ -43,14 +44,17 @@ pub(crate) struct Job {
 #[derive(Default)]
 struct Waiting {
     jobs: Vec<Job>,
+    /// Those that are being issued.
+    taken: Option<Arc<Vec<Job>>>,
     has_thread: bool,
-    closed: bool,
+    stopping: bool,
 }
 
 #[derive(Default)]
 pub(crate) struct Queue {
     waiting: Mutex<Waiting>,
     posted: Condvar,
+    stopped: Condvar,
     /// Jobs that are waiting or being issued.
     unfinished: AtomicUsize,
     /// Held while jobs are being issued. It has the first failure since [`Queue::take_failure`].
@@ -77,25 +81,48 @@ impl Queue {
     }
 
     /// Returns when each job that was posted before the call has been issued or has failed.
-    pub fn drain(&self, device: &dyn Device) {
+    pub fn drain(&self, memory: &Memory) {
         if self.is_idle() {
             return;
         }
         let mut failure = self.issuing.lock();
-        let jobs = std::mem::take(&mut self.waiting.lock().jobs);
-        for job in jobs {
+        let mut waiting = self.waiting.lock();
+        let jobs = Arc::new(std::mem::take(&mut waiting.jobs));
+        waiting.taken = Some(jobs.clone());
+        drop(waiting);
+        for job in jobs.iter() {
             let inherited = job.needs.iter().find_map(|need| need.get()?.clone().err());
             let outcome = inherited.map(Err).unwrap_or_else(|| {
-                issue(job.work, device).inspect_err(|error| {
-                    failure.get_or_insert_with(|| {
-                        tracing::warn!("queued work failed, and using its results raises: {error}");
-                        error.clone()
-                    });
-                })
+                issue(&job.work, &*memory.device).map_err(|it| memory.explain(it)).inspect_err(
+                    |error| {
+                        failure.get_or_insert_with(|| {
+                            tracing::warn!(
+                                "queued work failed, and using its results raises: {error}"
+                            );
+                            error.clone()
+                        });
+                    },
+                )
             });
             let _ = job.ticket.set(outcome);
             self.unfinished.fetch_sub(1, Ordering::Release);
         }
+        self.waiting.lock().taken = None;
+    }
+
+    /// Where each buffer starts that a job has yet to give the device, in ascending order.
+    pub fn addresses(&self) -> Vec<Address> {
+        let (waiting, mut addresses) = (self.waiting.lock(), Vec::new());
+        let jobs = waiting.taken.iter().flat_map(|jobs| jobs.iter()).chain(&waiting.jobs);
+        for job in jobs.filter(|job| job.ticket.get().is_none()) {
+            match &job.work {
+                Work::Write { to, .. } => addresses.push(*to),
+                Work::Run { batch, .. } => addresses.extend(batch.addresses()),
+            }
+        }
+        drop(waiting);
+        addresses.sort_unstable();
+        addresses
     }
 
     /// The first job to have failed since the call before.
@@ -103,10 +130,12 @@ impl Queue {
         self.issuing.lock().take().map_or(Ok(()), Err)
     }
 
-    /// Ends the thread.
-    pub fn close(&self) {
-        self.waiting.lock().closed = true;
+    /// Ends the thread once no job is waiting, and waits `patience` at most for that.
+    pub fn stop(&self, patience: Duration) {
+        let mut waiting = self.waiting.lock();
+        waiting.stopping = waiting.has_thread;
         self.posted.notify_one();
+        self.stopped.wait_while_for(&mut waiting, |it| it.stopping, patience);
     }
 
     fn is_idle(&self) -> bool {
@@ -120,21 +149,26 @@ impl Queue {
                 std::hint::spin_loop();
             }
             let mut waiting = self.waiting.lock();
-            self.posted.wait_while(&mut waiting, |it| it.jobs.is_empty() && !it.closed);
+            self.posted.wait_while(&mut waiting, |it| it.jobs.is_empty() && !it.stopping);
+            let Some(memory) = (!waiting.jobs.is_empty()).then(|| memory.upgrade()).flatten()
+            else {
+                (waiting.has_thread, waiting.stopping) = (false, false);
+                self.stopped.notify_all();
+                return;
+            };
             drop(waiting);
-            let Some(memory) = memory.upgrade() else { return };
             memory.drain();
         }
     }
 }
 
-fn issue(work: Work, device: &dyn Device) -> Result<()> {
+fn issue(work: &Work, device: &dyn Device) -> Result<()> {
     // SAFETY: the job's memory was its own when it was posted. Later users are behind it in the
     // queue, or drain it first.
     let issue = || unsafe {
         match work {
-            Work::Write { to, data } => device.write(to, &data),
-            Work::Run { code, batch } => batch.issue(&code),
+            Work::Write { to, data } => device.write(*to, data),
+            Work::Run { code, batch } => batch.issue(code),
         }
     };
     let bug = |_| Err(Error::Device("a bug in Rexla: a panic in queued work".into()));

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::monitor::{Monitor, rules};
 use crate::profile::{PROFILES, Profile};
@@ -20,6 +21,12 @@ pub struct Config {
     pub dump: Option<PathBuf>,
     pub control: Option<PathBuf>,
     pub jit_disabled: bool,
+    /// Whether allocations past the card's memory spill to the host's, as under WSL2.
+    pub overcommits: bool,
+    /// Whether the cards can reach each other's memory.
+    pub has_peers: bool,
+    /// How long the driver's exit handlers take.
+    pub exit_time: Duration,
     pub monitor: Arc<Monitor>,
 }
 
@@ -39,7 +46,7 @@ impl Config {
             profile.set_cuda(major, minor);
         }
         let monitor = Arc::<Monitor>::default();
-        for name in rules::SETTINGS {
+        for &name in rules::SETTINGS {
             monitor.lock().rules.set(name, &setting(name).unwrap_or_default())?;
         }
         let installed = number::<u8>(setting, "REXLA_SIM_DEVICES")?.unwrap_or(1).into();
@@ -53,6 +60,9 @@ impl Config {
             dump: setting("REXLA_SIM_DUMP").map(PathBuf::from),
             control: setting("REXLA_SIM_CONTROL").map(PathBuf::from),
             jit_disabled: setting("CUDA_DISABLE_PTX_JIT").as_deref() == Some("1"),
+            overcommits: setting("REXLA_SIM_OVERCOMMIT").as_deref() == Some("1"),
+            has_peers: setting("REXLA_SIM_PEERS").as_deref() == Some("1"),
+            exit_time: Duration::from_millis(number(setting, "REXLA_SIM_EXIT_MS")?.unwrap_or(0)),
             monitor,
         })
     }

@@ -43,6 +43,7 @@ statuses! {
     205 MAP_FAILED c"mapping of buffer object failed"
     209 NO_BINARY_FOR_GPU c"no kernel image suits the device"
     214 ECC_UNCORRECTABLE c"uncorrectable ECC error"
+    217 PEER_ACCESS_UNSUPPORTED c"peer access is not supported between these two devices"
     218 INVALID_PTX c"a PTX JIT compilation failed"
     221 JIT_COMPILER_NOT_FOUND c"PTX JIT compiler library not found"
     222 UNSUPPORTED_PTX_VERSION c"the PTX is newer than the driver"
@@ -54,6 +55,7 @@ statuses! {
     700 ILLEGAL_ADDRESS c"an illegal memory access was encountered"
     701 LAUNCH_OUT_OF_RESOURCES c"too many resources requested for launch"
     702 LAUNCH_TIMEOUT c"the launch timed out"
+    704 PEER_ACCESS_ALREADY_ENABLED c"peer access is already enabled"
     709 CONTEXT_IS_DESTROYED c"context is destroyed"
     710 ASSERT c"device-side assert triggered"
     714 HARDWARE_STACK_ERROR c"hardware stack error"
@@ -67,6 +69,12 @@ statuses! {
     802 SYSTEM_NOT_READY c"system not yet initialized"
     803 SYSTEM_DRIVER_MISMATCH c"the kernel module does not match the driver library"
     804 COMPAT_NOT_SUPPORTED_ON_DEVICE c"forward compatibility is not supported on this device"
+    805 MPS_CONNECTION_FAILED c"the MPS client could not connect"
+    806 MPS_RPC_FAILURE c"a call to the MPS server failed"
+    807 MPS_SERVER_NOT_READY c"the MPS server takes no new clients"
+    808 MPS_MAX_CLIENTS_REACHED c"there are too many MPS clients"
+    809 MPS_MAX_CONNECTIONS_REACHED c"there are too many MPS connections"
+    810 MPS_CLIENT_TERMINATED c"the MPS server ended this client"
     999 UNKNOWN c"unknown error"
 }
 

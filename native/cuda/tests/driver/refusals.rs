@@ -35,6 +35,14 @@ fn each_failure_names_its_cause() {
             ("REXLA_SIM_INIT_ERROR", "804", "compat_unsupported cuda-compat"),
             ("REXLA_SIM_INIT_ERROR", "802", "system_not_ready fabricmanager"),
             ("REXLA_SIM_INIT_ERROR", "46", "card_busy another process"),
+            ("REXLA_SIM_ATTRIBUTES", "20=2", "card_busy its mode is PROHIBITED"),
+            ("REXLA_SIM_INIT_ERROR", "805", "mps_unreachable nvidia-cuda-mps-control"),
+            ("REXLA_SIM_FAIL", "cuDevicePrimaryCtxRetain:1:806:always", "mps_unreachable answer"),
+            ("REXLA_SIM_FAIL", "cuDevicePrimaryCtxRetain:1:807:always", "mps_not_ready server.log"),
+            ("REXLA_SIM_FAIL", "cuDevicePrimaryCtxRetain:1:808:always", "mps_full stop one"),
+            ("REXLA_SIM_FAIL", "cuDevicePrimaryCtxRetain:1:809:always", "mps_full stop one"),
+            ("REXLA_SIM_FAIL", "cuLaunchKernel:1:806:sticky", "context_lost MPS_RPC_FAILURE"),
+            ("REXLA_SIM_FAIL", "cuLaunchKernel:1:810", "mps_terminated restart the VM"),
             ("REXLA_SIM_INIT_ERROR", "54321", "driver_error cuInit failed with CUDA error 54321"),
             ("REXLA_SIM_CUDA", "11.2", "driver_too_old CUDA 11.2"),
             ("REXLA_SIM_CAPABILITY", "3.5", "card_too_old capability 3.5"),
@@ -47,6 +55,12 @@ fn each_failure_names_its_cause() {
             ("REXLA_SIM_PROFILE", "future", "context_lost restart the VM"),
         ] {
             spawn(case, &[(variable, value)]);
+        }
+        // A driver for CUDA 11.4 calls the card invalid, and a newer one unavailable.
+        for profile in ["v100", "h100"] {
+            let held = [("REXLA_SIM_ATTRIBUTES", "20=3"), ("REXLA_SIM_TAKEN", "1")];
+            let case = "card_busy its mode is EXCLUSIVE_PROCESS";
+            spawn(case, &[held[0], held[1], ("REXLA_SIM_PROFILE", profile)]);
         }
     });
 }

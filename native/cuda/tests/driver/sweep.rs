@@ -58,7 +58,9 @@ fn compile(scratch: &Scratch) -> Result<(), String> {
     second.client.compile(&workload().module).map_err(|error| error.to_string())?;
     // Too large for the staging ring.
     let data = vec![7; 600_000];
-    let read = second.client.upload(&data).and_then(|buffer| buffer.to_vec());
+    // The second finds the card busy with the first.
+    let upload = || second.client.upload(&data);
+    let read = upload().and_then(|_first| upload()?.to_vec());
     assert!(read.map_err(|error| error.to_string())? == data);
     Ok(())
 }
@@ -98,10 +100,10 @@ fn child(case: &str) {
         std::thread::sleep(Duration::from_millis(1));
     };
     assert_eq!(left, [0; 5]);
-    assert_eq!(["contexts", "streams"].map(live), [1; 2]);
-    // The context keeps the staging ring, and the memory and events of large transfers,
-    // and an event for each thread that has waited at once.
-    assert!(live("pinned_allocations") <= 2 && live("events") <= 4);
+    assert_eq!(live("contexts"), 1);
+    // The context keeps the ring, a piece for reads, a stream, memory and two events for each
+    // direction of large transfers, and an event for each thread that has waited at once.
+    assert!(live("streams") <= 3 && live("pinned_allocations") <= 4 && live("events") <= 6);
 }
 
 fn sweep(failure: &str) {

@@ -130,7 +130,7 @@ fn graphs_that_are_off_or_refused_cost_only_speed() {
         ("REXLA_CUDA_GRAPHS", "off"),
         fail("cuGraphCreate:1:801:always"),
         fail("cuGraphAddKernelNode:3:1:always"),
-        fail("cuGraphInstantiateWithFlags:1:2:always"),
+        fail("cuGraphInstantiateWithFlags:1:1:always"),
         fail("cuGraphExecKernelNodeSetParams:2:1:always"),
         fail("cuGraphLaunch:1:1:always"),
     ];

@@ -14,7 +14,9 @@ mod child;
 mod control;
 mod graphs;
 mod queue;
+mod room;
 mod transfers;
+mod waits;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -54,7 +54,8 @@ fn a_failure_reaches_its_results_and_those_made_from_them_and_no_others() {
     alone(GRAPHS_ON, |subject| {
         let (client, input) = (&subject.client, upload(&subject.client, [1; 8]));
         let code = compile(client, "graph main(%x: u32[8]) {\n%y = add %x, %x\nreturn %y\n}");
-        set("REXLA_SIM_FAIL", "cuLaunchKernel:1:701");
+        // The kernel is refused, and so is its portable form.
+        set("REXLA_SIM_FAIL", "cuLaunchKernel:1:701,cuLaunchKernel:2:701");
         let failed = enqueue(&code, &input).unwrap();
         let (derived, other) = (enqueue(&code, &failed).unwrap(), enqueue(&code, &input).unwrap());
 
@@ -67,5 +68,26 @@ fn a_failure_reaches_its_results_and_those_made_from_them_and_no_others() {
         assert_eq!(count("launches"), 1);
         assert!(names_it(client.synchronize().err()));
         assert_eq!(client.synchronize(), Ok(()));
+    });
+}
+
+#[test]
+fn a_stopped_thread_has_issued_its_jobs_and_a_new_one_follows() {
+    let threads = || {
+        let names = std::fs::read_dir("/proc/self/task").unwrap();
+        let names = names.filter_map(|task| std::fs::read(task.ok()?.path().join("comm")).ok());
+        names.filter(|name| name == b"rexla-queue\n").count()
+    };
+    alone(GRAPHS_ON, |subject| {
+        let (client, input) = (&subject.client, upload(&subject.client, [1; 8]));
+        let code = compile(client, "graph main(%x: u32[8]) {\n%y = add %x, %x\nreturn %y\n}");
+        for launches in [100, 200] {
+            (0..100).for_each(|_| drop(enqueue(&code, &input).unwrap()));
+            client.stop_thread(std::time::Duration::from_secs(200));
+            assert_eq!(count("launches"), launches);
+            while threads() > 0 {
+                std::thread::yield_now();
+            }
+        }
     });
 }

@@ -9,6 +9,8 @@ use crate::driver::cubin::hash;
 use crate::driver::{Driver, Handle};
 use crate::status::{Outcome, Status, describe, require};
 
+const LIMIT_STACK_SIZE: u32 = 0;
+
 thread_local! {
     /// The contexts under the current one.
     static PUSHED: RefCell<Vec<Handle>> = const { RefCell::new(Vec::new()) };
@@ -38,6 +40,7 @@ unsafe fn answer(buffer: *mut u8, capacity: i32, text: &str) -> Outcome {
 entry_points! {
     fn cuInit(flags: u32) {
         require(flags == 0, Status::INVALID_VALUE)?;
+        super::exit::expect_for_driver();
         DRIVER.get_or_init(|| Driver::new(config()?.clone())).as_ref().map(drop).map_err(|status| *status)
     }
 
@@ -126,6 +129,16 @@ entry_points! {
 
     fn cuCtxGetDevice(device: Out<i32>) {
         device.set(|| Ok(driver()?.ordinal(CURRENT.get())? as i32))
+    }
+
+    fn cuCtxGetLimit(value: Out<u64>, limit: u32) {
+        require(limit == LIMIT_STACK_SIZE, Status::NOT_SUPPORTED)?;
+        value.set(|| current(|context| Ok(context.stack_bytes())))
+    }
+
+    fn cuCtxSetLimit(limit: u32, value: u64) {
+        require(limit == LIMIT_STACK_SIZE, Status::NOT_SUPPORTED)?;
+        current(|context| context.set_stack(value))
     }
 
     fn cuCtxSynchronize() {

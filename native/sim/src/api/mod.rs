@@ -6,6 +6,7 @@
 
 mod control;
 mod device;
+mod exit;
 mod graph;
 mod lookup;
 mod memory;
@@ -117,6 +118,7 @@ fn until_unblocked(config: &Config, body: impl Fn() -> Outcome) -> Outcome {
 }
 
 fn enter(name: &'static str, since: u32, body: impl Fn() -> Outcome) -> u32 {
+    let _inside = exit::Call::begin(name);
     guard(|| {
         // With wrong settings `cuInit` fails, and the error must still have a name.
         let Ok(config) = config() else { return body() };

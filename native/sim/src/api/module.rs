@@ -75,6 +75,7 @@ unsafe fn load(image: *const c_char, logs: Logs) -> Outcome<Handle> {
             let length = cubin::length(&*image.cast()).unwrap_or(cubin::HEADER);
             restore(list(image.cast(), length)?, config)
         } else {
+            super::exit::expect_for_compiler();
             compile(text, config).map(|result| result.0)
         };
         logged(result, logs)?
@@ -216,6 +217,7 @@ entry_points! {
         // SAFETY: the data has `size` bytes, and both lists have `count` items.
         let (data, own) = unsafe { (list(data, size)?, logs(count, options, values)?) };
         let config = &driver()?.config;
+        super::exit::expect_for_compiler();
         let cubin = match kind {
             INPUT_CUBIN => restore(data, config).map(|_| data.to_vec()),
             INPUT_PTX => match CStr::from_bytes_until_nul(data) {

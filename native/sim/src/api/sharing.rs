@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use super::{Out, current, driver, entry_points, owning};
+use super::{CURRENT, Out, current, driver, entry_points, owning};
 use crate::driver::Handle;
 use crate::driver::sharing::IpcHandle;
 use crate::driver::stream::NULL_STREAM;
@@ -13,11 +13,16 @@ const LAZY_ENABLE_PEER_ACCESS: u32 = 1;
 
 /// Each end is an address and its context, the target first.
 fn copy_between(ends: [(u64, Handle); 2], length: usize, stream: Handle) -> Outcome {
-    let driver = driver()?;
+    let (driver, [(_, one), (_, other)]) = (driver()?, ends);
     let [target, source] =
         ends.map(|(address, owner)| driver.within(owner, |it| it.remote(address, length)));
     let ends = [target?, source?];
-    owning(|context| context.copy_between(&ends, length, stream))
+    owning(|context| context.copy_between(&ends, length, stream))?;
+    let reaches = |from, to| driver.within(from, |context| Ok(context.peers.contains(&to)));
+    if one != other && !(reaches(one, other)? && reaches(other, one)?) {
+        driver.config.monitor.lock().totals.peer_copies_through_host += 1;
+    }
+    Ok(())
 }
 
 entry_points! {
@@ -52,7 +57,17 @@ entry_points! {
     }
 
     fn cuDeviceCanAccessPeer(can: Out<i32>, device: i32, peer: i32) {
-        can.set(|| driver()?.check_device(device).and(driver()?.check_device(peer)).map(|()| 0))
+        let driver = driver()?;
+        driver.check_device(device).and(driver.check_device(peer))?;
+        can.set(|| Ok((driver.config.has_peers && device != peer).into()))
+    }
+
+    fn cuCtxEnablePeerAccess(peer: Handle, flags: u32) {
+        let driver = driver()?;
+        driver.within(peer, |_| require(flags == 0, Status::INVALID_VALUE))?;
+        require(peer != CURRENT.get(), Status::INVALID_DEVICE)?;
+        require(driver.config.has_peers, Status::PEER_ACCESS_UNSUPPORTED)?;
+        current(|context| require(context.peers.insert(peer), Status::PEER_ACCESS_ALREADY_ENABLED))
     }
 
     fn cuMemGetAddressRange_v2(base: Out<u64>, size: Out<u64>, address: u64) {

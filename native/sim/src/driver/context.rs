@@ -1,9 +1,11 @@
 //! What a context owns, and the calls on its modules and functions.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
+use std::thread::ThreadId;
 
 use super::event::Event;
+use super::footprint::{self, Footprint};
 use super::graph::{Executable, Graph};
 use super::link::Link;
 use super::module::Compiled;
@@ -32,6 +34,11 @@ pub struct Context {
     pub(super) graphs: HashMap<Handle, Graph>,
     pub(super) executables: HashMap<Handle, Executable>,
     pub(super) imports: Vec<Import>,
+    pub(super) footprint: Footprint,
+    /// The contexts whose memory this one has been given access to.
+    pub peers: HashSet<Handle>,
+    /// The threads that wait in a copy to pageable memory.
+    pub(super) pageable_readers: HashSet<ThreadId>,
     /// Nanoseconds of pretended work so far.
     pub(super) clock: u64,
     modules: HashMap<Handle, Module>,
@@ -41,6 +48,7 @@ pub struct Context {
 struct Module {
     functions: HashMap<String, Handle>,
     variables: Vec<u64>,
+    code_bytes: u64,
 }
 
 struct Function {
@@ -62,6 +70,9 @@ impl Context {
             graphs: HashMap::new(),
             executables: HashMap::new(),
             imports: Vec::new(),
+            footprint: Footprint::default(),
+            peers: HashSet::new(),
+            pageable_readers: HashSet::new(),
             clock: 0,
             modules: HashMap::new(),
             functions: HashMap::new(),
@@ -84,12 +95,15 @@ impl Context {
             self.graphs.len() as u64,
             self.executables.len() as u64,
             self.imports.len() as u64,
+            self.driver_bytes(),
         ]
     }
 
     pub fn load(&mut self, compiled: Compiled) -> Outcome<Handle> {
         let bytes: u64 = compiled.variables.iter().map(|variable| variable.size).sum();
-        require(bytes <= self.free_bytes(), Status::OUT_OF_MEMORY)?;
+        let code_bytes = footprint::of_code(&compiled.kernels);
+        self.require_room(bytes + code_bytes)?;
+        self.footprint.bytes += code_bytes;
         let variables =
             compiled.variables.into_iter().map(|variable| self.heap.insert(variable)).collect();
         let mut functions = HashMap::new();
@@ -109,7 +123,7 @@ impl Context {
             );
         }
         let handle = new_handle();
-        self.modules.insert(handle, Module { functions, variables });
+        self.modules.insert(handle, Module { functions, variables, code_bytes });
         Ok(handle)
     }
 
@@ -117,6 +131,7 @@ impl Context {
         require(self.modules.contains_key(&module), Status::INVALID_HANDLE)?;
         self.synchronise()?;
         let module = self.modules.remove(&module).expect("the handle was checked");
+        self.footprint.bytes -= module.code_bytes;
         module.functions.values().for_each(|function| drop(self.functions.remove(function)));
         module.variables.iter().for_each(|&address| self.heap.remove(address));
         Ok(())
@@ -142,7 +157,7 @@ impl Context {
             0 => max_threads(program) as i32,
             1 => program.layout.shared_bytes as i32,
             2 => function.constant_bytes as i32,
-            3 => program.layout.local_bytes as i32,
+            3 => self.local_bytes(program) as i32,
             4 => reported_registers(program) as i32,
             5 => program.isa.sm as i32,
             6 => self.config.profile.sm as i32,
@@ -194,6 +209,7 @@ impl Context {
 
     pub fn launch(&mut self, function: Handle, launch: Launch, stream: Handle) -> Outcome {
         self.check_launch(function, &launch)?;
+        self.grow_stack(self.local_bytes(&launch.program))?;
         self.enqueue(stream, Work::Launch(launch))?;
         self.config.monitor.lock().totals.launches += 1;
         Ok(())

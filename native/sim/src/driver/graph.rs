@@ -6,6 +6,7 @@
 use std::collections::{BinaryHeap, HashMap};
 
 use super::context::Context;
+use super::footprint::NODE_BYTES;
 use super::stream::Point;
 use super::work::Work;
 use super::{Handle, complain, new_handle};
@@ -80,6 +81,11 @@ impl Context {
     pub fn instantiate(&mut self, graph: Handle) -> Outcome<Handle> {
         let source = self.graphs.get(&graph).ok_or(Status::INVALID_VALUE)?;
         let (handle, kernels, order) = (new_handle(), source.kernels.clone(), source.order());
+        let bytes = NODE_BYTES * kernels.len() as u64;
+        let local = kernels.iter().map(|kernel| self.local_bytes(&kernel.1.program)).max();
+        self.grow_stack(local.unwrap_or(0))?;
+        self.require_room(bytes)?;
+        self.footprint.bytes += bytes;
         self.executables.insert(handle, Executable { graph, kernels, order, last: None });
         Ok(handle)
     }
@@ -119,6 +125,8 @@ impl Context {
     }
 
     pub fn destroy_executable(&mut self, executable: Handle) -> Outcome {
-        self.executables.remove(&executable).map(drop).ok_or(Status::INVALID_VALUE)
+        let executable = self.executables.remove(&executable).ok_or(Status::INVALID_VALUE)?;
+        self.footprint.bytes -= NODE_BYTES * executable.kernels.len() as u64;
+        Ok(())
     }
 }

@@ -1,8 +1,9 @@
 //! Allocation and copies, with the driver's rules for when a copy has finished.
 //!
 //! A copy from pageable memory reads it at once, but reaches the device only in stream order, even
-//! in the synchronous form. A copy to pageable memory always waits. Asynchronous copies touch
-//! pinned memory only when they run. A synchronous form is one whose `stream` is `None`.
+//! in the synchronous form. A copy to pageable memory always waits, and no thread can queue work
+//! meanwhile. Asynchronous copies touch pinned memory only when they run. A synchronous form is one
+//! whose `stream` is `None`.
 
 use super::Handle;
 use super::context::Context;
@@ -13,12 +14,20 @@ use crate::status::{Outcome, Status, require};
 
 impl Context {
     pub fn free_bytes(&self) -> u64 {
-        self.config.available().saturating_sub(self.heap.used())
+        self.config.available().saturating_sub(self.heap.used() + self.driver_bytes())
+    }
+
+    pub(super) fn require_room(&self, bytes: u64) -> Outcome {
+        if bytes > self.free_bytes() {
+            require(self.config.overcommits, Status::OUT_OF_MEMORY)?;
+            self.config.monitor.lock().totals.overcommitted_allocations += 1;
+        }
+        Ok(())
     }
 
     pub fn allocate(&mut self, size: u64, origin: Origin) -> Outcome<u64> {
         require(size > 0, Status::INVALID_VALUE)?;
-        require(origin == Origin::Pinned || size <= self.free_bytes(), Status::OUT_OF_MEMORY)?;
+        self.require_room(if origin == Origin::Pinned { 0 } else { size })?;
         Ok(self.heap.insert(Allocation::new(size, origin).ok_or(Status::OUT_OF_MEMORY)?))
     }
 
@@ -50,7 +59,13 @@ impl Context {
 
     pub fn download(&mut self, bytes: &mut [u8], source: u64, stream: Option<Handle>) -> Outcome {
         self.check(source, bytes.len())?;
-        self.synchronise_stream(stream.unwrap_or(NULL_STREAM))?;
+        let waited = self.synchronise_stream(stream.unwrap_or(NULL_STREAM));
+        let thread = std::thread::current().id();
+        match waited {
+            Err(Status::BLOCKED) => self.pageable_readers.insert(thread),
+            _ => self.pageable_readers.remove(&thread),
+        };
+        waited?;
         self.heap.span(source, bytes.len()).ok_or(Status::INVALID_VALUE)?.read(bytes);
         Ok(())
     }

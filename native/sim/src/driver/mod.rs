@@ -6,6 +6,7 @@
 pub mod context;
 pub mod cubin;
 mod event;
+mod footprint;
 pub mod graph;
 pub mod link;
 pub mod memory;
@@ -27,6 +28,9 @@ pub type Handle = usize;
 const CONTEXT_BYTES: u64 = 64 << 20;
 const COMPUTE_MODE: i32 = 20;
 const PROHIBITED: u32 = 2;
+const EXCLUSIVE_PROCESS: u32 = 3;
+/// Older drivers call an exclusive card that is taken an invalid device.
+const FIRST_WITH_DEVICE_UNAVAILABLE: u32 = 11060;
 
 /// The code that the first fault turns every later call into, and its report.
 pub type Sticky = OnceLock<(Status, String)>;
@@ -81,7 +85,12 @@ impl Driver {
         if primary.0 == 0 {
             let config = &self.config;
             let mode = config.attribute(COMPUTE_MODE, ordinal as u32);
-            require(mode != Some(PROHIBITED), Status::DEVICE_UNAVAILABLE)?;
+            require(mode != Some(PROHIBITED), Status::UNKNOWN)?;
+            let busy = match config.profile.cuda {
+                FIRST_WITH_DEVICE_UNAVAILABLE.. => Status::DEVICE_UNAVAILABLE,
+                _ => Status::INVALID_DEVICE,
+            };
+            require(mode != Some(EXCLUSIVE_PROCESS) || config.available() == config.memory, busy)?;
             require(config.available() >= CONTEXT_BYTES.min(config.memory), Status::OUT_OF_MEMORY)?;
         }
         primary.0 += 1;

@@ -25,6 +25,8 @@ pub struct Point {
 pub struct Stream {
     queue: VecDeque<Work>,
     finished: u64,
+    /// Its end at the last query.
+    asked: u64,
     /// Whether it is ordered with the null stream.
     blocking: bool,
     /// A destroyed stream is kept until its work is done.
@@ -33,7 +35,7 @@ pub struct Stream {
 
 impl Stream {
     pub fn new(blocking: bool) -> Stream {
-        Stream { queue: VecDeque::new(), finished: 0, blocking, destroyed: false }
+        Stream { queue: VecDeque::new(), finished: 0, asked: 0, blocking, destroyed: false }
     }
 
     fn end(&self, stream: Handle) -> Point {
@@ -95,11 +97,33 @@ impl Context {
         stream: Handle,
         work: impl IntoIterator<Item = Work>,
     ) -> Outcome {
+        require(self.pageable_readers.is_empty(), Status::BLOCKED)?;
         let handle = self.order(stream)?;
         if self.streams[&handle].queue.len() >= MAX_QUEUED {
             self.reach(self.end(handle)?)?;
         }
         self.stream(handle).queue.extend(work);
+        self.run_eager_copies()
+    }
+
+    /// The opposite order, which shows a copy that does not wait for an earlier use of its memory.
+    fn run_eager_copies(&mut self) -> Outcome {
+        while self.config.monitor.lock().rules.eager_copies {
+            let can_run = |work: &Work| match *work {
+                Work::Copy { target, source, .. } => {
+                    self.is_pinned(target) || self.is_pinned(source)
+                }
+                Work::Wait(point) => self.has_reached(point),
+                Work::Write { .. } | Work::Stamp(_) => true,
+                _ => false,
+            };
+            let mut streams = self.streams.iter();
+            let Some((&stream, next)) = streams.find(|it| it.1.queue.front().is_some_and(can_run))
+            else {
+                break;
+            };
+            self.reach(Point { stream, count: next.finished + 1 })?;
+        }
         Ok(())
     }
 
@@ -162,7 +186,11 @@ impl Context {
         self.end(stream).map(drop)
     }
 
+    /// Asking once runs nothing, so that a caller who only looks finds the stream busy afterwards.
     pub fn query_stream(&mut self, stream: Handle) -> Outcome {
-        self.poll(self.end(stream)?)
+        let end = self.end(stream)?;
+        let asked = std::mem::replace(&mut self.stream(end.stream).asked, end.count);
+        require(asked == end.count || self.has_reached(end), Status::NOT_READY)?;
+        self.poll(end)
     }
 }

@@ -21,7 +21,7 @@ const OVERLAP_PATIENCE: Duration = Duration::from_secs(20);
 const KEPT_REPORTS: usize = 1024;
 
 /// The names of the live resources, in the order of a [`Census`].
-const RESOURCES: [&str; 12] = [
+const RESOURCES: [&str; 13] = [
     "contexts",
     "allocations",
     "bytes",
@@ -34,6 +34,7 @@ const RESOURCES: [&str; 12] = [
     "graphs",
     "graph_execs",
     "ipc_mappings",
+    "driver_bytes",
 ];
 
 /// How many of each resource a card holds.
@@ -62,6 +63,8 @@ pub struct Totals {
     pub graph_launches: u64,
     pub kernels_run: u64,
     pub blocked_calls: u64,
+    pub overcommitted_allocations: u64,
+    pub peer_copies_through_host: u64,
     jit_compilations: u64,
     jit_peak: u64,
     jit_smallest_stack: Option<u64>,
@@ -149,6 +152,8 @@ impl State {
             ("graph_launches", totals.graph_launches),
             ("kernels_run", totals.kernels_run),
             ("blocked_calls", totals.blocked_calls),
+            ("overcommitted_allocations", totals.overcommitted_allocations),
+            ("peer_copies_through_host", totals.peer_copies_through_host),
             ("peak_bytes", totals.peak_bytes),
         ]
         .map(|(name, count)| (name.into(), count))

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use crate::status::Status;
 
-pub const SETTINGS: [&str; 13] = [
+pub const SETTINGS: &[&str] = &[
     "REXLA_SIM_FAIL",
     "REXLA_SIM_LOSE",
     "REXLA_SIM_TAKEN",
@@ -17,6 +17,8 @@ pub const SETTINGS: [&str; 13] = [
     "REXLA_SIM_FAULT",
     "REXLA_SIM_REFUSE_LAUNCH",
     "REXLA_SIM_REGISTERS",
+    "REXLA_SIM_SPILL",
+    "REXLA_SIM_EAGER_COPIES",
     "REXLA_SIM_TRAFFIC",
     "REXLA_SIM_GLOBAL_RACES",
 ];
@@ -45,6 +47,10 @@ pub struct Rules {
     pub refused_launch: Option<(String, Status)>,
     /// The registers that the assembler gives a kernel whose PTX contains the word.
     pub registers: Option<(String, u32)>,
+    /// The bytes of local memory that it adds to each thread of such a kernel.
+    pub spill: Option<(String, u32)>,
+    /// Whether copies to and from the host run as early as they may.
+    pub eager_copies: bool,
     pub traffic: Option<Reporting>,
     pub global_races: bool,
 }
@@ -117,6 +123,10 @@ impl Rules {
             "REXLA_SIM_REGISTERS" => {
                 self.registers = given.map(|text| word_and(name, text, number)).transpose()?;
             }
+            "REXLA_SIM_SPILL" => {
+                self.spill = given.map(|text| word_and(name, text, number)).transpose()?;
+            }
+            "REXLA_SIM_EAGER_COPIES" => self.eager_copies = amount()? != 0,
             "REXLA_SIM_TRAFFIC" => {
                 self.traffic = match value {
                     "" => None,

@@ -120,7 +120,7 @@ fn a_stream_sees_another_streams_work_only_through_an_event() {
     assert_eq!(rig.word(buffer, consumer), 1);
     assert_eq!(rig.with(|context| context.elapsed_milliseconds(event, event)), Ok(0.0));
     let query = || rig.with(|context| context.query_stream(producer));
-    assert_eq!([query(), query()], [Err(Status::NOT_READY), Ok(())]);
+    assert_eq!([(); 3].map(|()| query()), [Err(Status::NOT_READY), Err(Status::NOT_READY), Ok(())]);
     assert_eq!(rig.word(buffer, consumer), 2);
 }
 

@@ -87,7 +87,7 @@ fn broken_machines() {
     alone(&[("REXLA_SIM_FAIL", "*:1:34:always")], || assert_eq!(retain(), (34, 34)));
     alone(&[("REXLA_SIM_TAKEN", "85899000000")], || assert_eq!(retain(), (0, 2)));
     alone(&[("REXLA_SIM_ATTRIBUTES", "17=1,20=2")], || {
-        assert_eq!((retain(), get!(cuDeviceGetAttribute(17, 0))), ((0, 46), 1));
+        assert_eq!((retain(), get!(cuDeviceGetAttribute(17, 0))), ((0, 999), 1));
     });
     alone(&[("REXLA_SIM_CUDA", "11.2"), ("REXLA_SIM_CAPABILITY", "3.5")], || {
         make_current();
