@@ -7,7 +7,6 @@
 
 #![forbid(unsafe_code)]
 
-mod axes;
 mod complex;
 mod expand;
 mod fuse;

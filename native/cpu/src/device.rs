@@ -14,7 +14,7 @@ use rexla_runtime::{Address, CodeCache, Device, Error, Program, Result, Target};
 use crate::pool::{self, Pool, Tasks};
 use crate::skeleton::{Config, Schedule};
 use crate::stress::{self, StressedProgram};
-use crate::{Level, window};
+use crate::Level;
 
 /// More threads than any machine has cores; a larger request is a mistake.
 const MAX_THREADS: usize = 4096;
@@ -165,8 +165,6 @@ impl Device for CpuDevice {
             kernel.verify()?;
             let threads = (kernel.work().max(kernel.bytes_read()) / WORK_PER_THREAD)
                 .clamp(1, self.threads() as u64) as usize;
-            let unrolled = window::unrolled(kernel);
-            let kernel = unrolled.as_ref().unwrap_or(kernel);
             if self.is_stressed {
                 return Ok(Box::new(StressedProgram::new(kernel, self.level, self.threads())?) as _);
             }

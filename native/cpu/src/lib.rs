@@ -23,7 +23,6 @@ mod simd;
 mod skeleton;
 mod stress;
 mod tile;
-mod window;
 
 pub use device::{CpuDevice, Options};
 pub use rexla_host::Level;

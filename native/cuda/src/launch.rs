@@ -29,8 +29,6 @@ const FILL_WITH_ZEROS: c_uint = 0;
 
 pub(crate) struct Launches {
     pub launches: Vec<Arc<Launch>>,
-    /// Where the last of the emitter's launches starts, which a watchdog may have cut into several.
-    pub last_step: usize,
     scratch_bytes: u64,
 }
 
@@ -49,7 +47,7 @@ impl Launches {
         emitted: Emitted,
         module: impl Fn(&rexla_ptx::Launch) -> Result<Arc<Module>>,
     ) -> Result<Self> {
-        let (mut launches, mut last_step) = (Vec::new(), 0);
+        let mut launches = Vec::new();
         for launch in emitted.launches {
             let module = module(&launch)?;
             prepare(&module, &launch)?;
@@ -57,7 +55,6 @@ impl Launches {
             let rexla_ptx::Launch { blocks, threads, shared_bytes, .. } = launch;
             // Blocks are numbered in 32 bits, so a larger grid stays whole and is refused.
             let each = if i32::try_from(blocks).is_ok() { launch.max_blocks } else { blocks };
-            last_step = launches.len();
             for first in (0..blocks.max(1)).step_by(each.max(1) as usize) {
                 let fill = |argument: &Argument| match argument {
                     Argument::FirstBlock => Argument::Scalar(first),
@@ -74,7 +71,7 @@ impl Launches {
                 }));
             }
         }
-        Ok(Self { launches, last_step, scratch_bytes: emitted.scratch_bytes })
+        Ok(Self { launches, scratch_bytes: emitted.scratch_bytes })
     }
 }
 

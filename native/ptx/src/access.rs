@@ -3,8 +3,9 @@
 //! Nothing here affects results. The builder proves each vector access again before it emits one.
 
 use rexla_ir::index::AxisSet;
-use rexla_ir::kernel::{Role, Scalar, Store, ValueId, values_in};
+use rexla_ir::kernel::{Scalar, Store, ValueId, values_in};
 use rexla_ir::{Atom, Index, Kernel};
+use rexla_schedule::{Span, first_step};
 use rustc_hash::FxHashSet;
 
 use crate::builder::VECTOR_BYTES;
@@ -16,50 +17,18 @@ pub const SECTOR_BYTES: i64 = 32;
 /// What an index may reach along an opened axis. Other terms can add as much in 32 bits.
 const OPEN_RANGE: i64 = 1 << 30;
 
-/// Some of a kernel's axes, counted through as one.
-#[derive(Clone, Debug, Default)]
-pub struct Span {
-    pub axes: Vec<usize>,
-    pub dims: Vec<i64>,
-}
-
-impl Span {
-    pub fn new(kernel: &Kernel, axes: AxisSet) -> Self {
-        let dims = axes.iter().map(|axis| kernel.axes[axis].extent).collect();
-        Self { axes: axes.iter().collect(), dims }
+/// `span` with its slowest axis as long as 32-bit indices allow. Text that is written for it, and
+/// takes the true extent as a parameter, serves every kernel that differs only in that.
+pub fn opened(mut span: Span, kernel: &Kernel) -> Span {
+    let Some(&axis) = span.axes.first() else {
+        return span;
+    };
+    let faster = span.extent() / span.dims[0];
+    let mut strides = kernel.indices().map(|index| index.stride(axis));
+    if let Some(step) = strides.try_fold(faster, |most, stride| Some(most.max(stride?.abs()))) {
+        span.dims[0] = span.dims[0].max(OPEN_RANGE / step);
     }
-
-    pub fn of(kernel: &Kernel, role: Role) -> Self {
-        Self::new(kernel, kernel.axes_with(role))
-    }
-
-    pub fn extent(&self) -> i64 {
-        self.dims.iter().product()
-    }
-
-    pub fn axis_set(&self) -> AxisSet {
-        self.axes.iter().copied().collect()
-    }
-
-    /// The span with its slowest axis as long as 32-bit indices allow. Text that is written for it,
-    /// and takes the true extent as a parameter, serves every kernel that differs only in that.
-    pub fn opened(mut self, kernel: &Kernel) -> Self {
-        let Some(&axis) = self.axes.first() else {
-            return self;
-        };
-        let faster = self.extent() / self.dims[0];
-        let mut strides = kernel.indices().map(|index| index.stride(axis));
-        if let Some(step) = strides.try_fold(faster, |most, stride| Some(most.max(stride?.abs()))) {
-            self.dims[0] = self.dims[0].max(OPEN_RANGE / step);
-        }
-        self
-    }
-}
-
-/// Whether `id` is a load that needs no other value.
-pub fn is_direct_load(kernel: &Kernel, id: ValueId) -> bool {
-    let scalar = &kernel.value(id).scalar;
-    matches!(scalar, Scalar::Load { .. }) && scalar.operands().is_empty()
+    span
 }
 
 /// A load or a store.
@@ -81,10 +50,7 @@ impl Access<'_> {
         if self.indirect.contains(axis) {
             return SECTOR_BYTES;
         }
-        let mut point = vec![0; rank];
-        let origin = self.index.evaluate(&point, &|_| 0);
-        point[axis] = 1;
-        ((self.index.evaluate(&point, &|_| 0) - origin).abs() * self.bytes).min(SECTOR_BYTES)
+        (first_step(self.index, axis, rank) * self.bytes).min(SECTOR_BYTES)
     }
 
     /// Whether each group of `lanes` points of `span` is one aligned vector.
@@ -235,13 +201,6 @@ impl<'a> Accesses<'a> {
             span.dims[best..].rotate_left(1);
         }
         span
-    }
-
-    /// An axis along which one of these is contiguous although `axis` scatters it.
-    pub fn transposed_to(&self, axis: usize) -> Option<usize> {
-        let rank = self.kernel.axes.len();
-        let mut scattered = self.list.iter().filter(|a| a.distance(axis, rank) > a.bytes);
-        scattered.find_map(|a| (0..rank).rfind(|&other| a.distance(other, rank) == a.bytes))
     }
 
     /// How many neighbouring points of `span` a thread should take, up to `most`: as many as make

@@ -5,10 +5,9 @@
 
 use rexla_ir::kernel::{Scalar, Store, Value, ValueId, values_in};
 use rexla_ir::{Atom, Bound, CompareOp, DType, Index, Kernel};
-use rustc_hash::FxHashSet;
+use rexla_schedule::Span;
 
 use crate::Argument;
-use crate::access::{Span, is_direct_load};
 use crate::builder::{Array, Builder, Guard, Place, Val};
 
 /// The most registers to fill with loads ahead of their turn.
@@ -86,10 +85,11 @@ impl<'a> Body<'a> {
 
     /// Evaluates `roots` and what they need. Reductions among those come from the points.
     pub fn evaluate(&self, points: &[Point], roots: impl IntoIterator<Item = ValueId>) -> Values {
-        let mut order =
-            self.needed(roots, |id| points.iter().all(|point| point.known(id).is_some()));
+        let mut order = self
+            .kernel
+            .slice_until(roots, |id| points.iter().all(|point| point.known(id).is_some()));
         // The assembler cannot move a load across the branches of a math function.
-        let is_early = |id: &ValueId| is_direct_load(self.kernel, *id);
+        let is_early = |id: &ValueId| self.kernel.value(*id).scalar.is_direct_load();
         if order.iter().filter(|id| is_early(id)).count() * points.len() <= EARLY_LOADS {
             order.sort_by_key(|id| !is_early(id));
         }
@@ -100,29 +100,11 @@ impl<'a> Body<'a> {
         values
     }
 
-    /// [`Kernel::slice`], which also stops at the values that are known already.
-    pub fn needed(
-        &self,
-        roots: impl IntoIterator<Item = ValueId>,
-        is_known: impl Fn(ValueId) -> bool,
-    ) -> Vec<ValueId> {
-        let mut reached: FxHashSet<ValueId> = roots.into_iter().collect();
-        let mut order = self.kernel.slice(reached.iter().copied());
-        for &id in order.iter().rev() {
-            let scalar = &self.kernel.value(id).scalar;
-            if reached.contains(&id) && !scalar.is_reduction() && !is_known(id) {
-                reached.extend(scalar.operands());
-            }
-        }
-        order.retain(|id| reached.contains(id));
-        order
-    }
-
     /// Issues the loads that `root` needs, so that other work can hide their latency. A later
     /// [`Body::evaluate`] of the same points finds them in registers.
     pub fn prefetch(&self, points: &[Point], root: ValueId) {
         let needed = self.kernel.slice([root]).into_iter();
-        self.evaluate(points, needed.filter(|&id| is_direct_load(self.kernel, id)));
+        self.evaluate(points, needed.filter(|&id| self.kernel.value(id).scalar.is_direct_load()));
     }
 
     /// Performs `stores` at each point whose guard holds.

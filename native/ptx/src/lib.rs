@@ -78,7 +78,7 @@ pub fn emit(kernel: &Kernel, gpu: &Gpu) -> Result<Emitted, Error> {
 /// [`emit`], with options.
 pub fn emit_with(kernel: &Kernel, gpu: &Gpu, options: Options) -> Result<Emitted, Error> {
     gpu.verify()?;
-    kernel.verify().map_err(|error| Error(format!("invalid kernel: {error}")))?;
+    verify(kernel)?;
     let builder = Builder::new(*gpu, options);
     let body = Body::new(&builder, kernel);
     let grid = match kernel.skeleton {
@@ -93,4 +93,8 @@ pub fn emit_with(kernel: &Kernel, gpu: &Gpu, options: Options) -> Result<Emitted
         Skeleton::Loop => return Err(Error("a GPU's target asks for no loop kernel".into())),
     };
     builder.finish(format!("rexla_{}", kernel.skeleton), grid).map(Emitted::from)
+}
+
+fn verify(kernel: &Kernel) -> Result<(), Error> {
+    kernel.verify().map_err(|error| Error(format!("invalid kernel: {error}")))
 }

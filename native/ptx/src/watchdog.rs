@@ -28,9 +28,10 @@ const MAX_LAUNCHES: u64 = 4096;
 pub fn launches(kernel: &Kernel, gpu: &Gpu) -> u64 {
     let Some(cycles) = gpu.watchdog_cycles else { return 1 };
     let has_f64 = kernel.values.iter().any(|value| value.dtype == rexla_ir::DType::F64);
-    let gathers = kernel.values.iter().any(|value| {
-        matches!(value.scalar, Scalar::Load { .. }) && !value.scalar.operands().is_empty()
-    });
+    let gathers = kernel
+        .values
+        .iter()
+        .any(|value| matches!(value.scalar, Scalar::Load { .. }) && !value.scalar.is_direct_load());
     let slowdown = match (has_f64, gathers) {
         (true, _) => F64_SLOWDOWN,
         (false, true) => GATHER_SLOWDOWN,

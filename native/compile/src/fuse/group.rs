@@ -5,13 +5,12 @@
 //! that is attention takes in one more dot, its scores.
 
 use rexla_ir::index::AxisSet;
-use rexla_ir::kernel::{Axis, MAX_HEAD, Role};
+use rexla_ir::kernel::{Axis, MAX_HEAD, Reindexing, Role};
 use rexla_ir::{Graph, Index, Node, NodeId, Op};
 use rustc_hash::FxHashSet;
 
 use super::access::{Access, Read, inner_dims, reads};
 use super::attention::Attention;
-use crate::axes::Reindexing;
 
 /// A position in a group's list of distinct accesses.
 pub(crate) type AccessId = usize;

@@ -5,11 +5,12 @@
 
 use std::sync::Arc;
 
-use rexla_ir::kernel::{Buffer, Scalar, Skeleton, Store, ValueId};
+use rexla_ir::kernel::{
+    Buffer, Scalar, Skeleton, Store, ValueId, rename, renumber_buffers, renumber_values,
+};
 use rexla_ir::{Atom, Error, Index, Kernel, NodeId};
 use rustc_hash::FxHashMap;
 
-use super::renumber::{rename, renumber_buffers, renumber_values};
 use super::{Input, Launch};
 
 /// A map of one axis whose one store fills the buffer of `result` in order.

@@ -5,7 +5,6 @@ mod convert;
 mod merge;
 mod normalize;
 pub(crate) mod recurrence;
-mod renumber;
 mod unroll;
 
 use std::sync::Arc;

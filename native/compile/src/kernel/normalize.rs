@@ -5,12 +5,10 @@
 
 use std::cmp::Reverse;
 
-use rexla_ir::kernel::{Role, Scalar, Value};
+use rexla_ir::kernel::{Reindexing, Role, Scalar, Value, renumber_buffers, renumber_values};
 use rexla_ir::{DType, Error, Index, Kernel};
 
-use super::renumber::{renumber_buffers, renumber_values};
 use super::unroll::unroll_selector;
-use crate::axes::Reindexing;
 
 /// Returns, for each buffer that remains, its position before.
 pub(super) fn normalize(kernel: &mut Kernel) -> Result<Vec<usize>, Error> {

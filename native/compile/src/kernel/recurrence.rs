@@ -4,11 +4,13 @@
 //! depends only on tensors of its own size and on scalars, and there is one kernel for each size.
 //! Each point of it works out the scalars that it needs for itself.
 
-use rexla_ir::kernel::{Axis, Buffer, Recurrence, Role, Scalar, Skeleton, Store, ValueId};
+use rexla_ir::kernel::{
+    Axis, Buffer, Recurrence, Role, Scalar, Skeleton, Store, ValueId, renumber_buffers,
+    renumber_values,
+};
 use rexla_ir::{Graph, Index, Kernel, NodeId, Op};
 
 use super::body::{Body, stored_as};
-use super::renumber::{renumber_buffers, renumber_values};
 use super::{Input, Launch};
 use crate::Target;
 

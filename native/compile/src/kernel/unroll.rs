@@ -4,11 +4,8 @@
 //! once: the two halves of a random number generator, or of a complex number.
 
 use rexla_ir::index::AxisSet;
-use rexla_ir::kernel::{Scalar, Value, ValueId};
+use rexla_ir::kernel::{Reindexing, Scalar, Value, ValueId, rename, rename_in_store};
 use rexla_ir::{Bound, Kernel, Literal};
-
-use super::renumber::{rename, rename_in_store};
-use crate::axes::Reindexing;
 
 /// The most stores of an unrolled kernel, and the most values that its copies may add up to.
 const MAX_STORES: i64 = 4;

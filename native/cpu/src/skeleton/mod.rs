@@ -14,6 +14,7 @@ mod transpose;
 use rexla_ir::Kernel;
 use rexla_ir::kernel::Skeleton;
 use rexla_runtime::{Address, Error, Result};
+use rexla_schedule::{Attention, Window};
 
 use crate::Level;
 use crate::pool::Tasks;
@@ -21,6 +22,14 @@ use crate::scratch::Scratch;
 
 /// Operands smaller than this are likely to be in the second cache already.
 const CACHED_BYTES: usize = 512 << 10;
+
+/// The most taps that are unrolled, and the most values that their copies of the body may add up to.
+/// Guessed.
+const UNROLLED_TAPS: i64 = 16;
+const UNROLLED_VALUES: usize = 512;
+
+/// A window of one axis that is longer than this is faster to transpose and fold. Guessed.
+const UNROLLED_ROW: i64 = 4;
 
 /// A position along each of a kernel's axes.
 type Point = smallvec::SmallVec<[i64; 8]>;
@@ -62,6 +71,7 @@ impl Schedule {
     /// `kernel` has been verified.
     pub fn new(kernel: &Kernel, config: Config) -> Result<Self> {
         Ok(match kernel.skeleton {
+            _ if let Some(map) = unrolled(kernel) => Self::new(&map, config)?,
             Skeleton::Map if let Some(it) = transpose::Transpose::new(kernel, config) => {
                 Self::Transpose(it.into())
             }
@@ -82,7 +92,10 @@ impl Schedule {
             Skeleton::Reduce | Skeleton::Rows | Skeleton::Contract => {
                 Self::Reduce(reduce::Reduce::new(kernel, config).into())
             }
-            Skeleton::Attention => Self::Attention(product::Attention::new(kernel, config).into()),
+            Skeleton::Attention => {
+                let grouped = Attention::new(kernel).with_groups_as_rows();
+                Self::Attention(product::Attention::new(&grouped, config).into())
+            }
             other @ Skeleton::Bundle => {
                 return Err(Error::Invalid(format!("the CPU's target asks for no {other} kernel")));
             }
@@ -136,4 +149,18 @@ impl Schedule {
             }
         }
     }
+}
+
+/// A small window's reduction as a map, if that is faster. Its own tiles would be tiny; a map has full
+/// ones, and joins its terms in registers.
+fn unrolled(kernel: &Kernel) -> Option<Kernel> {
+    let window = Window::of(kernel)?;
+    let most = match (kernel.skeleton, window.taps.axes.len()) {
+        (Skeleton::Reduce | Skeleton::Rows, 2..) => UNROLLED_TAPS,
+        (Skeleton::Reduce, _) => UNROLLED_ROW,
+        _ => return None,
+    };
+    let taps = window.taps.extent();
+    (taps <= most && taps as usize * kernel.values.len() <= UNROLLED_VALUES)
+        .then(|| window.unrolled())
 }

@@ -3,13 +3,13 @@
 //! The processor follows neither the many rows that a tile reads nor the many that it writes, so both
 //! are prefetched as the tile is copied.
 
-use rexla_ir::kernel::{Role, Scalar};
-use rexla_ir::{Index, Kernel};
+use rexla_ir::Kernel;
+use rexla_ir::kernel::Role;
 use rexla_runtime::{Address, Result};
 
 use super::grid::{Grid, even_piece};
+use super::product::Matrix;
 use super::{Config, Point};
-use crate::device::pointer;
 use crate::pool::Tasks;
 use crate::scratch::Scratch;
 use crate::simd::{self, CHUNK, Copier, Lookahead, SQUARES, Transfer, Turn, Turner, View};
@@ -24,27 +24,12 @@ const LEAST_ELEMENTS: usize = 1 << 17;
 const TILE: [usize; 2] = [32, 128];
 const STAGED_ROWS: usize = 128;
 
-/// A buffer, the index into it, and that index's strides in bytes along a tile's rows and columns.
-struct Strided(usize, Index, [isize; 2]);
-
-impl Strided {
-    fn at(&self, buffers: &[Address], point: &[i64]) -> View {
-        let Self(buffer, index, [row, lane]) = self;
-        let first = index.evaluate(point, &|_| 0) as usize * BYTES;
-        View {
-            start: pointer(buffers[*buffer]).wrapping_add(first),
-            row_stride: *row,
-            lane_stride: *lane,
-        }
-    }
-}
-
 pub(crate) struct Transpose {
     axes: usize,
     grid: Grid,
     sides: [Side; 2],
-    from: Strided,
-    to: Strided,
+    from: Matrix,
+    to: Matrix,
     /// Rows that collide in the cache cannot be finished bit by bit, so each is read or written whole,
     /// with the tile in scratch memory in between.
     is_staged: bool,
@@ -56,23 +41,19 @@ impl Transpose {
     /// `None` unless the kernel, a map, is such a copy.
     pub fn new(kernel: &Kernel, config: Config) -> Option<Self> {
         let level = config.level;
-        let ([value], [store]) = (&kernel.values[..], &kernel.stores[..]) else { return None };
-        let Scalar::Load { buffer, index, bounds } = &value.scalar else { return None };
-        let adjacent =
-            |index: &Index| (0..kernel.axes.len()).find(|&it| index.stride(it) == Some(1));
-        let [rows, columns] = [adjacent(index)?, adjacent(&store.index)?];
-        let [height, width] = [rows, columns].map(|axis| kernel.axes[axis].extent as usize);
+        let rexla_schedule::Transpose { axes: [rows, columns], loads } =
+            rexla_schedule::Transpose::of(kernel)?;
+        let [down, across] = [rows, columns].map(|axis| Grid::new(kernel, [axis], &[]));
+        let from = Matrix::loaded(kernel, loads[0], &down, &across).filter(|it| it.row == 1)?;
+        let to = Matrix::stored(kernel, loads[0], &down, &across).filter(|it| it.lane == 1)?;
+        let [height, width] = [down.count, across.count];
         let is_large = kernel.extent(Role::Outer) as usize >= config.sized(LEAST_ELEMENTS)
             && height.min(width) >= CHUNK;
-        if rows == columns || !is_large || !bounds.is_empty() || value.dtype.bytes() != BYTES {
+        if !is_large || from.dtype.bytes() != BYTES {
             return None;
         }
-        let strided = |buffer, index: &Index| {
-            let strides = [index.stride(rows)?, index.stride(columns)?];
-            Some(Strided(buffer, index.clone(), strides.map(|it| it as isize * BYTES as isize)))
-        };
-        let (from, to) = (strided(*buffer, index)?, strided(store.buffer, &store.index)?);
-        let is_staged = [from.2[1], to.2[0]].iter().any(|&it| it as i64 % COLLIDING_BYTES == 0);
+        let is_staged =
+            [from.lane, to.row].iter().any(|it| it * BYTES as i64 % COLLIDING_BYTES == 0);
         let tallest = if is_staged {
             STAGED_ROWS
         } else if height < 4 * TILE[0] {

@@ -23,17 +23,7 @@ impl Request<'_> {
     /// The values that the results and stores need, in body order. The operands of reductions and
     /// of values that are `known` are not followed.
     pub fn needs(&self, kernel: &Kernel, known: impl Fn(ValueId) -> bool) -> Vec<ValueId> {
-        let mut needed = vec![false; kernel.values.len()];
         let stored = self.stores.iter().flat_map(|store| store.operands());
-        for root in self.results.iter().copied().chain(stored) {
-            needed[root.index()] = true;
-        }
-        for id in kernel.value_ids().rev() {
-            let scalar = &kernel.value(id).scalar;
-            if needed[id.index()] && !scalar.is_reduction() && !known(id) {
-                scalar.operands().iter().for_each(|operand| needed[operand.index()] = true);
-            }
-        }
-        kernel.value_ids().filter(|id| needed[id.index()]).collect()
+        kernel.slice_until(self.results.iter().copied().chain(stored), known)
     }
 }

@@ -73,17 +73,14 @@ impl Program for WithFallback {
         let shared = &*self.0;
         loop {
             let lower = if self.is_trusted() { None } else { shared.lower.lock().clone() };
-            let (stage, issued) = (lower.as_ref().unwrap_or(&shared.first), Cell::new(0));
+            let (stage, has_begun) = (lower.as_ref().unwrap_or(&shared.first), Cell::new(false));
             // SAFETY: the caller vouches for the buffers.
-            let Err(error) = (unsafe { shared.run(stage, buffers, &issued) }) else {
+            let Err(error) = (unsafe { shared.run(stage, buffers, &has_begun) }) else {
                 return Ok(());
             };
-            // On the tensor cores, only the last step writes anything but working memory.
-            let harmless = match stage.form.rung.family() {
-                Family::Fma => 0,
-                _ => stage.form.launches.last_step,
-            };
-            if !shared.loader.is_refusal(&error) || issued.get() > harmless {
+            // A kernel never reads what it writes, so it can start again. A routine may work in place.
+            let can_repeat = matches!(shared.source, Source::Kernel(_)) || !has_begun.get();
+            if !shared.loader.is_refusal(&error) || !can_repeat {
                 return Err(error);
             }
             shared.replace(stage, error)?;
@@ -92,11 +89,11 @@ impl Program for WithFallback {
 }
 
 impl Shared {
-    /// Counts in `issued` the launches that the driver took.
+    /// Sets `has_begun` once the driver has taken a launch.
     ///
     /// # Safety
     /// As for [`Program::launch`] of the first form.
-    unsafe fn run(&self, stage: &Stage, buffers: &[Address], issued: &Cell<usize>) -> Result<()> {
+    unsafe fn run(&self, stage: &Stage, buffers: &[Address], has_begun: &Cell<bool>) -> Result<()> {
         let (loader, Form { rung, launches }) = (&self.loader, &stage.form);
         let needs_more = launches.scratch_bytes() > self.first.form.launches.scratch_bytes();
         let own = needs_more.then(|| Allocation::new(&loader.context, launches.scratch_bytes()));
@@ -106,7 +103,7 @@ impl Shared {
             launches.launches.iter().try_for_each(|launch| {
                 // SAFETY: the caller vouches for the buffers, and the last has room for working memory.
                 unsafe { launch.enqueue(extended.as_deref().unwrap_or(buffers)) }?;
-                issued.set(issued.get() + 1);
+                has_begun.set(true);
                 Ok(())
             })
         };

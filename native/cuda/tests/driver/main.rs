@@ -13,6 +13,7 @@ mod child;
 mod device;
 mod hangs;
 mod ladder;
+mod phases;
 mod refusals;
 mod schedules;
 mod sweep;

@@ -17,10 +17,14 @@
 
 mod cost;
 mod display;
+mod reindex;
+mod renumber;
 mod verify;
 
 use smallvec::SmallVec;
 
+pub use self::reindex::Reindexing;
+pub use self::renumber::{rename, rename_in_store, renumber_buffers, renumber_values};
 use crate::index::AxisSet;
 use crate::ops::named_enum;
 use crate::{
@@ -174,6 +178,11 @@ impl Scalar {
         index.into_iter().chain(bounds.iter_mut().map(|bound| &mut bound.index))
     }
 
+    /// Whether it is a load whose index and bounds need no other value.
+    pub fn is_direct_load(&self) -> bool {
+        matches!(self, Self::Load { .. }) && self.operands().is_empty()
+    }
+
     /// The values that this one uses, those inside its indices included.
     pub fn operands(&self) -> SmallVec<[ValueId; 4]> {
         match *self {
@@ -263,6 +272,12 @@ impl Kernel {
         &self.values[id.index()]
     }
 
+    /// Appends a value to the body.
+    pub fn push(&mut self, dtype: DType, scalar: Scalar) -> ValueId {
+        self.values.push(Value { dtype, scalar });
+        ValueId(self.values.len() as u32 - 1)
+    }
+
     pub fn value_ids(&self) -> impl DoubleEndedIterator<Item = ValueId> + use<> {
         (0..self.values.len() as u32).map(ValueId)
     }
@@ -304,11 +319,20 @@ impl Kernel {
     /// The values needed for `roots`, in body order. A reduction that is needed is
     /// listed, but its operands are not followed: they belong to an earlier pass.
     pub fn slice(&self, roots: impl IntoIterator<Item = ValueId>) -> Vec<ValueId> {
+        self.slice_until(roots, |_| false)
+    }
+
+    /// [`Kernel::slice`], which does not follow the operands of a known value either.
+    pub fn slice_until(
+        &self,
+        roots: impl IntoIterator<Item = ValueId>,
+        is_known: impl Fn(ValueId) -> bool,
+    ) -> Vec<ValueId> {
         let mut needed = vec![false; self.values.len()];
         roots.into_iter().for_each(|root| needed[root.index()] = true);
         for id in self.value_ids().rev() {
             let scalar = &self.value(id).scalar;
-            if needed[id.index()] && !scalar.is_reduction() {
+            if needed[id.index()] && !scalar.is_reduction() && !is_known(id) {
                 scalar.operands().iter().for_each(|operand| needed[operand.index()] = true);
             }
         }

@@ -1,8 +1,9 @@
 //! Whether attention runs on the tensor cores, how its operands get there, and which blocks to try.
 
 use rexla_ir::{DType, Kernel};
+use rexla_schedule::Attention;
 
-use super::problem::{KEY, Problem, VALUE, with_groups_as_rows};
+use super::problem::{KEY, Problem, VALUE};
 use super::schedule::{Schedule, head};
 use super::{decode, mma, wgmma};
 use crate::builder::WARP;
@@ -34,7 +35,7 @@ const VARIANTS: usize = 2;
 
 /// The schedules worth timing, best first. They differ only in the rows of a block.
 pub fn schedules(kernel: &Kernel, gpu: &Gpu) -> Vec<Schedule> {
-    let kernel = with_groups_as_rows(kernel);
+    let kernel = Attention::new(kernel).with_groups_as_rows();
     let problem = Problem::new(&kernel);
     let Some(element) = element(&problem, gpu) else {
         return Vec::new();

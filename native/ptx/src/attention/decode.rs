@@ -5,12 +5,13 @@
 
 use rexla_ir::Index;
 use rexla_ir::kernel::Role;
+use rexla_schedule::Span;
 
 use super::block::{Block, Seat};
 use super::partials::{self, Partials};
 use super::problem::{Cut, KEY, Problem, QUERY, VALUE};
 use super::softmax::{self, Row, among, float};
-use crate::access::{Accesses, Span};
+use crate::access::Accesses;
 use crate::body::{Body, Point};
 use crate::builder::{Builder, Place, Val, WARP};
 use crate::cost;

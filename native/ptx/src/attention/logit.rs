@@ -2,11 +2,11 @@
 
 use rexla_ir::kernel::{Scalar, ValueId};
 use rexla_ir::{BinaryOp, CompareOp, DType, Kernel, Number};
+use rexla_schedule::widened_from;
 
 use crate::body::{Body, Point};
 use crate::builder::{Pred, Val};
 use crate::cost;
-use crate::tensor::narrow;
 
 /// The scales that can move: they make no score overflow, and leave a huge difference huge.
 const MOVABLE: std::ops::RangeInclusive<f64> = 1e-6..=1.0;
@@ -53,7 +53,8 @@ impl Logit {
                 && !uses_score(id)
         };
         let masks = kernel.slice([logit]).into_iter().filter(is_mask).collect();
-        let is_small = narrow(kernel, logit).is_some_and(|it| kernel.value(it).dtype == DType::F16);
+        let is_small =
+            widened_from(kernel, logit).is_some_and(|it| kernel.value(it).dtype == DType::F16);
         Self { score, masks, is_small, form: form.unwrap_or(Form::Other(logit)), most_copies }
     }
 

@@ -21,6 +21,7 @@ mod sweep;
 mod wgmma;
 
 use rexla_ir::Kernel;
+use rexla_schedule::Attention;
 
 pub use self::choose::schedules;
 pub use self::probe::probe;
@@ -33,7 +34,7 @@ use crate::variant::{Kind, Variant};
 use crate::{Emitted, Error, Gpu, Options};
 
 pub fn emit(kernel: &Kernel, gpu: &Gpu, options: Options) -> Result<Emitted, Error> {
-    let kernel = &problem::with_groups_as_rows(kernel);
+    let kernel = &Attention::new(kernel).with_groups_as_rows();
     let problem = Problem::new(kernel);
     let schedule = match options.variant {
         _ if options.portable => None,

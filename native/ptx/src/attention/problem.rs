@@ -1,14 +1,16 @@
-//! An `Attention` kernel as a batch of heads, and how its work is cut into blocks.
+//! How the work of attention is cut into blocks.
 
-use rexla_ir::kernel::{Role, Scalar, ValueId};
-use rexla_ir::{DType, Kernel, Precision};
+use std::ops::Deref;
+
+use rexla_ir::kernel::Role;
+use rexla_ir::{DType, Kernel};
+use rexla_schedule::{Attention, Span};
 
 use super::logit::Logit;
 use crate::Gpu;
-use crate::access::Span;
 use crate::builder::Grid;
 use crate::index::div_ceil;
-use crate::tensor::{Source, narrow};
+use crate::tensor::Source;
 
 /// Positions in every list of three operands.
 pub const QUERY: usize = 0;
@@ -24,19 +26,16 @@ const SHORTEST_TILED_PART: i64 = 512;
 const MOST_PARTS: i64 = 128;
 
 pub struct Problem<'a> {
-    pub kernel: &'a Kernel,
-    pub attend: ValueId,
-    pub operands: [ValueId; 3],
+    view: Attention<'a>,
     pub logit: Logit,
-    /// Whether both products may round `f32` operands.
-    pub may_round: bool,
-    pub batches: i64,
-    /// The queries of one batch entry. Heads that share their keys and values count together.
-    pub rows: i64,
-    pub keys: i64,
-    /// The features of a query and a key, and those of a value.
-    pub depth: i64,
-    pub features: i64,
+}
+
+impl<'a> Deref for Problem<'a> {
+    type Target = Attention<'a>;
+
+    fn deref(&self) -> &Attention<'a> {
+        &self.view
+    }
 }
 
 /// What one block does.
@@ -53,48 +52,15 @@ pub struct Cut {
 
 impl<'a> Problem<'a> {
     pub fn new(kernel: &'a Kernel) -> Self {
-        let passes = kernel.passes();
-        let (score, attend) = (passes[0][0], passes[1][0]);
-        let (
-            &Scalar::Score { query, key, precision: first },
-            &Scalar::Attend { logit, value, precision: second },
-        ) = (&kernel.value(score).scalar, &kernel.value(attend).scalar)
-        else {
-            unreachable!("attention takes one score, and then one weighted sum")
-        };
-        Self {
-            kernel,
-            attend,
-            operands: [query, key, value],
-            logit: Logit::new(kernel, score, logit),
-            may_round: [first, second] == [Precision::Default; 2],
-            batches: kernel.extent(Role::Outer),
-            rows: kernel.extent(Role::Left),
-            keys: kernel.extent(Role::Inner),
-            depth: kernel.extent(Role::Depth),
-            features: kernel.extent(Role::Right),
-        }
+        let view = Attention::new(kernel);
+        Self { view, logit: Logit::new(kernel, view.score, view.logit) }
     }
 
     pub fn span(&self, role: Role) -> Span {
         Span::of(self.kernel, role)
     }
 
-    pub fn all_rows(&self) -> i64 {
-        self.batches * self.rows
-    }
-
-    pub fn multiplications(&self) -> i64 {
-        self.all_rows().saturating_mul(self.keys).saturating_mul(self.depth + self.features)
-    }
-
-    /// The 16-bit type that all three operands were widened from.
-    pub fn narrow_type(&self) -> Option<DType> {
-        let types = self.operands.map(|it| Some(self.kernel.value(narrow(self.kernel, it)?).dtype));
-        types[0].filter(|_| types == [types[0]; 3])
-    }
-
-    /// `element` is `f32` or [`Problem::narrow_type`].
+    /// `element` is `f32` or [`Attention::narrow_type`].
     pub fn sources(&self, element: DType) -> [Source<'a>; 3] {
         [QUERY, KEY, VALUE]
             .map(|at| Source::new(self.kernel, self.operands[at], element, ROLES[at]))
@@ -127,16 +93,4 @@ impl Cut {
     pub fn grid(&self, problem: &Problem) -> Grid {
         Grid { blocks: problem.tiles(self.rows) * self.parts, threads: self.threads }
     }
-}
-
-/// The kernel with heads that share their keys and values as more rows of one head, which reads those
-/// once. Its axes may no longer be sorted by role, which no schedule here needs.
-pub fn with_groups_as_rows(kernel: &Kernel) -> Kernel {
-    let (operands, dependence) = (Problem::new(kernel).operands, kernel.dependence());
-    let used = dependence[operands[KEY].index()] | dependence[operands[VALUE].index()];
-    let mut grouped = kernel.clone();
-    for axis in kernel.axes_with(Role::Outer).without(used).iter() {
-        grouped.axes[axis].role = Role::Left;
-    }
-    grouped
 }

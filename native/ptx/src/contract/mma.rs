@@ -6,14 +6,16 @@
 
 use rexla_ir::kernel::Scalar;
 use rexla_ir::{CompareOp, DType, Index};
+use rexla_schedule::Gemm;
 
+use super::Schedule;
 use super::schedule::Tiling;
-use super::{Product, Schedule};
+use super::work::Work;
 use crate::Gpu;
 use crate::body::Body;
 use crate::builder::{Grid, Val, WARP};
 use crate::index::{div_ceil, split};
-use crate::tensor::{LINE_BYTES, PIECE, Patch, Path, Results, Stager, Window, step};
+use crate::tensor::{LINE_BYTES, PIECE, Patch, Path, Results, Source, Stager, Window, step};
 
 /// Tiles, and their warps along each side.
 const SHAPES: [([i64; 2], [i64; 2]); 15] = [
@@ -39,7 +41,7 @@ const THREAD_REGISTERS: i64 = 248;
 const ALL_REGISTERS: i64 = 1 << 16;
 
 /// `schedule` with each tiling that fits the card.
-pub fn tilings(product: &Product, schedule: Schedule, gpu: &Gpu) -> Vec<Schedule> {
+pub fn tilings(gemm: &Gemm, schedule: Schedule, gpu: &Gpu) -> Vec<Schedule> {
     let element = schedule.element;
     // Without asynchronous copies, more stages would bring nothing sooner.
     let (fewest, most) = if schedule.uses(Path::Copies) { (3, 4) } else { (2, 2) };
@@ -54,18 +56,18 @@ pub fn tilings(product: &Product, schedule: Schedule, gpu: &Gpu) -> Vec<Schedule
             let schedule = Schedule { tiling: Tiling { stages, ..tiling }, ..schedule };
             let each =
                 THREAD_REGISTERS.min(ALL_REGISTERS / (resident * tiling.team_count() * WARP));
-            (stages >= fewest && registers(product, &schedule) <= each).then_some(schedule)
+            (stages >= fewest && registers(gemm, &schedule) <= each).then_some(schedule)
         })
     };
     SHAPES.into_iter().filter_map(fit).collect()
 }
 
 /// An estimate for one thread: sums, two steps of fragments, addresses, and what staging holds.
-fn registers(product: &Product, schedule: &Schedule) -> i64 {
+fn registers(gemm: &Gemm, schedule: &Schedule) -> i64 {
     let Tiling { block, depth, .. } = schedule.tiling;
     let [rows, columns] = schedule.tiling.patch();
     let staging = |side: usize| {
-        let (source, feed) = (product.source(side, schedule.element), schedule.feeds[side]);
+        let (source, feed) = (Source::of_gemm(gemm, side, schedule.element), schedule.feeds[side]);
         let slots = div_ceil(block[side] * depth / feed.lanes, schedule.tiling.team_count() * WARP);
         let values =
             source.kernel.slice([source.value]).into_iter().map(|id| source.kernel.value(id));
@@ -83,21 +85,21 @@ fn registers(product: &Product, schedule: &Schedule) -> i64 {
     rows * columns / WARP + (rows + columns) / 2 + 32 + staging(0) + staging(1)
 }
 
-pub fn emit(body: &Body, product: &Product, schedule: &Schedule) -> Grid {
+pub fn emit(body: &Body, gemm: &Gemm, schedule: &Schedule) -> Grid {
     let (b, element, tiling) = (body.b, schedule.element, schedule.tiling);
-    let grid = Grid { blocks: product.tiles(tiling.block), threads: tiling.team_count() * WARP };
+    let grid = Grid { blocks: gemm.tiles(tiling.block), threads: tiling.team_count() * WARP };
     b.enable(schedule.isa());
     b.fit_blocks(1);
     let (block, thread) = b.block_and_thread(grid);
     let [warp, lane] = split(&thread, [tiling.team_count(), WARP]);
     let (seat, patch) = (split(&warp, tiling.teams), tiling.patch());
     let origin = [0, 1].map(|side| seat[side].clone() * patch[side]);
-    let work = product.work(body, &block, tiling.block);
+    let work = Work::new(gemm, body, &block, tiling.block);
 
-    let slabs = div_ceil(product.terms(), tiling.depth);
+    let slabs = div_ceil(gemm.terms(), tiling.depth);
     let (stages, ahead) = (tiling.stages.min(slabs), (tiling.stages - 1).min(slabs));
     let (tiles, steps) = (schedule.tiles(stages), tiling.depth / step(element));
-    let sources = [0, 1].map(|side| product.source(side, element));
+    let sources = [0, 1].map(|side| Source::of_gemm(gemm, side, element));
     let stagers = [0, 1].map(|side| {
         let (source, feed, tile) = (&sources[side], schedule.feeds[side], tiles[side]);
         Stager { body, source, feed, tile, thread: thread.clone(), threads: grid.threads }
@@ -191,7 +193,7 @@ pub fn emit(body: &Body, product: &Product, schedule: &Schedule) -> Grid {
         pitch: 16,
         transposed: false,
     };
-    Results { body, batch: work.batch.clone(), value: product.dot }.drain(
+    Results { body, batch: work.batch.clone(), value: gemm.dot }.drain(
         &patch,
         &(warp * PIECE),
         &lane,

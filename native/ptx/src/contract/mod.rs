@@ -1,26 +1,25 @@
-//! Products and convolutions: a block computes a tile of the results from slabs of both operands.
+//! Tiled GEMMs and implicit-GEMM convolutions: a block computes a tile of the results from slabs of
+//! both operands.
 //!
 //! `choose` picks a [`Schedule`] for the tensor cores, which `mma` or `wgmma` writes. Without one,
-//! `fma` does. Around that launch, `channels` and `derive` make ordinary kernels that lay an operand
-//! out anew before it, or join the parts of a split sum after it.
+//! `fma` does. The rewrites of `rexla_schedule` add launches around that: a phase split, a layout
+//! change or packing before it, and the join of a split-K after it.
 
-mod channels;
 mod choose;
-mod derive;
 mod fma;
 mod mma;
 mod probe;
-mod product;
 mod schedule;
 mod split;
 mod wgmma;
+mod work;
 
 use rexla_ir::Kernel;
 use rexla_ir::kernel::{Buffer, Role};
+use rexla_schedule::{Conv, Gemm, SplitK, Staged};
 
 pub use self::choose::schedules;
 pub use self::probe::probe;
-use self::product::Product;
 pub use self::schedule::Schedule;
 use crate::body::Body;
 use crate::builder::Builder;
@@ -41,38 +40,62 @@ pub fn is_worth_tiling(kernel: &Kernel) -> bool {
     kernel.extent(Role::Left).min(kernel.extent(Role::Right)) > LONGEST_UNTILED_SIDE
 }
 
-pub fn emit(original: &Kernel, gpu: &Gpu, options: Options) -> Result<Emitted, Error> {
+pub fn emit(kernel: &Kernel, gpu: &Gpu, options: Options) -> Result<Emitted, Error> {
     let schedule = match options.variant {
         _ if options.portable => None,
         Some(Variant(Kind::Product(schedule))) => Some(schedule),
-        _ => schedules(original, gpu).into_iter().next(),
+        _ => schedules(kernel, gpu).into_iter().next(),
     };
-    let plain = Options { variant: None, ..options };
-    let (mut kernel, mut stages) = (original.clone(), Vec::new());
-    if let Some(schedule) = &schedule {
-        let maps;
-        (kernel, maps) = schedule.prepare(original, gpu)?;
-        stages = maps.iter().map(|map| emit_with(map, gpu, plain)).collect::<Result<_, _>>()?;
-    }
+    let conv = match schedule {
+        Some(schedule) => Conv::dilated(Gemm::new(kernel)).filter(|_| schedule.phased),
+        None => choose::worthwhile_phases(kernel, gpu, choose::PHASED_FMA_MULTIPLICATIONS)
+            .filter(|_| !options.portable),
+    };
+    let options = Options { variant: None, ..options };
+    let Some((skipped, phases)) = conv.map(|conv| conv.exact_phases()) else {
+        return emit_whole(kernel, gpu, options, schedule);
+    };
+    // A phase of zeros, or of one tap, may not suit the schedule of the longest.
+    let phase = |phase| {
+        emit_whole(phase, gpu, options, schedule.filter(|it| it.prepare(phase, gpu).is_ok()))
+    };
+    let stages =
+        skipped.iter().map(|it| emit_with(it, gpu, options)).chain(phases.iter().map(phase));
+    Ok(chain(stages.collect::<Result<_, _>>()?, kernel.buffers.len(), &phases[0].buffers))
+}
+
+fn emit_whole(
+    original: &Kernel,
+    gpu: &Gpu,
+    options: Options,
+    schedule: Option<Schedule>,
+) -> Result<Emitted, Error> {
+    let Staged { before, kernel } = match &schedule {
+        Some(schedule) => schedule.prepare(original, gpu)?,
+        None => Staged { before: Vec::new(), kernel: original.clone() },
+    };
+    let whole = Gemm::new(&kernel);
     let parts = match &schedule {
         Some(schedule) => schedule.parts,
         None if options.portable => 1,
-        None => fma::parts(&Product::new(&kernel, 1), gpu),
+        None => fma::parts(&whole, gpu),
     };
-    let join = (parts > 1).then(|| derive::split(&mut kernel, parts));
+    let split = (parts > 1).then(|| whole.split_k(parts));
+    let gemm = split.as_ref().map_or(whole, SplitK::partial);
+    crate::verify(gemm.kernel)?;
 
     let builder = Builder::new(*gpu, options);
-    let (body, product) = (Body::new(&builder, &kernel), Product::new(&kernel, parts));
+    let body = Body::new(&builder, gemm.kernel);
     let (grid, name) = match &schedule {
-        None => (fma::emit(&body, &product), "contract"),
-        Some(it) if it.generation == Generation::Mma => (mma::emit(&body, &product, it), "mma"),
-        Some(it) => (wgmma::emit(&body, &product, it), "wgmma"),
+        None => (fma::emit(&body, &gemm), "contract"),
+        Some(it) if it.generation == Generation::Mma => (mma::emit(&body, &gemm, it), "mma"),
+        Some(it) => (wgmma::emit(&body, &gemm, it), "wgmma"),
     };
-    stages.push(builder.finish(format!("rexla_{name}"), grid)?.into());
-    if let Some(join) = join {
-        stages.push(emit_with(&join, gpu, plain)?);
-    }
-    Ok(chain(stages, original.buffers.len(), &kernel.buffers))
+    let own = builder.finish(format!("rexla_{name}"), grid).map(Emitted::from);
+    let plain = |kernel| emit_with(kernel, gpu, options);
+    let stages =
+        before.iter().map(plain).chain([own]).chain(split.iter().map(|it| plain(&it.join)));
+    Ok(chain(stages.collect::<Result<_, _>>()?, original.buffers.len(), &gemm.kernel.buffers))
 }
 
 /// Runs `stages` in order, with those of `buffers` past the first `real` in working memory.

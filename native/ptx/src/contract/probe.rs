@@ -63,7 +63,13 @@ pub fn probe(schedule: Schedule) -> Probe {
     let tolerance = terms * (3.0 * terms * 2f64.powi(-24) + rounding);
     Probe {
         kernel,
-        variant: Variant(Kind::Product(Schedule { parts, tiling, transposed: false, ..schedule })),
+        variant: Variant(Kind::Product(Schedule {
+            parts,
+            tiling,
+            transposed: false,
+            phased: false,
+            ..schedule
+        })),
         tolerance,
     }
 }

@@ -4,12 +4,13 @@
 
 use std::fmt;
 
-use rexla_ir::kernel::Role;
 use rexla_ir::{DType, Kernel};
+use rexla_schedule::{Gemm, Staged};
 
-use super::{Product, channels, derive, split};
+use super::choose::order_depth;
+use super::split;
 use crate::gpu::Isa;
-use crate::tensor::{Feed, Generation, Major, Path, Tile};
+use crate::tensor::{Feed, Generation, LINE_BYTES, Major, Path, Source, Tile};
 use crate::{Error, Gpu};
 
 /// Pairs are for the left operand, then the right.
@@ -20,6 +21,8 @@ pub struct Schedule {
     pub feeds: [Feed; 2],
     /// Whether the buffers of a convolution are first transposed to have their channels last.
     pub transposed: bool,
+    /// Whether a convolution with a dilated input is split into phases, to which the rest applies.
+    pub phased: bool,
     /// Whether an operand is first written to working memory, from which its feed takes it.
     pub packed: [bool; 2],
     /// Whether the instructions take the right operand as their left, and so give the transpose.
@@ -83,39 +86,42 @@ impl Schedule {
 
     /// The kernel as the feeds expect it, and the maps that must run before it. Fails if the schedule
     /// was made for another kind of kernel or card, with which it would give wrong results.
-    pub fn prepare(&self, kernel: &Kernel, gpu: &Gpu) -> Result<(Kernel, Vec<Kernel>), Error> {
+    pub fn prepare(&self, kernel: &Kernel, gpu: &Gpu) -> Result<Staged, Error> {
         let refuse = |what: &str| Err(Error(format!("the variant {self} does not fit {what}")));
-        let product = Product::new(kernel, 1);
+        let gemm = Gemm::new(kernel);
         if !self.isa().runs_on(gpu) {
             return refuse("this card and driver");
         }
-        let is_typed = self.element == DType::F32 || product.narrow_type() == Some(self.element);
-        if !is_typed || product.accumulator() != DType::F32 {
+        let is_typed = self.element == DType::F32 || gemm.narrow_type() == Some(self.element);
+        if !is_typed || gemm.accumulator() != DType::F32 {
             return refuse("the product's types");
         }
         let laid_out = match self.transposed {
-            true => channels::last(kernel, self.element),
-            false => Some((kernel.clone(), Vec::new())),
+            true => gemm.with_channels_last(),
+            false => Some(Staged { before: Vec::new(), kernel: kernel.clone() }),
         };
-        let Some((kernel, mut maps)) = laid_out else { return refuse("the operands' layouts") };
-        let mut kernel = derive::order_depth(&kernel, self.element);
-        let product = Product::new(&kernel, 1);
+        let Some(Staged { mut before, kernel }) = laid_out else {
+            return refuse("the operands' layouts");
+        };
+        let mut kernel = order_depth(&kernel, self.element);
+        let gemm = Gemm::new(&kernel);
         let is_fed = |side: usize| match self.packed[side] {
-            true => can_pack(&product, side),
-            false => product.source(side, self.element).allows(self.feeds[side]),
+            true => gemm.can_pack(side),
+            false => Source::of_gemm(&gemm, side, self.element).allows(self.feeds[side]),
         };
-        if !(0..2).all(is_fed) || (self.parts > 1 && !split::is_possible(&product)) {
+        if !(0..2).all(is_fed) || (self.parts > 1 && !split::is_possible(&gemm)) {
             return refuse("the operands' layouts");
         }
         for side in (0..2).filter(|&side| self.packed[side]) {
-            maps.push(derive::pack(&mut kernel, side, self));
+            let gemm = Gemm::new(&kernel);
+            let source = Source::of_gemm(&gemm, side, self.element);
+            let lines = self.feeds[side].major.orient(source.spans.each_ref());
+            let packed = gemm.pack(source.value, lines, LINE_BYTES / self.element.bytes() as i64);
+            before.extend(packed.before);
+            kernel = packed.kernel;
         }
-        Ok((kernel, maps))
+        Ok(Staged { before, kernel })
     }
-}
-
-pub fn can_pack(product: &Product, side: usize) -> bool {
-    [[Role::Left, Role::Right][side], Role::Inner].iter().all(|&role| product.varies(side, role))
 }
 
 /// For example `wgmma-bf16-128x256x64-2x1-4stages-tma.k-tma.n`.
@@ -135,6 +141,9 @@ impl fmt::Display for Schedule {
         }
         if self.transposed {
             write!(f, "-transposed")?;
+        }
+        if self.phased {
+            write!(f, "-phased")?;
         }
         if self.swapped {
             write!(f, "-swapped")?;

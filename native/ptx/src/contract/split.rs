@@ -4,8 +4,9 @@
 //! number follows from the shape and the card alone.
 
 use rexla_ir::kernel::Role;
+use rexla_schedule::Gemm;
 
-use super::{MOST_SCRATCH_BYTES, Product};
+use super::MOST_SCRATCH_BYTES;
 use crate::Gpu;
 use crate::index::div_ceil;
 
@@ -22,26 +23,26 @@ const LONGEST_PART: i64 = 1 << 16;
 const LAUNCH_CYCLES: f64 = 5000.0;
 const BYTES_A_CYCLE: f64 = 20.0;
 
-pub fn is_possible(product: &Product) -> bool {
-    (0..2).any(|side| product.varies(side, Role::Inner))
+pub fn is_possible(gemm: &Gemm) -> bool {
+    (0..2).any(|side| gemm.varies(side, Role::Inner))
 }
 
 /// The number of parts that takes least time, given the `cycles` of the product's own launch.
-pub fn choose(product: &Product, gpu: &Gpu, cycles: impl Fn(i64) -> f64) -> i64 {
-    if !is_possible(product) {
+pub fn choose(gemm: &Gemm, gpu: &Gpu, cycles: impl Fn(i64) -> f64) -> i64 {
+    if !is_possible(gemm) {
         return 1;
     }
-    let bytes = product.results().saturating_mul(product.accumulator().bytes() as i64);
-    let most = (product.depth / SHORTEST_PART).min(MOST_SCRATCH_BYTES / bytes).clamp(1, MOST_PARTS);
-    let fewest = div_ceil(product.depth, LONGEST_PART).min(most);
+    let bytes = gemm.results().saturating_mul(gemm.accumulator().bytes() as i64);
+    let most = (gemm.depth / SHORTEST_PART).min(MOST_SCRATCH_BYTES / bytes).clamp(1, MOST_PARTS);
+    let fewest = div_ceil(gemm.depth, LONGEST_PART).min(most);
     let room = i64::from(gpu.multiprocessors) * PARTIAL_RESULTS;
-    let most = (room / product.results()).clamp(fewest, most);
+    let most = (room / gemm.results()).clamp(fewest, most);
     let total = |parts: i64| {
         let moved = (2 * parts * bytes) as f64 / f64::from(gpu.multiprocessors.max(1));
         cycles(parts) + if parts > 1 { LAUNCH_CYCLES + moved / BYTES_A_CYCLE } else { 0.0 }
     };
     // Rounding the parts up may leave the last ones empty.
-    let needed = (fewest..=most).map(|parts| div_ceil(product.depth, product.terms_in(parts)));
+    let needed = (fewest..=most).map(|parts| div_ceil(gemm.depth, gemm.terms_in(parts)));
     let timed = needed.map(|parts| (total(parts), parts));
     timed.min_by(|x, y| x.0.total_cmp(&y.0)).map_or(1, |(_, parts)| parts)
 }

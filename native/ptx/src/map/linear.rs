@@ -7,8 +7,10 @@ use rexla_ir::index::AxisSet;
 use rexla_ir::kernel::Store;
 use rexla_ir::limits::MAX_ELEMENTS;
 use rexla_ir::{Atom, Index, Kernel};
+use rexla_schedule::Span;
 
-use crate::access::{Accesses, Span};
+use crate::access::Accesses;
+use crate::access::opened;
 use crate::body::Body;
 use crate::builder::{Place, Val};
 use crate::cost;
@@ -43,7 +45,7 @@ impl<'a> Linear<'a> {
         let is_large = is_flat || exact.extent() > FEW_POINTS;
         let span = match is_flat {
             true => Span { dims: vec![MAX_ELEMENTS], ..exact.clone() },
-            false => exact.clone().opened(kernel),
+            false => opened(exact.clone(), kernel),
         };
         let values = kernel.slice(stores.iter().flat_map(|store| store.operands()));
         let copies = cost::copies(kernel, values.iter().copied());

@@ -9,8 +9,9 @@
 use rexla_ir::index::AxisSet;
 use rexla_ir::kernel::{Role, ValueId};
 use rexla_ir::{DType, Index, Kernel};
+use rexla_schedule::{Span, Transpose};
 
-use crate::access::{Accesses, SECTOR_BYTES, Span};
+use crate::access::{Accesses, SECTOR_BYTES};
 use crate::body::{Body, Point};
 use crate::builder::{Grid, Place, VECTOR_BYTES, Val, WARP};
 use crate::cost;
@@ -56,12 +57,7 @@ impl Rotation {
 
 impl Transposed {
     pub fn choose(kernel: &Kernel) -> Option<Self> {
-        let last = kernel.axes.len().checked_sub(1)?;
-        let direct = kernel.value_ids().filter(|&id| kernel.value(id).scalar.operands().is_empty());
-        let turned: Vec<(ValueId, usize)> = direct
-            .filter_map(|id| Some((id, Accesses::loads(kernel, [id]).transposed_to(last)?)))
-            .collect();
-        let axes = [turned.first()?.1, last];
+        let Transpose { axes, loads } = Transpose::of(kernel)?;
         let extents = axes.map(|axis| kernel.axes[axis].extent);
         if extents[1] < SHORTEST_STORES || extents[0] * extents[1] < THREADS {
             return None;
@@ -69,8 +65,8 @@ impl Transposed {
 
         let words = |id: ValueId| kernel.value(id).dtype.bytes().div_ceil(4) as i64;
         let mut room = MOST_CELLS / THREADS;
-        let staged: Vec<ValueId> = (turned.into_iter())
-            .filter_map(|(id, axis)| (axis == axes[0]).then_some(id))
+        let staged: Vec<ValueId> = loads
+            .into_iter()
             .take_while(|&id| {
                 room -= words(id);
                 room >= 0

@@ -3,11 +3,12 @@
 use rexla_ir::index::AxisSet;
 use rexla_ir::kernel::{Role, Skeleton};
 use rexla_ir::{Atom, Kernel};
+use rexla_schedule::Span;
 
 use super::layout::{Layout, Rotation, Side, Skew};
 use super::packed::Packing;
 use super::window;
-use crate::access::{Accesses, SECTOR_BYTES, Span};
+use crate::access::{Accesses, SECTOR_BYTES};
 use crate::builder::{VECTOR_BYTES, WARP};
 use crate::cost;
 use crate::index::{div_ceil, power_above, power_below, power_dividing};

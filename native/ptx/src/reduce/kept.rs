@@ -11,7 +11,6 @@ use rexla_ir::kernel::ValueId;
 
 use super::layout::Layout;
 use super::team::Team;
-use crate::access::is_direct_load;
 use crate::body::{Body, Point};
 use crate::builder::{Array, Place, VECTOR_BYTES};
 
@@ -38,7 +37,7 @@ impl<'a> Kept<'a> {
         let is_streamed = |id: &ValueId| {
             let spans = layout.sides.iter().map(|side| &side.span).chain([&layout.inner]);
             let mut fastest = spans.filter_map(|span| span.axes.last());
-            is_direct_load(kernel, *id)
+            kernel.value(*id).scalar.is_direct_load()
                 && fastest.all(|&axis| dependence[id.index()].contains(axis))
         };
         let points = layout.steps().saturating_mul(layout.lanes * layout.rows() * layout.threads());
@@ -103,9 +102,11 @@ fn successors(body: &Body, load: ValueId, sweeps: &[Vec<ValueId>]) -> Vec<Option
         let (held, later) = (holds[number], sweeps[number + 1..].concat());
         let current = held.unwrap_or(load);
         let needs_current = |known: Option<ValueId>| {
-            body.needed(later.iter().copied(), |id| Some(id) == known).contains(&current)
+            body.kernel
+                .slice_until(later.iter().copied(), |id| Some(id) == known)
+                .contains(&current)
         };
-        let evaluated = body.needed(roots.iter().copied(), |id| Some(id) == held);
+        let evaluated = body.kernel.slice_until(roots.iter().copied(), |id| Some(id) == held);
         let is_at_hand = held.is_some() || evaluated.contains(&load);
         holds.push((is_at_hand && needs_current(None)).then(|| {
             let mut latest = evaluated.into_iter().rev().filter(|&id| bytes(id) == bytes(load));

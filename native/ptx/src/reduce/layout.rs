@@ -2,9 +2,9 @@
 
 use rexla_ir::index::AxisSet;
 use rexla_ir::{Index, Kernel};
+use rexla_schedule::Span;
 
 use super::packed::Packing;
-use crate::access::Span;
 use crate::builder::WARP;
 use crate::index::div_ceil;
 

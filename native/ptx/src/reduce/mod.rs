@@ -26,6 +26,7 @@ use self::packed::Packed;
 use self::slices::Slices;
 use self::sweep::Sweep;
 use self::team::{Share, Team};
+use crate::access::opened;
 use crate::body::{Body, Point};
 use crate::builder::{Builder, Grid, Place};
 use crate::index::{div_ceil, split};
@@ -88,7 +89,7 @@ impl<'a> Schedule<'a> {
         if let ([_, Side { span, run: 1 }], 1) = (&mut layout.sides[..], layout.slices)
             && !span.axes.is_empty()
         {
-            *span = span.clone().opened(body.kernel);
+            *span = opened(span.clone(), body.kernel);
             open_groups = Some(b.variable(b.scalar_parameter(groups), span.extent() + 1));
         }
         Self { body, layout, blocks, open_groups }

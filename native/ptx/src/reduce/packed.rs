@@ -8,7 +8,6 @@ use rexla_ir::kernel::{Scalar, Store, ValueId};
 use rexla_ir::{DType, Index, Kernel};
 
 use super::layout::Layout;
-use crate::access::is_direct_load;
 use crate::body::{Body, Point};
 use crate::builder::{Array, Place, VECTOR_BYTES};
 use crate::index::padded;
@@ -68,7 +67,7 @@ impl Packing {
 
         let dependence = kernel.dependence();
         let repeated = kernel.value_ids().filter(|&id| {
-            is_direct_load(kernel, id)
+            kernel.value(id).scalar.is_direct_load()
                 && dependence[id.index()].intersects(layout.inner.axis_set())
                 && !dependence[id.index()].intersects(spans[0].axis_set())
         });

@@ -6,13 +6,13 @@
 use rexla_ir::Kernel;
 use rexla_ir::index::AxisSet;
 use rexla_ir::kernel::Skeleton;
+use rexla_schedule::{Span, Window};
 
 use super::layout::{Layout, Side};
-use crate::access::{Accesses, Span};
+use crate::access::Accesses;
 use crate::cost;
 use crate::index::power_dividing;
 
-const LARGEST_WINDOW: i64 = 128;
 const MOST_LOADS: usize = 8;
 
 /// Registers for a patch's loads and results. Small blocks keep several on a multiprocessor.
@@ -26,8 +26,8 @@ const FEWEST_THREADS: i64 = 1 << 12;
 /// `plain` has a product's short side, and then all the other axes that are not reduced.
 pub fn choose(kernel: &Kernel, plain: &Layout) -> Option<Layout> {
     let loads = Accesses::loads(kernel, kernel.value_ids()).moving_along(plain.inner.axis_set());
-    let window = plain.inner.extent();
-    if kernel.skeleton == Skeleton::Rows || window > LARGEST_WINDOW || loads.count() > MOST_LOADS {
+    let window = Window::of(kernel)?.taps.extent();
+    if kernel.skeleton == Skeleton::Rows || loads.count() > MOST_LOADS {
         return None;
     }
     let alone = |&axis: &usize| Side { span: Span::new(kernel, AxisSet::of(axis)), run: 1 };

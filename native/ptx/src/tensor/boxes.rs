@@ -5,10 +5,10 @@
 //! end of either, the accelerator writes zeros.
 
 use rexla_ir::kernel::Role;
-use rexla_ir::{Atom, DType, Index};
+use rexla_ir::{DType, Index};
+use rexla_schedule::{Operand, Span};
 
 use super::{LINE_BYTES, Major, Source, Tile};
-use crate::access::Span;
 use crate::builder::{Array, Builder, VECTOR_BYTES, Val};
 use crate::index::power_dividing;
 use crate::{Argument, TensorMap};
@@ -51,10 +51,8 @@ pub struct Boxes {
 impl Boxes {
     /// `None` if the operand is not such a tensor, with lines along `major`.
     pub fn new(source: &Source, major: Major) -> Option<Self> {
-        let (buffer, index, []) = source.load()? else { return None };
-        if !index.terms().iter().all(|(atom, _)| matches!(atom, Atom::Axis { .. })) {
-            return None;
-        }
+        let Operand { buffer, index, .. } =
+            source.load().filter(|it| it.bounds.is_empty() && it.is_affine())?;
         let [across, along] = major.orient(source.spans.each_ref());
         let spans = [&Span::of(source.kernel, Role::Outer), across, along];
         let mut dimensions = Vec::new();

@@ -18,7 +18,7 @@ use rexla_ir::DType;
 pub use boxes::Boxes;
 pub use generation::Generation;
 pub use results::{PIECE, Patch, Results, epilogue};
-pub use source::{Feed, Path, Source, narrow};
+pub use source::{Feed, Path, Source};
 pub use stager::{Stager, Window};
 pub use tile::{LINE_BYTES, Major, Tile};
 

@@ -6,9 +6,10 @@
 
 use rexla_ir::kernel::{Role, Scalar, ValueId};
 use rexla_ir::{DType, Index, Kernel};
+use rexla_schedule::Span;
 
 use super::tile::xor;
-use crate::access::{Accesses, Span};
+use crate::access::Accesses;
 use crate::body::{Body, Point};
 use crate::builder::{Array, Place, Val, WARP};
 use crate::cost;

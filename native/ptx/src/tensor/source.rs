@@ -1,10 +1,11 @@
 //! An operand of a product as the kernel computes it, and the ways in which it can reach a tile.
 
-use rexla_ir::kernel::{Role, Scalar, ValueId, values_in};
+use rexla_ir::kernel::{Role, ValueId, values_in};
 use rexla_ir::{Atom, Bound, DType, Index, Kernel};
+use rexla_schedule::{Gemm, Operand, Span, widened_from};
 
 use super::Major;
-use crate::access::{Accesses, Span};
+use crate::access::Accesses;
 use crate::builder::VECTOR_BYTES;
 use crate::index::{is_multiple, power_dividing};
 
@@ -38,31 +39,26 @@ pub struct Source<'a> {
     pub spans: [Span; 2],
 }
 
-/// The 16-bit float that an `f32` operand was widened from.
-pub fn narrow(kernel: &Kernel, operand: ValueId) -> Option<ValueId> {
-    match kernel.value(operand).scalar {
-        Scalar::Convert(from) if kernel.value(from).dtype.is_narrow_float() => Some(from),
-        _ => None,
-    }
-}
-
 impl<'a> Source<'a> {
     /// `element` is `f32`, or the 16-bit type that `operand` was widened from.
     pub fn new(kernel: &'a Kernel, operand: ValueId, element: DType, roles: [Role; 2]) -> Self {
-        let value = narrow(kernel, operand).filter(|_| element != DType::F32).unwrap_or(operand);
+        let value =
+            widened_from(kernel, operand).filter(|_| element != DType::F32).unwrap_or(operand);
         Self { kernel, value, spans: roles.map(|role| Span::of(kernel, role)) }
+    }
+
+    /// `element` is `f32` or [`Gemm::narrow_type`].
+    pub fn of_gemm(gemm: &Gemm<'a>, side: usize, element: DType) -> Self {
+        Self::new(gemm.kernel, gemm.operands[side], element, [Gemm::SIDES[side], Role::Inner])
     }
 
     pub fn element(&self) -> DType {
         self.kernel.value(self.value).dtype
     }
 
-    /// The buffer, index and bounds, if the operand is nothing but a load.
-    pub fn load(&self) -> Option<(usize, &'a Index, &'a [Bound])> {
-        match &self.kernel.value(self.value).scalar {
-            Scalar::Load { buffer, index, bounds } => Some((*buffer, index, bounds)),
-            _ => None,
-        }
+    /// The operand, if it is in memory in its element type.
+    pub fn load(&self) -> Option<Operand<'a>> {
+        Operand::of(self.kernel, self.value).filter(|it| it.load == self.value)
     }
 
     /// The best feed by [`Path::Copies`], if the card has them and one fits, or else by registers.
@@ -99,7 +95,7 @@ impl<'a> Source<'a> {
 
     /// Whether each group of lanes is one aligned vector, wholly inside or outside the bounds.
     fn is_vector(&self, Feed { major, lanes, .. }: Feed) -> bool {
-        let (Some((_, index, bounds)), span) = (self.load(), self.along(major)) else {
+        let (Some(Operand { index, bounds, .. }), span) = (self.load(), self.along(major)) else {
             return false;
         };
         if lanes == 1 {

@@ -6,7 +6,7 @@
 //! it depends on the kernel alone.
 
 use rexla_ir::Kernel;
-use rexla_ir::kernel::{Role, Scalar};
+use rexla_ir::kernel::Role;
 use rexla_runtime::{Address, Result};
 
 use super::fetch::{Tiler, Tiling, take_rows};
@@ -44,16 +44,9 @@ pub(crate) struct Attention {
 impl Attention {
     pub fn new(kernel: &Kernel, config: Config) -> Self {
         let Config { level, threads, .. } = config;
-        let (mut scored, mut attended) = (None, None);
-        for id in kernel.value_ids() {
-            match kernel.value(id).scalar {
-                Scalar::Score { query, key, .. } => scored = Some((id, query, key)),
-                Scalar::Attend { logit, value, .. } => attended = Some((id, logit, value)),
-                _ => {}
-            }
-        }
-        let ((score, query, key), (attend, logit, value)) =
-            scored.zip(attended).expect("a verified kernel has a score and attends");
+        let rexla_schedule::Attention {
+            score, logit, attend, operands: [query, key, value], ..
+        } = rexla_schedule::Attention::new(kernel);
         let [batch, queries, keys, depth, features] =
             [Role::Outer, Role::Left, Role::Inner, Role::Depth, Role::Right]
                 .map(|role| Grid::new(kernel, kernel.axes_with(role).iter(), &[]));
@@ -65,6 +58,11 @@ impl Attention {
         // Each task packs all keys, so queries are cut only as far as the threads need.
         let wanted = if threads > 1 { (4 * threads).div_ceil(batch.count) } else { 1 };
         let tallest = queries.count.div_ceil(wanted).clamp(4 * BAND, TALLEST);
+        // One band of grouped heads is shared out only among threads that would be idle.
+        let height = match queries.count {
+            ..=BAND => queries.count.div_ceil((threads / batch.count).max(1)),
+            count => even_piece(count, config.sized(tallest), BAND),
+        };
         let right = |value, grids, size: [usize; 2]| {
             InPlace::new(kernel, level, value, grids, [queries.count, size[0]])
                 .map_or_else(|| Right::packed(kernel, level, value, grids, size), Right::InPlace)
@@ -73,7 +71,7 @@ impl Attention {
         Self {
             axes: kernel.axes.len(),
             counts: [queries.count, keys.count, depth.count, features.count],
-            height: even_piece(queries.count, config.sized(tallest), BAND),
+            height,
             queries: Left::new(kernel, config, query, [&queries, &depth], depth.count, false),
             keys: right(key, [&depth, &keys], [depth.count, slice]),
             logits: Tiling::after(kernel, config, (score, Some(logit)), over_keys, [BAND, slice]),

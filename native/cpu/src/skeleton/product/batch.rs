@@ -6,6 +6,7 @@
 use rexla_ir::Kernel;
 use rexla_ir::kernel::Role;
 use rexla_runtime::{Address, Result};
+use rexla_schedule::Gemm;
 
 use super::Form;
 use super::plain::Matrix;
@@ -35,11 +36,9 @@ impl Batch {
     /// `None` unless the kernel only multiplies such matrices as they lie in memory.
     pub fn new(kernel: &Kernel, config: Config) -> Option<Self> {
         let level = config.level;
-        let dot = kernel.passes()[0][0];
-        let (dtype, operands) = (kernel.value(dot).dtype, kernel.value(dot).scalar.operands());
-        let sides = [Role::Left, Role::Right].map(|role| kernel.axes_with(role));
-        let Form { batch, rows, columns, depth, .. } =
-            Form::new(kernel, [operands[0], operands[1]], sides);
+        let gemm @ Gemm { dot, operands, .. } = Gemm::new(kernel);
+        let (dtype, sides) = (gemm.accumulator(), Gemm::SIDES.map(|role| kernel.axes_with(role)));
+        let Form { batch, rows, columns, depth, .. } = Form::new(kernel, operands, sides);
         let grids = [&rows, &columns, &depth];
         if columns.count == 1 || grids.iter().any(|it| it.count > LARGEST || !it.is_flat()) {
             return None;

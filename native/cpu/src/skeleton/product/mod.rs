@@ -25,6 +25,7 @@ use rexla_ir::Kernel;
 use rexla_ir::index::AxisSet;
 use rexla_ir::kernel::{Role, ValueId};
 use rexla_runtime::{Address, Result};
+use rexla_schedule::{Gemm, Operand};
 
 pub(crate) use attention::Attention;
 pub(crate) use batch::Batch;
@@ -38,7 +39,7 @@ use crate::scratch::Scratch;
 use crate::simd::{BAND, CHUNK, STRIP_ROWS};
 use fetch::{Tiler, Tiling, take_rows};
 use left::{Left, LeftReader};
-use plain::{Matrix, Plain};
+pub(super) use plain::Matrix;
 use planes::Planes;
 use right::{InPlace, Right, RightReader};
 
@@ -73,14 +74,13 @@ impl Form {
             (kernel.axes_with(Role::Inner), (0..kernel.axes.len()).collect::<AxisSet>());
         let extent = |axis: &usize| kernel.axes[*axis].extent as usize;
         let ending = |axes: AxisSet, last: Option<usize>| {
-            let axes = axes.iter().filter(|&it| Some(it) != last).chain(last);
-            Grid::new(kernel, axes.filter(|axis| extent(axis) > 1), &[])
+            Grid::new(kernel, axes.iter().filter(|&it| Some(it) != last).chain(last), &[])
         };
         let grid = |axes| ending(axes, None);
         // Tiles and segments run along the depth's last axis. If the left operand is adjacent along
         // an axis, that is the best one, unless its short runs would break up a padded right one.
         let has_planes = Planes::new(kernel, operands[1], &grid(inner), &grid(sides[1])).is_some();
-        let adjacent = match operands.map(|operand| Plain::of(kernel, operand)) {
+        let adjacent = match operands.map(|operand| Operand::direct(kernel, operand)) {
             _ if has_planes => inner.iter().next_back(),
             [Some(left), Some(right)] if right.bounds.is_empty() => {
                 inner.iter().find(|&axis| left.index.stride(axis) == Some(1))
@@ -91,7 +91,8 @@ impl Form {
         // A panel is filled along the columns' last axis. If the right operand is turned on its way
         // there, a long axis serves as well as the output's own, which may be a window's.
         let is_turned = last.filter(|axis| extent(axis) >= CHUNK / 2).is_some_and(|axis| {
-            Plain::of(kernel, operands[1]).is_some_and(|right| right.index.stride(axis) == Some(1))
+            Operand::direct(kernel, operands[1])
+                .is_some_and(|right| right.index.stride(axis) == Some(1))
         });
         let is_short = sides[1].iter().next_back().is_some_and(|axis| extent(&axis) < CHUNK / 2);
         let across = sides[1].iter().max_by_key(extent).filter(|_| is_turned && is_short);
@@ -140,12 +141,10 @@ impl Product {
     /// `None` for a product that is better run as a reduction.
     pub fn new(kernel: &Kernel, config: Config) -> Option<Self> {
         let Config { level, threads, .. } = config;
-        let dot = kernel.passes()[0][0];
-        let (dtype, operands) = (kernel.value(dot).dtype, kernel.value(dot).scalar.operands());
-        let (bytes, [a, b]) = (dtype.bytes(), [operands[0], operands[1]]);
-        let [m, n] = [Role::Left, Role::Right].map(|role| kernel.axes_with(role));
-        let [rows, columns, depth] =
-            [Role::Left, Role::Right, Role::Inner].map(|it| kernel.extent(it));
+        let gemm @ Gemm { dot, operands: [a, b], sides: [rows, columns], depth, .. } =
+            Gemm::new(kernel);
+        let (dtype, [m, n]) = (gemm.accumulator(), Gemm::SIDES.map(|role| kernel.axes_with(role)));
+        let bytes = dtype.bytes();
         if depth == 1 {
             return None;
         }

@@ -1,117 +1,16 @@
-//! A convolution whose input has zeros between its elements, as the gradient of a strided one has.
+//! The phases of a [`Conv`] with a dilated input, each as a GEMM of its own.
 //!
-//! Results that lie a whole stride apart meet those zeros at the same taps. So each such phase is a
-//! plain convolution over the other taps, and runs as a product of its own. A zero times a weight
-//! that is not finite is NaN, so a launch that has such a weight runs the kernel as it was.
+//! They are right only for finite weights, so a launch that has another runs the kernel as it was.
 
-use rexla_ir::kernel::{Role, Scalar, ValueId};
-use rexla_ir::{Atom, Bound, DType, Index, Kernel};
+use rexla_ir::{DType, Kernel};
 use rexla_runtime::{Address, Result};
+use rexla_schedule::{Conv, Gemm, Operand};
 
 use super::Product;
-use super::plain::Plain;
 use crate::device::pointer;
 use crate::pool::Tasks;
 use crate::scratch::Scratch;
 use crate::skeleton::Config;
-
-/// Each phase has tile programs of its own to make.
-const MOST_PHASES: i64 = 16;
-
-/// An operand is zero unless `position + tap + offset` is a multiple of `stride`. With a window of
-/// one element there is no tap, and the phase is an axis of its own.
-#[derive(Clone, Copy)]
-struct Comb {
-    position: usize,
-    tap: Option<usize>,
-    offset: i64,
-    stride: i64,
-}
-
-impl Comb {
-    fn of(kernel: &Kernel, bound: &Bound) -> Option<Self> {
-        use Atom::{Axis, Mod};
-        let comb = match bound.index.terms() {
-            &[(Axis { axis, extent }, 1)] => {
-                Self { position: axis, tap: None, offset: 0, stride: extent }
-            }
-            [(Mod(sum, stride), 1)] => match *sum.terms() {
-                [(Axis { axis: position, .. }, 1), (Axis { axis: tap, .. }, 1)] => {
-                    Self { position, tap: Some(tap), offset: sum.offset(), stride: *stride }
-                }
-                _ => return None,
-            },
-            _ => return None,
-        };
-        // Every phase must have a result and a tap.
-        let fits = |axis: usize, is_inner: bool| {
-            let axis = kernel.axes[axis];
-            axis.extent >= comb.stride && (axis.role == Role::Inner) == is_inner
-        };
-        let is_window = fits(comb.position, false) && comb.tap.is_none_or(|tap| fits(tap, true));
-        (is_window && bound.limit == 1 && bound.index.offset() == 0).then_some(comb)
-    }
-}
-
-fn bounds(kernel: &Kernel, operand: ValueId) -> &[Bound] {
-    Plain::of(kernel, operand).map_or(&[], |plain| plain.bounds)
-}
-
-/// Those of an operand, no two of which share an axis.
-fn combs(kernel: &Kernel, operand: ValueId) -> Vec<Comb> {
-    let mut combs: Vec<Comb> = Vec::new();
-    for new in bounds(kernel, operand).iter().filter_map(|bound| Comb::of(kernel, bound)) {
-        if combs
-            .iter()
-            .all(|it| it.position != new.position && (it.tap.is_none() || it.tap != new.tap))
-        {
-            combs.push(new);
-        }
-    }
-    combs
-}
-
-/// The kernel over one phase's results and taps. Unlike a verified one it may have axes of one
-/// element, which no index mentions.
-fn phase(kernel: &Kernel, input: ValueId, combs: &[Comb], mut number: i64) -> Kernel {
-    let mut part = kernel.clone();
-    for &Comb { position, tap, offset, stride } in combs {
-        let first = number % stride;
-        number /= stride;
-        thin(&mut part, position, first, stride);
-        if let Some(tap) = tap {
-            thin(&mut part, tap, (-first - offset).rem_euclid(stride), stride);
-        }
-    }
-    if bounds(&part, input).iter().any(|bound| bound.decided() == Some(false)) {
-        // All terms are zero, so two along each axis will do.
-        for axis in part.axes_with(Role::Inner).iter() {
-            let stride = (part.axes[axis].extent + 1) / 2;
-            thin(&mut part, axis, 0, stride);
-        }
-    }
-    part
-}
-
-/// Keeps the positions `first`, `first + stride` and so on of an axis.
-fn thin(kernel: &mut Kernel, axis: usize, first: i64, stride: i64) {
-    let extent = (kernel.axes[axis].extent - first + stride - 1) / stride;
-    kernel.axes[axis].extent = extent;
-    let in_values = kernel.values.iter_mut().flat_map(|value| value.scalar.indices_mut());
-    for index in in_values.chain(kernel.stores.iter_mut().map(|store| &mut store.index)) {
-        *index = index.substitute(&|atom| match atom {
-            Atom::Axis { axis: it, .. } if *it == axis => {
-                Index::axis(axis, extent) * stride + first
-            }
-            other => other.clone().into(),
-        });
-    }
-    for value in &mut kernel.values {
-        if let Scalar::Load { bounds, .. } = &mut value.scalar {
-            bounds.retain(|bound| bound.decided() != Some(true));
-        }
-    }
-}
 
 pub(crate) struct Phases {
     whole: Product,
@@ -123,20 +22,15 @@ pub(crate) struct Phases {
 impl Phases {
     /// `None` if the kernel is not of this kind.
     pub fn new(kernel: &Kernel, config: Config) -> Option<Self> {
-        let dot = kernel.value(kernel.passes()[0][0]);
-        let operands = dot.scalar.operands();
-        let sides = [0, 1].map(|side| (combs(kernel, operands[side]), side));
-        let (combs, side) = sides.into_iter().find(|(combs, _)| !combs.is_empty())?;
-        let Plain { buffer, elements, dtype, .. } = Plain::of(kernel, operands[1 - side])?;
-        let count = combs.iter().fold(1, |count: i64, comb| count.saturating_mul(comb.stride));
+        let gemm = Gemm::new(kernel);
+        let conv = Conv::dilated(gemm)?;
         // Narrowing could make a weight infinite.
-        if count > MOST_PHASES || dtype.bytes() > dot.dtype.bytes() {
-            return None;
-        }
+        let Operand { buffer, elements, dtype, .. } = Operand::direct(kernel, conv.weights)
+            .filter(|it| it.dtype.bytes() <= gemm.accumulator().bytes())?;
         let parts =
-            (0..count).map(|it| Product::new(&phase(kernel, operands[side], &combs, it), config));
-        let (parts, whole) = (parts.collect::<Option<_>>()?, Product::new(kernel, config)?);
-        Some(Self { whole, parts, weights: (buffer, elements, dtype) })
+            conv.phases().iter().map(|it| Product::new(it, config)).collect::<Option<_>>()?;
+        let whole = Product::new(kernel, config)?;
+        Some(Self { whole, parts, weights: (buffer, elements as usize, dtype) })
     }
 
     pub fn tasks(&self) -> usize {

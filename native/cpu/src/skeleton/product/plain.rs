@@ -2,9 +2,10 @@
 
 use std::ops::{Add, Mul, Range};
 
-use rexla_ir::kernel::{Scalar, ValueId};
-use rexla_ir::{Atom, Bound, DType, Index, Kernel};
+use rexla_ir::kernel::{Buffer, ValueId};
+use rexla_ir::{DType, Index, Kernel};
 use rexla_runtime::Address;
+use rexla_schedule::Operand;
 
 use crate::device::pointer;
 use crate::simd::{Copier, Transfer, View};
@@ -16,32 +17,9 @@ const BOUNDS: usize = 3;
 /// What padding is copied from.
 static ZERO: u64 = 0;
 
-/// A load whose index and bounds depend on nothing but the axes.
-pub(super) struct Plain<'a> {
-    pub dtype: DType,
-    pub buffer: usize,
-    pub elements: usize,
-    pub index: &'a Index,
-    pub bounds: &'a [Bound],
-}
-
-impl<'a> Plain<'a> {
-    /// The load that `value` is, or is converted from.
-    pub fn of(kernel: &'a Kernel, value: ValueId) -> Option<Self> {
-        let load = match kernel.value(value).scalar {
-            Scalar::Convert(source) => kernel.value(source),
-            _ => kernel.value(value),
-        };
-        let Scalar::Load { buffer, ref index, ref bounds } = load.scalar else { return None };
-        let elements = kernel.buffers[buffer].elements as usize;
-        let plain = Self { dtype: load.dtype, buffer, elements, index, bounds };
-        load.scalar.operands().is_empty().then_some(plain)
-    }
-}
-
 /// Part of a buffer that is strided along the last axes of two grids.
 #[derive(Clone)]
-pub(super) struct Matrix {
+pub(in crate::skeleton) struct Matrix {
     pub dtype: DType,
     buffer: usize,
     elements: usize,
@@ -52,25 +30,28 @@ pub(super) struct Matrix {
 }
 
 impl Matrix {
-    pub fn new(plain: &Plain, down: &Grid, across: &Grid) -> Option<Self> {
-        let Plain { dtype, buffer, elements, index, bounds } = *plain;
-        let stride = |grid: &Grid| grid.last_axis().map_or(Some(0), |axis| index.stride(axis));
-        let (row, lane) = (stride(down)?, stride(across)?);
-        bounds.is_empty().then(|| Self { dtype, buffer, elements, index: index.clone(), row, lane })
+    fn new(
+        kernel: &Kernel,
+        buffer: usize,
+        index: &Index,
+        axes: [Option<usize>; 2],
+    ) -> Option<Self> {
+        let Buffer { dtype, elements, .. } = kernel.buffers[buffer];
+        let [row, lane] = axes.map(|axis| axis.map_or(Some(0), |axis| index.stride(axis)));
+        let (elements, index) = (elements as usize, index.clone());
+        Some(Self { dtype, buffer, elements, index, row: row?, lane: lane? })
     }
 
     pub fn loaded(kernel: &Kernel, value: ValueId, down: &Grid, across: &Grid) -> Option<Self> {
-        Self::new(&Plain::of(kernel, value)?, down, across)
+        let operand = Operand::direct(kernel, value).filter(|it| it.bounds.is_empty())?;
+        Self::new(kernel, operand.buffer, operand.index, [down, across].map(Grid::last_axis))
     }
 
     /// Where the kernel's only store puts `value`, if that is all that it does.
     pub fn stored(kernel: &Kernel, value: ValueId, down: &Grid, across: &Grid) -> Option<Self> {
         let [store] = &kernel.stores[..] else { return None };
-        let (buffer, index) = (store.buffer, &store.index);
-        let (dtype, elements) =
-            (kernel.value(value).dtype, kernel.buffers[buffer].elements as usize);
-        let plain = Plain { dtype, buffer, elements, index, bounds: &[] };
-        Self::new(&plain, down, across).filter(|_| store.operands().eq([value]))
+        Self::new(kernel, store.buffer, &store.index, [down, across].map(Grid::last_axis))
+            .filter(|_| store.operands().eq([value]))
     }
 
     /// Elements from one position along an axis to the next, if that is the same everywhere.
@@ -133,32 +114,21 @@ pub(super) struct Linear {
 
 impl Linear {
     pub fn of(kernel: &Kernel, value: ValueId) -> Option<Self> {
-        let Plain { dtype, buffer, index, bounds, .. } = Plain::of(kernel, value)?;
-        if bounds.len() > BOUNDS {
-            return None;
-        }
-        let (origin, mut steps) = (Place::default(), vec![Place::default(); kernel.axes.len()]);
-        let mut linear = Self {
+        let Operand { dtype, buffer, index, bounds, .. } =
+            Operand::of(kernel, value).filter(|it| it.is_affine() && it.bounds.len() <= BOUNDS)?;
+        let place = |of: &dyn Fn(&Index) -> i64| Place {
+            index: of(index),
+            bounds: std::array::from_fn(|at| bounds.get(at).map_or(0, |it| of(&it.index))),
+        };
+        let step = |axis| place(&|index| index.stride(axis).expect("the operand is affine"));
+        Some(Self {
             dtype,
             bytes: dtype.bytes() as isize,
             buffer,
-            origin,
-            steps: Vec::new(),
-            limits: [1; BOUNDS],
-        };
-        let axis =
-            |atom: &Atom| if let Atom::Axis { axis, .. } = atom { Some(*axis) } else { None };
-        linear.origin.index = index.offset();
-        for (atom, scale) in index.terms() {
-            steps[axis(atom)?].index = *scale;
-        }
-        for (at, Bound { index, limit }) in bounds.iter().enumerate() {
-            (linear.origin.bounds[at], linear.limits[at]) = (index.offset(), *limit);
-            for (atom, scale) in index.terms() {
-                steps[axis(atom)?].bounds[at] = *scale;
-            }
-        }
-        Some(Self { steps, ..linear })
+            origin: place(&Index::offset),
+            steps: (0..kernel.axes.len()).map(step).collect(),
+            limits: std::array::from_fn(|at| bounds.get(at).map_or(1, |it| it.limit)),
+        })
     }
 
     pub fn is_bounded(&self) -> bool {

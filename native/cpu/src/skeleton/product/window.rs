@@ -10,6 +10,7 @@ use rexla_ir::Kernel;
 use rexla_ir::index::AxisSet;
 use rexla_ir::kernel::Role;
 use rexla_runtime::{Address, Result};
+use rexla_schedule::Gemm;
 
 use super::fetch::{Block, Tiler, Tiling, take_rows};
 use super::plain::{Linear, Matrix, Place};
@@ -19,8 +20,6 @@ use crate::scratch::Scratch;
 use crate::simd::{self, CHUNK, Copier, Line, Lookahead, TAP_ROWS, Tapper, Taps, View};
 use crate::skeleton::grid::{Grid, even_piece};
 use crate::skeleton::{Config, Point};
-
-const MOST_TAPS: usize = 128;
 
 /// The most lanes in a tile, and the most elements.
 const TILE: (usize, usize) = (128, 4096);
@@ -103,14 +102,10 @@ impl Window {
     /// `None` if the kernel is not of this kind.
     pub fn new(kernel: &Kernel, config: Config) -> Option<Self> {
         let level = config.level;
-        let (dot, axes) = (kernel.passes()[0][0], kernel.axes.len());
-        let (operands, inner) =
-            (kernel.value(dot).scalar.operands(), kernel.axes_with(Role::Inner));
+        let (Gemm { dot, operands, sides, .. }, axes) = (Gemm::new(kernel), kernel.axes.len());
+        let inner = rexla_schedule::Window::of(kernel).filter(|_| sides[0] == 1)?.taps.axis_set();
         let grid = |axes: AxisSet| Grid::new(kernel, axes.iter(), &[]);
         let (taps, right) = (grid(inner), kernel.axes_with(Role::Right));
-        if kernel.extent(Role::Left) > 1 || !(2..=MOST_TAPS).contains(&taps.count) {
-            return None;
-        }
         let (weights, input) = (Linear::of(kernel, operands[0])?, Linear::of(kernel, operands[1])?);
         let kept = (0..axes).collect::<AxisSet>().without(inner);
         let across = kept.iter().find(|&axis| kernel.stores[0].index.stride(axis) == Some(1))?;
@@ -198,7 +193,8 @@ impl Window {
         let halo = [0, 1].map(|side| planes.iter().map(|it| it.halo[side]).max().unwrap_or(0));
         let pitch = height.next_multiple_of(TAP_ROWS) + halo[0];
         let input = take_rows(scratch, planes.len() * pitch, width + halo[1], bytes)?;
-        let weights = take_rows(scratch, MOST_TAPS, width, bytes)?;
+        let weights =
+            take_rows(scratch, planes.iter().map(|it| it.taps.len()).sum(), width, bytes)?;
         let sums = take_rows(scratch, height, width, self.epilogue.bytes)?;
         let mut epilogue = Tiler::new(&self.epilogue, buffers, scratch)?;
         let point = &mut Point::from_elem(0, self.axes)[..];

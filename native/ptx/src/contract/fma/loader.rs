@@ -5,10 +5,11 @@
 
 use rexla_ir::Index;
 use rexla_ir::kernel::{Role, ValueId};
+use rexla_schedule::Span;
 
 use super::Block;
 use super::tile::SHALLOWEST;
-use crate::access::{Accesses, Span};
+use crate::access::Accesses;
 use crate::body::Point;
 use crate::builder::{Array, Place};
 use crate::index::{power_dividing, split};

@@ -8,12 +8,12 @@ mod tile;
 
 use rexla_ir::Index;
 use rexla_ir::kernel::{Role, Scalar};
+use rexla_schedule::{Gemm, Span};
 
 use self::loader::Loader;
 use self::tile::{SHALLOWEST, Tile};
-use super::product::Work;
-use super::{Product, split};
-use crate::access::Span;
+use super::split;
+use super::work::Work;
 use crate::body::Body;
 use crate::builder::{Array, Grid, Place, VECTOR_BYTES, Val};
 use crate::index::{div_ceil, split};
@@ -29,21 +29,21 @@ const LONGEST_CHAIN: i64 = 1 << 14;
 const LATENCY: f64 = 600.0;
 
 /// Into how many parts to split each sum.
-pub fn parts(product: &Product, gpu: &Gpu) -> i64 {
-    split::choose(product, gpu, |parts| {
-        let terms = product.terms_in(parts);
-        let tile = tile_for(product, parts, terms);
+pub fn parts(gemm: &Gemm, gpu: &Gpu) -> i64 {
+    split::choose(gemm, gpu, |parts| {
+        let terms = gemm.terms_in(parts);
+        let tile = tile_for(gemm, parts, terms);
         let (rounds, depth) =
-            (split::rounds(product.tiles(tile.block) * parts, gpu), tile.depth(terms));
+            (split::rounds(gemm.tiles(tile.block) * parts, gpu), tile.depth(terms));
         // A multiprocessor runs 128 lanes in a cycle.
         let slab = rounds as f64 * (tile.instructions() * depth) as f64 / 128.0;
         div_ceil(terms, depth) as f64 * slab.max(LATENCY)
     })
 }
 
-fn tile_for(product: &Product, copies: i64, terms: i64) -> Tile {
-    let is_long = product.accumulator().is_float() && terms > LONGEST_CHAIN;
-    Tile::choose(product, copies, if is_long { 2 } else { 1 })
+fn tile_for(gemm: &Gemm, copies: i64, terms: i64) -> Tile {
+    let is_long = gemm.accumulator().is_float() && terms > LONGEST_CHAIN;
+    Tile::choose(gemm, copies, if is_long { 2 } else { 1 })
 }
 
 /// One block's tile, as one of its threads sees it. Pairs are for the left axes, then the right.
@@ -61,13 +61,13 @@ struct Block<'a> {
     seat: [Index; 2],
 }
 
-pub fn emit(body: &Body, product: &Product) -> Grid {
+pub fn emit(body: &Body, gemm: &Gemm) -> Grid {
     let (b, kernel) = (body.b, body.kernel);
-    let (dtype, operands, contracted) = (product.accumulator(), product.operands, product.terms());
+    let (dtype, operands, contracted) = (gemm.accumulator(), gemm.operands, gemm.terms());
     let sums_over = |terms| dtype.is_float() && contracted > terms;
-    let tile = tile_for(product, 1, contracted);
+    let tile = tile_for(gemm, 1, contracted);
     let is_blocked = sums_over(if tile.results() <= 16 { 4 * CHAIN_BLOCK } else { LONGEST_CHAIN });
-    let grid = Grid { blocks: product.tiles(tile.block), threads: tile.thread_count() };
+    let grid = Grid { blocks: gemm.tiles(tile.block), threads: tile.thread_count() };
 
     // Prefetching takes a second copy of the operands' bodies, and registers for their loads.
     let operand_values = kernel.slice(operands.iter().copied());
@@ -79,7 +79,7 @@ pub fn emit(body: &Body, product: &Product) -> Grid {
         b.fit_blocks(2);
     }
 
-    let block = Block::new(body, product, tile, depth, grid);
+    let block = Block::new(body, gemm, tile, depth, grid);
     let left = Loader::new(&block, 0, operands[0], 0);
     let right = Loader::new(&block, 1, operands[1], left.end());
     let shared = b.shared_array(dtype, right.end());
@@ -119,12 +119,12 @@ pub fn emit(body: &Body, product: &Product) -> Grid {
     } else {
         b.fold(slabs, &zeros, |slab, sums| step(&slab, &sums))
     };
-    block.finish(product, &sums);
+    block.finish(gemm, &sums);
     grid
 }
 
 impl<'a> Block<'a> {
-    fn new(body: &'a Body<'a>, product: &Product, tile: Tile, depth: i64, grid: Grid) -> Self {
+    fn new(body: &'a Body<'a>, gemm: &Gemm, tile: Tile, depth: i64, grid: Grid) -> Self {
         let (block, thread) = body.b.block_and_thread(grid);
         // A warp is 4 by 8 threads, so that each of its shared loads covers at most 128 bytes.
         let [rows, columns] = tile.threads();
@@ -133,9 +133,9 @@ impl<'a> Block<'a> {
             body,
             tile,
             depth,
-            vector: VECTOR_BYTES / product.accumulator().bytes() as i64,
+            vector: VECTOR_BYTES / gemm.accumulator().bytes() as i64,
             sides: [Role::Left, Role::Right].map(|role| Span::of(body.kernel, role)),
-            work: product.work(body, &block, tile.block),
+            work: Work::new(gemm, body, &block, tile.block),
             thread,
             seat: [warp_y * 4 + y, warp_x * 8 + x],
         }
@@ -199,9 +199,9 @@ impl<'a> Block<'a> {
 
     /// Runs the epilogue. A heavy one is a loop that takes the first few results and shifts the
     /// rest down, since registers cannot be indexed.
-    fn finish(&self, product: &Product, sums: &[Val]) {
+    fn finish(&self, gemm: &Gemm, sums: &[Val]) {
         let (body, Work { batch, corner, .. }) = (self.body, &self.work);
-        let results = Results { body, batch: batch.clone(), value: product.dot };
+        let results = Results { body, batch: batch.clone(), value: gemm.dot };
         let at_once = cost::copies(body.kernel, epilogue(body.kernel)).min(self.tile.results());
         let lanes = self.run(1).min(at_once);
         body.b.fold(self.tile.results() / at_once, sums, |trip, mut sums| {

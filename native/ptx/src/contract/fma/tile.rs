@@ -1,8 +1,8 @@
 //! The part of a product that one block computes, chosen from the product's shape.
 
 use rexla_ir::DType;
+use rexla_schedule::Gemm;
 
-use crate::contract::Product;
 use crate::index::power_above;
 
 /// The contracted points that neighbouring threads of a loader cover: a sector of `f32`. With the
@@ -38,8 +38,8 @@ const TILES: [Tile; 12] = [
 
 impl Tile {
     /// For so many `copies` of the product. `sums` is the accumulators that each result needs.
-    pub fn choose(product: &Product, copies: i64, sums: i64) -> Self {
-        let dtype = product.accumulator();
+    pub fn choose(gemm: &Gemm, copies: i64, sums: i64) -> Self {
+        let dtype = gemm.accumulator();
         // A 64-bit integer multiply-add is several instructions and needs temporaries.
         let words = match dtype {
             DType::S64 | DType::U64 => 4,
@@ -47,7 +47,7 @@ impl Tile {
         };
         let fitting = TILES.into_iter().filter(|tile| tile.results() * words * sums <= 64);
         let time = |tile: &Self| {
-            let blocks = (product.tiles(tile.block) * copies).max(BUSY_BLOCKS);
+            let blocks = (gemm.tiles(tile.block) * copies).max(BUSY_BLOCKS);
             i128::from(blocks) * i128::from(tile.instructions())
         };
         fitting.min_by_key(time).expect("the smallest tile always fits")

@@ -7,25 +7,25 @@
 mod tiling;
 
 use rexla_ir::{CompareOp, DType, Index};
+use rexla_schedule::Gemm;
 
 pub use self::tiling::tilings;
 use self::tiling::{piece_bytes, registers};
-use super::product::Work;
-use super::{Product, Schedule};
+use super::Schedule;
+use super::work::Work;
 use crate::body::Body;
 use crate::builder::{Array, Builder, Factor, Grid, Guard, Val, WARP, WARPGROUP, WARPGROUP_WARPS};
 use crate::index::{div_ceil, split};
-use crate::tensor::{Boxes, PIECE, Patch, Path, Results, Stager, Tile, Window, step};
+use crate::tensor::{Boxes, PIECE, Patch, Path, Results, Source, Stager, Tile, Window, step};
 
 /// The rows of one instruction.
 const ROWS: i64 = 64;
 
-pub fn emit(body: &Body, product: &Product, schedule: &Schedule) -> Grid {
+pub fn emit(body: &Body, gemm: &Gemm, schedule: &Schedule) -> Grid {
     let (b, tiling) = (body.b, schedule.tiling);
     let teams = tiling.team_count();
     // Only a grid of many blocks can be cut into launches.
-    let blocks =
-        product.tiles(tiling.block).min(if b.is_cut() { i64::MAX } else { tiling.workers });
+    let blocks = gemm.tiles(tiling.block).min(if b.is_cut() { i64::MAX } else { tiling.workers });
     let grid = Grid { blocks, threads: (teams + 1) * WARPGROUP };
     b.enable(schedule.isa());
     b.fit_blocks(tiling.resident as u32);
@@ -54,7 +54,7 @@ pub fn emit(body: &Body, product: &Product, schedule: &Schedule) -> Grid {
     let leads = b.compare(CompareOp::Equal, warp, warp.like(0));
     let block = Block {
         body,
-        product,
+        gemm,
         schedule,
         tiles,
         ring,
@@ -114,7 +114,7 @@ impl Ring<'_> {
 
 struct Block<'a> {
     body: &'a Body<'a>,
-    product: &'a Product<'a>,
+    gemm: &'a Gemm<'a>,
     schedule: &'a Schedule,
     tiles: [Tile; 2],
     ring: Ring<'a>,
@@ -126,13 +126,13 @@ struct Block<'a> {
 
 impl Block<'_> {
     fn slabs(&self) -> i64 {
-        div_ceil(self.product.terms(), self.schedule.tiling.depth)
+        div_ceil(self.gemm.terms(), self.schedule.tiling.depth)
     }
 
     /// Applies `visit` to the position in the ring for each of the block's tiles.
     fn each_tile(&self, parity: i64, visit: impl FnOnce(Work, &[Val]) -> Vec<Val>) {
         let (b, block) = (self.body.b, self.schedule.tiling.block);
-        let count = self.product.tiles(block);
+        let count = self.gemm.tiles(block);
         let dtype = b.index(&(count + self.blocks).into()).dtype;
         let start = [
             Val::int(DType::S32, 0),
@@ -140,7 +140,7 @@ impl Block<'_> {
             b.resize(b.index(&self.number), dtype),
         ];
         b.iterate(&start, |state| {
-            let work = self.product.work(self.body, &b.variable(state[2], count), block);
+            let work = Work::new(self.gemm, self.body, &b.variable(state[2], count), block);
             let mut position = visit(work, &state[..2]);
             let next = b.add(state[2], state[2].like(self.blocks));
             position.push(next);
@@ -152,7 +152,7 @@ impl Block<'_> {
     fn feed(&self, leads: Guard) {
         let Self { body, schedule, ref ring, ref tiles, .. } = *self;
         let (b, depth) = (body.b, schedule.tiling.depth);
-        let sources = [0, 1].map(|side| self.product.source(side, schedule.element));
+        let sources = [0, 1].map(|side| Source::of_gemm(self.gemm, side, schedule.element));
         let (mut boxed, mut copied) = (Vec::new(), Vec::new());
         for (side, source) in sources.iter().enumerate() {
             let (feed, tile) = (schedule.feeds[side], tiles[side]);
@@ -283,7 +283,7 @@ impl Block<'_> {
                 transposed: schedule.swapped,
             };
             let own = number.clone() * PIECE;
-            let results = Results { body, batch: work.batch, value: self.product.dot };
+            let results = Results { body, batch: work.batch, value: self.gemm.dot };
             results.drain(&patch, &(own + self.tiles[1].end() / 4), &lane);
             state[..2].to_vec()
         });

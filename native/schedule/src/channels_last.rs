@@ -1,41 +1,44 @@
-//! Transposes the buffers of a convolution whose channels are not last, ahead of the product.
+//! Transposes the buffers of a convolution from NCHW to NHWC, ahead of its GEMM.
 //!
 //! With channels first, a window shifts each row of the image off its alignment, so no vector can be
 //! copied. With the contracted channels last, any shift keeps them whole. The transposed copy is as
-//! large as the buffer, and not as the product's operand, which repeats it for each point of a window.
+//! large as the buffer, and not as the im2col matrix, which repeats it for each tap of a window.
 
 use rexla_ir::kernel::{Axis, Buffer, Role, Scalar, Skeleton, Store, Value, ValueId};
-use rexla_ir::{Bound, DType, Index, Kernel};
+use rexla_ir::{Bound, Index, Kernel};
 
-use super::Product;
+use crate::edit::{add_buffer, load};
+use crate::{Gemm, Operand, Staged};
 
-/// Has each operand read its longest contracted axis contiguously, from working memory if need be.
-/// Returns the kernel and the maps that fill that memory, or `None` unless both are plain loads that
-/// can be transposed so.
-pub fn last(kernel: &Kernel, element: DType) -> Option<(Kernel, Vec<Kernel>)> {
-    let axis = kernel.axes_with(Role::Inner).iter().max_by_key(|&at| kernel.axes[at].extent)?;
-    let channels = kernel.axes[axis].extent;
-    let (mut kernel, mut maps) = (kernel.clone(), Vec::new());
-    for side in 0..2 {
-        let source = Product::new(&kernel, 1).source(side, element);
-        let (value, (from, index, bounds)) = (source.value, source.load()?);
-        let plane = Kernel::stride(index, axis, &kernel.dependence()).filter(|&it| it > 0)?;
-        if plane == 1 {
-            continue;
+impl Gemm<'_> {
+    /// Has each operand read its longest contracted axis contiguously, from working memory if need
+    /// be. `None` unless both are loads that can be transposed so.
+    pub fn with_channels_last(&self) -> Option<Staged> {
+        let (original, dependence) = (self.kernel, self.kernel.dependence());
+        let axis =
+            original.axes_with(Role::Inner).iter().max_by_key(|&at| original.axes[at].extent)?;
+        let channels = original.axes[axis].extent;
+        let (mut kernel, mut before) = (original.clone(), Vec::new());
+        for operand in self.operands {
+            let Operand { load, dtype, buffer: from, elements, index, bounds, .. } =
+                Operand::of(original, operand)?;
+            let plane = Kernel::stride(index, axis, &dependence).filter(|&it| it > 0)?;
+            if plane == 1 {
+                continue;
+            }
+            let channel = Index::axis(axis, channels);
+            let [image, pixel] =
+                locate(&(index.clone() + channel.clone() * -plane), channels * plane);
+            if elements % (channels * plane) != 0 || !is_inside(&pixel, plane, bounds) {
+                return None;
+            }
+            let (buffer, bounds) = (add_buffer(&mut kernel, dtype, elements), bounds.to_vec());
+            let index = image + pixel * channels + channel;
+            kernel.values[load.index()].scalar = Scalar::Load { buffer, index, bounds };
+            before.push(transpose(&kernel.buffers, from, channels, plane));
         }
-        let Buffer { dtype, elements, .. } = kernel.buffers[from];
-        let channel = Index::axis(axis, channels);
-        let [image, pixel] = locate(&(index.clone() + channel.clone() * -plane), channels * plane);
-        if elements % (channels * plane) != 0 || !is_inside(&pixel, plane, bounds) {
-            return None;
-        }
-        let (buffer, bounds) = (kernel.buffers.len(), bounds.to_vec());
-        let index = image + pixel * channels + channel;
-        kernel.values[value.index()].scalar = Scalar::Load { buffer, index, bounds };
-        kernel.buffers.push(Buffer { dtype, elements, written: false });
-        maps.push(transpose(&kernel.buffers, from, channels, plane));
+        Some(Staged { before, kernel })
     }
-    Some((kernel, maps))
 }
 
 /// The terms of `index` that step by whole images of `size` elements, and the rest.
@@ -80,10 +83,7 @@ fn transpose(buffers: &[Buffer], from: usize, channels: i64, plane: i64) -> Kern
         recurrence: None,
         axes,
         buffers,
-        values: vec![Value {
-            dtype,
-            scalar: Scalar::Load { buffer: from, index: read, bounds: Vec::new() },
-        }],
+        values: vec![Value { dtype, scalar: load(from, read) }],
         stores: vec![Store { buffer: to, index, value: ValueId(0) }],
     }
 }

@@ -1,12 +1,13 @@
 //! Renumbers a kernel's values and buffers by first use.
 
-use rexla_ir::kernel::{Scalar, Store, Value, ValueId};
-use rexla_ir::{Atom, Index, Kernel};
 use rustc_hash::FxHashMap;
+
+use super::{Scalar, Store, Value, ValueId, values_in};
+use crate::{Atom, Index, Kernel};
 
 /// Rebuilds the body depth first from its roots, which drops dead values and merges equal ones.
 /// A value that only passes another on is replaced by it.
-pub(super) fn renumber_values(kernel: &mut Kernel) {
+pub fn renumber_values(kernel: &mut Kernel) {
     let mut new_ids: Vec<Option<ValueId>> = vec![None; kernel.values.len()];
     let mut known: FxHashMap<Value, ValueId> = FxHashMap::default();
     let mut values = Vec::new();
@@ -58,7 +59,8 @@ fn renamed(id: ValueId, new_ids: &[Option<ValueId>]) -> ValueId {
     new_ids[id.index()].expect("operands are renumbered before their users")
 }
 
-pub(super) fn rename(scalar: &mut Scalar, new_id: &impl Fn(ValueId) -> ValueId) {
+/// Replaces each operand, those inside indices included.
+pub fn rename(scalar: &mut Scalar, new_id: &impl Fn(ValueId) -> ValueId) {
     let operands = match scalar {
         Scalar::Unary(_, a) | Scalar::Convert(a) | Scalar::Bitcast(a) | Scalar::Reduce(_, a) => {
             vec![a]
@@ -76,13 +78,13 @@ pub(super) fn rename(scalar: &mut Scalar, new_id: &impl Fn(ValueId) -> ValueId) 
     operands.into_iter().for_each(|operand| *operand = new_id(*operand));
 }
 
-pub(super) fn rename_in_store(store: &mut Store, new_id: &impl Fn(ValueId) -> ValueId) {
+pub fn rename_in_store(store: &mut Store, new_id: &impl Fn(ValueId) -> ValueId) {
     store.value = new_id(store.value);
     rename_in_index(&mut store.index, new_id);
 }
 
 fn rename_in_index(index: &mut Index, new_id: &impl Fn(ValueId) -> ValueId) {
-    if !rexla_ir::kernel::values_in(index).is_empty() {
+    if !values_in(index).is_empty() {
         *index = index.substitute(&|atom| match *atom {
             Atom::Value { value, extent } => Atom::Value { value: new_id(value), extent }.into(),
             _ => atom.clone().into(),
@@ -91,7 +93,7 @@ fn rename_in_index(index: &mut Index, new_id: &impl Fn(ValueId) -> ValueId) {
 }
 
 /// Numbers the buffers by first use, which puts the written ones last.
-pub(super) fn renumber_buffers(kernel: &mut Kernel) -> Vec<usize> {
+pub fn renumber_buffers(kernel: &mut Kernel) -> Vec<usize> {
     let loaded = kernel.values.iter_mut().filter_map(|value| match &mut value.scalar {
         Scalar::Load { buffer, .. } => Some(buffer),
         _ => None,

@@ -1,10 +1,10 @@
 //! Changes of a domain's axes, and what they do to the indices over it.
 
-use rexla_ir::kernel::Axis;
-use rexla_ir::{Atom, Index, Kernel};
+use super::Axis;
+use crate::{Atom, Index, Kernel};
 
 /// A new list of axes, and each old axis as an index over the new ones.
-pub(crate) struct Reindexing {
+pub struct Reindexing {
     pub axes: Vec<Axis>,
     old: Vec<Index>,
 }
@@ -32,6 +32,15 @@ impl Reindexing {
         let mut old = positions(&rest);
         old.insert(axis, position.into());
         Self { axes: rest, old }
+    }
+
+    /// Keeps `count` positions of an axis: `first`, `first + step` and so on.
+    pub fn slicing(axes: &[Axis], axis: usize, [first, step, count]: [i64; 3]) -> Self {
+        let mut axes = axes.to_vec();
+        axes[axis].extent = count;
+        let mut old = positions(&axes);
+        old[axis] = old[axis].clone() * step + first;
+        Self { axes, old }
     }
 
     /// Cuts one axis in two so that a quotient or remainder in one of `indices` goes away, if there
@@ -76,7 +85,7 @@ impl Reindexing {
         Some(Self::fixing(&merged, inner - 1, 0))
     }
 
-    /// New axis `i` is old axis `order[i]`.
+    /// New axis `i` is old axis `order[i]`. One that is left out keeps its first position.
     pub fn permutation(axes: &[Axis], order: &[usize]) -> Self {
         let mut old = vec![Index::default(); axes.len()];
         for (new, &axis) in order.iter().enumerate() {

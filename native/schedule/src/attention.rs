@@ -1,0 +1,80 @@
+//! An `Attention` kernel as a batch of heads: `softmax(logit(q kᵀ)) v`.
+
+use rexla_ir::kernel::{Role, Scalar, ValueId};
+use rexla_ir::{DType, Kernel, Precision};
+
+use crate::edit::tidy;
+use crate::operand::narrow_type;
+
+#[derive(Clone, Copy)]
+pub struct Attention<'a> {
+    pub kernel: &'a Kernel,
+    /// The two sums, and the elementwise function of the first that the softmax takes.
+    pub score: ValueId,
+    pub logit: ValueId,
+    pub attend: ValueId,
+    /// The query, the key and the value.
+    pub operands: [ValueId; 3],
+    /// Whether both products may round `f32` operands.
+    pub may_round: bool,
+    pub batches: i64,
+    /// The queries of one batch entry.
+    pub rows: i64,
+    pub keys: i64,
+    /// The features of a query and a key, and those of a value.
+    pub depth: i64,
+    pub features: i64,
+}
+
+impl<'a> Attention<'a> {
+    /// `kernel` is a verified `Attention`.
+    pub fn new(kernel: &'a Kernel) -> Self {
+        let passes = kernel.passes();
+        let (score, attend) = (passes[0][0], passes[1][0]);
+        let (
+            &Scalar::Score { query, key, precision: first },
+            &Scalar::Attend { logit, value, precision: second },
+        ) = (&kernel.value(score).scalar, &kernel.value(attend).scalar)
+        else {
+            unreachable!("attention takes one score, and then one weighted sum")
+        };
+        Self {
+            kernel,
+            score,
+            logit,
+            attend,
+            operands: [query, key, value],
+            may_round: [first, second] == [Precision::Default; 2],
+            batches: kernel.extent(Role::Outer),
+            rows: kernel.extent(Role::Left),
+            keys: kernel.extent(Role::Inner),
+            depth: kernel.extent(Role::Depth),
+            features: kernel.extent(Role::Right),
+        }
+    }
+
+    pub fn all_rows(&self) -> i64 {
+        self.batches * self.rows
+    }
+
+    pub fn multiplications(&self) -> i64 {
+        self.all_rows().saturating_mul(self.keys).saturating_mul(self.depth + self.features)
+    }
+
+    /// The 16-bit type that all three operands were widened from.
+    pub fn narrow_type(&self) -> Option<DType> {
+        narrow_type(self.kernel, &self.operands)
+    }
+
+    /// For grouped-query attention: heads that share their keys and values become more rows of one
+    /// head, which reads those once. That is most of the cost of decoding.
+    pub fn with_groups_as_rows(&self) -> Kernel {
+        let ([_, key, value], dependence) = (self.operands, self.kernel.dependence());
+        let used = dependence[key.index()] | dependence[value.index()];
+        let mut grouped = self.kernel.clone();
+        for axis in self.kernel.axes_with(Role::Outer).without(used).iter() {
+            grouped.axes[axis].role = Role::Left;
+        }
+        tidy(grouped)
+    }
+}
