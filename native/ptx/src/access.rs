@@ -1,4 +1,5 @@
-//! How a kernel's loads and stores move through memory, which is what schedules choose by.
+//! Coalescing and vectorisation analysis of a kernel's loads and stores. Schedules use it to choose
+//! which axis neighbouring threads follow, and how wide each thread's vector is.
 //!
 //! Nothing here affects results. The builder proves each vector access again before it emits one.
 
@@ -17,15 +18,15 @@ pub const SECTOR_BYTES: i64 = 32;
 /// What an index may reach along an opened axis. Other terms can add as much in 32 bits.
 const OPEN_RANGE: i64 = 1 << 30;
 
-/// `span` with its slowest axis as long as 32-bit indices allow. Text that is written for it, and
-/// takes the true extent as a parameter, serves every kernel that differs only in that.
+/// `span` with its slowest axis made dynamic: as long as 32-bit indices allow. The PTX then takes
+/// the true extent as a parameter, so a new batch size needs no new compilation.
 pub fn opened(mut span: Span, kernel: &Kernel) -> Span {
     let Some(&axis) = span.axes.first() else {
         return span;
     };
     let faster = span.extent() / span.dims[0];
     let mut strides = kernel.indices().map(|index| index.stride(axis));
-    if let Some(step) = strides.try_fold(faster, |most, stride| Some(most.max(stride?.abs()))) {
+    if let Some(step) = strides.try_fold(faster, |limit, stride| Some(limit.max(stride?.abs()))) {
         span.dims[0] = span.dims[0].max(OPEN_RANGE / step);
     }
     span
@@ -53,16 +54,16 @@ impl Access<'_> {
         (first_step(self.index, axis, rank) * self.bytes).min(SECTOR_BYTES)
     }
 
-    /// Whether each group of `lanes` points of `span` is one aligned vector.
-    fn is_vector(&self, span: &Span, lanes: i64) -> bool {
+    /// Whether each group of `width` points of `span` is one aligned vector.
+    fn is_vector(&self, span: &Span, width: i64) -> bool {
         let Some(&fastest) = span.axes.last() else {
             return false;
         };
-        if self.indirect.contains(fastest) || span.extent() < lanes {
+        if self.indirect.contains(fastest) || span.extent() < width {
             return false;
         }
-        let at_lane = |lane: i64| {
-            let position = Index::axis(fastest, span.extent() / lanes) * lanes + lane;
+        let at_elem = |elem: i64| {
+            let position = Index::axis(fastest, span.extent() / width) * width + elem;
             let coordinates = position.delinearize(&span.dims);
             self.index.substitute(&|atom| {
                 let is_atom = |at: &usize| matches!(atom, Atom::Axis { axis, .. } if axis == at);
@@ -70,9 +71,9 @@ impl Access<'_> {
                 moved.map_or_else(|| atom.clone().into(), |at| coordinates[at].clone())
             })
         };
-        let (first, last) = (at_lane(0), at_lane(lanes - 1));
+        let (first, last) = (at_elem(0), at_elem(width - 1));
         let is_run = |low: &Index, high: &Index| {
-            is_multiple(low, lanes) && low.clone() + (lanes - 1) == *high
+            is_multiple(low, width) && low.clone() + (width - 1) == *high
         };
         is_run(&first, &last) || is_run(&last, &first)
     }
@@ -149,10 +150,10 @@ impl<'a> Accesses<'a> {
         self.list.iter().map(|access| access.index).filter(|index| values_in(index).is_empty())
     }
 
-    /// The bytes that these touch in a patch: the first so many points of each of its spans.
-    pub fn distinct_bytes(&self, patch: &[(&Span, i64)]) -> i64 {
+    /// The bytes that these touch in a thread tile: the first so many points of each of its spans.
+    pub fn distinct_bytes(&self, thread_tile: &[(&Span, i64)]) -> i64 {
         let mut points = vec![vec![0; self.kernel.axes.len()]];
-        for &(span, count) in patch {
+        for &(span, count) in thread_tile {
             let moved = |(point, mut position): (&Vec<i64>, i64)| {
                 let mut point = point.clone();
                 for (&axis, dim) in span.axes.iter().zip(&span.dims).rev() {
@@ -203,13 +204,14 @@ impl<'a> Accesses<'a> {
         span
     }
 
-    /// How many neighbouring points of `span` a thread should take, up to `most`: as many as make
-    /// one full vector of the widest contiguous element. More would leave gaps between threads.
-    pub fn lanes(&self, span: &Span, most: i64) -> i64 {
+    /// How many neighbouring points of `span` a thread should take, up to `limit`: one full vector
+    /// of the widest contiguous element. More would leave gaps between threads and break
+    /// coalescing.
+    pub fn vector_width(&self, span: &Span, limit: i64) -> i64 {
         let contiguous: Vec<_> = self.list.iter().filter(|a| a.is_vector(span, 2)).collect();
         let widest = contiguous.iter().map(|access| access.bytes).max().unwrap_or(VECTOR_BYTES);
         let mut widths =
-            [16, 8, 4, 2].into_iter().filter(|&n| n <= most && n * widest <= VECTOR_BYTES);
-        widths.find(|&lanes| contiguous.iter().any(|a| a.is_vector(span, lanes))).unwrap_or(1)
+            [16, 8, 4, 2].into_iter().filter(|&n| n <= limit && n * widest <= VECTOR_BYTES);
+        widths.find(|&width| contiguous.iter().any(|a| a.is_vector(span, width))).unwrap_or(1)
     }
 }

@@ -1,7 +1,8 @@
-//! Evaluates a kernel's values and performs its stores, at the points that a schedule gives a thread.
+//! Emits a kernel's fused body, its values and stores, at the points that a schedule gives a
+//! thread.
 //!
-//! Each value is evaluated at all the points before the next one is. So the loads of neighbouring
-//! points meet and become vectors, and are in flight together.
+//! Each value is evaluated at all the points before the next one is. Loads of neighbouring points
+//! can then be merged into vectors, and are in flight together.
 
 use rexla_ir::kernel::{Scalar, Store, Value, ValueId, values_in};
 use rexla_ir::{Atom, Bound, CompareOp, DType, Index, Kernel};
@@ -10,8 +11,8 @@ use rexla_schedule::Span;
 use crate::Argument;
 use crate::builder::{Array, Builder, Guard, Place, Val};
 
-/// The most registers to fill with loads ahead of their turn.
-const EARLY_LOADS: usize = 32;
+/// The most registers to fill with loads that are hoisted to the top of the body. Guessed.
+const MAX_EARLY_LOADS: usize = 32;
 
 /// A point of the domain, in terms of a thread's registers. It is always inside the domain.
 #[derive(Clone)]
@@ -53,7 +54,7 @@ impl<'a> Body<'a> {
             buffers.map(|(at, buffer)| b.buffer_parameter(Argument::Buffer(at), buffer.dtype));
         let body = Self { b, kernel, buffers: buffers.collect() };
         if let launches @ 2.. = crate::watchdog::launches(kernel, &b.gpu) {
-            b.cut_into(launches);
+            b.split_launch(launches);
         }
         body
     }
@@ -88,9 +89,9 @@ impl<'a> Body<'a> {
         let mut order = self
             .kernel
             .slice_until(roots, |id| points.iter().all(|point| point.known(id).is_some()));
-        // The assembler cannot move a load across the branches of a math function.
+        // `ptxas` cannot move a load across the branches of a math function.
         let is_early = |id: &ValueId| self.kernel.value(*id).scalar.is_direct_load();
-        if order.iter().filter(|id| is_early(id)).count() * points.len() <= EARLY_LOADS {
+        if order.iter().filter(|id| is_early(id)).count() * points.len() <= MAX_EARLY_LOADS {
             order.sort_by_key(|id| !is_early(id));
         }
         let mut values = Values(vec![Vec::new(); self.kernel.values.len()]);

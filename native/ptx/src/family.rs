@@ -5,7 +5,7 @@ use std::fmt;
 /// In order of speed. Each is the fallback of the next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Family {
-    /// Scalar fused multiply-adds, which every card has. Kernels with no product count as these.
+    /// Scalar fused multiply-adds, which every card has. Kernels with no GEMM count as these.
     Fma,
     /// The tensor cores through `mma.sync`, from Turing on.
     Mma,

@@ -2,8 +2,8 @@
 
 use crate::{Error, Family};
 
-const OLDEST_CAPABILITY: (u32, u32) = (5, 0);
-const OLDEST_CUDA: (u32, u32) = (11, 4);
+const MIN_CAPABILITY: (u32, u32) = (5, 0);
+const MIN_CUDA: (u32, u32) = (11, 4);
 /// The shared memory that the system keeps for each block.
 const RESERVED_BYTES: i64 = 1 << 10;
 
@@ -51,13 +51,13 @@ impl Gpu {
 
     /// Refuses a card or a driver that is too old.
     pub fn verify(&self) -> Result<(), Error> {
-        at_least("the card has compute capability", self.capability, OLDEST_CAPABILITY)?;
+        at_least("the card has compute capability", self.capability, MIN_CAPABILITY)?;
         Self::verify_driver(self.cuda)
     }
 
     /// Refuses a driver that is too old for any card.
     pub fn verify_driver(cuda: (u32, u32)) -> Result<(), Error> {
-        at_least("the driver supports CUDA", cuda, OLDEST_CUDA)
+        at_least("the driver supports CUDA", cuda, MIN_CUDA)
     }
 }
 
@@ -78,14 +78,14 @@ pub(crate) struct Isa {
 }
 
 impl Isa {
-    pub const BASE: Self = Self { version: (4, 0), target: OLDEST_CAPABILITY };
+    pub const BASE: Self = Self { version: (4, 0), target: MIN_CAPABILITY };
     /// `shfl.sync`.
     pub const SHUFFLE: Self = Self { version: (6, 0), ..Self::BASE };
     /// `min.NaN`, `max.NaN` and `cvt.rn.bf16.f32`; `cp.async`, and `mma` on `bf16` and TF32.
     pub const AMPERE: Self = Self { version: (7, 0), target: (8, 0) };
     /// `ldmatrix`, and `mma` on `f16`.
     pub const TURING: Self = Self { version: (6, 5), target: (7, 5) };
-    /// `wgmma` and the tensor memory accelerator, as `sm_90a`.
+    /// `wgmma` and TMA, as `sm_90a`.
     pub const HOPPER: Self = Self { version: (8, 0), target: (9, 0) };
 
     pub fn runs_on(self, gpu: &Gpu) -> bool {

@@ -89,16 +89,16 @@ impl Builder {
         (position, is_own)
     }
 
-    /// The `lanes` positions from `group * lanes` on, each clamped. They stay neighbours if the
+    /// The `width` positions of vector number `group`, each clamped. They stay one vector if the
     /// edge cannot fall between them.
-    pub fn clamp_lanes(&self, group: &Index, lanes: i64, extent: i64) -> Vec<Place> {
-        if extent % lanes != 0 {
-            return (0..lanes)
-                .map(|lane| self.clamp(&(group.clone() * lanes + lane), extent))
+    pub fn clamp_vector(&self, group: &Index, width: i64, extent: i64) -> Vec<Place> {
+        if extent % width != 0 {
+            return (0..width)
+                .map(|elem| self.clamp(&(group.clone() * width + elem), extent))
                 .collect();
         }
-        let (group, inside) = self.clamp(group, extent / lanes);
-        (0..lanes).map(|lane| (group.clone() * lanes + lane, inside)).collect()
+        let (group, inside) = self.clamp(group, extent / width);
+        (0..width).map(|elem| (group.clone() * width + elem, inside)).collect()
     }
 
     /// The values of two indices, in the wider of their types.
@@ -135,15 +135,16 @@ impl Builder {
     }
 }
 
-/// A factor and a shift for which `(x * factor) >> (bits + shift)` is `x / divisor` for every `x`
-/// below `2^(bits - 1)`. The spare bit of `x` is what lets the factor fit in `bits`.
+/// Division by multiplication (Granlund and Montgomery): a factor and a shift for which
+/// `(x * factor) >> (bits + shift)` is `x / divisor` for every `x` below `2^(bits - 1)`. The spare
+/// bit of `x` is what lets the factor fit in `bits`.
 fn reciprocal(divisor: u64, bits: u32) -> (u64, u32) {
     let shift = divisor.ilog2();
     ((1u128 << (bits + shift)).div_ceil(divisor.into()) as u64, shift)
 }
 
 /// The same condition as `0 <= index < limit`, with the power of two common to the terms divided
-/// out. The lanes of a vector that the edge cannot split then have one and the same bound.
+/// out. The elements of a vector that the edge cannot split then have one and the same bound.
 fn coarsened(index: &Index, limit: i64) -> Bound {
     let zeros = index.terms().iter().map(|(_, scale)| scale.trailing_zeros()).min();
     let unit = 1 << zeros.unwrap_or(0);

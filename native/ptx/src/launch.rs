@@ -6,7 +6,7 @@ use rexla_ir::DType;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Emitted {
     pub launches: Vec<Launch>,
-    /// The working memory that the launches share. Its contents are undefined at the start.
+    /// The scratch memory that the launches share. Its contents are undefined at the start.
     pub scratch_bytes: u64,
 }
 
@@ -43,16 +43,16 @@ pub struct Launch {
 pub enum Argument {
     /// The address of the kernel's or the routine's buffer at this position.
     Buffer(usize),
-    /// The address of this byte of the working memory.
+    /// The address of this byte of the scratch memory.
     Scratch(u64),
     Scalar(u64),
     /// The number of blocks in the earlier parts of a launch that is cut up.
     FirstBlock,
-    /// The 128 bytes that the driver encodes for the tensor memory accelerator.
+    /// The 128-byte TMA descriptor (`CUtensorMap`), which the driver encodes.
     TensorMap(Box<TensorMap>),
 }
 
-/// A strided tensor that is copied to shared memory in boxes, with zeros past its edges. The lines
+/// A strided tensor that TMA copies to shared memory in boxes, with zeros past its edges. The lines
 /// of a box have 128 bytes, and are swizzled. Each list starts with the contiguous dimension.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TensorMap {

@@ -1,12 +1,17 @@
-//! Kernel to PTX text and launch shape.
+//! The PTX emitter: turns a kernel into PTX text and a launch shape.
 //!
-//! A schedule (`map`, `reduce`, `contract`, `attention`) decides which points of the domain each thread visits.
-//! `body` evaluates the kernel at those points, with the exact operations of `scalar`, `convert` and
-//! `math`. All of them write through `builder`, which shares and hoists what repeats.
+//! A schedule (`map`, `reduce`, `gemm`, `attention`) decides which points of the iteration domain
+//! each thread visits. `body` evaluates the kernel at those points, with the exact operations of
+//! `scalar`, `convert` and `math`. All of them write through `builder`, which eliminates common
+//! subexpressions and hoists loop invariants.
 //!
-//! The same kernel and card always give the same text. No module touches a byte outside its buffers,
-//! and none traps unless it has deadlocked. The order of every sum follows from the kernel and the card
-//! alone: an atomic only counts.
+//! The same kernel and card always give the same PTX. No module touches a byte outside its buffers,
+//! and none traps unless it has deadlocked. The order of every sum follows from the kernel and the
+//! card alone: atomics are used only to count.
+//!
+//! Throughout, a *lane* is a thread of a warp, and a *width* is the number of elements in one
+//! thread's vector access. A *derived* constant comes from arithmetic on NVIDIA's published
+//! figures, and like a *guessed* one has not been timed against other values.
 
 #![forbid(unsafe_code)]
 
@@ -14,10 +19,10 @@ mod access;
 mod attention;
 mod body;
 mod builder;
-mod contract;
 mod convert;
 mod cost;
 mod family;
+mod gemm;
 mod gpu;
 mod index;
 mod launch;
@@ -56,12 +61,12 @@ impl std::fmt::Display for Error {
 
 impl std::error::Error for Error {}
 
-/// Choices that change the text.
+/// Choices that change the PTX.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Options {
     /// Computes indices in 64 bits even where 32 are enough, so that small tests reach that code.
     pub wide_indices: bool,
-    /// Uses only what the oldest card has, for when the driver refuses the text for its own card.
+    /// Uses only what the oldest card has, for when the driver refuses the PTX for its own card.
     pub portable: bool,
     /// One of the kernel's [`variants`], in place of the first. `portable` overrules it.
     pub variant: Option<Variant>,
@@ -83,8 +88,8 @@ pub fn emit_with(kernel: &Kernel, gpu: &Gpu, options: Options) -> Result<Emitted
     let body = Body::new(&builder, kernel);
     let grid = match kernel.skeleton {
         Skeleton::Map | Skeleton::Bundle => map::emit(&body),
-        Skeleton::Contract if contract::is_worth_tiling(kernel) => {
-            return contract::emit(kernel, gpu, options);
+        Skeleton::Contract if gemm::is_worth_tiling(kernel) => {
+            return gemm::emit(kernel, gpu, options);
         }
         Skeleton::Reduce | Skeleton::Rows | Skeleton::Contract => {
             return reduce::emit(kernel, gpu, options);

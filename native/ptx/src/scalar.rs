@@ -92,7 +92,7 @@ impl Builder {
 
     /// Read as unsigned, a negative count is past the width, which PTX treats as the IR does.
     ///
-    /// A constant count of 64 bits must not be folded here. Given two immediate counts, the assembler
+    /// A constant count of 64 bits must not be folded here. Given two immediate counts, `ptxas`
     /// takes `(x << k) - (x >> (64 - k))` for a rotation, and a sum with an arithmetic shift too.
     fn shift_count(&self, y: Val) -> Val {
         let y = y.unsigned();

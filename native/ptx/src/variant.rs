@@ -1,11 +1,12 @@
-//! The specialised schedules that a device can choose among, and how it checks one on its card.
+//! The tensor-core schedules that a device can autotune among, and the probe that checks one on its
+//! card.
 
 use std::fmt;
 
 use rexla_ir::Kernel;
 use rexla_ir::kernel::Skeleton;
 
-use crate::{Family, Gpu, attention, contract};
+use crate::{Family, Gpu, attention, gemm};
 
 /// One specialised schedule, for [`crate::Options::variant`]. Its text is a stable name, which is
 /// unique among one kernel's variants.
@@ -14,7 +15,7 @@ pub struct Variant(pub(crate) Kind);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Kind {
-    Product(contract::Schedule),
+    Gemm(gemm::Schedule),
     Attention(attention::Schedule),
 }
 
@@ -36,10 +37,9 @@ pub fn variants(kernel: &Kernel, gpu: &Gpu) -> Vec<Variant> {
         return Vec::new();
     }
     match kernel.skeleton {
-        Skeleton::Contract if contract::is_worth_tiling(kernel) => contract::schedules(kernel, gpu)
-            .into_iter()
-            .map(|it| Variant(Kind::Product(it)))
-            .collect(),
+        Skeleton::Contract if gemm::is_worth_tiling(kernel) => {
+            gemm::schedules(kernel, gpu).into_iter().map(|it| Variant(Kind::Gemm(it))).collect()
+        }
         Skeleton::Attention => attention::schedules(kernel, gpu)
             .into_iter()
             .map(|it| Variant(Kind::Attention(it)))
@@ -51,14 +51,14 @@ pub fn variants(kernel: &Kernel, gpu: &Gpu) -> Vec<Variant> {
 impl Variant {
     pub fn family(&self) -> Family {
         match self.0 {
-            Kind::Product(schedule) => schedule.generation.family(),
+            Kind::Gemm(schedule) => schedule.generation.family(),
             Kind::Attention(schedule) => schedule.generation.family(),
         }
     }
 
     pub fn probe(&self) -> Probe {
         match self.0 {
-            Kind::Product(schedule) => contract::probe(schedule),
+            Kind::Gemm(schedule) => gemm::probe(schedule),
             Kind::Attention(schedule) => attention::probe(schedule),
         }
     }
@@ -67,7 +67,7 @@ impl Variant {
 impl fmt::Display for Variant {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.0 {
-            Kind::Product(schedule) => schedule.fmt(f),
+            Kind::Gemm(schedule) => schedule.fmt(f),
             Kind::Attention(schedule) => schedule.fmt(f),
         }
     }

@@ -10,7 +10,7 @@ use crate::Gpu;
 
 /// The operations that a multiprocessor is trusted to do in a cycle. Guessed: an eighth of the
 /// lanes of the narrowest, which leaves room for indices and for waiting on memory.
-const OPERATIONS_A_CYCLE: u64 = 8;
+const OPERATIONS_PER_CYCLE: u64 = 8;
 
 /// How much slower 64-bit floats are on the cards that drive displays, from NVIDIA's tables.
 const F64_SLOWDOWN: u64 = 32;
@@ -18,10 +18,10 @@ const F64_SLOWDOWN: u64 = 32;
 /// How much slower a kernel is whose loads may each miss every cache. Guessed.
 const GATHER_SLOWDOWN: u64 = 8;
 
-/// A launch aims at this part of the limit, since the estimate is rough.
+/// A launch aims at this part of the limit, since the estimate is rough. Guessed.
 const SAFETY: u64 = 8;
 
-/// Bounds the memory that the launches of an absurdly large kernel take.
+/// Bounds the memory that the launches of an absurdly large kernel take. Guessed.
 const MAX_LAUNCHES: u64 = 4096;
 
 /// Into how many launches `kernel` should be cut.
@@ -38,7 +38,7 @@ pub fn launches(kernel: &Kernel, gpu: &Gpu) -> u64 {
         (false, false) => 1,
     };
     let operations = kernel.work().max(kernel.flops()).saturating_mul(slowdown);
-    let allowed = cycles / SAFETY * OPERATIONS_A_CYCLE * u64::from(gpu.multiprocessors);
+    let allowed = cycles / SAFETY * OPERATIONS_PER_CYCLE * u64::from(gpu.multiprocessors);
     operations.div_ceil(allowed.max(1)).clamp(1, MAX_LAUNCHES)
 }
 

@@ -1,6 +1,6 @@
 //! Forms that steer NVIDIA's assembler away from rewrites that it gets wrong.
 //!
-//! The assembler finds each pattern through its own algebra too, so spelling an op another way is
+//! `ptxas` finds each pattern through its own algebra too, so spelling an op another way is
 //! not enough. Most forms here hide a value from it instead. docs/internals/compatibility.md lists the
 //! faults and their checks.
 
@@ -11,23 +11,24 @@ use crate::gpu::Isa;
 
 impl Builder {
     /// The result of an integer `min` or `max`. From Hopper on, two of 32 bits become one instruction:
-    /// releases 12.8 to 13.3 then drop an operand's negation, and XLA reports wrong clamps before 12.6.3.
+    /// releases 12.8 to 13.3 then drop an operand's negation, and XLA reports wrong clamps before
+    /// 12.6.3.
     pub fn guard_extreme(&self, x: Val) -> Val {
         let is_joined = self.gpu.capability >= Isa::HOPPER.target && x.dtype.bytes() <= 4;
         if is_joined { self.opaque(x) } else { x }
     }
 
-    /// The assembler takes every magnitude to be positive, but the least integer is its own.
+    /// `ptxas` takes every magnitude to be positive, but the least integer is its own.
     pub fn wrapping_abs(&self, x: Val) -> Val {
         self.opaque(self.typed("abs", &[x]))
     }
 
-    /// If `x` is a sign-extended byte or half word, the assembler converts that part, with its sign.
+    /// If `x` is a sign-extended byte or half word, `ptxas` converts that part, with its sign.
     pub fn unsigned_to_float(&self, x: Val, to: DType) -> Val {
         self.op(&format!("cvt.rn.{to}.{}", x.dtype), to, &[&self.opaque(x)])
     }
 
-    /// Negates an `f64`. The assembler folds `neg` into a choice of constants, and there keeps 0 positive.
+    /// Negates an `f64`. `ptxas` folds `neg` into a choice of constants, and there keeps 0 positive.
     pub fn flip_sign(&self, x: Val) -> Val {
         self.bitwise("xor", &[self.materialize(x), Val::int(DType::U64, i64::MIN)])
     }

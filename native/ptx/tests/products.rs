@@ -1,4 +1,4 @@
-//! Which schedule a product gets. `rexla-cuda` tests results, and `scripts/check-sass` machine code.
+//! Which schedule a GEMM gets. `rexla-cuda` tests results, and `scripts/check-sass` machine code.
 
 use rexla_compile::{Target, compile};
 use rexla_ir::Kernel;

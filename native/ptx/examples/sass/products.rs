@@ -1,4 +1,4 @@
-//! Large products, and the convolutions of ResNet-50.
+//! Large GEMMs, and the convolutions of ResNet-50.
 
 use rexla_ptx::Gpu;
 

@@ -1,39 +1,42 @@
-//! Attention for a few queries, which memory bounds: keys and values go straight to registers, once.
+//! Flash decoding: attention for a few queries. It is memory-bound, so keys and values are read
+//! once, straight into registers.
 //!
-//! A team of neighbouring lanes takes a key, each lane a few of its features, for all the queries.
-//! Every team keeps a softmax of its own. They merge within each warp, and then in shared memory.
+//! A group of neighbouring lanes takes a key, each lane a few of its features, for all the queries.
+//! Every group keeps its own online softmax. They merge within each warp, and then in shared
+//! memory.
 
 use rexla_ir::Index;
 use rexla_ir::kernel::Role;
 use rexla_schedule::Span;
 
-use super::block::{Block, Seat};
+use super::block::{Block, ScoreCoords};
 use super::partials::{self, Partials};
-use super::problem::{Cut, KEY, Problem, QUERY, VALUE};
-use super::softmax::{self, Row, among, float};
+use super::problem::{KEY, Partition, Problem, QUERY, VALUE};
+use super::softmax::{self, Row, butterfly, float};
 use crate::access::Accesses;
 use crate::body::{Body, Point};
 use crate::builder::{Builder, Place, Val, WARP};
 use crate::cost;
 use crate::index::{div_ceil, power_above, power_dividing, split};
 
-/// The most queries that a thread can hold.
-pub const MOST_ROWS: i64 = 8;
+/// The most queries that a thread can hold. Guessed.
+pub const MAX_ROWS: i64 = 8;
 
-/// The features of a key or a value that one lane takes: a vector of 16-bit floats.
-const SHARE: i64 = 8;
+/// Derived: one 16-byte vector of 16-bit floats.
+const FEATURES_PER_LANE: i64 = 8;
 
-/// The most keys that a team has in flight.
-const IN_FLIGHT: i64 = 4;
+/// The most keys that a group has in flight, and the most warps of a block. Guessed.
+const MAX_IN_FLIGHT: i64 = 4;
 
-const MOST_WARPS: i64 = 8;
+const MAX_WARPS: i64 = 8;
 
-/// The blocks for each multiprocessor that keep memory busy.
+/// The blocks for each multiprocessor that keep memory busy. Guessed.
 const BUSY_BLOCKS: i64 = 4;
 
-/// The fewest keys of a part, and for each query. Its results are then a small share of the traffic.
-const SHORTEST_PART: i64 = 256;
-const KEYS_A_ROW: i64 = 64;
+/// The fewest keys of a split, and for each query. Guessed, to keep partial results a small share
+/// of the traffic.
+const MIN_SPLIT_KEYS: i64 = 256;
+const MIN_KEYS_PER_ROW: i64 = 64;
 
 /// One lane's features of an operand.
 struct Share {
@@ -45,16 +48,22 @@ struct Share {
 
 impl Share {
     /// Lanes alternate a vector at a time.
-    fn new(b: &Builder, problem: &Problem, operand: usize, member: &Index, team: i64) -> Self {
+    fn new(
+        b: &Builder,
+        problem: &Problem,
+        operand: usize,
+        member: &Index,
+        group_size: i64,
+    ) -> Self {
         let kernel = problem.kernel;
         let span = problem.span(if operand == VALUE { Role::Right } else { Role::Depth });
         let loads = Accesses::loads(kernel, kernel.slice([problem.operands[operand]]));
-        let lanes = loads.lanes(&span, SHARE.min(power_dividing(span.extent())));
+        let width = loads.vector_width(&span, FEATURES_PER_LANE.min(power_dividing(span.extent())));
         let (mut features, mut places) = (Vec::new(), Vec::new());
-        for nth in 0..div_ceil(span.extent(), team * lanes) {
-            let group = member.clone() + nth * team;
-            features.extend((0..lanes).map(|lane| group.clone() * lanes + lane));
-            places.extend(b.clamp_lanes(&group, lanes, span.extent()));
+        for nth in 0..div_ceil(span.extent(), group_size * width) {
+            let group = member.clone() + nth * group_size;
+            features.extend((0..width).map(|elem| group.clone() * width + elem));
+            places.extend(b.clamp_vector(&group, width, span.extent()));
         }
         Self { operand, span, features, places }
     }
@@ -75,30 +84,31 @@ impl Share {
     }
 }
 
-pub fn emit(body: &Body, problem: &Problem) -> Cut {
+pub fn emit(body: &Body, problem: &Problem) -> Partition {
     let b = body.b;
-    let team = power_above(div_ceil(problem.depth.max(problem.features), SHARE));
-    let block = Block::new(body, problem, cut(b, problem, team));
-    let (teams, warps) = (block.cut.threads / team, block.cut.threads / WARP);
+    let group_size = power_above(div_ceil(problem.depth.max(problem.features), FEATURES_PER_LANE));
+    let block = Block::new(body, problem, partition(b, problem, group_size));
+    let (groups, warps) = (block.partition.threads / group_size, block.partition.threads / WARP);
     // With a light body and few rows there is room for a block that loads while the other computes.
-    b.fit_blocks(if block.cut.keys == teams * IN_FLIGHT { 2 } else { 1 });
-    let [number, member] = split(&block.thread, [teams, team]);
-    let [keys, values] = [KEY, VALUE].map(|at| Share::new(b, problem, at, &member, team));
-    let seat = Seat {
+    b.min_blocks_per_sm(if block.partition.keys == groups * MAX_IN_FLIGHT { 2 } else { 1 });
+    let [number, member] = split(&block.thread, [groups, group_size]);
+    let [keys, values] = [KEY, VALUE].map(|at| Share::new(b, problem, at, &member, group_size));
+    let coords = ScoreCoords {
         rows: (0..problem.rows).map(Index::from).collect(),
-        runs: (0..block.cut.keys / teams).map(|nth| number.clone() + nth * teams).collect(),
+        runs: (0..block.partition.keys / groups).map(|nth| number.clone() + nth * groups).collect(),
         run: 1,
     };
     let along = |role, places: Vec<Place>| {
         body.spread(std::slice::from_ref(&block.batch), &problem.span(role), &places)
     };
-    let rows = along(Role::Left, seat.rows.iter().map(|row| (row.clone(), None)).collect());
+    let rows = along(Role::Left, coords.rows.iter().map(|row| (row.clone(), None)).collect());
     let (queries, softmax) = (keys.read(&block, QUERY, &rows), block.softmax(false));
 
     let start = vec![Row::new(values.features.len() as i64); rows.len()];
-    let mut rows = softmax::fold(b, block.cut.trips, &start, |trip, rows| {
-        let place = |run: &Index| b.clamp(&(block.first_key(&trip) + run.clone()), problem.keys);
-        let mut points = along(Role::Inner, seat.runs.iter().map(place).collect());
+    let mut rows = softmax::fold(b, block.partition.iterations, &start, |iteration, rows| {
+        let place =
+            |run: &Index| b.clamp(&(block.first_key(&iteration) + run.clone()), problem.keys);
+        let mut points = along(Role::Inner, coords.runs.iter().map(place).collect());
         [&keys, &values].iter().for_each(|share| share.prefetch(&block, &points));
         let values = values.read(&block, VALUE, &points);
         // The score of a key past the end is replaced anyway.
@@ -106,43 +116,48 @@ pub fn emit(body: &Body, problem: &Problem) -> Cut {
         let keys = keys.read(&block, KEY, &points);
         let score = |query: &[Val], key: &[Val]| {
             let own = query.iter().zip(key).fold(float(0.0), |sum, (&x, &y)| b.mul_add(x, y, sum));
-            among(b, 1..team, own, |x, y| b.add(x, y))
+            butterfly(b, 1..group_size, own, |x, y| b.add(x, y))
         };
         let scores: Vec<Vec<Val>> = queries
             .iter()
             .map(|query| keys.iter().map(|key| score(query, key)).collect())
             .collect();
-        for (row, logits) in rows.iter_mut().zip(block.logits(&seat, &trip, &scores)) {
+        for (row, logits) in rows.iter_mut().zip(block.logits(&coords, &iteration, &scores)) {
             let weights = softmax.advance(b, row, &logits, 1);
             weights.into_iter().zip(&values).for_each(|(weight, value)| row.add(b, weight, value));
         }
     });
 
     let held = Partials::in_shared(b, problem, warps, problem.rows);
-    let [warp, in_warp] = split(&number, [warps, WARP / team]);
-    for (row, at) in rows.iter_mut().zip(&seat.rows) {
-        softmax.raise(b, row, among(b, team..WARP, row.peak, |x, y| b.typed("max", &[x, y])));
+    let [warp, in_warp] = split(&number, [warps, WARP / group_size]);
+    for (row, at) in rows.iter_mut().zip(&coords.rows) {
+        softmax.raise(
+            b,
+            row,
+            butterfly(b, group_size..WARP, row.max, |x, y| b.typed("max", &[x, y])),
+        );
         for sum in row.sums.iter_mut().chain([&mut row.total]) {
-            *sum = among(b, team..WARP, *sum, |x, y| b.add(x, y));
+            *sum = butterfly(b, group_size..WARP, *sum, |x, y| b.add(x, y));
         }
-        softmax.settle(b, row);
+        softmax.finalize(b, row);
         let at = (at.clone(), b.below(&in_warp, 1));
         held.write(&warp, &at, row, &values.features, b.below(&member, 1));
     }
-    block.conclude(&held);
-    block.cut
+    block.merge_and_store(&held);
+    block.partition
 }
 
-fn cut(b: &Builder, problem: &Problem, team: i64) -> Cut {
+fn partition(b: &Builder, problem: &Problem, group_size: i64) -> Partition {
     let (kernel, rows) = (problem.kernel, problem.rows);
-    let fitting = (b.shared_limit() / partials::bytes(problem, rows)).clamp(1, MOST_WARPS);
-    let warps = (1 << fitting.ilog2()).min(power_above(div_ceil(problem.keys * team, WARP)));
-    let teams = warps * WARP / team;
-    let copies = cost::copies(kernel, kernel.slice(problem.operands[KEY..].iter().copied()));
+    let fitting = (b.shared_limit() / partials::bytes(problem, rows)).clamp(1, MAX_WARPS);
+    let warps = (1 << fitting.ilog2()).min(power_above(div_ceil(problem.keys * group_size, WARP)));
+    let groups = warps * WARP / group_size;
+    let copies = cost::max_unroll(kernel, kernel.slice(problem.operands[KEY..].iter().copied()));
     // The scores of many rows need the registers.
-    let most = (copies / SHARE).min(problem.logit.most_copies / rows).min(2 * MOST_ROWS / rows);
-    let in_flight = most.min(div_ceil(problem.keys, teams)).clamp(1, IN_FLIGHT);
+    let limit =
+        (copies / FEATURES_PER_LANE).min(problem.logit.max_unroll / rows).min(2 * MAX_ROWS / rows);
+    let in_flight = limit.min(div_ceil(problem.keys, groups)).clamp(1, MAX_IN_FLIGHT);
     let blocks = BUSY_BLOCKS * i64::from(b.gpu.multiprocessors);
-    let parts = problem.parts(rows, blocks, SHORTEST_PART.max(KEYS_A_ROW * rows));
-    problem.cut(warps * WARP, [rows, teams * in_flight], parts)
+    let splits = problem.splits(rows, blocks, MIN_SPLIT_KEYS.max(MIN_KEYS_PER_ROW * rows));
+    problem.partition(warps * WARP, [rows, groups * in_flight], splits)
 }

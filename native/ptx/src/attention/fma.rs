@@ -1,19 +1,20 @@
-//! Attention by `f32` multiply-adds, for every card and type.
+//! SIMT flash attention by `f32` multiply-adds with register tiling, for every card and type.
 //!
-//! A warp is 4 by 8 threads. The eight threads of a row each hold every eighth of its scores, and then
-//! an eighth of its features, so the weights pass between them through the warp's own shared memory.
+//! A warp is 4 by 8 threads. The eight threads of a row each hold every eighth of its scores, and
+//! then an eighth of its features, so the weights pass between them through the warp's own shared
+//! memory.
 
 use rexla_ir::{DType, Index};
 
-use super::block::{Block, Seat};
+use super::block::{Block, ScoreCoords};
+use super::mainloop::{self, Mainloop};
 use super::partials::{self, Partials};
-use super::problem::{Cut, KEY, Problem, QUERY, VALUE};
+use super::problem::{KEY, Partition, Problem, QUERY, VALUE};
 use super::softmax::{self, Row, float};
-use super::sweep::{self, Sweep};
 use crate::body::Body;
 use crate::builder::{Builder, Place, Val, WARP};
 use crate::index::{div_ceil, padded, power_above, power_dividing, split};
-use crate::tensor::{Feed, Major, Tile};
+use crate::tensor::{Major, Tile, Transfer};
 
 /// A warp's threads along the rows, and along the keys or the features.
 const DOWN: i64 = 4;
@@ -22,16 +23,16 @@ const ACROSS: i64 = 8;
 /// The elements in the widest access.
 const VECTOR: i64 = 4;
 
-/// The registers for a thread's scores and sums, and for the elements that it stages.
-const MOST_HELD: i64 = 128;
-const MOST_STAGED: i64 = 32;
+/// The registers for a thread's scores and sums, and for the elements that it stages. Guessed.
+const MAX_HELD: i64 = 128;
+const MAX_STAGED: i64 = 32;
 
-/// The most points of the depth in one trip of the loop that makes scores.
-const UNROLLED: i64 = 16;
+/// How far the loop of `Q Kᵀ` over the depth is unrolled. Guessed.
+const MAX_UNROLL: i64 = 16;
 
 #[derive(Clone, Copy)]
 struct Layout {
-    feeds: [Feed; 3],
+    transfers: [Transfer; 3],
     warps: i64,
     /// The rows and the keys of one thread.
     rows: i64,
@@ -45,27 +46,27 @@ struct Layout {
 impl Layout {
     /// The fastest by a rough count of instructions.
     fn choose(problem: &Problem, b: &Builder) -> Self {
-        let feeds = problem.sources(DType::F32).map(|source| source.feed(false));
-        let run = match feeds[VALUE].major {
-            Major::Side => power_above(div_ceil(problem.features, ACROSS)).min(VECTOR),
-            Major::Depth => 1,
+        let transfers = problem.sources(DType::F32).map(|source| source.transfer(false));
+        let run = match transfers[VALUE].major {
+            Major::Mn => power_above(div_ceil(problem.features, ACROSS)).min(VECTOR),
+            Major::K => 1,
         };
         let depth = padded(problem.depth, 2 * VECTOR);
         let features = padded(problem.features, ACROSS * run);
         let sizes = [8, 4, 2, 1];
-        let patches = sizes.into_iter().flat_map(|rows| sizes.map(|keys| (rows, keys)));
-        let all = patches.flat_map(|(rows, keys)| {
-            [4, 8, 2, 1].map(|warps| Self { feeds, warps, rows, keys, depth, features, run })
+        let thread_tiles = sizes.into_iter().flat_map(|rows| sizes.map(|keys| (rows, keys)));
+        let all = thread_tiles.flat_map(|(rows, keys)| {
+            [4, 8, 2, 1].map(|warps| Self { transfers, warps, rows, keys, depth, features, run })
         });
         let fits = |it: &Self| {
-            it.rows * (it.keys + features / ACROSS) <= MOST_HELD
-                && it.staged(depth.max(features)) <= MOST_STAGED
-                && it.rows * it.keys <= problem.logit.most_copies
+            it.rows * (it.keys + features / ACROSS) <= MAX_HELD
+                && it.staged(depth.max(features)) <= MAX_STAGED
+                && it.rows * it.keys <= problem.logit.max_unroll
                 && it.shared_bytes(problem) <= b.shared_limit()
         };
         let timed = all.filter(fits).map(|it| (it.time(problem, b), it));
         // Where nothing fits, finishing the module says how much shared memory is missing.
-        let least = Self { feeds, warps: 2, rows: 1, keys: 1, depth, features, run };
+        let least = Self { transfers, warps: 2, rows: 1, keys: 1, depth, features, run };
         timed.min_by(|x, y| x.0.total_cmp(&y.0)).map_or(least, |(_, layout)| layout)
     }
 
@@ -73,17 +74,17 @@ impl Layout {
         [self.warps * DOWN * self.rows, ACROSS * self.keys]
     }
 
-    fn cut(&self, problem: &Problem, b: &Builder) -> Cut {
-        let parts = problem.tiled_parts(self.block()[0], self.warps, &b.gpu);
-        problem.cut(self.warps * WARP, self.block(), parts)
+    fn partition(&self, problem: &Problem, b: &Builder) -> Partition {
+        let splits = problem.tiled_splits(self.block()[0], self.warps, &b.gpu);
+        problem.partition(self.warps * WARP, self.block(), splits)
     }
 
     fn tiles(&self) -> [Tile; 3] {
         let [rows, keys] = self.block();
-        sweep::tiles(DType::F32, self.feeds, [rows, keys, self.depth, self.features], 1)
+        mainloop::tiles(DType::F32, self.transfers, [rows, keys, self.depth, self.features], 1)
     }
 
-    /// A thread's share of one trip's keys, if each has so many elements.
+    /// A thread's share of one iteration's keys, if each has so many elements.
     fn staged(&self, elements: i64) -> i64 {
         div_ceil(self.block()[1] * elements, self.warps * WARP)
     }
@@ -104,41 +105,41 @@ impl Layout {
 
     fn time(&self, problem: &Problem, b: &Builder) -> f64 {
         let Self { rows, keys, depth, features, warps, .. } = *self;
-        let (cut, own) = (self.cut(problem, b), features / ACROSS);
-        let loads = ((rows + keys) * depth + cut.keys * (rows + own)) / VECTOR;
+        let (partition, own) = (self.partition(problem, b), features / ACROSS);
+        let loads = ((rows + keys) * depth + partition.keys * (rows + own)) / VECTOR;
         let softmax = rows * (12 * keys + own + 16);
-        let trip = rows * keys * (depth + features)
+        let iteration = rows * keys * (depth + features)
             + 6 * loads
             + softmax
             + 3 * self.staged(depth + features)
             + 100;
-        let queued = div_ceil(cut.grid(problem).blocks, b.gpu.multiprocessors.max(1).into());
+        let queued = div_ceil(partition.grid(problem).blocks, b.gpu.multiprocessors.max(1).into());
         let resident =
             warps * queued.min(i64::from(b.gpu.shared_bytes) / self.shared_bytes(problem));
-        // Each of four schedulers needs a warp, and more cover for its waits.
+        // Each of the four warp schedulers needs a warp, and more hide its latency.
         let rate = 4 * resident.min(4) + resident.min(12);
-        (queued * warps) as f64 * (cut.trips * trip) as f64 / rate as f64
+        (queued * warps) as f64 * (partition.iterations * iteration) as f64 / rate as f64
     }
 }
 
-/// One thread.
-struct Patch<'a> {
+/// One thread's scores and features.
+struct ThreadTile<'a> {
     b: &'a Builder,
     layout: Layout,
     tiles: [Tile; 3],
-    seat: Seat,
+    coords: ScoreCoords,
     /// Its place among the threads of its rows, and its features.
     column: Index,
     features: Vec<Index>,
 }
 
-pub fn emit(body: &Body, problem: &Problem) -> Cut {
+pub fn emit(body: &Body, problem: &Problem) -> Partition {
     let (b, layout) = (body.b, Layout::choose(problem, body.b));
-    let block = Block::new(body, problem, layout.cut(problem, b));
-    b.fit_blocks(1);
+    let block = Block::new(body, problem, layout.partition(problem, b));
+    b.min_blocks_per_sm(1);
     let [warp, down, column] = split(&block.thread, [layout.warps, DOWN, ACROSS]);
     let row = |nth: i64| (warp.clone() * layout.rows + nth) * DOWN + down.clone();
-    let seat = Seat {
+    let coords = ScoreCoords {
         rows: (0..layout.rows).map(row).collect(),
         runs: (0..layout.keys).map(|nth| column.clone() + nth * ACROSS).collect(),
         run: 1,
@@ -146,35 +147,36 @@ pub fn emit(body: &Body, problem: &Problem) -> Cut {
     let (own, run) = (layout.features / ACROSS, layout.run);
     let features =
         (0..own).map(|at| (column.clone() + at / run * ACROSS) * run + at % run).collect();
-    let patch = Patch { b, layout, tiles: layout.tiles(), seat, column, features };
+    let thread_tile = ThreadTile { b, layout, tiles: layout.tiles(), coords, column, features };
 
-    let (sweep, softmax) = (Sweep::new(&block, layout.feeds, patch.tiles), block.softmax(false));
-    sweep.open(&[QUERY, KEY]);
+    let (mainloop, softmax) =
+        (Mainloop::new(&block, layout.transfers, thread_tile.tiles), block.softmax(false));
+    mainloop.prologue(&[QUERY, KEY]);
     b.barrier();
-    let mut rows = sweep.run(
+    let mut rows = mainloop.run(
         &vec![Row::new(own); layout.rows as usize],
-        |trip| block.logits(&patch.seat, trip, &patch.scores()),
+        |iteration| block.logits(&thread_tile.coords, iteration, &thread_tile.scores()),
         |logits, rows| {
             let weigh = |(row, logits): (_, &Vec<Val>)| softmax.advance(b, row, logits, ACROSS);
             let weights: Vec<Vec<Val>> = rows.iter_mut().zip(&logits).map(weigh).collect();
-            patch.add_values(&weights, rows);
+            thread_tile.add_values(&weights, rows);
         },
     );
 
-    let held = Partials::in_shared(b, problem, 1, block.cut.rows);
-    b.apart(|| {
-        for (row, at) in rows.iter_mut().zip(&patch.seat.rows) {
-            row.share_total(b, ACROSS);
-            softmax.settle(b, row);
-            let leads = b.below(&patch.column, 1);
-            held.write(&0.into(), &(at.clone(), None), row, &patch.features, leads);
+    let held = Partials::in_shared(b, problem, 1, block.partition.rows);
+    b.without_hoisting(|| {
+        for (row, at) in rows.iter_mut().zip(&thread_tile.coords.rows) {
+            row.reduce_total(b, ACROSS);
+            softmax.finalize(b, row);
+            let leads = b.below(&thread_tile.column, 1);
+            held.write(&0.into(), &(at.clone(), None), row, &thread_tile.features, leads);
         }
     });
-    block.conclude(&held);
-    block.cut
+    block.merge_and_store(&held);
+    block.partition
 }
 
-impl Patch<'_> {
+impl ThreadTile<'_> {
     /// An operand's elements at each of `sides`, each for all of `depths`.
     fn read(&self, operand: usize, sides: &[Index], depths: &[Index]) -> Vec<Val> {
         let tile = &self.tiles[operand];
@@ -188,13 +190,13 @@ impl Patch<'_> {
     fn scores(&self) -> Vec<Vec<Val>> {
         let (b, Layout { rows, keys, depth, .. }) = (self.b, self.layout);
         let (unrolled, zeros) =
-            (power_dividing(depth).min(UNROLLED), vec![float(0.0); (rows * keys) as usize]);
-        let scores = b.fold(depth / unrolled, &zeros, |trip, mut scores| {
+            (power_dividing(depth).min(MAX_UNROLL), vec![float(0.0); (rows * keys) as usize]);
+        let scores = b.fold(depth / unrolled, &zeros, |iteration, mut scores| {
             for first in (0..unrolled).step_by(VECTOR as usize) {
                 let depths: Vec<Index> =
-                    (0..VECTOR).map(|at| trip.clone() * unrolled + first + at).collect();
-                let queries = self.read(QUERY, &self.seat.rows, &depths);
-                let keys = self.read(KEY, &self.seat.runs, &depths);
+                    (0..VECTOR).map(|at| iteration.clone() * unrolled + first + at).collect();
+                let queries = self.read(QUERY, &self.coords.rows, &depths);
+                let keys = self.read(KEY, &self.coords.runs, &depths);
                 for at in 0..depths.len() {
                     let [queries, keys] = [&queries, &keys].map(|it| it.chunks(depths.len()));
                     let pairs = queries.flat_map(|x| keys.clone().map(move |y| (x[at], y[at])));
@@ -206,7 +208,7 @@ impl Patch<'_> {
         scores.chunks(keys as usize).map(<[_]>::to_vec).collect()
     }
 
-    /// Each trip takes the keys of one thread of the row, which lie together among the weights.
+    /// Each iteration takes the keys of one thread of the row, which lie together among the weights.
     fn add_values(&self, weights: &[Vec<Val>], rows: &mut [Row]) {
         let (b, layout) = (self.b, self.layout);
         let (array, run) = (b.shared_array(DType::F32, layout.end()), layout.keys.min(VECTOR));
@@ -215,11 +217,11 @@ impl Patch<'_> {
                 let along = (column.clone() + nth / run * ACROSS) * run + nth % run;
                 (row.clone() * layout.pitch() + along + self.tiles[VALUE].end() / 4, None)
             };
-            let rows = self.seat.rows.iter();
+            let rows = self.coords.rows.iter();
             rows.flat_map(|row| (0..layout.keys).map(move |nth| cell(row, nth))).collect()
         };
         b.store(array, &cells(&self.column), &weights.concat());
-        b.meet_warp();
+        b.sync_warp();
         let added = softmax::fold(b, ACROSS, rows, |column, rows| {
             let weights = b.load(array, &cells(&column));
             for nth in 0..layout.keys {

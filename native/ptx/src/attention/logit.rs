@@ -1,4 +1,5 @@
-//! From scores to logits, in fewer instructions than the kernel spells out where it has a usual form.
+//! Turns scores into logits. This runs once for every score, so the usual forms (a scale, a bias, a
+//! mask) are matched and take fewer instructions than the kernel spells out.
 
 use rexla_ir::kernel::{Scalar, ValueId};
 use rexla_ir::{BinaryOp, CompareOp, DType, Kernel, Number};
@@ -8,7 +9,8 @@ use crate::body::{Body, Point};
 use crate::builder::{Pred, Val};
 use crate::cost;
 
-/// The scales that can move: they make no score overflow, and leave a huge difference huge.
+/// The scales that can be folded into the softmax's exponent. Derived from the range of `f32`: they
+/// make no score overflow, and leave a huge difference huge.
 const MOVABLE: std::ops::RangeInclusive<f64> = 1e-6..=1.0;
 
 pub struct Logit {
@@ -19,7 +21,7 @@ pub struct Logit {
     /// Whether the logits have the range of `f16`.
     pub is_small: bool,
     /// The most logits that one thread should compute at once.
-    pub most_copies: i64,
+    pub max_unroll: i64,
 }
 
 #[derive(Clone, Copy)]
@@ -46,8 +48,8 @@ impl Logit {
         // What belongs to one row or one key is shared by several logits, and costs little.
         let uses_score = |id: &ValueId| kernel.slice([*id]).contains(&score);
         let own = kernel.slice([logit]).into_iter().filter(uses_score);
-        let all = cost::copies(kernel, kernel.slice([logit]));
-        let most_copies = (2 * cost::copies(kernel, own)).min(8 * all);
+        let all = cost::max_unroll(kernel, kernel.slice([logit]));
+        let max_unroll = (2 * cost::max_unroll(kernel, own)).min(8 * all);
         let is_mask = |id: &ValueId| {
             matches!(kernel.value(*id).scalar, Scalar::Select(condition, ..) if is_truth(kernel, condition))
                 && !uses_score(id)
@@ -55,7 +57,7 @@ impl Logit {
         let masks = kernel.slice([logit]).into_iter().filter(is_mask).collect();
         let is_small =
             widened_from(kernel, logit).is_some_and(|it| kernel.value(it).dtype == DType::F16);
-        Self { score, masks, is_small, form: form.unwrap_or(Form::Other(logit)), most_copies }
+        Self { score, masks, is_small, form: form.unwrap_or(Form::Other(logit)), max_unroll }
     }
 
     /// Whether the scores need no instruction at all.

@@ -1,37 +1,38 @@
-//! Attention by `mma.sync`: each warp has strips of the block's rows, and reads all of its keys.
+//! Flash attention by `mma.sync`. As in FlashAttention-2, the warps split the queries and each
+//! reads all the keys, so no softmax statistics pass between warps.
 
 use rexla_ir::{DType, Index};
 
 use super::block::Block;
-use super::problem::{Cut, KEY, Problem, QUERY};
+use super::mainloop::Mainloop;
+use super::problem::{KEY, Partition, Problem, QUERY};
 use super::schedule::Schedule;
 use super::softmax::float;
 use super::strips::{self, Fragments, Strips};
-use super::sweep::Sweep;
 use crate::body::Body;
 use crate::builder::{Builder, Val, WARP};
 use crate::index::split;
-use crate::tensor::{PIECE, Tile, step};
+use crate::tensor::{SUBTILE, Tile, step};
 
-/// The most registers that keep the queries' fragments from one trip to the next.
-pub const KEPT_QUERIES: i64 = 32;
+/// The most registers that keep the queries' fragments from one iteration to the next. Guessed.
+pub const MAX_QUERY_REGISTERS: i64 = 32;
 
 /// The registers that all the fragments of a warp's queries fill.
 pub fn query_registers(schedule: &Schedule) -> i64 {
     schedule.strips * schedule.depth / step(schedule.element) * 4
 }
 
-pub fn emit(body: &Body, problem: &Problem, schedule: &Schedule) -> Cut {
+pub fn emit(body: &Body, problem: &Problem, schedule: &Schedule) -> Partition {
     let (b, element, count) = (body.b, schedule.element, schedule.strips);
     b.enable(schedule.isa());
-    b.fit_blocks(1);
-    let block = Block::new(body, problem, schedule.cut(problem));
+    b.min_blocks_per_sm(1);
+    let block = Block::new(body, problem, schedule.partition(problem));
     let [warp, lane] = split(&block.thread, [schedule.warps, WARP]);
     let (top, only) = (warp.clone() * (16 * count), Index::default());
     let strips = Strips::new(&block, element, top.clone(), count, lane.clone());
     let tiles @ [queries, keys, values] = schedule.tiles();
-    let sweep = Sweep::new(&block, schedule.feeds, tiles);
-    sweep.open(&[QUERY, KEY]);
+    let mainloop = Mainloop::new(&block, schedule.transfers, tiles);
+    mainloop.prologue(&[QUERY, KEY]);
     b.barrier();
 
     let deep = |nth: usize| Index::from(nth as i64 * step(element));
@@ -41,7 +42,7 @@ pub fn emit(body: &Body, problem: &Problem, schedule: &Schedule) -> Cut {
     };
     let steps = (schedule.depth / step(element)) as usize;
     let kept: Option<Vec<_>> =
-        (query_registers(schedule) <= KEPT_QUERIES).then(|| (0..steps).map(query).collect());
+        (query_registers(schedule) <= MAX_QUERY_REGISTERS).then(|| (0..steps).map(query).collect());
     // Adds one step to each strip, given the right fragments of each 16 columns.
     let multiply =
         |sums: &mut Fragments, left: &[[Val; 4]], right: &dyn Fn(i64) -> [[Val; 2]; 2]| {
@@ -55,9 +56,9 @@ pub fn emit(body: &Body, problem: &Problem, schedule: &Schedule) -> Cut {
             }
         };
 
-    let rows = sweep.run(
+    let rows = mainloop.run(
         &strips.start(schedule.features),
-        |trip| {
+        |iteration| {
             let mut scores =
                 vec![vec![[float(0.0); 4]; schedule.keys as usize / 8]; count as usize];
             for nth in 0..steps {
@@ -66,7 +67,7 @@ pub fn emit(body: &Body, problem: &Problem, schedule: &Schedule) -> Cut {
                     keys.right(b, &only, [key.into(), deep(nth)], &lane)
                 });
             }
-            strips.logits(trip, &scores)
+            strips.logits(iteration, &scores)
         },
         |logits, rows| {
             let weights = strips.weigh(&logits, rows);
@@ -78,8 +79,8 @@ pub fn emit(body: &Body, problem: &Problem, schedule: &Schedule) -> Cut {
             strips::set_sums(rows, &sums);
         },
     );
-    strips.finish(rows, &(warp * PIECE));
-    block.cut
+    strips.finish(rows, &(warp * SUBTILE));
+    block.partition
 }
 
 /// [`Tile::right`], with the keys of a step in the order that [`Strips::weigh`] gives them.

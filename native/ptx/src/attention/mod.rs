@@ -1,8 +1,10 @@
-//! Attention by online softmax: a block takes some queries through the keys, and stores no score.
+//! Fused attention in the manner of FlashAttention: a block takes a tile of queries through the
+//! keys with an online softmax, so the matrix of scores never reaches global memory.
 //!
-//! A few queries go to `decode`. For more, `choose` picks a [`Schedule`] for the tensor cores, which
-//! `mma` or `wgmma` writes, and without one `fma` does. If the blocks would be too few for the card,
-//! the keys are cut into parts, and a second launch joins those in a fixed order.
+//! A few queries go to `decode`. For more, `choose` picks a [`Schedule`] for the tensor cores,
+//! which `mma` or `wgmma` emits, and without one `fma` does. If the blocks would be too few for the
+//! card, the keys are split among more (split-KV), and a second launch merges the splits in a fixed
+//! order.
 
 mod block;
 mod choose;
@@ -10,6 +12,7 @@ mod decode;
 mod fma;
 
 mod logit;
+mod mainloop;
 mod mma;
 mod partials;
 mod probe;
@@ -17,7 +20,6 @@ mod problem;
 mod schedule;
 mod softmax;
 mod strips;
-mod sweep;
 mod wgmma;
 
 use rexla_ir::Kernel;
@@ -43,19 +45,20 @@ pub fn emit(kernel: &Kernel, gpu: &Gpu, options: Options) -> Result<Emitted, Err
     };
     let builder = Builder::new(*gpu, options);
     let body = Body::new(&builder, kernel);
-    let (cut, name) = match &schedule {
+    let (partition, name) = match &schedule {
         Some(it) if it.generation == Generation::Mma => (mma::emit(&body, &problem, it), "mma"),
         Some(it) => (wgmma::emit(&body, &problem, it), "wgmma"),
-        None if problem.rows <= decode::MOST_ROWS => (decode::emit(&body, &problem), "decode"),
+        None if problem.rows <= decode::MAX_ROWS => (decode::emit(&body, &problem), "decode"),
         None => (fma::emit(&body, &problem), "fma"),
     };
     let mut emitted =
-        Emitted::from(builder.finish(format!("rexla_attention_{name}"), cut.grid(&problem))?);
-    if cut.parts > 1 {
+        Emitted::from(builder.finish(format!("rexla_attention_{name}"), partition.grid(&problem))?);
+    if partition.splits > 1 {
         let builder = Builder::new(*gpu, options);
-        let grid = partials::join(&Body::new(&builder, kernel), &problem, cut.parts);
+        let grid = partials::join(&Body::new(&builder, kernel), &problem, partition.splits);
         emitted.launches.push(builder.finish("rexla_attention_join".into(), grid)?);
-        emitted.scratch_bytes = partials::bytes(&problem, cut.parts * problem.all_rows()) as u64;
+        emitted.scratch_bytes =
+            partials::bytes(&problem, partition.splits * problem.all_rows()) as u64;
     }
     Ok(emitted)
 }

@@ -1,7 +1,7 @@
-//! The small attention on which a device checks a schedule.
+//! The probe: a small attention on which a device checks a schedule before it trusts it.
 //!
-//! It has two blocks of rows, keys that go round the stages, and heads with padding, all of them
-//! ragged. A mask leaves each row a few keys from every trip, so that no fault is averaged away.
+//! It has two blocks of rows, keys that wrap round the pipeline, and padded heads, all of them
+//! ragged. A mask leaves each row a few keys from every tile, so that no fault is averaged away.
 
 use rexla_ir::kernel::{Axis, Buffer, Role, Scalar, Skeleton, Store, Value, ValueId};
 use rexla_ir::{BinaryOp, Bound, DType, Index, Kernel, Literal, Number, Precision};
@@ -17,11 +17,11 @@ const RAGGED: i64 = 8;
 const PERIOD: i64 = 16;
 
 /// The greatest logit.
-const REACH: f64 = 4.0;
+const MAX_LOGIT: f64 = 4.0;
 
 pub fn probe(schedule: Schedule) -> Probe {
-    let (element, parts) = (schedule.element, schedule.parts.min(2));
-    let keys = (schedule.stages() + 1) * schedule.keys * parts - RAGGED;
+    let (element, splits) = (schedule.element, schedule.splits.min(2));
+    let keys = (schedule.stages() + 1) * schedule.keys * splits - RAGGED;
     let (depth, features) = (schedule.depth - RAGGED, schedule.features - RAGGED);
     let extents = [schedule.rows() + RAGGED, features, keys, depth];
     let roles = [Role::Left, Role::Right, Role::Inner, Role::Depth];
@@ -34,14 +34,14 @@ pub fn probe(schedule: Schedule) -> Probe {
     };
     let [query, key, value] =
         [(QUERY, [0, 3]), (KEY, [2, 3]), (VALUE, [1, 2])].map(|(buffer, axes)| {
-            let [across, along] = schedule.feeds[buffer].major.orient(axes);
+            let [across, along] = schedule.transfers[buffer].major.orient(axes);
             let elements = extents[across] * extents[along];
             buffers.push(Buffer { dtype: element, elements, written: false });
             let index = at(across) * extents[along] + at(along);
             let load = push(element, Scalar::Load { buffer, index, bounds: Vec::new() });
             if element == DType::F32 { load } else { push(DType::F32, Scalar::Convert(load)) }
         });
-    let [scale, fill] = [REACH / depth as f64, f32::MIN.into()]
+    let [scale, fill] = [MAX_LOGIT / depth as f64, f32::MIN.into()]
         .map(|it| push(DType::F32, Scalar::Const(Literal::new(DType::F32, Number::Float(it)))));
     let precision = Precision::Default;
     let score = push(DType::F32, Scalar::Score { query, key, precision });
@@ -60,14 +60,15 @@ pub fn probe(schedule: Schedule) -> Probe {
         stores: vec![Store { buffer: 3, index: at(0) * features + at(1), value }],
     };
 
-    // The bound of docs/internals/gpu-attention.md for values of at most 1, and the portable schedule's.
+    // The bound of docs/internals/gpu-attention.md for values of at most 1, and the portable
+    // schedule's.
     let (unit, tf32) = (2f64.powi(-24), 2f64.powi(-10));
     let (of_scores, of_weights) = match element {
         DType::F32 => (tf32, tf32),
         DType::BF16 => (0.0, 2f64.powi(-8)),
         _ => (0.0, 2f64.powi(-11)),
     };
-    let logit = REACH * (of_scores + 3.0 * (depth + 8) as f64 * unit);
+    let logit = MAX_LOGIT * (of_scores + 3.0 * (depth + 8) as f64 * unit);
     let tolerance = 2.0 * logit + of_weights + 8.0 * (keys + 32) as f64 * unit;
-    Probe { kernel, variant: Variant(Kind::Attention(Schedule { parts, ..schedule })), tolerance }
+    Probe { kernel, variant: Variant(Kind::Attention(Schedule { splits, ..schedule })), tolerance }
 }

@@ -1,4 +1,5 @@
-//! How the work of attention is cut into blocks.
+//! An attention problem, and its partition into blocks: by tiles of queries, and by split-KV where
+//! those are too few to fill the card.
 
 use std::ops::Deref;
 
@@ -17,13 +18,13 @@ pub const QUERY: usize = 0;
 pub const KEY: usize = 1;
 pub const VALUE: usize = 2;
 
-/// The side and the depth of each operand in its product.
+/// The side and the depth of each operand in its GEMM.
 const ROLES: [[Role; 2]; 3] =
     [[Role::Left, Role::Depth], [Role::Inner, Role::Depth], [Role::Right, Role::Inner]];
 
-/// A shorter part of a tiled schedule would not pay for the launch that joins it.
-const SHORTEST_TILED_PART: i64 = 512;
-const MOST_PARTS: i64 = 128;
+/// A shorter split would not pay for the launch that merges it. Both limits are guessed.
+const MIN_TILED_SPLIT_KEYS: i64 = 512;
+const MAX_SPLITS: i64 = 128;
 
 pub struct Problem<'a> {
     view: Attention<'a>,
@@ -38,16 +39,16 @@ impl<'a> Deref for Problem<'a> {
     }
 }
 
-/// What one block does.
+/// One block's share of the problem.
 #[derive(Clone, Copy, Debug)]
-pub struct Cut {
+pub struct Partition {
     pub threads: i64,
     pub rows: i64,
-    /// The keys of one trip through its loop.
+    /// The keys of one iteration through its loop.
     pub keys: i64,
-    pub trips: i64,
+    pub iterations: i64,
     /// The blocks that share the keys of its rows.
-    pub parts: i64,
+    pub splits: i64,
 }
 
 impl<'a> Problem<'a> {
@@ -71,26 +72,32 @@ impl<'a> Problem<'a> {
         self.batches * div_ceil(self.rows, rows)
     }
 
-    /// The parts that come near to `blocks` blocks of so many rows, with `shortest` keys or more.
-    pub fn parts(&self, rows: i64, blocks: i64, shortest: i64) -> i64 {
-        (blocks / self.tiles(rows)).min(self.keys / shortest).clamp(1, MOST_PARTS)
+    /// The splits that come near to `blocks` blocks of so many rows, with `min_keys` keys or more.
+    pub fn splits(&self, rows: i64, blocks: i64, min_keys: i64) -> i64 {
+        (blocks / self.tiles(rows)).min(self.keys / min_keys).clamp(1, MAX_SPLITS)
     }
 
-    /// The parts for a schedule that fills a multiprocessor with eight warps.
-    pub fn tiled_parts(&self, rows: i64, warps: i64, gpu: &Gpu) -> i64 {
+    /// The splits for a schedule that fills a multiprocessor with eight warps.
+    pub fn tiled_splits(&self, rows: i64, warps: i64, gpu: &Gpu) -> i64 {
         let blocks = i64::from(gpu.multiprocessors) * (8 / warps).max(1);
-        self.parts(rows, blocks, SHORTEST_TILED_PART)
+        self.splits(rows, blocks, MIN_TILED_SPLIT_KEYS)
     }
 
-    /// Into at most `parts` parts, none of them empty.
-    pub fn cut(&self, threads: i64, [rows, keys]: [i64; 2], parts: i64) -> Cut {
-        let trips = div_ceil(self.keys, keys * parts);
-        Cut { threads, rows, keys, trips, parts: div_ceil(self.keys, keys * trips) }
+    /// Into at most `splits` splits, none of them empty.
+    pub fn partition(&self, threads: i64, [rows, keys]: [i64; 2], splits: i64) -> Partition {
+        let iterations = div_ceil(self.keys, keys * splits);
+        Partition {
+            threads,
+            rows,
+            keys,
+            iterations,
+            splits: div_ceil(self.keys, keys * iterations),
+        }
     }
 }
 
-impl Cut {
+impl Partition {
     pub fn grid(&self, problem: &Problem) -> Grid {
-        Grid { blocks: problem.tiles(self.rows) * self.parts, threads: self.threads }
+        Grid { blocks: problem.tiles(self.rows) * self.splits, threads: self.threads }
     }
 }

@@ -1,30 +1,30 @@
-//! Everything that decides the text of attention on the tensor cores, but for the kernel itself.
+//! The schedule of tensor-core attention: all that decides its PTX, but for the kernel itself.
 //!
-//! The order of each sum follows from all of it except `warps` and `strips`.
+//! `warps` and `strips` do not change the order of any sum, so autotuning may vary only those.
 
 use std::fmt;
 
 use rexla_ir::DType;
 
-use super::problem::{Cut, Problem};
-use super::{sweep, wgmma};
+use super::problem::{Partition, Problem};
+use super::{mainloop, wgmma};
 use crate::builder::{WARP, WARPGROUP};
 use crate::gpu::Isa;
 use crate::index::padded;
-use crate::tensor::{Feed, Generation, Major, Path, Tile};
+use crate::tensor::{Generation, Major, Path, Tile, Transfer};
 use crate::{Error, Gpu};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Schedule {
     pub generation: Generation,
     pub element: DType,
-    pub feeds: [Feed; 3],
+    pub transfers: [Transfer; 3],
     /// The head's sizes with their padding.
     pub depth: i64,
     pub features: i64,
-    /// The keys of one trip.
+    /// The keys of one iteration.
     pub keys: i64,
-    pub parts: i64,
+    pub splits: i64,
     /// The warps that multiply, and the strips of 16 rows that each has.
     pub warps: i64,
     pub strips: i64,
@@ -43,7 +43,7 @@ pub fn head(generation: Generation, problem: &Problem, element: DType) -> [i64; 
 
 impl Schedule {
     pub fn isa(&self) -> Isa {
-        self.generation.isa(self.element, &self.feeds)
+        self.generation.isa(self.element, &self.transfers)
     }
 
     pub fn rows(&self) -> i64 {
@@ -54,14 +54,14 @@ impl Schedule {
         if self.generation == Generation::Wgmma { wgmma::STAGES } else { 1 }
     }
 
-    pub fn cut(&self, problem: &Problem) -> Cut {
-        let feeders = if self.generation == Generation::Wgmma { WARPGROUP } else { 0 };
-        problem.cut(self.warps * WARP + feeders, [self.rows(), self.keys], self.parts)
+    pub fn partition(&self, problem: &Problem) -> Partition {
+        let producers = if self.generation == Generation::Wgmma { WARPGROUP } else { 0 };
+        problem.partition(self.warps * WARP + producers, [self.rows(), self.keys], self.splits)
     }
 
     pub fn tiles(&self) -> [Tile; 3] {
         let extents = [self.rows(), self.keys, self.depth, self.features];
-        sweep::tiles(self.element, self.feeds, extents, self.stages())
+        mainloop::tiles(self.element, self.transfers, extents, self.stages())
     }
 
     /// Fails if it was made for another kind of kernel or card, with which it would give wrong results.
@@ -77,31 +77,33 @@ impl Schedule {
             return refuse("the size of the heads");
         }
         let sources = problem.sources(self.element);
-        if !sources.iter().zip(self.feeds).all(|(source, feed)| source.allows(feed)) {
+        if !sources.iter().zip(self.transfers).all(|(source, transfer)| source.allows(transfer)) {
             return refuse("the operands' layouts");
         }
         Ok(self)
     }
 }
 
-/// For example `attention-wgmma-bf16-128x128-head64x64-8warps-copy8.k-tma.k-tma.n`. As for a product,
-/// `k` is what an operand's product contracts, and `m` or `n` its other side.
+/// For example `attention-wgmma-bf16-128x128-head64x64-8warps-copy8.k-tma.k-tma.n`. As for a GEMM,
+/// `k` is what an operand's GEMM contracts, and `m` or `n` its other side.
 impl fmt::Display for Schedule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { depth, features, keys, warps, .. } = self;
         let generation = self.generation.name(self.element);
         let rows = self.rows();
         write!(f, "attention-{generation}-{rows}x{keys}-head{depth}x{features}-{warps}warps")?;
-        for (Feed { path, major, lanes }, side) in self.feeds.into_iter().zip(['m', 'n', 'n']) {
-            let along = if major == Major::Depth { 'k' } else { side };
+        for (Transfer { path, major, width }, side) in
+            self.transfers.into_iter().zip(['m', 'n', 'n'])
+        {
+            let along = if major == Major::K { 'k' } else { side };
             match path {
-                Path::Boxes => write!(f, "-tma.{along}")?,
-                Path::Copies => write!(f, "-copy{lanes}.{along}")?,
-                Path::Registers => write!(f, "-load{lanes}.{along}")?,
+                Path::Tma => write!(f, "-tma.{along}")?,
+                Path::CpAsync => write!(f, "-copy{width}.{along}")?,
+                Path::Registers => write!(f, "-load{width}.{along}")?,
             }
         }
-        if self.parts > 1 {
-            write!(f, "-split{}", self.parts)?;
+        if self.splits > 1 {
+            write!(f, "-split{}", self.splits)?;
         }
         Ok(())
     }

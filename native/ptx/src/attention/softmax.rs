@@ -1,6 +1,7 @@
-//! The online softmax: a row's sums are relative to its greatest logit so far, and shrink as it grows.
+//! Online softmax: a row's sums are kept relative to its running maximum, and are rescaled when
+//! that grows. One pass over the keys is then enough.
 //!
-//! The peak starts at the least finite number and not at minus infinity. So minus infinity never
+//! The maximum starts at the least finite number and not at minus infinity. So minus infinity never
 //! has a weight, a mask's finite fill has one if there is nothing greater, and a row without any
 //! weight ends as zero over zero. NaN and plus infinity make their own weight NaN, which stays.
 
@@ -10,13 +11,14 @@ use rexla_ir::{CompareOp, DType, Index};
 
 use crate::builder::{Builder, Val, tree};
 
-/// From here on, two different logits are at least 32 apart, and the lesser counts for nothing.
+/// Derived: from here on, two different `f32` logits are at least 32 apart, so the lesser's weight
+/// is negligible.
 const HUGE: f64 = (1 << 29) as f64;
 
 /// One thread's share of a query's results.
 #[derive(Clone)]
 pub struct Row {
-    pub peak: Val,
+    pub max: Val,
     /// The sum of the weights.
     pub total: Val,
     /// The weighted sums of some features.
@@ -27,7 +29,7 @@ pub struct Row {
 pub struct Softmax {
     /// What the logits must yet be multiplied by.
     pub scale: f64,
-    /// Whether an exponent is one multiply-add. The peak's product is then rounded, which gives all
+    /// Whether an exponent is one multiply-add. The maximum's product is then rounded, which gives all
     /// the weights of a row a common factor of up to `2^32`, which is near 1 if the logits are small.
     pub is_fused: bool,
     /// Every weight is halved this often, so that a row's weights add up to at most 1 and its sums
@@ -43,12 +45,12 @@ impl Row {
     /// Before the first key.
     pub fn new(sums: i64) -> Self {
         let zero = float(0.0);
-        Self { peak: float(f32::MIN.into()), total: zero, sums: vec![zero; sums as usize] }
+        Self { max: float(f32::MIN.into()), total: zero, sums: vec![zero; sums as usize] }
     }
 
-    /// Adds up the totals of `lanes` neighbouring lanes, which have had the same peak throughout.
-    pub fn share_total(&mut self, b: &Builder, lanes: i64) {
-        self.total = among(b, 1..lanes, self.total, |x, y| b.add(x, y));
+    /// Adds up the totals of `lanes` neighbouring lanes, which have had the same maximum throughout.
+    pub fn reduce_total(&mut self, b: &Builder, lanes: i64) {
+        self.total = butterfly(b, 1..lanes, self.total, |x, y| b.add(x, y));
     }
 
     /// Adds one key's value.
@@ -70,27 +72,27 @@ impl Row {
 /// [`Builder::fold`] over rows.
 pub fn fold(
     b: &Builder,
-    trips: i64,
+    iterations: i64,
     rows: &[Row],
     step: impl FnOnce(Index, &mut [Row]),
 ) -> Vec<Row> {
     let flatten = |rows: &[Row]| -> Vec<Val> {
-        rows.iter().flat_map(|row| [&[row.peak, row.total], &row.sums[..]].concat()).collect()
+        rows.iter().flat_map(|row| [&[row.max, row.total], &row.sums[..]].concat()).collect()
     };
     let restore = |state: Vec<Val>| -> Vec<Row> {
-        let row = |all: &[Val]| Row { peak: all[0], total: all[1], sums: all[2..].to_vec() };
+        let row = |all: &[Val]| Row { max: all[0], total: all[1], sums: all[2..].to_vec() };
         state.chunks(2 + rows[0].sums.len()).map(row).collect()
     };
-    restore(b.fold(trips, &flatten(rows), |trip, state| {
+    restore(b.fold(iterations, &flatten(rows), |iteration, state| {
         let mut rows = restore(state);
-        step(trip, &mut rows);
+        step(iteration, &mut rows);
         flatten(&rows)
     }))
 }
 
-/// Combines `x` over the lanes whose numbers differ only in the bits of `distances`, whose ends are
-/// powers of two. All of them get the same result.
-pub fn among(
+/// A butterfly all-reduce of `x` over the lanes whose numbers differ only in the bits of
+/// `distances`, whose ends are powers of two.
+pub fn butterfly(
     b: &Builder,
     distances: std::ops::Range<i64>,
     x: Val,
@@ -101,64 +103,62 @@ pub fn among(
 }
 
 impl Softmax {
-    /// For rows that [`Softmax::settle`] has been applied to.
+    /// For rows that [`Softmax::finalize`] has been applied to.
     pub const PLAIN: Self = Self { scale: 1.0, is_fused: false, headroom: 0.0 };
 
-    /// Moves `row` on to a peak that covers the `logits` of `lanes` neighbouring lanes, and returns
+    /// Moves `row` on to a maximum that covers the `logits` of `lanes` neighbouring lanes, and returns
     /// this lane's weights, which it has added to the total.
     pub fn advance(&self, b: &Builder, row: &mut Row, logits: &[Val], lanes: i64) -> Vec<Val> {
         let greater = |x, y| b.typed("max", &[x, y]);
         let own = tree(logits, &greater);
-        self.raise(b, row, greater(among(b, 1..lanes, own, greater), row.peak));
-        let weights: Vec<Val> = logits.iter().map(|&x| self.weight(b, x, row.peak)).collect();
+        self.raise(b, row, greater(butterfly(b, 1..lanes, own, greater), row.max));
+        let weights: Vec<Val> = logits.iter().map(|&x| self.weight(b, x, row.max)).collect();
         row.total = b.add(row.total, tree(&weights, &|x, y| b.add(x, y)));
         weights
     }
 
-    /// Makes `row` relative to a peak that is no lower.
-    pub fn raise(&self, b: &Builder, row: &mut Row, peak: Val) {
+    /// Makes `row` relative to a maximum that is no lower.
+    pub fn raise(&self, b: &Builder, row: &mut Row, max: Val) {
         let factor = if self.is_fused {
-            let [(old_rate, old), (rate, new)] = [row.peak, peak].map(|it| self.line(b, it));
+            let [(old_rate, old), (rate, new)] = [row.max, max].map(|it| self.line(b, it));
             let is_same = b.compare(CompareOp::Equal, old_rate, rate);
             b.select(is_same, exp2(b, b.sub(new, old)), float(0.0))
         } else {
-            Self { headroom: 0.0, ..*self }.weight(b, row.peak, peak)
+            Self { headroom: 0.0, ..*self }.weight(b, row.max, max)
         };
         row.rescale(b, factor);
-        row.peak = peak;
+        row.max = max;
     }
 
-    /// Makes the peak a true logit, whose weight is what the headroom leaves of 1.
-    pub fn settle(&self, b: &Builder, row: &mut Row) {
+    /// Applies the deferred scale to the maximum, so that rows of different splits can be merged.
+    /// The maximum's own weight is then `2^-headroom`.
+    pub fn finalize(&self, b: &Builder, row: &mut Row) {
         if self.is_fused {
-            let (rate, offset) = self.line(b, row.peak);
-            row.rescale(
-                b,
-                exp2(b, b.sub(float(-self.headroom), b.mul_add(row.peak, rate, offset))),
-            );
+            let (rate, offset) = self.line(b, row.max);
+            row.rescale(b, exp2(b, b.sub(float(-self.headroom), b.mul_add(row.max, rate, offset))));
         }
-        row.peak = b.mul(row.peak, float(self.scale));
+        row.max = b.mul(row.max, float(self.scale));
     }
 
-    fn weight(&self, b: &Builder, logit: Val, peak: Val) -> Val {
+    fn weight(&self, b: &Builder, logit: Val, max: Val) -> Val {
         if self.is_fused {
-            let (rate, offset) = self.line(b, peak);
+            let (rate, offset) = self.line(b, max);
             return exp2(b, b.mul_add(logit, rate, offset));
         }
-        exp2(b, b.mul_add(b.sub(logit, peak), float(self.scale * LOG2_E), float(-self.headroom)))
+        exp2(b, b.mul_add(b.sub(logit, max), float(self.scale * LOG2_E), float(-self.headroom)))
     }
 
-    /// The rate and the offset of the fused exponent. Under a huge peak the rate is 1, which neither
+    /// The rate and the offset of the fused exponent. Under a huge maximum the rate is 1, which neither
     /// rounds nor overflows, and changes only weights that do not count. Such a row has no headroom.
-    fn line(&self, b: &Builder, peak: Val) -> (Val, Val) {
-        let peak = b.materialize(peak);
+    fn line(&self, b: &Builder, max: Val) -> (Val, Val) {
+        let max = b.materialize(max);
         let is_moderate =
-            b.compare(CompareOp::Less, b.typed("abs", &[peak]), float(HUGE / self.scale));
+            b.compare(CompareOp::Less, b.typed("abs", &[max]), float(HUGE / self.scale));
         let rate = b.select(is_moderate, float(self.scale * LOG2_E), float(1.0));
         (
             rate,
             b.mul_add(
-                b.typed("neg", &[peak]),
+                b.typed("neg", &[max]),
                 rate,
                 b.select(is_moderate, float(-self.headroom), float(0.0)),
             ),

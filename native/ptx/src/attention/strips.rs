@@ -1,15 +1,15 @@
-//! A warp's rows as the tensor cores hold them: strips of 16, of which a lane has two rows.
+//! Online softmax on tensor-core fragments. Of each strip of 16 rows, a lane has two.
 //!
-//! The sums of one product are laid out almost as the left operand of the next, so the weights stay
-//! in their registers.
+//! The accumulators of `Q Kᵀ` are laid out almost as the left operand of `P V`, so the weights
+//! never leave their registers.
 
 use rexla_ir::{DType, Index};
 
-use super::block::{Block, Seat};
+use super::block::{Block, ScoreCoords};
 use super::softmax::{Row, Softmax};
 use crate::builder::Val;
 use crate::index::split;
-use crate::tensor::Patch;
+use crate::tensor::WarpTile;
 
 /// The lanes that share a row.
 const QUAD: i64 = 4;
@@ -21,7 +21,7 @@ pub struct Strips<'a> {
     block: &'a Block<'a>,
     element: DType,
     softmax: Softmax,
-    seat: Seat,
+    coords: ScoreCoords,
     /// The first row, from the block's.
     top: Index,
     lane: Index,
@@ -54,22 +54,22 @@ fn by_row(strips: &Fragments) -> Vec<Vec<Val>> {
 impl<'a> Strips<'a> {
     pub fn new(block: &'a Block<'a>, element: DType, top: Index, count: i64, lane: Index) -> Self {
         let [g, t] = split(&lane, [8, QUAD]);
-        let seat = Seat {
+        let coords = ScoreCoords {
             rows: (0..2 * count).map(|nth| top.clone() + g.clone() + 8 * nth).collect(),
-            runs: (0..block.cut.keys / 8).map(|nth| t.clone() * 2 + 8 * nth).collect(),
+            runs: (0..block.partition.keys / 8).map(|nth| t.clone() * 2 + 8 * nth).collect(),
             run: 2,
         };
         let softmax = block.softmax(element != DType::F16 || block.problem.logit.is_small);
-        Self { block, element, softmax, seat, top, lane }
+        Self { block, element, softmax, coords, top, lane }
     }
 
     /// Before the first key, for values of so many features.
     pub fn start(&self, features: i64) -> Vec<Row> {
-        vec![Row::new(features / QUAD); self.seat.rows.len()]
+        vec![Row::new(features / QUAD); self.coords.rows.len()]
     }
 
-    pub fn logits(&self, trip: &Index, scores: &Fragments) -> Vec<Vec<Val>> {
-        self.block.logits(&self.seat, trip, &by_row(scores))
+    pub fn logits(&self, iteration: &Index, scores: &Fragments) -> Vec<Vec<Val>> {
+        self.block.logits(&self.coords, iteration, &by_row(scores))
     }
 
     /// Moves the rows on, and returns the weights as left fragments. In those of TF32, words `t` and
@@ -90,25 +90,26 @@ impl<'a> Strips<'a> {
         weights.iter().map(steps).collect()
     }
 
-    /// Stores the rows or hands them on. `buffer` is as for [`crate::tensor::Results::drain`].
+    /// Stores the rows as results, or as a split's. `buffer` is as for
+    /// [`crate::tensor::Epilogue::store_warp_tile`].
     pub fn finish(&self, mut rows: Vec<Row>, buffer: &Index) {
         let (block, b, t) = (self.block, self.block.body.b, self.lane.modulo(QUAD));
-        rows.iter_mut().for_each(|row| row.share_total(b, QUAD));
-        if block.cut.parts > 1 {
+        rows.iter_mut().for_each(|row| row.reduce_total(b, QUAD));
+        if block.partition.splits > 1 {
             let feature = |at: i64| t.clone() * 2 + at / 2 * 8 + at % 2;
             let features: Vec<Index> = (0..rows[0].sums.len() as i64).map(feature).collect();
-            for (row, at) in rows.iter_mut().zip(&self.seat.rows) {
-                self.softmax.settle(b, row);
-                block.hand_on(at, row, &features, b.below(&t, 1));
+            for (row, at) in rows.iter_mut().zip(&self.coords.rows) {
+                self.softmax.finalize(b, row);
+                block.write_partial(at, row, &features, b.below(&t, 1));
             }
             return;
         }
-        let patch = Patch {
+        let warp_tile = WarpTile {
             strips: interleave(&rows.iter().map(|row| row.quotients(b)).collect::<Vec<_>>()),
             corner: [block.top.clone() + self.top.clone(), 0.into()],
             pitch: 16,
             transposed: false,
         };
-        block.results().drain(&patch, buffer, &self.lane);
+        block.epilogue().store_warp_tile(&warp_tile, buffer, &self.lane);
     }
 }

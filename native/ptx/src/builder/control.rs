@@ -38,13 +38,13 @@ impl Builder {
             yes();
             self.line(format_args!("bra {end}"));
         });
-        self.apart(no);
+        self.without_hoisting(no);
         self.append(format_args!("{end}:\n"));
     }
 
     /// Runs `body`, and hoists nothing out of it. What it computes then holds no register while
     /// earlier code runs.
-    pub fn apart(&self, body: impl FnOnce()) {
+    pub fn without_hoisting(&self, body: impl FnOnce()) {
         self.nested(false, body);
     }
 
@@ -66,20 +66,20 @@ impl Builder {
         state
     }
 
-    /// Applies `step` to the state for each index in `0..trips`, which is not empty.
+    /// Applies `step` to the state for each index in `0..iterations`, which is not empty.
     pub fn fold(
         &self,
-        trips: i64,
+        iterations: i64,
         start: &[Val],
         step: impl FnOnce(Index, Vec<Val>) -> Vec<Val>,
     ) -> Vec<Val> {
-        if trips == 1 {
+        if iterations == 1 {
             return step(0.into(), start.to_vec());
         }
-        let limit = self.index(&trips.into());
+        let limit = self.index(&iterations.into());
         let mut state = self.iterate(&[&[limit.like(0)], start].concat(), |mut state| {
             let counter = state.remove(0);
-            let mut state = step(self.variable(counter, trips), state);
+            let mut state = step(self.variable(counter, iterations), state);
             state.insert(0, self.add(counter, counter.like(1)));
             let again = self.compare(CompareOp::Less, state[0], limit);
             (state, again)

@@ -1,4 +1,4 @@
-//! The instructions of `sm_90a`: barriers in memory, the tensor memory accelerator, and `wgmma`.
+//! The instructions of `sm_90a`: mbarriers, TMA, `setmaxnreg` and `wgmma`.
 //!
 //! A barrier is an element of a shared `u64` array. Its phase ends when it has had its count of
 //! arrivals and all the bytes that those announced. All four warps of a warpgroup must reach each
@@ -19,7 +19,7 @@ use crate::{Argument, TensorMap};
 pub const WARPGROUP: i64 = 128;
 pub const WARPGROUP_WARPS: i64 = WARPGROUP / WARP;
 /// The registers of a multiprocessor, for each thread of one warpgroup.
-pub const WARPGROUP_REGISTERS: i64 = 512;
+const WARPGROUP_REGISTERS: i64 = 512;
 
 /// A wait gives up once the upper half of the card's nanosecond timer has advanced this far, which
 /// takes 8.6 to 12.9 s. Guessed: a sound wait takes microseconds, but time slicing and sanitizers
@@ -29,8 +29,23 @@ const TIMEOUT_TICKS: i64 = 3;
 /// A kernel that gave up on a barrier has run for at least this long.
 pub const DEADLOCK_TIMEOUT: Duration = Duration::from_nanos((TIMEOUT_TICKS as u64 - 1) << 32);
 
+/// Registers per thread in a warp-specialised kernel: at launch, and after `setmaxnreg`.
+pub struct RegisterSplit {
+    pub initial: i64,
+    pub producer: i64,
+    pub consumer: i64,
+}
+
+impl RegisterSplit {
+    /// The `consumers` warpgroups share what the one producer gives up, in multiples of 8.
+    pub fn new(resident_blocks: i64, consumers: i64, producer: i64) -> Self {
+        let initial = WARPGROUP_REGISTERS / (resident_blocks * (consumers + 1)) / 8 * 8;
+        Self { initial, producer, consumer: (initial + (initial - producer) / consumers) / 8 * 8 }
+    }
+}
+
 /// The registers that `wgmma` adds to. Unlike a [`Val`] they change, and behind the thread's back:
-/// even a move between a `wgmma` and its wait makes the assembler run them one by one.
+/// even a move between a `wgmma` and its wait makes `ptxas` run them one by one.
 pub struct Accumulators(Vec<Val>);
 
 /// A matrix in shared memory, of swizzled 128-byte lines.
@@ -49,7 +64,7 @@ pub enum Factor {
 }
 
 impl Builder {
-    /// True in one lane, of a warp that all gets here. The assembler knows that it is just one.
+    /// True in one lane, of a warp that all gets here. `ptxas` knows that it is just one.
     pub fn elect(&self) -> Pred {
         let (lane, elected) = (self.fresh(Class::B32), self.fresh(Class::Pred));
         self.line(format_args!("elect.sync {lane}|{elected}, 0xffffffff"));
@@ -73,8 +88,8 @@ impl Builder {
         self.line(format_args!("mbarrier.arrive.expect_tx.shared.b64 _, {barrier}, {bytes}"));
     }
 
-    /// Arrives once the thread's copies by [`Builder::copy_async`] are done, without waiting.
-    pub fn arrive_after_copies(&self, barriers: Array, at: &Index) {
+    /// Arrives once the thread's copies by [`Builder::cp_async`] are done, without waiting.
+    pub fn cp_async_arrive(&self, barriers: Array, at: &Index) {
         let barrier = self.in_brackets(barriers, at);
         self.line(format_args!("cp.async.mbarrier.arrive.noinc.shared.b64 {barrier}"));
     }
@@ -106,7 +121,8 @@ impl Builder {
         self.append(format_args!("{done}:\n"));
     }
 
-    /// Shows the ordinary writes that this thread has seen to `wgmma` and to the accelerator.
+    /// Makes the ordinary writes that this thread has seen visible to the async proxy: `wgmma` and
+    /// TMA.
     pub fn fence_proxy(&self) {
         self.line("fence.proxy.async.shared::cta");
     }
@@ -124,7 +140,7 @@ impl Builder {
     }
 
     /// Starts a copy of the box of `map` at `corner`, whose bytes count towards a barrier's phase.
-    pub fn copy_box(
+    pub fn tma_load(
         &self,
         (shared, cell): (Array, &Index),
         (map, corner): (Val, &[Index]),
@@ -142,7 +158,7 @@ impl Builder {
 
     /// Changes each thread's registers from `had` to `wanted`, for a whole warpgroup. More come only
     /// when another warpgroup of the block has given them up.
-    pub fn trade_registers(&self, had: i64, wanted: i64) {
+    pub fn setmaxnreg(&self, had: i64, wanted: i64) {
         self.state.borrow_mut().starting_registers = Some(had as u32);
         let direction = if wanted > had { "inc" } else { "dec" };
         self.line(format_args!("setmaxnreg.{direction}.sync.aligned.u32 {wanted}"));
@@ -180,31 +196,31 @@ impl Builder {
         self.copies(&sums.0).as_chunks().0.to_vec()
     }
 
-    /// Starts a group of products, each one step deep, and adds each to its accumulators in order.
-    /// Their operands must stay as they are until [`Builder::wait_for_products`].
-    pub fn wgmma(&self, element: DType, products: &[(&Accumulators, Factor, Descriptor)]) {
-        self.start_products(element, products, false);
+    /// Issues a group of `wgmma`s, each one step deep, which add to their accumulators in order.
+    /// Their operands must stay as they are until [`Builder::wgmma_wait`].
+    pub fn wgmma(&self, element: DType, mmas: &[(&Accumulators, Factor, Descriptor)]) {
+        self.issue_wgmmas(element, mmas, false);
     }
 
-    /// [`Builder::wgmma`], but the first product replaces what its accumulators held.
-    pub fn wgmma_anew(&self, element: DType, products: &[(&Accumulators, Factor, Descriptor)]) {
-        self.start_products(element, products, true);
+    /// [`Builder::wgmma`], but the first instruction replaces what its accumulators held.
+    pub fn wgmma_overwrite(&self, element: DType, mmas: &[(&Accumulators, Factor, Descriptor)]) {
+        self.issue_wgmmas(element, mmas, true);
     }
 
-    fn start_products(
+    fn issue_wgmmas(
         &self,
         element: DType,
-        products: &[(&Accumulators, Factor, Descriptor)],
-        anew: bool,
+        mmas: &[(&Accumulators, Factor, Descriptor)],
+        overwrites: bool,
     ) {
         self.enable(Isa::HOPPER);
         let (name, depth) = (factor(element), 32 / element.bytes());
         let truth = |holds: bool| {
             self.compare(CompareOp::Equal, self.materialize(count(0)), count((!holds).into()))
         };
-        let mut adds = [truth(!anew), truth(true)];
+        let mut adds = [truth(!overwrites), truth(true)];
         self.line("wgmma.fence.sync.aligned");
-        for &(Accumulators(sums), left, right) in products {
+        for &(Accumulators(sums), left, right) in mmas {
             let (left, mut layouts) = match left {
                 Factor::Shared(left) => (left.bits.to_string(), vec![left, right]),
                 Factor::Registers(words) => (self.vector_of(&words), vec![right]),
@@ -224,8 +240,8 @@ impl Builder {
         self.line("wgmma.commit_group.sync.aligned");
     }
 
-    /// Waits for all but the `pending` latest groups of products.
-    pub fn wait_for_products(&self, pending: i64) {
+    /// Waits for all but the `pending` latest groups of `wgmma`s.
+    pub fn wgmma_wait(&self, pending: i64) {
         self.line(format_args!("wgmma.wait_group.sync.aligned {pending}"));
     }
 

@@ -1,7 +1,7 @@
 //! Instructions on registers, with their suffixes taken from the operands' types.
 //!
 //! These act on whole registers: `scalar` wraps narrow results. Float arithmetic always carries
-//! `.rn`, which also forbids the assembler to contract it, and never `.ftz`.
+//! `.rn`, which also forbids `ptxas` to contract it, and never `.ftz`.
 
 use rexla_ir::{CompareOp, DType};
 
@@ -100,7 +100,7 @@ impl Builder {
             return self.round_pair(dtype, low, high);
         }
         let rest = elements.iter().zip(0..).skip(1);
-        rest.fold(first, |word, (&element, lane)| self.insert(word, lane * dtype.bits(), element))
+        rest.fold(first, |word, (&element, elem)| self.insert(word, elem * dtype.bits(), element))
     }
 
     /// In one instruction from whatever `x` was made of, which mostly leaves `x` itself unused.

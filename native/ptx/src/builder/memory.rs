@@ -94,9 +94,9 @@ impl Builder {
         }
     }
 
-    fn load_vector(&self, array: Array, (index, guard): &Place, lanes: usize) -> Vec<Val> {
+    fn load_vector(&self, array: Array, (index, guard): &Place, width: usize) -> Vec<Val> {
         let dtype = array.dtype;
-        let Words { suffix, count, per_word } = Words::new(dtype, lanes);
+        let Words { suffix, count, per_word } = Words::new(dtype, width);
         let (pointer, offset) = self.address(array, index);
         let emit = |opcode: &str| {
             let class = Class::of(dtype);
@@ -120,12 +120,12 @@ impl Builder {
                 self.shared(&format!("ld.{suffix} +{offset}"), &operands, || emit("ld.global.nc"))
             }
         };
-        let element = |lane: usize| {
-            let word = Val::in_register(dtype, words[lane / per_word]);
-            let position = (lane % per_word) as u32 * dtype.bits();
+        let element = |elem: usize| {
+            let word = Val::in_register(dtype, words[elem / per_word]);
+            let position = (elem % per_word) as u32 * dtype.bits();
             if per_word == 1 { word } else { self.extract(word, position, dtype) }
         };
-        (0..lanes).map(element).collect()
+        (0..width).map(element).collect()
     }
 
     /// A register and a byte offset, so that neighbouring accesses share the register.
@@ -160,11 +160,11 @@ struct Words {
 }
 
 impl Words {
-    fn new(dtype: DType, lanes: usize) -> Self {
-        let per_word = (4 / dtype.bytes()).clamp(1, lanes);
-        let (count, bits) = (lanes / per_word, per_word as u32 * dtype.bits());
+    fn new(dtype: DType, width: usize) -> Self {
+        let per_word = (4 / dtype.bytes()).clamp(1, width);
+        let (count, bits) = (width / per_word, per_word as u32 * dtype.bits());
         // A narrow load extends as its type says, which is how a register holds one element.
-        let sign = if lanes == 1 && dtype.is_signed_int() { 's' } else { 'u' };
+        let sign = if width == 1 && dtype.is_signed_int() { 's' } else { 'u' };
         let suffix = if count == 1 { format!("{sign}{bits}") } else { format!("v{count}.u{bits}") };
         Self { suffix, count, per_word }
     }
@@ -177,15 +177,15 @@ fn vectors(dtype: DType, places: &[Place]) -> Vec<Vec<usize>> {
     let mut vectors = Vec::new();
     for place @ (index, guard) in places {
         let widths = [16, 8, 4, 2, 1].into_iter();
-        let widths = widths.filter(|lanes| lanes * dtype.bytes() as i64 <= VECTOR_BYTES);
+        let widths = widths.filter(|width| width * dtype.bytes() as i64 <= VECTOR_BYTES);
         if !waiting.contains_key(place) {
             continue;
         }
-        let mut candidates = widths.filter_map(|lanes| {
-            let first = index.clone() + -index.offset().rem_euclid(lanes);
+        let mut candidates = widths.filter_map(|width| {
+            let first = index.clone() + -index.offset().rem_euclid(width);
             let members =
-                (0..lanes).map(|lane| waiting.get(&(first.clone() + lane, *guard)).copied());
-            is_multiple(&first, lanes).then(|| members.collect::<Option<Vec<usize>>>()).flatten()
+                (0..width).map(|elem| waiting.get(&(first.clone() + elem, *guard)).copied());
+            is_multiple(&first, width).then(|| members.collect::<Option<Vec<usize>>>()).flatten()
         });
         let vector = candidates.next().expect("one element is a vector");
         for &at in &vector {

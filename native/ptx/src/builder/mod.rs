@@ -1,9 +1,9 @@
-//! Writes one PTX function from immutable values and structured control flow.
+//! A typed builder of one PTX function, from SSA values and structured control flow.
 //!
-//! A computation without side effects is emitted once, outside every loop that it does not vary in.
-//! Schedules therefore ask for what they need where they need it, and a value that two lanes or two
-//! passes share stays in its register. Nothing moves out of a branch, which may guard a load or
-//! hide a slow path.
+//! It does value numbering and loop-invariant code motion as it goes: a computation without side
+//! effects is emitted once, outside every loop that it does not vary in. Schedules therefore ask
+//! for what they need where they need it, and a value that two points or two passes share stays in
+//! its register. Nothing moves out of a branch, which may guard a load or hide a slow path.
 
 mod control;
 mod hopper;
@@ -23,9 +23,7 @@ use rustc_hash::FxHashMap;
 use crate::gpu::Isa;
 use crate::{Argument, Gpu, Options};
 
-pub use hopper::{
-    DEADLOCK_TIMEOUT, Descriptor, Factor, WARPGROUP, WARPGROUP_REGISTERS, WARPGROUP_WARPS,
-};
+pub use hopper::{DEADLOCK_TIMEOUT, Descriptor, Factor, RegisterSplit, WARPGROUP, WARPGROUP_WARPS};
 pub use instruction::{count, tree};
 pub use memory::{Array, Place, VECTOR_BYTES};
 use value::{Class, Reg};
@@ -59,7 +57,7 @@ struct State {
     /// The registers that `setmaxnreg` assumes each thread starts with.
     starting_registers: Option<u32>,
     /// The launches that the grid is cut into, and the parameter with a launch's first block.
-    cut: Option<(u64, Val)>,
+    launch_split: Option<(u64, Val)>,
     isa: Isa,
     /// The values that indices refer to.
     variables: Vec<Val>,
@@ -86,7 +84,7 @@ impl Builder {
             shared_bytes: 0,
             resident_blocks: None,
             starting_registers: None,
-            cut: None,
+            launch_split: None,
             isa: Isa::BASE,
             variables: Vec::new(),
             variable_ids: FxHashMap::default(),
@@ -107,28 +105,28 @@ impl Builder {
         available
     }
 
-    /// Asks the assembler to use few enough registers for this many blocks on a multiprocessor.
-    pub fn fit_blocks(&self, blocks: u32) {
+    /// Asks `ptxas` to use few enough registers for this many blocks on a multiprocessor.
+    pub fn min_blocks_per_sm(&self, blocks: u32) {
         self.state.borrow_mut().resident_blocks = Some(blocks);
     }
 
     /// Spreads the grid over about so many launches. Comes before any use of the block's number.
-    pub fn cut_into(&self, launches: u64) {
+    pub fn split_launch(&self, launches: u64) {
         let first = self.parameter(Argument::FirstBlock).retyped(DType::S64);
-        self.state.borrow_mut().cut = Some((launches, first));
+        self.state.borrow_mut().launch_split = Some((launches, first));
     }
 
-    pub fn is_cut(&self) -> bool {
-        self.state.borrow().cut.is_some()
+    pub fn is_launch_split(&self) -> bool {
+        self.state.borrow().launch_split.is_some()
     }
 
     /// The number of the thread's block in the whole grid.
     pub fn block_number(&self) -> Val {
-        let (own, cut) = (self.special("%ctaid.x"), self.state.borrow().cut);
-        cut.map_or(own, |(_, first)| self.add(own, self.resize(first, own.dtype)))
+        let (own, launch_split) = (self.special("%ctaid.x"), self.state.borrow().launch_split);
+        launch_split.map_or(own, |(_, first)| self.add(own, self.resize(first, own.dtype)))
     }
 
-    /// A parameter, which keeps `value` out of the text.
+    /// A parameter, which keeps `value` out of the PTX.
     pub fn scalar_parameter(&self, value: i64) -> Val {
         self.parameter(Argument::Scalar(value as u64)).retyped(DType::S64)
     }

@@ -38,7 +38,7 @@ impl Builder {
         });
         // Hopper swizzles by address, in periods of 1,024 bytes.
         let is_dynamic = is_hopper || state.shared_bytes > STATIC_SHARED_BYTES;
-        // The size is in the text, since it is set once for all the launches of a module.
+        // The size is in the PTX, since it is set once for all the launches of a module.
         let dynamic = match state.shared_bytes {
             size if is_dynamic => format!(".extern .shared .align 1024 .b8 scratch[]; // {size}\n"),
             _ => String::new(),
@@ -66,7 +66,8 @@ impl Builder {
         let (text, arguments) = (lines.join("\n"), state.arguments);
         let shared_bytes = if is_dynamic { state.shared_bytes as u32 } else { 0 };
         let each = |(launches, _)| watchdog::blocks_each(blocks, launches, &self.gpu);
-        let (max_blocks, registers) = (state.cut.map_or(blocks, each), state.starting_registers);
+        let (max_blocks, registers) =
+            (state.launch_split.map_or(blocks, each), state.starting_registers);
         Ok(Launch { text, entry, blocks, max_blocks, threads, registers, shared_bytes, arguments })
     }
 }

@@ -1,4 +1,4 @@
-//! A warp's tensor-core instructions, and the asynchronous copies that feed them.
+//! `mma.sync`, and the `ldmatrix` and `cp.async` that bring it operands.
 //!
 //! The whole warp must reach each matrix instruction. Lane `4g + t` holds these parts of a matrix,
 //! where a word is two 16-bit elements or one TF32, and a step is eight words deep:
@@ -19,7 +19,7 @@ use crate::gpu::Isa;
 impl Builder {
     /// Four matrices of eight 16-byte rows. Lane `8m + r` names row `r` of matrix `m`, and lane
     /// `4g + t` gets word `t` of each one's row `g`, or, if `transposed`, of its column `g`.
-    pub fn load_matrices(&self, shared: Array, row: &Index, transposed: bool) -> [Val; 4] {
+    pub fn ldmatrix(&self, shared: Array, row: &Index, transposed: bool) -> [Val; 4] {
         self.enable(Isa::TURING);
         let (pointer, offset) = self.address(shared, row);
         let words = [Class::B32; 4].map(|class| self.fresh(class));
@@ -49,7 +49,7 @@ impl Builder {
         issue(8, &left[2..], &right[1..], issue(8, &left[..2], &right[..1], sums))
     }
 
-    /// To nearest: halves go away from zero, or in a module for Hopper to even, as its accelerator
+    /// To nearest: halves go away from zero, or in a module for Hopper to even, as TMA
     /// rounds. Tensor cores would cut the low bits off instead, which shrinks every product a little.
     pub fn round_to_tf32(&self, x: Val) -> Val {
         if self.state.borrow().isa == Isa::HOPPER {
@@ -59,17 +59,17 @@ impl Builder {
         self.op("cvt.rna.tf32.f32", DType::U32, &[&x])
     }
 
-    /// Where `wanted`, starts a copy of `lanes` elements, which are 4, 8 or 16 aligned bytes, from
+    /// Where `wanted`, starts a copy of `width` elements, which are 4, 8 or 16 aligned bytes, from
     /// global to shared memory. Where the source's guard fails it writes zeros and reads nothing.
-    pub fn copy_async(
+    pub fn cp_async(
         &self,
         (shared, cell): (Array, &Index),
         (global, (index, guard)): (Array, &Place),
-        lanes: i64,
+        width: i64,
         wanted: Guard,
     ) {
         self.enable(Isa::AMPERE);
-        let bytes = lanes * global.dtype.bytes() as i64;
+        let bytes = width * global.dtype.bytes() as i64;
         let (to, to_offset) = self.address(shared, cell);
         let (from, from_offset) = self.address(global, index);
         let read = guard.map(|inside| self.select(inside, count(bytes as u32), count(0)));
@@ -83,22 +83,22 @@ impl Builder {
     }
 
     /// Makes a group of the thread's copies since the last group. It may be empty.
-    pub fn commit_copies(&self) {
+    pub fn cp_async_commit(&self) {
         self.line("cp.async.commit_group");
     }
 
     /// Waits for all but the thread's `pending` latest groups. Other threads need a barrier too.
-    pub fn wait_for_copies(&self, pending: i64) {
+    pub fn cp_async_wait(&self, pending: i64) {
         self.line(format_args!("cp.async.wait_group {pending}"));
     }
 
     /// Orders the warp's accesses to shared memory. The whole warp must reach it.
-    pub fn meet_warp(&self) {
+    pub fn sync_warp(&self) {
         self.enable(Isa::SHUFFLE);
         self.line("bar.warp.sync 0xffffffff");
     }
 
-    /// `x`, which is the same in the whole warp, in a form from which the assembler can tell so.
+    /// `x`, which is the same in the whole warp, in a form from which `ptxas` can tell so.
     pub fn uniform(&self, x: Val) -> Val {
         self.enable(Isa::SHUFFLE);
         let result = self.fresh(Class::B32);

@@ -1,6 +1,7 @@
-//! Instructions by which the threads of a warp or a block work together.
+//! Warp-level primitives: shuffles and votes, which need no shared memory. Also a shared atomic
+//! counter.
 //!
-//! Each names all 32 lanes, so the whole warp must reach it together.
+//! A shuffle or a vote names all 32 lanes, so the whole warp must reach it together.
 
 use rexla_ir::DType;
 
@@ -29,7 +30,7 @@ impl Builder {
     }
 
     /// Adds 1 to a 32-bit counter in shared memory, which other threads may count on too.
-    pub fn tally(&self, counters: Array, (index, guard): &Place) {
+    pub fn atomic_increment(&self, counters: Array, (index, guard): &Place) {
         let ((pointer, offset), guard) = (self.address(counters, index), prefix(*guard));
         self.line(format_args!("{guard}red.shared.add.u32 [{pointer}+{offset}], 1"));
     }

@@ -1,8 +1,9 @@
-//! Independent maps in one launch, each in its own range of blocks.
+//! Horizontal fusion: independent maps share one launch, each in its own range of blocks, since for
+//! small tensors a launch costs more than the work.
 //!
-//! An optimiser does the same to every tensor. So maps with the same body form a family, whose text
-//! is written once: a block looks up its member's buffers and length, and then runs that text. All
-//! lengths are parameters.
+//! An optimiser does the same to every tensor. So maps with the same body form a family, whose PTX
+//! is written once (a multi-tensor apply): a block looks up its member's buffers and length, and
+//! then runs that code. All lengths are parameters.
 
 use std::mem::discriminant;
 

@@ -1,7 +1,7 @@
-//! Threads follow the domain in its order, which is that of the stores, a vector at a time.
+//! The vectorised elementwise kernel. Threads follow the order of the stores, so those coalesce.
 //!
 //! The number of points is a parameter, so kernels that differ only in their slowest extent share
-//! one text.
+//! one module.
 
 use rexla_ir::index::AxisSet;
 use rexla_ir::kernel::Store;
@@ -16,21 +16,23 @@ use crate::builder::{Place, Val};
 use crate::cost;
 use crate::index::{div_ceil, power_below};
 
+/// Guessed.
 pub const THREADS: i64 = 256;
 
-/// With this much in flight for each thread, a full multiprocessor has three times what it needs to
-/// cover the latency of memory.
+/// For each thread. Derived by Little's law: a full multiprocessor then has three times what it
+/// needs to cover the latency of memory.
 const BYTES_IN_FLIGHT: i64 = 32;
-const MOST_STEPS: i64 = 8;
+/// The most vectors for each thread. Guessed.
+const MAX_STEPS: i64 = 8;
 
-/// A smaller kernel is over before more loads in flight could pay for their longer text.
+/// A smaller kernel is over before unrolling could pay for its compile time. Guessed.
 const FEW_POINTS: i64 = 1 << 18;
 
 pub struct Linear<'a> {
     /// Its slowest axis may be longer than the kernel's.
     span: Span,
     stores: Vec<&'a Store>,
-    lanes: i64,
+    width: i64,
     /// Vectors for each thread, a block apart.
     steps: i64,
     /// Whether there can be points that fill no vector.
@@ -48,27 +50,27 @@ impl<'a> Linear<'a> {
             false => opened(exact.clone(), kernel),
         };
         let values = kernel.slice(stores.iter().flat_map(|store| store.operands()));
-        let copies = cost::copies(kernel, values.iter().copied());
+        let copies = cost::max_unroll(kernel, values.iter().copied());
         let (loads, written) = (Accesses::loads(kernel, values), Accesses::of(kernel, &stores));
 
         // A vector load does not make up for stores that leave gaps between threads.
-        let most = written.lanes(&span, copies);
+        let limit = written.vector_width(&span, copies);
         let all = loads.clone().and(written);
-        let lanes = all.lanes(&span, most);
-        let loaded = loads.spanning(axes).bytes() * lanes;
+        let width = all.vector_width(&span, limit);
+        let loaded = loads.spanning(axes).bytes() * width;
         let wanted = if is_large && loaded > 0 { BYTES_IN_FLIGHT / loaded } else { 1 };
-        let steps = power_below(wanted.min(MOST_STEPS).min(copies / lanes / 2));
-        let has_tail = if is_flat { lanes > 1 } else { exact.extent() % lanes != 0 };
-        Self { span, stores, lanes, steps, has_tail }
+        let steps = power_below(wanted.min(MAX_STEPS).min(copies / width / 2));
+        let has_tail = if is_flat { width > 1 } else { exact.extent() % width != 0 };
+        Self { span, stores, width, steps, has_tail }
     }
 
     pub fn blocks(&self, points: i64) -> i64 {
-        div_ceil(points / self.lanes, THREADS * self.steps).max(1)
+        div_ceil(points / self.width, THREADS * self.steps).max(1)
     }
 
     /// The work of block number `block`, in a domain of `points` points.
     pub fn emit(&self, body: &Body, block: Val, points: Val) {
-        let (b, lanes, capacity) = (body.b, self.lanes, self.span.extent());
+        let (b, width, capacity) = (body.b, self.width, self.span.extent());
         let block = b.variable(block, self.blocks(capacity).min(i32::MAX.into()));
         let thread = b.variable(b.special("%tid.x"), THREADS);
         let points = b.variable(points, capacity + 1);
@@ -77,22 +79,22 @@ impl<'a> Linear<'a> {
             body.store(&points, self.stores.iter().copied());
         };
 
-        let (vectors, first) = (points.quotient(lanes), block * (THREADS * self.steps) + thread);
+        let (vectors, first) = (points.quotient(width), block * (THREADS * self.steps) + thread);
         b.only_if(Some(b.less(&first, &vectors)), || {
             let vector = |step: i64| match step {
-                0 => (b.variable(b.index(&first), capacity / lanes), None),
-                _ => b.clamp_to(&(first.clone() + step * THREADS), &vectors, capacity / lanes),
+                0 => (b.variable(b.index(&first), capacity / width), None),
+                _ => b.clamp_to(&(first.clone() + step * THREADS), &vectors, capacity / width),
             };
             let spread = |(vector, guard): Place| {
-                (0..lanes).map(move |lane| (vector.clone() * lanes + lane, guard))
+                (0..width).map(move |elem| (vector.clone() * width + elem, guard))
             };
             visit(&(0..self.steps).map(vector).flat_map(spread).collect::<Vec<_>>());
         });
 
         // The first threads also take one each of the points that fill no vector.
         if self.has_tail {
-            b.only_if(Some(b.less(&first, &points.modulo(lanes))), || {
-                let at = b.index(&(vectors * lanes + first.clone()));
+            b.only_if(Some(b.less(&first, &points.modulo(width))), || {
+                let at = b.index(&(vectors * width + first.clone()));
                 visit(&[(b.variable(at, capacity), None)]);
             });
         }

@@ -1,4 +1,4 @@
-//! The schedules of a `Map` and a `Bundle`, in which no thread needs another's results.
+//! Elementwise kernels, in which no thread needs another's results: a `Map`, or a `Bundle` of them.
 
 mod bundle;
 mod linear;

@@ -1,10 +1,12 @@
-//! A map with loads that are contiguous along another axis than its stores.
+//! A tiled transpose through shared memory, for a map whose loads and stores are contiguous along
+//! different axes.
 //!
 //! A block takes a tile of the two axes. It reads those loads along their own axis into shared
-//! memory, and then evaluates the body along the stores' axis, so both use whole sectors.
+//! memory, and then evaluates the body along the stores' axis, so both coalesce.
 //!
-//! Where lines start inside sectors, threads take each line from its first whole sector on, and wrap
-//! round to the points before. Only the tile's edges then split a sector, so such a tile is wider.
+//! Where lines start inside sectors, threads take each line from its first whole sector on, and
+//! wrap round to the points before. Only the tile's edges then split a sector, so such a tile is
+//! wider.
 
 use rexla_ir::index::AxisSet;
 use rexla_ir::kernel::{Role, ValueId};
@@ -17,14 +19,16 @@ use crate::builder::{Grid, Place, VECTOR_BYTES, Val, WARP};
 use crate::cost;
 use crate::index::{div_ceil, power_above, power_dividing, split};
 
+/// The block, and the most points of each thread. Guessed: they make a tile of 64×64.
 const THREADS: i64 = 256;
-const MOST_POINTS: i64 = 16;
+const MAX_POINTS: i64 = 16;
 
-/// Stores along a shorter axis reach all of a load's lines within one warp anyway.
-const SHORTEST_STORES: i64 = 8;
+/// Stores along a shorter axis reach all of a load's lines within one warp anyway. Guessed.
+const MIN_STORES: i64 = 8;
 
-/// What the tiles may take of shared memory, in cells of four bytes. Padding adds at most half.
-const MOST_CELLS: i64 = 8 << 10;
+/// The tiles' shared memory, in cells of four bytes. Derived: padding adds at most half, which
+/// makes the 48 KiB that every card has.
+const MAX_CELLS: i64 = 8 << 10;
 
 /// Pairs are for the axis of the loads, then that of the stores.
 pub struct Transposed {
@@ -59,12 +63,12 @@ impl Transposed {
     pub fn choose(kernel: &Kernel) -> Option<Self> {
         let Transpose { axes, loads } = Transpose::of(kernel)?;
         let extents = axes.map(|axis| kernel.axes[axis].extent);
-        if extents[1] < SHORTEST_STORES || extents[0] * extents[1] < THREADS {
+        if extents[1] < MIN_STORES || extents[0] * extents[1] < THREADS {
             return None;
         }
 
         let words = |id: ValueId| kernel.value(id).dtype.bytes().div_ceil(4) as i64;
-        let mut room = MOST_CELLS / THREADS;
+        let mut room = MAX_CELLS / THREADS;
         let staged: Vec<ValueId> = loads
             .into_iter()
             .take_while(|&id| {
@@ -73,8 +77,8 @@ impl Transposed {
             })
             .collect();
         let words: i64 = staged.iter().map(|&id| words(id)).sum();
-        let fitting = MOST_CELLS / (THREADS * words);
-        let points = cost::copies(kernel, kernel.value_ids()).min(MOST_POINTS);
+        let fitting = MAX_CELLS / (THREADS * words);
+        let points = cost::max_unroll(kernel, kernel.value_ids()).min(MAX_POINTS);
         let points = points.min(1 << fitting.ilog2());
 
         let (area, wanted) = (THREADS * points, extents.map(power_above));
@@ -87,8 +91,7 @@ impl Transposed {
         });
         // The stores come first, since a part of a sector costs more to write than to read.
         let widened = (0..2).rfind(|&at| rotations[at].is_some() && sides[at] < wanted[at]);
-        if let Some(at) =
-            widened.filter(|_| 2 * area * words <= MOST_CELLS && points == MOST_POINTS)
+        if let Some(at) = widened.filter(|_| 2 * area * words <= MAX_CELLS && points == MAX_POINTS)
         {
             sides[at] *= 2;
         }
@@ -175,22 +178,22 @@ impl Tile<'_> {
     }
 
     /// The thread's points and their cells, when threads follow `side` with the vectors that
-    /// `accesses` allow. A warp covers 32 points of as many lines as a vector has lanes, so that it
+    /// `accesses` allow. A warp covers 32 points of as many lines as a vector has elements, so that it
     /// reaches each bank once.
     fn share(&self, side: usize, accesses: &Accesses) -> (Vec<Point>, Vec<Index>) {
         let (body, b, Transposed { axes, sides, threads, .. }) =
             (self.body, self.body.b, self.plan);
         let [run, lines] = [side, 1 - side].map(|at| Span::new(body.kernel, AxisSet::of(axes[at])));
         let (length, count) = (sides[side], sides[1 - side]);
-        let most = (length * count / threads).min(length).min(power_dividing(run.extent()));
+        let limit = (length * count / threads).min(length).min(power_dividing(run.extent()));
         let rotation = self.plan.rotations[side].as_ref();
-        let lanes = if rotation.is_some() { 1 } else { accesses.lanes(&run, most) };
-        let near = WARP.min(length) / lanes;
+        let width = if rotation.is_some() { 1 } else { accesses.vector_width(&run, limit) };
+        let near = WARP.min(length) / width;
 
         let (mut points, mut cells) = (Vec::new(), Vec::new());
-        for first in (0..length * count / lanes).step_by(*threads as usize) {
+        for first in (0..length * count / width).step_by(*threads as usize) {
             let slot = self.thread.clone() + first;
-            let [far, line, group] = split(&slot, [length / lanes / near, count, near]);
+            let [far, line, group] = split(&slot, [length / width / near, count, near]);
             let mut group = far * near + group;
             if let Some(Rotation { lead, pitch, unit }) = rotation {
                 let start = body.locate(&self.corner(), lead) + line.clone() * (pitch % unit);
@@ -198,11 +201,11 @@ impl Tile<'_> {
             }
             let at =
                 b.clamp(&(self.number[1 - side].clone() * count + line.clone()), lines.extent());
-            let vector = self.number[side].clone() * (length / lanes) + group.clone();
-            let along = b.clamp_lanes(&vector, lanes, run.extent());
+            let vector = self.number[side].clone() * (length / width) + group.clone();
+            let along = b.clamp_vector(&vector, width, run.extent());
             points.extend(body.spread(&[body.moved(&self.origin, &lines, &at)], &run, &along));
-            cells.extend((0..lanes).map(|lane| {
-                let mut position = [group.clone() * lanes + lane, line.clone()];
+            cells.extend((0..width).map(|elem| {
+                let mut position = [group.clone() * width + elem, line.clone()];
                 position.rotate_left(side);
                 let [down, along] = position;
                 along * self.plan.pitch() + down

@@ -1,11 +1,12 @@
-//! Chooses a [`Layout`] that uses whole sectors of memory and keeps a large card busy.
+//! Reduction heuristics: chooses a [`Layout`] that coalesces and has the occupancy to fill a large
+//! card. The card itself is not consulted, so that every card adds in the same order.
 
 use rexla_ir::index::AxisSet;
 use rexla_ir::kernel::{Role, Skeleton};
 use rexla_ir::{Atom, Kernel};
 use rexla_schedule::Span;
 
-use super::layout::{Layout, Rotation, Side, Skew};
+use super::layout::{Layout, Peel, Rotation, Side};
 use super::packed::Packing;
 use super::window;
 use crate::access::{Accesses, SECTOR_BYTES};
@@ -13,48 +14,52 @@ use crate::builder::{VECTOR_BYTES, WARP};
 use crate::cost;
 use crate::index::{div_ceil, power_above, power_below, power_dividing};
 
-/// Threads and blocks that keep a large card busy.
+/// Threads and blocks that keep a large card busy. Derived from an H100's 132 multiprocessors.
 const BUSY_THREADS: i64 = 1 << 16;
 const BUSY_BLOCKS: i64 = 128;
 
+/// Block sizes. Guessed.
 const SMALL_BLOCK: i64 = 64;
 const USUAL_BLOCK: i64 = 256;
-/// A block of this size still leaves each thread 128 registers.
-pub const LARGEST_BLOCK: i64 = 512;
+/// Derived: a block of this size still leaves each thread 128 registers.
+pub const MAX_BLOCK: i64 = 512;
 
-/// What one request can fetch in a single pass through the cache.
+/// A line of the L1 cache.
 const LINE_BYTES: i64 = 128;
 
-/// Points that a thread should have at least, and may keep in registers between passes.
+/// Points that a thread should have at least, and may keep in registers between passes. Guessed.
 const FEW_POINTS: i64 = 4;
 const RESIDENT_POINTS: i64 = 32;
 
-/// What a thread has in flight in a loop. [`BUSY_THREADS`] of them cover the latency of memory twice.
+/// What a thread has in flight in a loop. Derived by Little's law: [`BUSY_THREADS`] of them cover
+/// the latency of memory twice.
 const BYTES_IN_FLIGHT: i64 = 128;
 
-/// Registers for accumulators, and the shared memory through which a block joins them.
+/// Registers for accumulators, and the shared memory through which a block joins them. Guessed.
 const ACCUMULATOR_WORDS: i64 = 64;
 const JOIN_BYTES: i64 = 32 << 10;
 
-/// A multiprocessor reads about this much in the time that one more launch takes.
+/// Derived: a multiprocessor reads about this much in the time that one more launch takes.
 const BYTES_PER_LAUNCH: i64 = 256 << 10;
-const MOST_SLICES: i64 = 64;
+/// The most blocks that share a row. Guessed.
+const MAX_SLICES: i64 = 64;
 
-/// Rows of this many sectors are long enough to be aligned one by one.
+/// Rows of this many sectors are long enough to be aligned one by one. Guessed.
 const LONG_ROW_SECTORS: i64 = 8;
 
 /// For packed rows: the most points of a thread, the least block, and the most shared memory.
+/// Guessed.
 const PACKED_POINTS: i64 = 16;
 const PACKED_BLOCK: i64 = 128;
 const PACKED_BYTES: i64 = 32 << 10;
 
-/// A block of rotated columns is this wide, so the sectors at its two edges add about 5%.
+/// The width of a block of rotated columns. Derived: the sectors at its two edges add about 5%.
 const ROTATED_BYTES: i64 = 4 * LINE_BYTES;
 
 impl Layout {
     pub fn choose(kernel: &Kernel) -> Self {
         let inner = kernel.axes_with(Role::Inner);
-        // A team takes all of a product's short side, and so loads the other operand once.
+        // A team takes all of a GEMM's short side, and so loads the other operand once.
         let short = [Role::Left, Role::Right].into_iter().min_by_key(|&role| kernel.extent(role));
         let held = Span::of(kernel, short.expect("there are two sides"));
         let all: AxisSet = (0..kernel.axes.len()).collect();
@@ -62,13 +67,13 @@ impl Layout {
         let layout = Self {
             sides: vec![Side { run: held.extent(), span: held }, Side { span: outer, run: 1 }],
             inner: Span::new(kernel, inner),
-            lanes: 1,
+            width: 1,
             members: 1,
             teams: 1,
             interleaved: false,
             unroll: 1,
             slices: 1,
-            skew: None,
+            peel: None,
             packing: None,
             rotation: None,
         };
@@ -125,8 +130,8 @@ impl<'a> Chooser<'a> {
         while self.joined_bytes() > JOIN_BYTES {
             self.layout.teams /= 2;
         }
-        let most = (self.most_points() / self.layout.lanes).clamp(1, 32);
-        self.layout.unrolled(most)
+        let limit = (self.max_points() / self.layout.width).clamp(1, 32);
+        self.layout.unrolled(limit)
     }
 
     /// The layout for many short rows that lie end to end and do not fill their sectors.
@@ -140,13 +145,13 @@ impl<'a> Chooser<'a> {
             return None;
         }
         let (packing, points) =
-            (Packing::find(self.kernel, &layout), self.most_points().min(PACKED_POINTS));
-        layout.lanes = self.along.lanes(&layout.inner, points.min(power_dividing(length)));
+            (Packing::find(self.kernel, &layout), self.max_points().min(PACKED_POINTS));
+        layout.width = self.along.vector_width(&layout.inner, points.min(power_dividing(length)));
         layout.members = power_above(div_ceil(length, points));
         layout.teams = (PACKED_BLOCK / layout.members).max(SECTOR_BYTES);
         layout.unroll = layout.steps();
         // A team is then inside a warp, and joins with no shared memory of its own.
-        let suits = layout.threads() <= self.largest_block()
+        let suits = layout.threads() <= self.max_block()
             && packing.count() == self.streamed.count().max(1)
             && layout.teams * length * self.streamed.bytes() <= PACKED_BYTES;
         suits.then_some(Layout { packing: Some(packing), ..layout })
@@ -158,7 +163,7 @@ impl<'a> Chooser<'a> {
         let (bytes, length) = (self.streamed.widest(), self.layout.inner.extent());
         let (lead, columns) = (self.streamed.direct_indices().next()?, &self.outer().span);
         let pitch = lead.stride(*self.layout.inner.axes.last()?)? * bytes;
-        let (members, run) = (LARGEST_BLOCK / WARP, ROTATED_BYTES / (WARP * bytes));
+        let (members, run) = (MAX_BLOCK / WARP, ROTATED_BYTES / (WARP * bytes));
         let is_odd = pitch % VECTOR_BYTES != 0 && pitch * members % SECTOR_BYTES == 0;
         let is_wide =
             lead.stride(*columns.axes.last()?)? == 1 && *columns.dims.last()? >= WARP * run;
@@ -169,32 +174,32 @@ impl<'a> Chooser<'a> {
         let mut layout =
             Layout { members, teams: WARP, interleaved: true, rotation, ..self.layout.clone() };
         layout.sides[1].run = run;
-        let holds = |&steps: &i64| cost::holds(self.kernel, &layout.patch(steps));
+        let holds = |&steps: &i64| cost::fits_thread(self.kernel, &layout.thread_tile(steps));
         // An element takes a register, however narrow it is.
         let in_flight = BYTES_IN_FLIGHT / (self.bytes.max(4) * run);
-        let most = (1..=in_flight.max(1)).rev().find(holds)?;
+        let limit = (1..=in_flight.max(1)).rev().find(holds)?;
         if layout.accumulator_words(self.kernel) > ACCUMULATOR_WORDS / 4
             || length < FEW_POINTS * members
         {
             return None;
         }
         if layout.blocks() > BUSY_BLOCKS / 2 {
-            return Some(layout.unrolled(most));
+            return Some(layout.unrolled(limit));
         }
         if length * ROTATED_BYTES <= BYTES_PER_LAUNCH {
             return None;
         }
         // Few enough slices that their partial results add about 3%, and the fewest idle steps.
         let slices =
-            div_ceil(2 * BUSY_BLOCKS, layout.blocks()).min(MOST_SLICES).min(length * bytes / 256);
+            div_ceil(2 * BUSY_BLOCKS, layout.blocks()).min(MAX_SLICES).min(length * bytes / 256);
         (div_ceil(3 * slices, 4)..=slices)
-            .map(|slices| Layout { slices, ..layout.clone() }.unrolled(most))
-            .min_by_key(|layout| layout.slices * layout.trips() * layout.unroll)
+            .map(|slices| Layout { slices, ..layout.clone() }.unrolled(limit))
+            .min_by_key(|layout| layout.slices * layout.iterations() * layout.unroll)
     }
 
     /// Part of a warp, a warp or several for each row, by its length.
     fn along_rows(&mut self) {
-        // What does not move from row to row, such as the vector of a product, serves several.
+        // What does not move from row to row, such as the vector of a GEMM, serves several.
         if !self.revisits && self.streamed.count() < self.along.count() {
             let span = &self.outer().span;
             let unbroken = match span.dims[..] {
@@ -203,34 +208,36 @@ impl<'a> Chooser<'a> {
             };
             self.take_run(power_below(unbroken.min(span.extent() / (2 * BUSY_BLOCKS)).min(4)));
         }
-        let (length, most) = (self.layout.inner.extent(), self.most_points());
-        self.layout.lanes = self.along.lanes(&self.layout.inner, most.min(power_dividing(length)));
-        self.skew(most);
+        let (length, limit) = (self.layout.inner.extent(), self.max_points());
+        self.layout.width =
+            self.along.vector_width(&self.layout.inner, limit.min(power_dividing(length)));
+        self.peel(limit);
 
-        let (lanes, groups) = (self.layout.lanes, self.layout.groups());
-        let for_each = |points: i64| power_above(div_ceil(self.layout.swept(), points.max(lanes)));
-        // A team reads whole lines, or whole sectors if that leaves a member two vectors of a short row.
-        let vector = lanes * self.streamed.widest();
-        let fewest = match vector {
+        let (width, groups) = (self.layout.width, self.layout.groups());
+        let for_each = |points: i64| power_above(div_ceil(self.layout.swept(), points.max(width)));
+        // A team reads whole lines, or whole sectors if that leaves a member two vectors of a short
+        // row.
+        let vector = width * self.streamed.widest();
+        let min_members = match vector {
             VECTOR_BYTES.. => {
-                for_each(2 * lanes).clamp(SECTOR_BYTES / VECTOR_BYTES, LINE_BYTES / VECTOR_BYTES)
+                for_each(2 * width).clamp(SECTOR_BYTES / VECTOR_BYTES, LINE_BYTES / VECTOR_BYTES)
             }
             _ => (LINE_BYTES / vector).min(WARP),
         };
-        let to_fill = power_above(div_ceil(BUSY_THREADS, groups)).max(fewest);
-        // Rows that stay in registers leave room for more blocks, and a loop has a few trips.
+        let to_fill = power_above(div_ceil(BUSY_THREADS, groups)).max(min_members);
+        // Rows that stay in registers leave room for more blocks, and a loop has a few iterations.
         let longest = match self.revisits {
-            true => most.min(BYTES_IN_FLIGHT / 2 / self.bytes),
-            false => 4 * most,
+            true => limit.min(BYTES_IN_FLIGHT / 2 / self.bytes),
+            false => 4 * limit,
         };
         let members = for_each(FEW_POINTS).min(to_fill).max(for_each(longest));
         // A block for each row must not overflow the grid.
         self.layout.members =
-            members.min(if groups > i32::MAX.into() { WARP } else { self.largest_block() });
+            members.min(if groups > i32::MAX.into() { WARP } else { self.max_block() });
     }
 
-    /// Aligns the steps of a long row whose length does not.
-    fn skew(&mut self, most: i64) {
+    /// Peels the ends off a long unaligned row, so that the loop's vectors are aligned.
+    fn peel(&mut self, limit: i64) {
         let (inner, bytes) = (&self.layout.inner, self.streamed.widest());
         let (&[axis], Some(lead)) = (&inner.axes[..], self.streamed.direct_indices().next()) else {
             return;
@@ -249,37 +256,38 @@ impl<'a> Chooser<'a> {
             Atom::Axis { axis: other, .. } if *other == axis => 0.into(),
             _ => atom.clone().into(),
         });
-        self.layout.lanes = if agrees { full.min(most) } else { 1 };
-        self.layout.skew = Some(Skew { start, unit, left_over: unit + inner.extent() % unit });
+        self.layout.width = if agrees { full.min(limit) } else { 1 };
+        self.layout.peel = Some(Peel { start, unit, remainder: unit + inner.extent() % unit });
     }
 
     /// Neighbouring threads take neighbouring columns, and split them only as far as they must.
     fn along_columns(&mut self) {
         let (columns, length) = (self.outer().span.extent(), self.layout.inner.extent());
         self.layout.interleaved = true;
-        self.take_run(self.along.lanes(&self.outer().span, power_dividing(columns)));
-        let most = self.most_points();
-        self.layout.lanes =
-            self.along.lanes(&self.layout.inner, most.min(FEW_POINTS).min(power_dividing(length)));
+        self.take_run(self.along.vector_width(&self.outer().span, power_dividing(columns)));
+        let limit = self.max_points();
+        self.layout.width = self
+            .along
+            .vector_width(&self.layout.inner, limit.min(FEW_POINTS).min(power_dividing(length)));
 
         let groups = self.layout.groups();
         let to_fill = power_above(div_ceil(BUSY_THREADS, groups));
-        let to_stay = if self.revisits { power_above(div_ceil(length, most)) } else { 1 };
+        let to_stay = if self.revisits { power_above(div_ceil(length, limit)) } else { 1 };
         let members = to_fill.min(power_below(length / FEW_POINTS)).max(to_stay);
         // Narrower blocks reach more multiprocessors, and their columns fit shared memory.
-        let suits = |&width: &i64| {
-            let teams = self.teams_across(width);
+        let suits = |&block_bytes: &i64| {
+            let teams = self.teams_across(block_bytes);
             div_ceil(groups, teams) >= BUSY_BLOCKS
-                && (width <= LINE_BYTES || teams * members <= self.largest_block())
-                && !(self.revisits && width * length > 96 << 10)
+                && (block_bytes <= LINE_BYTES || teams * members <= self.max_block())
+                && !(self.revisits && block_bytes * length > 96 << 10)
         };
         // Lines that start inside a sector cost each block one more, so those blocks stay wide.
         let is_aligned = columns * self.streamed.widest() % SECTOR_BYTES == 0;
         let narrowest = if is_aligned { SECTOR_BYTES } else { LINE_BYTES };
-        let widths = [4 * LINE_BYTES, 2 * LINE_BYTES, LINE_BYTES, LINE_BYTES / 2];
-        let width = widths.into_iter().find(suits).unwrap_or(narrowest).max(narrowest);
-        self.layout.teams = self.teams_across(width);
-        self.layout.members = members.min(self.largest_block() / self.layout.teams);
+        let block_widths = [4 * LINE_BYTES, 2 * LINE_BYTES, LINE_BYTES, LINE_BYTES / 2];
+        let block_bytes = block_widths.into_iter().find(suits).unwrap_or(narrowest).max(narrowest);
+        self.layout.teams = self.teams_across(block_bytes);
+        self.layout.members = members.min(self.max_block() / self.layout.teams);
     }
 
     /// Shares the rows between more blocks, if there are few or they are one sector wide, and they
@@ -297,9 +305,9 @@ impl<'a> Chooser<'a> {
         }
         if interleaved {
             self.layout.teams = self.teams_across(LINE_BYTES).max(teams);
-            self.layout.members = members.min(self.largest_block() / self.layout.teams);
+            self.layout.members = members.min(self.max_block() / self.layout.teams);
         }
-        self.layout.slices = div_ceil(2 * BUSY_BLOCKS, self.layout.blocks()).min(MOST_SLICES);
+        self.layout.slices = div_ceil(2 * BUSY_BLOCKS, self.layout.blocks()).min(MAX_SLICES);
     }
 
     fn outer(&self) -> &Side {
@@ -311,27 +319,28 @@ impl<'a> Chooser<'a> {
         self.layout.sides[1].run = run;
         while self.outer().run > 1
             && (self.layout.accumulator_words(self.kernel) > ACCUMULATOR_WORDS
-                || !cost::holds(self.kernel, &self.layout.patch(1)))
+                || !cost::fits_thread(self.kernel, &self.layout.thread_tile(1)))
         {
             self.layout.sides[1].run /= 2;
         }
     }
 
     /// The most points along its rows that a thread should have at a time.
-    fn most_points(&self) -> i64 {
-        let most = if self.revisits { RESIDENT_POINTS } else { BYTES_IN_FLIGHT / self.bytes };
+    fn max_points(&self) -> i64 {
+        let limit = if self.revisits { RESIDENT_POINTS } else { BYTES_IN_FLIGHT / self.bytes };
         let mut halves =
-            std::iter::successors(Some(power_below(most / self.outer().run)), |points| {
+            std::iter::successors(Some(power_below(limit / self.outer().run)), |points| {
                 Some(points / 2)
             });
-        let holds =
-            |&points: &i64| points == 1 || cost::holds(self.kernel, &self.layout.patch(points));
+        let holds = |&points: &i64| {
+            points == 1 || cost::fits_thread(self.kernel, &self.layout.thread_tile(points))
+        };
         halves.find(holds).expect("halving reaches 1")
     }
 
-    fn largest_block(&self) -> i64 {
+    fn max_block(&self) -> i64 {
         let is_heavy = self.layout.accumulator_words(self.kernel) > ACCUMULATOR_WORDS / 4;
-        if is_heavy { USUAL_BLOCK } else { LARGEST_BLOCK }
+        if is_heavy { USUAL_BLOCK } else { MAX_BLOCK }
     }
 
     /// Interleaved teams that span `bytes` of memory.

@@ -1,4 +1,5 @@
-//! How threads share rows. It follows from the kernel alone, and so does the order of every sum.
+//! The thread mapping of a reduction. It follows from the kernel alone, and so does the order of
+//! every sum.
 
 use rexla_ir::index::AxisSet;
 use rexla_ir::{Index, Kernel};
@@ -8,8 +9,8 @@ use super::packed::Packing;
 use crate::builder::WARP;
 use crate::index::div_ceil;
 
-/// The most steps that add into one accumulator before a sum is split into laps.
-const LONGEST_CHAIN: i64 = 256;
+/// The most steps that add into one accumulator before a sum is blocked. Guessed.
+const MAX_CHAIN: i64 = 256;
 
 /// Axes that are not reduced, and the neighbouring points of them that one team takes.
 #[derive(Clone)]
@@ -24,15 +25,15 @@ impl Side {
     }
 }
 
-/// For rows that do not start on a sector. The loop covers the sectors that lie inside every row,
-/// and the points before and after those are left over.
+/// Loop peeling for rows that do not start on a sector. The loop covers the sectors that lie inside
+/// every row, and the points before and after those are the remainder.
 #[derive(Clone)]
-pub struct Skew {
+pub struct Peel {
     /// Where in memory a row starts.
     pub start: Index,
     /// Points in a sector.
     pub unit: i64,
-    pub left_over: i64,
+    pub remainder: i64,
 }
 
 #[derive(Clone)]
@@ -44,24 +45,25 @@ pub struct Rotation {
 }
 
 /// A team of threads reduces a group of rows. Its members take turns along the rows, a step at a
-/// time. `lanes`, `members` and `teams` are powers of two.
+/// time. `width`, `members` and `teams` are powers of two.
 #[derive(Clone)]
 pub struct Layout {
     /// A group is a run of each. The last moves fastest from one team to the next.
     pub sides: Vec<Side>,
     pub inner: Span,
-    /// Neighbouring points of `inner` that a member takes in one step.
-    pub lanes: i64,
+    /// The vector width: neighbouring points of `inner` that a member takes in one step.
+    pub width: i64,
+    /// Threads in a team.
     pub members: i64,
     /// Teams in a block.
     pub teams: i64,
     /// Whether neighbouring threads are in different teams, because the rows lie side by side.
     pub interleaved: bool,
-    /// Steps in one trip of the loop. If that is all of them, the rows stay in registers.
+    /// Steps in one iteration of the loop. If that is all of them, the rows stay in registers.
     pub unroll: i64,
     /// Blocks that share a group's rows. With more than one, each pass is a launch.
     pub slices: i64,
-    pub skew: Option<Skew>,
+    pub peel: Option<Peel>,
     /// For short rows that a block copies together.
     pub packing: Option<Packing>,
     /// For columns whose lines start inside sectors. A member is then a warp, and all of its lines
@@ -71,10 +73,10 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// With trips of up to `most` steps and of equal length, so that the last has few idle steps.
-    pub fn unrolled(self, most: i64) -> Self {
+    /// With iterations of up to `limit` steps and of equal length, so that the last has few idle steps.
+    pub fn unrolled(self, limit: i64) -> Self {
         let steps = self.steps();
-        Self { unroll: div_ceil(steps, div_ceil(steps, most)), ..self }
+        Self { unroll: div_ceil(steps, div_ceil(steps, limit)), ..self }
     }
 
     pub fn threads(&self) -> i64 {
@@ -107,27 +109,28 @@ impl Layout {
 
     /// The points of a row that the loop covers.
     pub fn swept(&self) -> i64 {
-        self.inner.extent() - self.skew.as_ref().map_or(0, |skew| skew.left_over)
+        self.inner.extent() - self.peel.as_ref().map_or(0, |peel| peel.remainder)
     }
 
     /// Steps along one slice of a row.
     pub fn steps(&self) -> i64 {
-        div_ceil(self.swept(), self.lanes * self.members * self.slices)
+        div_ceil(self.swept(), self.width * self.members * self.slices)
     }
 
-    /// The laps of the loop along a slice, and the trips in each.
-    pub fn laps(&self) -> [i64; 2] {
-        let trips = div_ceil(self.steps(), self.unroll);
-        let length = if trips * self.unroll <= LONGEST_CHAIN { trips } else { trips.isqrt() };
-        [div_ceil(trips, length), length]
+    /// Blocked summation along a slice: the number of blocks, and the iterations in each.
+    pub fn sum_blocks(&self) -> [i64; 2] {
+        let iterations = div_ceil(self.steps(), self.unroll);
+        let length =
+            if iterations * self.unroll <= MAX_CHAIN { iterations } else { iterations.isqrt() };
+        [div_ceil(iterations, length), length]
     }
 
-    pub fn trips(&self) -> i64 {
-        self.laps().iter().product()
+    pub fn iterations(&self) -> i64 {
+        self.sum_blocks().iter().product()
     }
 
     /// A thread's points, if it takes `points` along its rows at a time.
-    pub fn patch(&self, points: i64) -> Vec<(AxisSet, i64)> {
+    pub fn thread_tile(&self, points: i64) -> Vec<(AxisSet, i64)> {
         let sides = self.sides.iter().map(|side| (side.span.axis_set(), side.run));
         sides.chain([(self.inner.axis_set(), points)]).collect()
     }

@@ -1,14 +1,16 @@
-//! The schedule of `Reduce` and `Rows` kernels, and of products with a side too short to tile.
+//! Reductions, fused row kernels such as softmax and layer norm, and GEMV. All are memory-bound, so
+//! the aim is to read each byte once, coalesced.
 //!
-//! For each pass a team sweeps its rows and joins its partial results. A last sweep performs the
+//! A *team* is the group of threads that reduces a row: part of a warp, a warp or several. For each
+//! pass it *sweeps* along its rows and combines its partial results. A last sweep performs the
 //! stores along the rows. Later sweeps find a short row in registers and a longer one in shared
-//! memory, so memory is read once. Rows that are long and too few to fill a card are cut into
-//! slices, and then each sweep is a launch.
+//! memory. Rows that are long and too few to fill a card are split among blocks, in *slices*, and
+//! then each sweep is a launch.
 
 mod choose;
-mod kept;
 mod layout;
 mod packed;
+mod row_cache;
 mod slices;
 mod sweep;
 mod team;
@@ -19,10 +21,10 @@ use std::ops::Range;
 use rexla_ir::kernel::{Role, Skeleton, Store, ValueId};
 use rexla_ir::{Index, Kernel};
 
-use self::choose::LARGEST_BLOCK;
-use self::kept::Kept;
+use self::choose::MAX_BLOCK;
 use self::layout::{Layout, Rotation, Side};
 use self::packed::Packed;
+use self::row_cache::RowCache;
 use self::slices::Slices;
 use self::sweep::Sweep;
 use self::team::{Share, Team};
@@ -32,7 +34,7 @@ use crate::builder::{Builder, Grid, Place};
 use crate::index::{div_ceil, split};
 use crate::{Emitted, Error, Gpu, Options};
 
-/// Threads in a block that only finishes rows from their slices.
+/// Threads in a block that only finishes rows from their slices. Guessed.
 const FINISHING_THREADS: i64 = 128;
 
 pub fn emit(kernel: &Kernel, gpu: &Gpu, options: Options) -> Result<Emitted, Error> {
@@ -103,9 +105,9 @@ impl<'a> Schedule<'a> {
             b.block_and_thread(Grid { blocks: layout.blocks() * layout.slices, ..grid });
         let [slice, block] = split(&block, [layout.slices, layout.blocks()]);
         let group = |team: &Index| self.group(&(block.clone() * layout.teams + team.clone()));
-        // Left alone, the assembler delays loads to save registers, for more blocks than there are.
-        if layout.members > 1 && (layout.trips() > 1 || kernel.skeleton != Skeleton::Rows) {
-            b.fit_blocks((LARGEST_BLOCK / layout.threads()) as u32);
+        // Left alone, `ptxas` delays loads to save registers, for more blocks than there are.
+        if layout.members > 1 && (layout.iterations() > 1 || kernel.skeleton != Skeleton::Rows) {
+            b.min_blocks_per_sm((MAX_BLOCK / layout.threads()) as u32);
         }
         let mut team = Team::new(b, layout, thread.clone());
         let own = group(&team.number);
@@ -138,7 +140,7 @@ impl<'a> Schedule<'a> {
         let mut sweep = Sweep {
             body,
             layout,
-            kept: Kept::new(body, layout, thread, &sweeps(kernel)[range.clone()]),
+            row_cache: RowCache::new(body, layout, thread, &sweeps(kernel)[range.clone()]),
             member: team.member.clone(),
             slice: slice.clone(),
             packed,
@@ -154,7 +156,7 @@ impl<'a> Schedule<'a> {
         for (number, pass) in passes.iter().enumerate().take(range.end).skip(range.start) {
             let partials = sweep.reduce(pass);
             if layout.slices > 1 {
-                let shares = team.deal(&partials);
+                let shares = team.reduce_scatter(&partials);
                 for (at, &id) in pass.iter().enumerate() {
                     let result = |share: &Share| {
                         let (group, exists) = group(&share.team);
@@ -166,12 +168,12 @@ impl<'a> Schedule<'a> {
                 return grid;
             }
             if kernel.skeleton != Skeleton::Rows {
-                self.finish(pass, &team.deal(&partials), group);
+                self.finish(pass, &team.reduce_scatter(&partials), group);
                 return grid;
             }
             let is_last_sweep = number + 1 == range.end;
             for (&id, totals) in
-                pass.iter().zip(team.join(&partials, leads.filter(|_| is_last_sweep)))
+                pass.iter().zip(team.all_reduce(&partials, leads.filter(|_| is_last_sweep)))
             {
                 sweep.rows.iter_mut().zip(totals).for_each(|(row, x)| row.reduced.push((id, x)));
             }
@@ -200,7 +202,7 @@ impl<'a> Schedule<'a> {
         (0..layout.rows()).map(|row| column(row).modulo(layout.teams * layout.rows())).collect()
     }
 
-    /// Performs the stores of a kernel whose only pass has been dealt out.
+    /// Performs the stores of a kernel with one pass, after its reduce-scatter.
     fn finish(&self, pass: &[ValueId], shares: &[Share], group: impl Fn(&Index) -> Place) {
         let (body, b) = (self.body, self.body.b);
         let point = |share: &Share| {

@@ -1,4 +1,5 @@
-//! The partial results that the slices of a row pass from one launch to the next.
+//! A split reduction's partial results, which pass through scratch memory from one launch to the
+//! next. Atomics would save a launch, but make the order of a sum vary between runs.
 
 use rexla_ir::kernel::ValueId;
 use rexla_ir::{Index, Kernel};
@@ -10,7 +11,7 @@ use crate::Argument;
 use crate::body::{Body, Point};
 use crate::builder::{Array, Guard, Place, Val};
 
-/// For each reduction, `[slices, groups, rows]` in working memory. A result's number counts through
+/// For each reduction, `[slices, groups, rows]` in scratch memory. A result's number counts through
 /// the last two.
 pub struct Slices<'a> {
     body: &'a Body<'a>,
@@ -22,7 +23,7 @@ impl<'a> Slices<'a> {
         Self { body, layout }
     }
 
-    /// The working memory for a kernel's reductions before the value `end`.
+    /// The scratch memory for a kernel's reductions before the value `end`.
     pub fn bytes_before(kernel: &Kernel, layout: &Layout, end: usize) -> u64 {
         let cells = (layout.slices * layout.groups() * layout.rows()) as u64;
         let reductions = kernel.values[..end].iter().filter(|value| value.scalar.is_reduction());

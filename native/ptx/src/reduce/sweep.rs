@@ -1,11 +1,12 @@
-//! One thread's walks along its share of its team's rows.
+//! One thread's strided loop along its team's rows. It is unrolled to keep loads in flight, and a
+//! long sum is blocked to bound its rounding error.
 
 use rexla_ir::kernel::{Scalar, Store, ValueId};
 use rexla_ir::{BinaryOp, Index, Kernel, ReduceOp};
 
-use super::kept::Kept;
 use super::layout::Layout;
 use super::packed::Packed;
+use super::row_cache::RowCache;
 use super::team::pairwise;
 use crate::body::{Body, Point};
 use crate::builder::{Place, Val};
@@ -14,7 +15,7 @@ use crate::index::div_ceil;
 pub struct Sweep<'a> {
     pub body: &'a Body<'a>,
     pub layout: &'a Layout,
-    pub kept: Kept<'a>,
+    pub row_cache: RowCache<'a>,
     pub packed: Option<Packed<'a>>,
     /// What each point has loaded from packed rows, which serves every sweep.
     pub unpacked: Vec<Vec<(ValueId, Val)>>,
@@ -51,22 +52,22 @@ impl Sweep<'_> {
             |(op, &id): (&ReduceOp, _)| vec![op.identity(kernel.value(id).dtype).into(); rows];
         let identities: Vec<Val> = ops.iter().zip(pass).flat_map(identity).collect();
 
-        let [laps, length] = self.layout.laps();
-        let lap = |lap: Index| {
-            b.fold(length, &identities, |trip, partials| {
-                self.visit(&(lap * length + trip), |points, places| {
-                    self.accumulate(pass, points, places, self.layout.lanes, &partials)
+        let [sum_blocks, length] = self.layout.sum_blocks();
+        let sum_block = |sum_block: Index| {
+            b.fold(length, &identities, |iteration, partials| {
+                self.visit(&(sum_block * length + iteration), |points, places| {
+                    self.accumulate(pass, points, places, self.layout.width, &partials)
                 })
             })
         };
-        let mut partials = match laps {
-            1 => lap(0.into()),
-            _ => b.fold(laps, &identities, |number, totals| {
-                let pairs = totals.into_iter().zip(lap(number)).enumerate();
+        let mut partials = match sum_blocks {
+            1 => sum_block(0.into()),
+            _ => b.fold(sum_blocks, &identities, |number, totals| {
+                let pairs = totals.into_iter().zip(sum_block(number)).enumerate();
                 pairs.map(|(at, (x, y))| b.binary(ops[at / rows].combiner(), x, y)).collect()
             }),
         };
-        if let Some((points, places)) = self.left_over() {
+        if let Some((points, places)) = self.remainder() {
             partials = self.accumulate(pass, &points, &places, 1, &partials);
         }
         self.done += 1;
@@ -78,25 +79,26 @@ impl Sweep<'_> {
 
     /// Performs stores that move along the rows.
     pub fn store(&self, stores: &[&Store]) {
-        self.body.b.fold(self.layout.trips(), &[], |trip, nothing| {
-            self.visit(&trip, |points, places| match &self.packed {
+        self.body.b.fold(self.layout.iterations(), &[], |iteration, nothing| {
+            self.visit(&iteration, |points, places| match &self.packed {
                 Some(packed) => packed.store(points, places, stores),
                 None => self.body.store(points, stores.iter().copied()),
             });
             nothing
         });
-        if let Some((points, _)) = self.left_over() {
+        if let Some((points, _)) = self.remainder() {
             self.body.store(&points, stores.iter().copied());
         }
     }
 
-    /// Gives `work` the points of one trip, by row, then step, then lane, and their places in a row.
-    fn visit<T>(&self, trip: &Index, work: impl FnOnce(&[Point], &[Place]) -> T) -> T {
-        let Layout { ref inner, lanes, members, unroll, .. } = *self.layout;
-        let first = (self.slice.clone() * self.layout.trips() + trip.clone()) * unroll;
+    /// Gives `work` the points of one iteration, by row, then step, then element, and their places
+    /// in a row.
+    fn visit<T>(&self, iteration: &Index, work: impl FnOnce(&[Point], &[Place]) -> T) -> T {
+        let Layout { ref inner, width, members, unroll, .. } = *self.layout;
+        let first = (self.slice.clone() * self.layout.iterations() + iteration.clone()) * unroll;
         let step = |step: i64| {
             let vector = (first.clone() + step) * members + self.member.clone();
-            self.body.b.clamp_lanes(&vector, lanes, self.layout.swept())
+            self.body.b.clamp_vector(&vector, width, self.layout.swept())
         };
         let head = self.head();
         let places: Vec<Place> =
@@ -106,9 +108,9 @@ impl Sweep<'_> {
         if self.layout.rotation.is_some() {
             self.load_guarded(&mut points);
         }
-        self.kept.recall(self.done, trip, &mut points);
+        self.row_cache.recall(self.done, iteration, &mut points);
         let result = work(&points, &places);
-        self.kept.keep(self.done, trip, &points);
+        self.row_cache.keep(self.done, iteration, &points);
         result
     }
 
@@ -127,17 +129,17 @@ impl Sweep<'_> {
         }
     }
 
-    /// The points of the row before those that the loop covers.
+    /// The peeled points at the start of the row, before the loop's.
     fn head(&self) -> Index {
-        self.layout.skew.as_ref().map_or(0.into(), |skew| {
-            self.body.locate(&self.rows[0], &skew.start).modulo(skew.unit) * -1 + skew.unit
+        self.layout.peel.as_ref().map_or(0.into(), |peel| {
+            self.body.locate(&self.rows[0], &peel.start).modulo(peel.unit) * -1 + peel.unit
         })
     }
 
     /// The thread's share of the points before and after the loop's, which the first slice takes.
-    fn left_over(&self) -> Option<(Vec<Point>, Vec<Place>)> {
-        let (b, Layout { inner, members, skew, .. }) = (self.body.b, self.layout);
-        let count = skew.as_ref()?.left_over;
+    fn remainder(&self) -> Option<(Vec<Point>, Vec<Place>)> {
+        let (b, Layout { inner, members, peel, .. }) = (self.body.b, self.layout);
+        let count = peel.as_ref()?.remainder;
         let place = |step: i64| {
             let (nth, exists) = b.clamp(&(self.member.clone() + step * members), count);
             let sides = [0, self.layout.swept()].map(|skipped| nth.clone() + skipped);
@@ -149,24 +151,24 @@ impl Sweep<'_> {
         Some((self.body.spread(&self.rows, inner, &places), places))
     }
 
-    /// Adds steps of `lanes` points to the partial results. A row that the team was only clamped to
+    /// Adds steps of `width` points to the partial results. A row that the team was only clamped to
     /// is reduced like any other, and never stored.
     fn accumulate(
         &self,
         pass: &[ValueId],
         points: &[Point],
         places: &[Place],
-        lanes: i64,
+        width: i64,
         partials: &[Val],
     ) -> Vec<Val> {
         let (b, kernel, rows) = (self.body.b, self.body.kernel, self.rows.len());
         let operands = pass.iter().flat_map(|&id| kernel.value(id).scalar.operands());
         let values = self.body.evaluate(points, operands);
         let mut partials = partials.to_vec();
-        for step in (0..places.len()).step_by(lanes as usize) {
+        for step in (0..places.len()).step_by(width as usize) {
             for (at, partial) in partials.iter_mut().enumerate() {
                 let first = at % rows * places.len() + step;
-                let own = first..first + lanes as usize;
+                let own = first..first + width as usize;
                 let next = match kernel.value(pass[at / rows]).scalar {
                     Scalar::Reduce(op, x) => b.binary(
                         op.combiner(),

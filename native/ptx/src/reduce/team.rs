@@ -1,5 +1,6 @@
-//! Joins the partial results of a team: by shuffles inside a warp, through shared memory across
-//! warps. Every thread of the block takes part, and the order is fixed.
+//! Combines the partial results of a team, the threads that share a row: by butterfly shuffles
+//! inside a warp, and through shared memory across warps. Every thread of the block takes part, and
+//! the order is fixed.
 
 use rexla_ir::{BinaryOp, Index};
 
@@ -7,7 +8,7 @@ use super::layout::Layout;
 use crate::builder::{Builder, Guard, Place, Val, tree};
 use crate::index::split;
 
-/// Rows that [`Team::join`] passes across warps between two barriers.
+/// Rows that [`Team::all_reduce`] passes across warps between two barriers. Guessed.
 const ROWS_AT_ONCE: i64 = 8;
 
 /// For each reduction, its operation and a partial result for each of a team's rows.
@@ -45,14 +46,14 @@ impl<'a> Team<'a> {
         Self { b, layout, thread, number, member, columns: None, has_used_shared: false }
     }
 
-    /// The shared memory that [`Team::join`] uses at most: a multiple of the widest access.
+    /// The most shared memory that [`Team::all_reduce`] uses: a multiple of the widest access.
     pub fn joining_bytes(layout: &Layout) -> i64 {
         let cells = layout.rows().min(ROWS_AT_ONCE) * layout.threads() / layout.in_warp();
         8 * cells.max(2)
     }
 
     /// Each partial result joined over the team, in those members for which `wanted` holds.
-    pub fn join(&mut self, partials: &Partials, wanted: Guard) -> Vec<Vec<Val>> {
+    pub fn all_reduce(&mut self, partials: &Partials, wanted: Guard) -> Vec<Vec<Val>> {
         let b = self.b;
         let mut partials = partials.to_vec();
         for distance in self.distances() {
@@ -69,7 +70,7 @@ impl<'a> Team<'a> {
 
     /// Joins the partial results so that each row ends up in one thread, which spreads the work of
     /// joining and what follows it. The first share's guard holds wherever another's does.
-    pub fn deal(&mut self, partials: &Partials) -> Vec<Share> {
+    pub fn reduce_scatter(&mut self, partials: &Partials) -> Vec<Share> {
         let (b, mut partials) = (self.b, partials.to_vec());
         let (mut first, mut guard) = (Index::default(), None);
         // Two lanes swap halves of their rows, for as long as those can be halved.

@@ -1,7 +1,7 @@
-//! The layout of short reductions whose rows overlap: depthwise convolutions and pooling.
+//! Register tiling for stencils: depthwise convolutions and pooling, whose windows overlap.
 //!
-//! A thread takes a patch of neighbouring results and the whole of their windows. The builder merges
-//! equal loads, so an element that several windows of the patch share is loaded once.
+//! A thread takes a tile of neighbouring results and the whole of their windows. The builder merges
+//! equal loads, so an element that several windows of the tile share is loaded once.
 
 use rexla_ir::Kernel;
 use rexla_ir::index::AxisSet;
@@ -13,26 +13,28 @@ use crate::access::Accesses;
 use crate::cost;
 use crate::index::power_dividing;
 
-const MOST_LOADS: usize = 8;
+/// A body with more loads is left to the general layout. Guessed.
+const MAX_LOADS: usize = 8;
 
-/// Registers for a patch's loads and results. Small blocks keep several on a multiprocessor.
+/// Registers for a thread tile's loads and results. Small blocks keep several on a multiprocessor.
+/// Guessed.
 const LOADED_BYTES: i64 = 4 * 136;
 const ACCUMULATOR_WORDS: i64 = 32;
 const THREADS: i64 = 128;
 
-/// Patches do not grow at the cost of having fewer threads than this.
-const FEWEST_THREADS: i64 = 1 << 12;
+/// Thread tiles do not grow at the cost of having fewer threads than this. Guessed.
+const MIN_THREADS: i64 = 1 << 12;
 
-/// `plain` has a product's short side, and then all the other axes that are not reduced.
+/// `plain` has a GEMM's short side, and then all the other axes that are not reduced.
 pub fn choose(kernel: &Kernel, plain: &Layout) -> Option<Layout> {
     let loads = Accesses::loads(kernel, kernel.value_ids()).moving_along(plain.inner.axis_set());
     let window = Window::of(kernel)?.taps.extent();
-    if kernel.skeleton == Skeleton::Rows || loads.count() > MOST_LOADS {
+    if kernel.skeleton == Skeleton::Rows || loads.count() > MAX_LOADS {
         return None;
     }
-    let alone = |&axis: &usize| Side { span: Span::new(kernel, AxisSet::of(axis)), run: 1 };
+    let single_axis = |&axis: &usize| Side { span: Span::new(kernel, AxisSet::of(axis)), run: 1 };
     let outer = &plain.sides[1].span.axes;
-    let sides = plain.sides[..1].iter().cloned().chain(outer.iter().map(alone)).collect();
+    let sides = plain.sides[..1].iter().cloned().chain(outer.iter().map(single_axis)).collect();
     let mut layout = Layout { sides, teams: THREADS, unroll: window, ..plain.clone() };
 
     let mut sliding = (1..layout.sides.len()).filter_map(|at| {
@@ -44,11 +46,12 @@ pub fn choose(kernel: &Kernel, plain: &Layout) -> Option<Layout> {
     let fits = |layout: &Layout| {
         loaded(&loads, layout) <= LOADED_BYTES
             && layout.accumulator_words(kernel) <= ACCUMULATOR_WORDS
-            && cost::has_room_for_text(kernel, &layout.patch(layout.unroll))
+            && cost::fits_code_size(kernel, &layout.thread_tile(layout.unroll))
     };
     let last = layout.sides.len() - 1;
     let fastest = &layout.sides[last].span;
-    layout.sides[last].run = Accesses::all(kernel).lanes(fastest, power_dividing(fastest.extent()));
+    layout.sides[last].run =
+        Accesses::all(kernel).vector_width(fastest, power_dividing(fastest.extent()));
     // A large window is a loop over its lines.
     if !fits(&layout) {
         layout.unroll = *plain.inner.dims.last()?;
@@ -59,7 +62,7 @@ pub fn choose(kernel: &Kernel, plain: &Layout) -> Option<Layout> {
     // A longer run along the fastest axis would leave gaps between threads.
     while let Some(grown) = (1..last)
         .filter_map(|at| doubled(&layout, at))
-        .filter(|grown| grown.groups() >= FEWEST_THREADS && fits(grown))
+        .filter(|grown| grown.groups() >= MIN_THREADS && fits(grown))
         .min_by_key(|grown| loaded(&loads, grown))
     {
         layout = grown;
@@ -73,7 +76,7 @@ fn doubled(layout: &Layout, side: usize) -> Option<Layout> {
     (layout.sides[side].run <= layout.sides[side].span.extent()).then_some(layout)
 }
 
-/// What a thread loads in one trip.
+/// What a thread loads in one iteration.
 fn loaded(loads: &Accesses, layout: &Layout) -> i64 {
     let sides = layout.sides.iter().map(|side| (&side.span, side.run));
     loads.distinct_bytes(&sides.chain([(&layout.inner, layout.unroll)]).collect::<Vec<_>>())

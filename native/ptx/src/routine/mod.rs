@@ -1,7 +1,7 @@
 //! The routines that have kernels of their own: sorting, top-k, scans and scatter.
 //!
-//! Every extent is a parameter, so a text depends only on types and on a class of sizes, and the
-//! launches of one routine share few texts. No block waits for another, and the only atomics count
+//! Every extent is a parameter, so a module depends only on types and on a class of sizes, and the
+//! launches of one routine share few modules. No block waits for another, and the only atomics count
 //! in shared memory, so runs repeat bit for bit.
 
 mod number;
@@ -17,7 +17,7 @@ use self::number::Int;
 use crate::builder::{Builder, Grid};
 use crate::{Argument, Emitted, Error, Gpu, Options};
 
-/// Threads in a block of every routine.
+/// Threads in a block of every routine. Guessed.
 const THREADS: i64 = 256;
 
 /// In a tensor of up to this many elements and words, positions and a tile past them fit 32 bits.

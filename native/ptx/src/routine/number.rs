@@ -90,25 +90,25 @@ impl<'a> Int<'a> {
         self.vector(1)
     }
 
-    /// The position of the first lane of the vector that has this number.
-    pub fn vector(self, lanes: i64) -> Index {
-        let most = if self.dtype().bytes() == 8 { MAX_ELEMENTS } else { i32::MAX.into() };
-        self.b.variable(self.b.materialize(self.value), most / lanes) * lanes
+    /// The position of the first element of the vector that has this number.
+    pub fn vector(self, width: i64) -> Index {
+        let limit = if self.dtype().bytes() == 8 { MAX_ELEMENTS } else { i32::MAX.into() };
+        self.b.variable(self.b.materialize(self.value), limit / width) * width
     }
 
-    /// The places of the lanes of the vector that has this number.
-    pub fn lanes(self, lanes: i64, guard: impl Into<Guard>) -> Vec<Place> {
-        let (first, guard) = (self.vector(lanes), guard.into());
-        (0..lanes).map(|lane| (first.clone() + lane, guard)).collect()
+    /// The places of the elements of the vector that has this number.
+    pub fn places(self, width: i64, guard: impl Into<Guard>) -> Vec<Place> {
+        let (first, guard) = (self.vector(width), guard.into());
+        (0..width).map(|elem| (first.clone() + elem, guard)).collect()
     }
 
     /// The element of `array` at this position, or 0 where `guard` fails.
     pub fn read(self, array: Array, guard: impl Into<Guard>) -> Self {
-        self.with(self.b.load(array, &self.lanes(1, guard))[0])
+        self.with(self.b.load(array, &self.places(1, guard))[0])
     }
 
     pub fn write(self, array: Array, guard: impl Into<Guard>, element: Self) {
-        self.b.store(array, &self.lanes(1, guard), &[element.to(array.dtype).value]);
+        self.b.store(array, &self.places(1, guard), &[element.to(array.dtype).value]);
     }
 
     /// Applies `step` to the state for this number, and for every `stride`th after it below `end`.

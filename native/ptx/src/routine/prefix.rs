@@ -1,4 +1,5 @@
-//! Running reductions across the threads of a block, in an order that its shape fixes.
+//! A block-wide prefix scan: Kogge-Stone by shuffles inside a warp, then across warps through
+//! shared memory. The block's shape fixes the order, so float results repeat.
 
 use rexla_ir::{DType, Literal, Number, ReduceOp};
 
@@ -108,7 +109,7 @@ impl Teams {
         let shared = b.shared_array(real, (first + cells * elements.len() as i64) * parts);
         let cell = |at: usize, warp: Int, guard: Guard| {
             (warp * spacing + (lane & (spacing - 1)) + (first + cells * at as i64))
-                .lanes(parts, guard)
+                .places(parts, guard)
         };
         for (at, own) in running.iter().enumerate() {
             b.store(shared, &cell(at, warp, Some(member.eq(in_warp - 1))), own);

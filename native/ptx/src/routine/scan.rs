@@ -1,9 +1,10 @@
-//! Running reductions along the middle axis of `[outer, length, inner]`.
+//! Prefix scans along the middle axis of `[outer, length, inner]`, by reduce-then-scan. Decoupled
+//! look-back would read the input only once, but the order of its sums varies between runs.
 //!
 //! A team of threads walks a series a tile at a time, and carries the total along. Series that are
 //! too few to fill a card, or so long that the carry would gather error, are cut into slices: one
-//! launch totals the slices, the totals are scanned, and the same text then starts each slice from
-//! the total before it. The order of a sum depends on the type and the extents alone.
+//! launch totals the slices, the totals are scanned, and the same kernel then starts each slice
+//! from the total before it. The order of a sum depends on the type and the extents alone.
 
 use rexla_ir::{ReduceOp, TensorType};
 
@@ -15,12 +16,13 @@ use crate::index::{div_ceil, power_above};
 use crate::{Argument, Error};
 
 /// Blocks that keep a large card busy, and the fewest for which slices would not be faster.
+/// Guessed.
 const BUSY_BLOCKS: i64 = 1024;
 const ENOUGH_BLOCKS: i64 = 128;
 
-/// Tiles that take as long as the launches of slices would add, and the most in one chain.
+/// Tiles that take as long as the launches of slices would add, and the most in one chain. Guessed.
 const FEW_TILES: i64 = 8;
-const MOST_TILES: i64 = 256;
+const MAX_TILES: i64 = 256;
 
 pub fn emit(
     sequence: &mut Sequence,
@@ -51,7 +53,7 @@ fn scan(
         true => div_ceil(BUSY_BLOCKS, groups),
         false => 1,
     };
-    let slice = div_ceil(tiles, to_fill).min(MOST_TILES) * tile.length();
+    let slice = div_ceil(tiles, to_fill).min(MAX_TILES) * tile.length();
     let slices = div_ceil(length, slice);
     let launch = |sequence: &mut Sequence, arrays: Arrays| {
         sequence.launch("scan", groups * slices, |thread| {
@@ -93,12 +95,12 @@ struct Tile {
 impl Tile {
     fn choose(monoid: Monoid, length: i64, inner: i64) -> Self {
         let bytes = monoid.dtype.bytes() as i64;
-        let (spacing, lanes) = (power_above(inner).min(WARP), VECTOR_BYTES / bytes);
-        let is_vector = inner == 1 && length % lanes == 0;
+        let (spacing, width) = (power_above(inner).min(WARP), VECTOR_BYTES / bytes);
+        let is_vector = inner == 1 && length % width == 0;
         let in_flight = 32 / bytes;
         // Unless its neighbours fill a sector, a thread's run would leave gaps between threads.
         let run = match (is_vector, spacing * bytes >= 32) {
-            (true, _) => lanes,
+            (true, _) => width,
             (false, true) => in_flight,
             (false, false) => 1,
         };
@@ -137,7 +139,7 @@ impl Tile {
         let summary = (outer * slices + own_slice) * inner + column;
 
         let follows = b.and(starts.1, own_slice.ge(1));
-        let start = b.load(starts.0, &(summary - inner).lanes(parts, follows));
+        let start = b.load(starts.0, &(summary - inner).places(parts, follows));
         let start = select(b, follows, &start, &monoid.identity());
         let first = own_slice * slice;
         let end = (first + slice).min(length);
@@ -147,11 +149,11 @@ impl Tile {
             let guard = |position: Int| b.and(wanted, position.lt(end));
             if self.is_vector {
                 let vector = (outer * length + position).split(self.run).0;
-                return vector.lanes(self.run * parts, guard(position));
+                return vector.places(self.run * parts, guard(position));
             }
             let element = |nth| {
                 let position = position + nth;
-                ((outer * length + position) * inner + column).lanes(parts, guard(position))
+                ((outer * length + position) * inner + column).places(parts, guard(position))
             };
             (0..self.run).flat_map(element).collect()
         };
@@ -180,6 +182,6 @@ impl Tile {
             carry
         });
         let reports = b.and(b.and(totals.1, exists), member.eq(0));
-        b.store(totals.0, &summary.lanes(parts, reports), &total);
+        b.store(totals.0, &summary.places(parts, reports), &total);
     }
 }

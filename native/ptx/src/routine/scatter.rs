@@ -1,9 +1,10 @@
-//! Scatter in place and without atomics, in time that follows the updates and not the buffer.
+//! Deterministic scatter in place, by a sort and a segmented reduction. It needs no atomics, and
+//! its time follows the updates and not the buffer.
 //!
-//! The positions are sorted, which puts the updates of a row together and in their order. A put then
-//! writes the last of each run. For a sum, a thread adds up a chunk of the sorted updates, and adds
-//! each run that ends there to its row. What is left of an unfinished run is an update of the next
-//! launch, which has a chunk's length times fewer. So one launch touches a row at most once.
+//! The positions are sorted, which puts the updates of a row together and in their order. A put
+//! then writes the last of each run. For a sum, a thread adds up a chunk of the sorted updates, and
+//! adds each run that ends there to its row. What is left of an unfinished run is an update of the
+//! next launch, which has a chunk's length times fewer. So one launch touches a row at most once.
 
 use rexla_ir::routine::Call;
 use rexla_ir::{DType, ReduceOp};
@@ -16,7 +17,7 @@ use crate::builder::{Pred, VECTOR_BYTES, Val};
 use crate::index::{div_ceil, power_dividing};
 use crate::{Argument, Error};
 
-/// Updates that a thread puts, or adds up. All their loads are in flight together.
+/// Updates that a thread puts, or adds up. All their loads are in flight together. Guessed.
 const PUT_CHUNK: i64 = 2;
 const SUM_CHUNK: i64 = 8;
 
@@ -25,8 +26,8 @@ const SUM_CHUNK: i64 = 8;
 struct Table {
     rows: i64,
     /// Vectors in a row.
+    vectors: i64,
     width: i64,
-    lanes: i64,
     dtype: DType,
     add: bool,
 }
@@ -59,9 +60,9 @@ pub fn emit(sequence: &mut Sequence, call: &Call, add: bool) -> Result<(), Error
         let left = Updates {
             count: chunks,
             positions: scratch(DType::S64, 1),
-            values: scratch(table.dtype, table.width * table.lanes),
+            values: scratch(table.dtype, table.vectors * table.width),
         };
-        sequence.launch("scatter", div_ceil(chunks * table.width, THREADS), |thread| {
+        sequence.launch("scatter", div_ceil(chunks * table.vectors, THREADS), |thread| {
             table.apply(thread, &updates, order, &left);
         })?;
         if is_last {
@@ -83,8 +84,8 @@ impl Table {
             2 => DType::U16,
             _ => DType::U32,
         };
-        let lanes = vector / dtype.bytes() as i64;
-        Self { rows: ty.dims[0], width: row_bytes / vector, lanes, dtype, add }
+        let width = vector / dtype.bytes() as i64;
+        Self { rows: ty.dims[0], vectors: row_bytes / vector, width, dtype, add }
     }
 
     fn chunk(self) -> i64 {
@@ -102,9 +103,10 @@ impl Table {
             (positions, b.buffer_parameter(updates.values.clone(), self.dtype))
         };
         let (positions, values) = arrays(updates);
-        let [rows, width, count] = [self.rows, self.width, updates.count].map(|n| thread.extent(n));
-        let (chunk, column) = thread.in_grid().div_rem(width);
-        let places = |row: Int, guard: Pred| (row * width + column).lanes(self.lanes, guard);
+        let [rows, vectors, count] =
+            [self.rows, self.vectors, updates.count].map(|n| thread.extent(n));
+        let (chunk, column) = thread.in_grid().div_rem(vectors);
+        let places = |row: Int, guard: Pred| (row * vectors + column).places(self.width, guard);
 
         // Where each update is, and its row, with one more to tell whether the last run ends.
         let entry = |nth: i64| {

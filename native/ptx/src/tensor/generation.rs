@@ -2,7 +2,7 @@
 
 use rexla_ir::DType;
 
-use super::{Feed, Path};
+use super::{Path, Transfer};
 use crate::Family;
 use crate::gpu::Isa;
 
@@ -14,8 +14,8 @@ pub enum Generation {
 
 impl Generation {
     /// What a kernel with these operands asks of the card.
-    pub fn isa(self, element: DType, feeds: &[Feed]) -> Isa {
-        let copies = feeds.iter().any(|feed| feed.path == Path::Copies);
+    pub fn isa(self, element: DType, transfers: &[Transfer]) -> Isa {
+        let copies = transfers.iter().any(|transfer| transfer.path == Path::CpAsync);
         match self {
             Self::Wgmma => Isa::HOPPER,
             Self::Mma if element == DType::F16 && !copies => Isa::TURING,

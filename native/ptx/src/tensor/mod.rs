@@ -1,28 +1,28 @@
-//! The parts of a tensor-core kernel, shared by products and attention.
+//! The building blocks of a tensor-core kernel, shared by GEMM and attention.
 //!
-//! An operand is a [`Source`]: a value of the kernel over a *side* and a *depth*, which is what the
-//! product contracts. A [`Stager`] or [`Boxes`] brings windows of it into a swizzled [`Tile`] of
-//! shared memory, from which a warp takes fragments. [`Results`] turns sums into the kernel's stores.
+//! An operand is a [`Source`]: a value of the kernel over a *side* (M or N) and a *depth* (K). A
+//! [`TileLoader`] or a [`TmaTensor`] copies it into a swizzled [`Tile`] of shared memory, from
+//! which a warp reads fragments. The [`Epilogue`] turns accumulators into the kernel's stores.
 //!
 //! An *element* type is `f16`, `bf16`, or `f32`, which the tensor cores read as TF32.
 
-mod boxes;
+mod epilogue;
 mod generation;
-mod results;
+mod loader;
 mod source;
-mod stager;
 mod tile;
+mod tma;
 
 use rexla_ir::DType;
 
-pub use boxes::Boxes;
+pub use epilogue::{Epilogue, SUBTILE, WarpTile, epilogue_values};
 pub use generation::Generation;
-pub use results::{PIECE, Patch, Results, epilogue};
-pub use source::{Feed, Path, Source};
-pub use stager::{Stager, Window};
-pub use tile::{LINE_BYTES, Major, Tile};
+pub use loader::{TileLoader, TileRequest};
+pub use source::{Path, Source, Transfer};
+pub use tile::{LINE_BYTES, Major, Shape, Tile};
+pub use tma::TmaTensor;
 
-/// The depth of one `mma` or `wgmma`.
+/// The K of one `mma` or `wgmma` instruction.
 pub fn step(element: DType) -> i64 {
     32 / element.bytes() as i64
 }

@@ -1,4 +1,5 @@
-//! An operand of a product as the kernel computes it, and the ways in which it can reach a tile.
+//! A GEMM operand, and the ways to copy it from global to shared memory: TMA, `cp.async` or
+//! registers. The first two are asynchronous, but need a plain load with the right alignment.
 
 use rexla_ir::kernel::{Role, ValueId, values_in};
 use rexla_ir::{Atom, Bound, DType, Index, Kernel};
@@ -10,25 +11,26 @@ use crate::builder::VECTOR_BYTES;
 use crate::index::{is_multiple, power_dividing};
 
 /// The least that `cp.async` moves.
-const LEAST_COPY_BYTES: i64 = 4;
+const MIN_COPY_BYTES: i64 = 4;
 
 /// How elements travel to shared memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Path {
-    /// In boxes, by Hopper's tensor memory accelerator.
-    Boxes,
+    /// By Hopper's tensor memory accelerator.
+    Tma,
     /// By `cp.async`.
-    Copies,
+    CpAsync,
     /// Evaluated in registers and stored, which serves any operand.
     Registers,
 }
 
+/// How one operand is copied, and how it then lies in shared memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Feed {
+pub struct Transfer {
     pub path: Path,
     pub major: Major,
-    /// The neighbours along a line that one thread takes at once.
-    pub lanes: i64,
+    /// The vector width: the elements of a line that one thread copies at once.
+    pub width: i64,
 }
 
 pub struct Source<'a> {
@@ -61,29 +63,29 @@ impl<'a> Source<'a> {
         Operand::of(self.kernel, self.value).filter(|it| it.load == self.value)
     }
 
-    /// The best feed by [`Path::Copies`], if the card has them and one fits, or else by registers.
-    pub fn feed(&self, has_copies: bool) -> Feed {
+    /// The best transfer by [`Path::CpAsync`], if the card has it and one fits, or else by registers.
+    pub fn transfer(&self, has_cp_async: bool) -> Transfer {
         let loads = Accesses::loads(self.kernel, self.kernel.slice([self.value]));
-        let mut majors = [Major::Depth, Major::Side];
+        let mut majors = [Major::K, Major::Mn];
         majors.sort_by_key(|&major| loads.traffic(self.along(major)));
         let widest = VECTOR_BYTES / self.element().bytes() as i64;
-        let copies = [8, 4, 2, 1].into_iter().filter(|&lanes| has_copies && lanes <= widest);
-        let mut copies =
-            copies.flat_map(|lanes| majors.map(|major| Feed { path: Path::Copies, major, lanes }));
-        copies.find(|&feed| self.allows(feed)).unwrap_or_else(|| {
+        let candidates = [8, 4, 2, 1].into_iter().filter(|&width| has_cp_async && width <= widest);
+        let mut candidates = candidates
+            .flat_map(|width| majors.map(|major| Transfer { path: Path::CpAsync, major, width }));
+        candidates.find(|&transfer| self.allows(transfer)).unwrap_or_else(|| {
             let along = self.along(majors[0]);
-            let lanes = loads.lanes(along, widest.min(power_dividing(along.extent())));
-            Feed { path: Path::Registers, major: majors[0], lanes }
+            let width = loads.vector_width(along, widest.min(power_dividing(along.extent())));
+            Transfer { path: Path::Registers, major: majors[0], width }
         })
     }
 
-    /// Whether `feed` gives the right elements.
-    pub fn allows(&self, feed: Feed) -> bool {
-        let bytes = feed.lanes * self.element().bytes() as i64;
-        let is_whole = self.along(feed.major).extent() % feed.lanes == 0;
-        match feed.path {
-            Path::Boxes => super::Boxes::new(self, feed.major).is_some(),
-            Path::Copies => is_whole && bytes >= LEAST_COPY_BYTES && self.is_vector(feed),
+    /// Whether `transfer` gives the right elements.
+    pub fn allows(&self, transfer: Transfer) -> bool {
+        let bytes = transfer.width * self.element().bytes() as i64;
+        let is_whole = self.along(transfer.major).extent() % transfer.width == 0;
+        match transfer.path {
+            Path::Tma => super::TmaTensor::new(self, transfer.major).is_some(),
+            Path::CpAsync => is_whole && bytes >= MIN_COPY_BYTES && self.is_vector(transfer),
             Path::Registers => is_whole,
         }
     }
@@ -93,12 +95,12 @@ impl<'a> Source<'a> {
         major.orient(self.spans.each_ref())[1]
     }
 
-    /// Whether each group of lanes is one aligned vector, wholly inside or outside the bounds.
-    fn is_vector(&self, Feed { major, lanes, .. }: Feed) -> bool {
+    /// Whether each group of elements is one aligned vector, wholly inside or outside the bounds.
+    fn is_vector(&self, Transfer { major, width, .. }: Transfer) -> bool {
         let (Some(Operand { index, bounds, .. }), span) = (self.load(), self.along(major)) else {
             return false;
         };
-        if lanes == 1 {
+        if width == 1 {
             return true;
         }
         let dependence = self.kernel.dependence();
@@ -107,9 +109,9 @@ impl<'a> Source<'a> {
                 |id: &ValueId| span.axes.iter().any(|&at| dependence[id.index()].contains(at));
             !values_in(index).iter().any(moves)
         };
-        let at_lane = |index: &Index, lane: i64| {
-            let group = Index::axis(span.axes[0], span.extent() / lanes);
-            let coordinates = (group * lanes + lane).delinearize(&span.dims);
+        let at_elem = |index: &Index, elem: i64| {
+            let group = Index::axis(span.axes[0], span.extent() / width);
+            let coordinates = (group * width + elem).delinearize(&span.dims);
             index.substitute(&|atom| match atom {
                 Atom::Axis { axis, .. }
                     if let Some(at) = span.axes.iter().position(|it| it == axis) =>
@@ -120,13 +122,13 @@ impl<'a> Source<'a> {
             })
         };
         let steps_by = |index: &Index, stride: i64| {
-            let first = at_lane(index, 0);
+            let first = at_elem(index, 0);
             is_direct(index)
-                && (stride == 0 || is_multiple(&first, lanes))
-                && (1..lanes).all(|lane| at_lane(index, lane) == first.clone() + lane * stride)
+                && (stride == 0 || is_multiple(&first, width))
+                && (1..width).all(|elem| at_elem(index, elem) == first.clone() + elem * stride)
         };
         let is_uniform = |Bound { index, limit }: &Bound| {
-            steps_by(index, 0) || (steps_by(index, 1) && limit % lanes == 0)
+            steps_by(index, 0) || (steps_by(index, 1) && limit % width == 0)
         };
         steps_by(index, 1) && bounds.iter().all(is_uniform)
     }

@@ -1,8 +1,10 @@
-//! The layout of an operand in shared memory, and how a warp reads fragments from it.
+//! The swizzled layout of an operand in shared memory, from which `ldmatrix` and `wgmma` read
+//! without bank conflicts.
 //!
-//! A tile is lines of elements, cut into panels of up to 128 bytes' width. Within a panel the 16-byte
-//! chunks of a line are permuted by the line's number, so that eight lines hold any one chunk in
-//! different banks. This is the swizzle that Hopper's hardware uses, so one layout serves all.
+//! A tile is lines of elements, cut into panels up to 128 bytes wide. Within a panel the index of
+//! each 16-byte chunk is XORed with the line's number, so that eight lines hold any one chunk in
+//! different banks. This is the swizzle that TMA and `wgmma` use, so one layout serves all
+//! families.
 
 use rexla_ir::{DType, Index};
 
@@ -13,19 +15,19 @@ use crate::index::{power_dividing, split};
 /// The widest line of a panel: one word in each bank.
 pub const LINE_BYTES: i64 = 128;
 
-/// What the lines of a tile run along.
+/// Which axis is contiguous in a tile: MN-major (the side) or K-major (the depth).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Major {
-    Side,
-    Depth,
+    Mn,
+    K,
 }
 
 impl Major {
     /// Turns a pair for side and depth into one for across the lines and along them, or back.
     pub fn orient<T>(self, [side, depth]: [T; 2]) -> [T; 2] {
         match self {
-            Self::Depth => [side, depth],
-            Self::Side => [depth, side],
+            Self::K => [side, depth],
+            Self::Mn => [depth, side],
         }
     }
 }
@@ -43,6 +45,13 @@ pub struct Tile {
     pub stages: i64,
 }
 
+/// A stage is `[panels, lines, line_length]` elements, before the swizzle.
+pub struct Shape {
+    pub panels: i64,
+    pub lines: i64,
+    pub line_length: i64,
+}
+
 impl Tile {
     pub fn stage_bytes(&self) -> i64 {
         self.extents[0] * self.extents[1] * self.size()
@@ -58,42 +67,41 @@ impl Tile {
         b.shared_array(self.element, self.end() / self.size())
     }
 
-    /// The number of panels, the lines in each, and the elements in a line.
-    pub fn shape(&self) -> [i64; 3] {
+    pub fn shape(&self) -> Shape {
         let [lines, length] = self.major.orient(self.extents);
-        let width = power_dividing(length).min(LINE_BYTES / self.size());
-        [length / width, lines, width]
+        let line_length = power_dividing(length).min(LINE_BYTES / self.size());
+        Shape { panels: length / line_length, lines, line_length }
     }
 
     /// Where the element at a position along the side and the depth is.
     pub fn cell(&self, b: &Builder, stage: &Index, position: [Index; 2]) -> Index {
-        let (chunk, width) = (VECTOR_BYTES / self.size(), self.shape()[2]);
-        let chunks = width / chunk;
+        let (chunk, line_length) = (VECTOR_BYTES / self.size(), self.shape().line_length);
+        let chunks = line_length / chunk;
         let [line, along] = self.major.orient(position.clone());
         let key = line.quotient(LINE_BYTES / VECTOR_BYTES / chunks).modulo(chunks);
-        let swizzled = xor(b, &along.modulo(width).quotient(chunk), &key, chunks);
+        let swizzled = xor(b, &along.modulo(line_length).quotient(chunk), &key, chunks);
         self.line_start(stage, position) + swizzled * chunk + along.modulo(chunk)
     }
 
     /// The first cell of the line of the panel that holds a position.
     pub fn line_start(&self, stage: &Index, position: [Index; 2]) -> Index {
-        let [panels, lines, width] = self.shape();
+        let Shape { panels, lines, line_length } = self.shape();
         let [line, along] = self.major.orient(position);
-        ((stage.clone() * panels + along.quotient(width)) * lines + line) * width
+        ((stage.clone() * panels + along.quotient(line_length)) * lines + line) * line_length
             + self.start / self.size()
     }
 
     /// For `wgmma`: the step at a position, which is at a multiple of 8 lines. Lines must be 128 bytes.
     pub fn descriptor(&self, b: &Builder, stage: &Index, position: [Index; 2]) -> Descriptor {
-        let [_, lines, width] = self.shape();
+        let Shape { lines, line_length, .. } = self.shape();
         let [_, along] = self.major.orient(position.clone());
-        let cell = self.line_start(stage, position) + along.modulo(width);
-        b.descriptor(self.array(b), &cell, (self.major == Major::Side).then(|| lines * LINE_BYTES))
+        let cell = self.line_start(stage, position) + along.modulo(line_length);
+        b.descriptor(self.array(b), &cell, (self.major == Major::Mn).then(|| lines * LINE_BYTES))
     }
 
     /// The left fragment of `mma` for 16 rows of one step, from `corner` on.
     pub fn left(&self, b: &Builder, stage: &Index, corner: [Index; 2], lane: &Index) -> [Val; 4] {
-        self.quarters(b, stage, corner, lane, Major::Side)
+        self.quarters(b, stage, corner, lane, Major::Mn)
     }
 
     /// The two right fragments for 16 columns of one step, from `corner` on.
@@ -104,7 +112,7 @@ impl Tile {
         corner: [Index; 2],
         lane: &Index,
     ) -> [[Val; 2]; 2] {
-        let [p, q, r, s] = self.quarters(b, stage, corner, lane, Major::Depth);
+        let [p, q, r, s] = self.quarters(b, stage, corner, lane, Major::K);
         [[p, q], [r, s]]
     }
 
@@ -121,7 +129,7 @@ impl Tile {
         let read = |down: Index, deep: Index| {
             self.cell(b, stage, [side.clone() + down, depth.clone() + deep])
         };
-        let words = if self.element == DType::F32 && self.major == Major::Side {
+        let words = if self.element == DType::F32 && self.major == Major::Mn {
             // `ldmatrix` transposes only 16-bit elements. Four neighbouring lines hold eight words in
             // sixteen banks between them, so odd lanes take the deeper half of the step first.
             let [g, t] = split(lane, [8, 4]);
@@ -141,7 +149,7 @@ impl Tile {
             let [down, deep] = order.orient([slow, fast]);
             let [more_down, more_deep] = self.major.orient([row, 0.into()]);
             let cell = read(down * 8 + more_down, deep * half + more_deep);
-            b.load_matrices(self.array(b), &cell, self.major == Major::Side)
+            b.ldmatrix(self.array(b), &cell, self.major == Major::Mn)
         };
         words.map(|word| if self.element == DType::F32 { b.round_to_tf32(word) } else { word })
     }

@@ -1,8 +1,8 @@
-//! A radix sort of rows that several blocks share, from the least digit, in two texts.
+//! LSD radix sort of rows that several blocks share, with two launches for each digit.
 //!
-//! Each block has a stretch of whole tiles. One launch counts the digits of every stretch. In the
-//! next, a block adds up those counts to find where its keys of each digit go, and moves them tile by
-//! tile. It sorts a tile first, so that neighbouring threads write neighbouring keys.
+//! Each block has a segment of whole tiles. The upsweep makes a histogram of every segment's
+//! digits. In the downsweep a block scans the histograms to find where its keys of each digit go,
+//! and scatters them tile by tile. It sorts a tile first, so that the writes coalesce.
 
 use rexla_ir::DType;
 
@@ -14,27 +14,28 @@ use crate::routine::prefix::count_before;
 use crate::routine::{Sequence, THREADS, Thread, UNUSED};
 use crate::{Argument, Error};
 
+/// Keys for each thread. Guessed.
 const ITEMS: i64 = 8;
 const TILE: i64 = ITEMS * THREADS;
 
-/// Blocks that keep a large card busy.
+/// Blocks that keep a large card busy. Guessed.
 const BUSY_BLOCKS: i64 = 512;
 
-/// Counts that a thread has in flight while it adds them up.
+/// Counts that a thread has in flight while it adds them up. Guessed.
 const COUNTS_AT_ONCE: i64 = 8;
 
 /// One digit's pass.
 struct Pass<'r> {
     from: &'r Records,
     shift: i64,
-    /// Keys in a stretch.
-    stretch: i64,
-    /// `[rows, stretches, digits]`, in the type of positions.
+    /// Keys in a segment.
+    segment: i64,
+    /// `[rows, segments, digits]`, in the type of positions.
     counts: Argument,
 }
 
 /// A block's part of a pass.
-struct Stretch<'a> {
+struct Segment<'a> {
     row: Int<'a>,
     number: Int<'a>,
     count: Int<'a>,
@@ -51,8 +52,8 @@ pub fn by_radix(
     let (rows, length) = (from.keys.rows, from.keys.length);
     // Every block reads the counts of its whole row. More blocks would read more counts than keys.
     let tiles = div_ceil(length, TILE);
-    let stretch = div_ceil(tiles, (32 * tiles).isqrt().min(div_ceil(BUSY_BLOCKS, rows))) * TILE;
-    let blocks = rows * div_ceil(length, stretch);
+    let segment = div_ceil(tiles, (32 * tiles).isqrt().min(div_ceil(BUSY_BLOCKS, rows))) * TILE;
+    let blocks = rows * div_ceil(length, segment);
     let counts = sequence.scratch(sequence.index, blocks * THREADS);
 
     let passes = div_ceil(from.bits(), DIGIT_BITS);
@@ -60,7 +61,7 @@ pub fn by_radix(
         (0..2.min(passes - 1)).map(|_| from.scratch(sequence, length)).collect();
     for number in 0..passes {
         let pass =
-            Pass { from: &from, shift: number * DIGIT_BITS, stretch, counts: counts.clone() };
+            Pass { from: &from, shift: number * DIGIT_BITS, segment, counts: counts.clone() };
         sequence.launch("sort_count", blocks, |thread| pass.count(thread))?;
         if number + 1 == passes {
             return sequence
@@ -76,18 +77,18 @@ pub fn by_radix(
 }
 
 impl Pass<'_> {
-    fn stretch<'a>(&self, thread: Thread<'a>, length: Int<'a>) -> Stretch<'a> {
-        let count = thread.extent(div_ceil(self.from.keys.length, self.stretch));
+    fn segment<'a>(&self, thread: Thread<'a>, length: Int<'a>) -> Segment<'a> {
+        let count = thread.extent(div_ceil(self.from.keys.length, self.segment));
         let (row, number) = thread.block.div_rem(count);
-        let (keys, shift) = (thread.extent(self.stretch), thread.extent(self.shift).to(DType::S32));
+        let (keys, shift) = (thread.extent(self.segment), thread.extent(self.shift).to(DType::S32));
         let first = number * keys;
-        Stretch { row, number, count, first, end: (first + keys).min(length), shift }
+        Segment { row, number, count, first, end: (first + keys).min(length), shift }
     }
 
     fn count(&self, thread: Thread) {
         let (b, source) = (thread.b, self.from.open(thread));
         let counts = b.buffer_parameter(self.counts.clone(), thread.block.dtype());
-        let Stretch { row, first, end, shift, .. } = self.stretch(thread, source.length);
+        let Segment { row, first, end, shift, .. } = self.segment(thread, source.length);
         let counters = b.shared_array(DType::U32, THREADS);
         thread.number.write(counters, None, thread.number.like(0));
         b.barrier();
@@ -95,7 +96,7 @@ impl Pass<'_> {
             let places = Tile { thread, items: ITEMS }.places().into_iter().map(|at| corner + at);
             let keys: Vec<_> = places.map(|at| (source.key(row, at), at.lt(end))).collect();
             for (key, exists) in keys {
-                b.tally(counters, &(digit(key, shift).index(), Some(exists)));
+                b.atomic_increment(counters, &(digit(key, shift).index(), Some(exists)));
             }
             nothing
         });
@@ -109,13 +110,13 @@ impl Pass<'_> {
         let keeps_keys = thread.extent((keys != UNUSED).into()).ne(0);
         let keys = b.buffer_parameter(keys, self.from.keys.dtype);
         let write = positions.open(thread, self.from.position_type);
-        let stretch = self.stretch(thread, source.length);
-        let Stretch { row, first, end, shift, .. } = stretch;
+        let segment = self.segment(thread, source.length);
+        let Segment { row, first, end, shift, .. } = segment;
         let tile = Tile { thread, items: ITEMS };
         let start = OFFSETS / index.bytes() as i64;
         let offsets = b.shared_array(index, start + THREADS);
 
-        let next = self.first_rank(thread, &stretch);
+        let next = self.first_rank(thread, &segment);
         first.count_to(end, TILE, &[next.value], |corner, next| {
             let places: Vec<Int> = tile.places().into_iter().map(|at| corner + at).collect();
             let own: Vec<Int> = places.iter().map(|&at| source.key(row, at)).collect();
@@ -143,8 +144,8 @@ impl Pass<'_> {
     }
 
     /// Where the block's first key goes that has the thread's number as its digit.
-    fn first_rank<'a>(&self, thread: Thread<'a>, stretch: &Stretch<'a>) -> Int<'a> {
-        let Stretch { row, number, count, .. } = *stretch;
+    fn first_rank<'a>(&self, thread: Thread<'a>, segment: &Segment<'a>) -> Int<'a> {
+        let Segment { row, number, count, .. } = *segment;
         let counts = thread.b.buffer_parameter(self.counts.clone(), row.dtype());
         let zero = row.like(0);
         let sums = zero.count_to(count, COUNTS_AT_ONCE, &[zero.value; 2], |first, sums| {

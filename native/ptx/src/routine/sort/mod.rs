@@ -1,11 +1,11 @@
-//! Stable sorts of the positions of unsigned keys, and the first few of them without a sort.
+//! Stable argsort and top-k of unsigned keys.
 //!
 //! | row | method |
 //! | --- | --- |
-//! | very short | each key counts those that go before it |
+//! | very short | rank sort: each key counts those that go before it |
 //! | up to a tile | one block sorts it by radix, in registers and shared memory |
-//! | longer | two launches for each digit: blocks count their keys, and then move them |
-//! | longer, few positions wanted | each tile keeps its least keys, until what is left is one tile |
+//! | longer | LSD radix sort, with two launches for each digit |
+//! | longer, few positions wanted | radix select in each tile, until what is left is one tile |
 
 mod long;
 mod select;
@@ -20,11 +20,12 @@ use super::{Sequence, THREADS, Thread, UNUSED};
 use crate::builder::{Array, Pred};
 use crate::{Argument, Error};
 
-/// The most keys that one block holds.
-const LONGEST_TILE: i64 = 16 * THREADS;
+/// The most keys that one block holds. Guessed.
+const MAX_TILE: i64 = 16 * THREADS;
 
-/// Counting takes quadratic time: 37 ns for a row of 251 on an H100, where radix takes 21 for 1,000.
-const LONGEST_COUNTED: i64 = 128;
+/// Rank sort is quadratic. Measured on an H100: 37 ns for a row of 251, where radix sort takes 21
+/// for 1,000.
+const MAX_RANK_SORT: i64 = 128;
 
 /// A digit has a value for each thread of a block.
 const DIGIT_BITS: i64 = THREADS.ilog2() as i64;
@@ -63,7 +64,7 @@ pub fn emit(sequence: &mut Sequence, call: &Call, count: i64) -> Result<(), Erro
         Keys { array: Argument::Buffer(0), dtype: ty.dtype, rows: ty.elements() / length, length };
     let (position_type, ceiling) = (call.results[0].dtype, u64::MAX >> (64 - ty.dtype.bits()));
     let mut records = Records { keys, positions: UNUSED, position_type, ceiling };
-    while records.keys.length > LONGEST_TILE && count <= LONGEST_TILE / 4 {
+    while records.keys.length > MAX_TILE && count <= MAX_TILE / 4 {
         records = select::least_of_each_tile(sequence, &records, count)?;
     }
     sort(sequence, records, Results { array: Argument::Buffer(1), count })
@@ -82,8 +83,8 @@ pub fn argsort(
 
 fn sort(sequence: &mut Sequence, records: Records, results: Results) -> Result<(), Error> {
     match records.keys.length {
-        ..=LONGEST_COUNTED => short::by_counting(sequence, &records, &results),
-        length if length <= LONGEST_TILE => short::by_radix(sequence, &records, &results),
+        ..=MAX_RANK_SORT => short::by_ranking(sequence, &records, &results),
+        length if length <= MAX_TILE => short::by_radix(sequence, &records, &results),
         _ => long::by_radix(sequence, records, &results),
     }
 }
@@ -136,7 +137,7 @@ impl<'a> Source<'a> {
         stored.or_unless(self.has_positions, at.to(self.positions.dtype))
     }
 
-    /// With a guard for each load instead, the assembler would wait for one before the next.
+    /// With a guard for each load instead, `ptxas` would wait for one before the next.
     fn clamped(self, row: Int<'a>, at: Int<'a>) -> Int<'a> {
         row * self.length + at.min(self.length - 1)
     }

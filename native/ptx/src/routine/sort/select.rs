@@ -1,12 +1,13 @@
-//! Keeps the least keys of each tile, in the order in which they stand.
+//! Radix select, for top-k without a full sort: keeps the least keys of each tile, in their order.
 //!
-//! A block finds its `count`th least key digit by digit from the greatest, by counting only the keys
-//! that agree with it so far. It then keeps all that are less, and the first of those that are equal.
+//! A block finds its `count`th least key from the most significant digit on, by a histogram of the
+//! keys that agree with it so far. It then keeps all that are less, and the first of those that are
+//! equal.
 
 use rexla_ir::DType;
 
 use super::tile::Tile;
-use super::{DIGIT_BITS, LONGEST_TILE, Records, digit};
+use super::{DIGIT_BITS, MAX_TILE, Records, digit};
 use crate::Error;
 use crate::builder::WARP;
 use crate::index::div_ceil;
@@ -27,16 +28,15 @@ pub fn least_of_each_tile(
     count: i64,
 ) -> Result<Records, Error> {
     let length = records.keys.length;
-    let tiles = div_ceil(length, LONGEST_TILE);
-    let in_last = count.min(length - (tiles - 1) * LONGEST_TILE);
+    let tiles = div_ceil(length, MAX_TILE);
+    let in_last = count.min(length - (tiles - 1) * MAX_TILE);
     let kept = records.scratch(sequence, (tiles - 1) * count + in_last);
     sequence.launch("sort_select", records.keys.rows * tiles, |thread| {
         let (b, from, to) = (thread.b, records.open(thread), kept.open(thread));
-        let tile = Tile { thread, items: LONGEST_TILE / THREADS };
+        let tile = Tile { thread, items: MAX_TILE / THREADS };
         let (row, number) = thread.block.div_rem(thread.extent(tiles));
         let count = thread.extent(count).to(DType::S32);
-        let places: Vec<Int> =
-            tile.places().into_iter().map(|at| number * LONGEST_TILE + at).collect();
+        let places: Vec<Int> = tile.places().into_iter().map(|at| number * MAX_TILE + at).collect();
         let keys: Vec<Int> = places.iter().map(|&at| from.key(row, at)).collect();
         let (bound, ties) = bound(thread, &keys, count);
 
@@ -75,13 +75,13 @@ fn bound<'a>(thread: Thread<'a>, keys: &[Int<'a>], count: Int<'a>) -> (Int<'a>, 
         b.barrier();
         for &key in keys {
             let agrees = key.shifted(shift).split(THREADS).0.eq(leading);
-            b.tally(shared, &(digit(key, shift).index() + COUNTERS, Some(agrees)));
+            b.atomic_increment(shared, &(digit(key, shift).index() + COUNTERS, Some(agrees)));
         }
         b.barrier();
         let own = (number + COUNTERS).read(shared, None);
         let less = count_before(thread, own, 0);
         let is_chosen = b.and(less.lt(wanted), wanted.le(less + own));
-        let verdict = |guard| number.like(VERDICT / 2).lanes(2, guard);
+        let verdict = |guard| number.like(VERDICT / 2).places(2, guard);
         b.store(shared, &verdict(Some(is_chosen)), &[number.value, (wanted - less).value]);
         b.barrier();
         let verdict = b.load(shared, &verdict(None));

@@ -1,4 +1,4 @@
-//! Sorts of rows that fit a block, each in one launch.
+//! Rank sort and block radix sort, for rows that fit a block and so need only one launch.
 
 use rexla_ir::DType;
 
@@ -10,11 +10,12 @@ use crate::index::{div_ceil, power_above};
 use crate::routine::number::Int;
 use crate::routine::{Sequence, THREADS};
 
-/// Keys that a thread compares its own with in one trip.
+/// Keys that a thread compares its own with in one iteration. Guessed.
 const COMPARED: i64 = 4;
 
-/// A thread for each key. The threads of a row read the same key at once, which is one access.
-pub fn by_counting(
+/// Rank sort: a thread for each key counts those that go before it. The threads of a row read the
+/// same key at once, which is one access.
+pub fn by_ranking(
     sequence: &mut Sequence,
     records: &Records,
     results: &Results,
@@ -39,7 +40,7 @@ pub fn by_counting(
     })
 }
 
-/// A block for each row, and a trip for each digit from the least.
+/// A block for each row, and an iteration for each digit from the least.
 pub fn by_radix(
     sequence: &mut Sequence,
     records: &Records,

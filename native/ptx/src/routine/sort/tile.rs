@@ -1,7 +1,8 @@
-//! A tile of keys in the registers of one block, and its stable order by one digit.
+//! Block-level radix ranking: the stable order by one digit of a tile of keys in registers.
 //!
-//! Each warp holds a stretch of the tile, 32 neighbours at a time. So loads are coalesced, and a
-//! key's rank is what earlier warps, earlier steps of its warp and lower lanes hold of its digit.
+//! Keys are warp-striped: each warp holds a segment of the tile, 32 neighbours at a time, so loads
+//! coalesce. A key's rank counts its digit in earlier warps, earlier steps of its warp and lower
+//! lanes, which ballots find without atomics.
 
 use rexla_ir::DType;
 
@@ -61,7 +62,7 @@ impl<'a> Tile<'a> {
         for first in (0..THREADS).step_by(WARP as usize) {
             (own + lane + first).write(counters, None, number.like(0));
         }
-        b.meet_warp();
+        b.sync_warp();
 
         let in_warp = |&digit: &Int<'a>| {
             let agree_in = |bit: i64| {
@@ -70,9 +71,9 @@ impl<'a> Tile<'a> {
             };
             let peers = (1..DIGIT_BITS).fold(agree_in(0), |peers, bit| peers & agree_in(bit));
             let earlier = (own + digit).read(counters, None);
-            b.meet_warp();
+            b.sync_warp();
             (own + digit).write(counters, self.below(peers).eq(0), earlier + peers.ones());
-            b.meet_warp();
+            b.sync_warp();
             earlier + self.below(peers)
         };
         let ranks: Vec<Int> = digits.iter().map(in_warp).collect();

@@ -1,7 +1,8 @@
-//! Products by fused multiply-adds, for every card and type: a thread holds a patch in registers.
+//! SIMT GEMM by fused multiply-adds, for every card and type. Register tiling lets a thread use
+//! each value from shared memory several times.
 //!
-//! Loaders bring slabs of both operands into shared memory. There are two stages, so the next slab
-//! is fetched while this one is multiplied, and one barrier a slab is enough.
+//! Shared memory is double-buffered, so the next K tile is fetched while this one is multiplied,
+//! and one barrier for each K tile is enough.
 
 mod loader;
 mod tile;
@@ -11,38 +12,38 @@ use rexla_ir::kernel::{Role, Scalar};
 use rexla_schedule::{Gemm, Span};
 
 use self::loader::Loader;
-use self::tile::{SHALLOWEST, Tile};
-use super::split;
-use super::work::Work;
+use self::tile::{MIN_DEPTH, Tile};
+use super::raster::WorkTile;
+use super::split_k;
 use crate::body::Body;
 use crate::builder::{Array, Grid, Place, VECTOR_BYTES, Val};
 use crate::index::{div_ceil, split};
-use crate::tensor::{Results, epilogue};
+use crate::tensor::{Epilogue, epilogue_values};
 use crate::{Gpu, cost};
 
-/// Terms in each block of a float sum. Blocks take a second set of accumulators, so a large tile
-/// goes without them up to the longest chain, and past that a smaller tile is used.
+/// Blocked summation bounds the rounding error, but takes a second set of accumulators. So a large
+/// tile adds in one chain up to `MAX_CHAIN` terms, and past that a smaller tile is used. Guessed.
 const CHAIN_BLOCK: i64 = 1 << 8;
-const LONGEST_CHAIN: i64 = 1 << 14;
+const MAX_CHAIN: i64 = 1 << 14;
 
-/// The cycles of a slab whose loads nothing hides.
-const LATENCY: f64 = 600.0;
+/// The cycles of a K tile whose loads nothing hides. Guessed.
+const LATENCY_CYCLES: f64 = 600.0;
 
-/// Into how many parts to split each sum.
-pub fn parts(gemm: &Gemm, gpu: &Gpu) -> i64 {
-    split::choose(gemm, gpu, |parts| {
-        let terms = gemm.terms_in(parts);
-        let tile = tile_for(gemm, parts, terms);
-        let (rounds, depth) =
-            (split::rounds(gemm.tiles(tile.block) * parts, gpu), tile.depth(terms));
+/// The split-K factor.
+pub fn splits(gemm: &Gemm, gpu: &Gpu) -> i64 {
+    split_k::choose(gemm, gpu, |splits| {
+        let terms = gemm.terms_in(splits);
+        let tile = tile_for(gemm, splits, terms);
+        let (waves, depth) =
+            (split_k::waves(gemm.tiles(tile.block) * splits, gpu), tile.depth(terms));
         // A multiprocessor runs 128 lanes in a cycle.
-        let slab = rounds as f64 * (tile.instructions() * depth) as f64 / 128.0;
-        div_ceil(terms, depth) as f64 * slab.max(LATENCY)
+        let k_tile = waves as f64 * (tile.instructions() * depth) as f64 / 128.0;
+        div_ceil(terms, depth) as f64 * k_tile.max(LATENCY_CYCLES)
     })
 }
 
 fn tile_for(gemm: &Gemm, copies: i64, terms: i64) -> Tile {
-    let is_long = gemm.accumulator().is_float() && terms > LONGEST_CHAIN;
+    let is_long = gemm.accumulator().is_float() && terms > MAX_CHAIN;
     Tile::choose(gemm, copies, if is_long { 2 } else { 1 })
 }
 
@@ -50,33 +51,33 @@ fn tile_for(gemm: &Gemm, copies: i64, terms: i64) -> Tile {
 struct Block<'a> {
     body: &'a Body<'a>,
     tile: Tile,
-    /// Contracted points in a slab.
+    /// The length of a K tile.
     depth: i64,
     /// Accumulators in the widest access.
     vector: i64,
     sides: [Span; 2],
-    work: Work,
+    work: WorkTile,
     thread: Index,
     /// The thread's row and column among the block's threads.
-    seat: [Index; 2],
+    coords: [Index; 2],
 }
 
 pub fn emit(body: &Body, gemm: &Gemm) -> Grid {
     let (b, kernel) = (body.b, body.kernel);
-    let (dtype, operands, contracted) = (gemm.accumulator(), gemm.operands, gemm.terms());
-    let sums_over = |terms| dtype.is_float() && contracted > terms;
-    let tile = tile_for(gemm, 1, contracted);
-    let is_blocked = sums_over(if tile.results() <= 16 { 4 * CHAIN_BLOCK } else { LONGEST_CHAIN });
+    let (dtype, operands, k_extent) = (gemm.accumulator(), gemm.operands, gemm.terms());
+    let sums_over = |terms| dtype.is_float() && k_extent > terms;
+    let tile = tile_for(gemm, 1, k_extent);
+    let is_blocked = sums_over(if tile.results() <= 16 { 4 * CHAIN_BLOCK } else { MAX_CHAIN });
     let grid = Grid { blocks: gemm.tiles(tile.block), threads: tile.thread_count() };
 
     // Prefetching takes a second copy of the operands' bodies, and registers for their loads.
     let operand_values = kernel.slice(operands.iter().copied());
-    let is_light = cost::copies(kernel, operand_values.iter().copied()) >= 16;
-    let depth = if is_light { tile.depth(contracted) } else { SHALLOWEST };
+    let is_light = cost::max_unroll(kernel, operand_values.iter().copied()) >= 16;
+    let depth = if is_light { tile.depth(k_extent) } else { MIN_DEPTH };
     let loads =
         operand_values.iter().filter(|&&id| matches!(kernel.value(id).scalar, Scalar::Load { .. }));
     if tile.results() == 64 && is_light && loads.count() <= 2 {
-        b.fit_blocks(2);
+        b.min_blocks_per_sm(2);
     }
 
     let block = Block::new(body, gemm, tile, depth, grid);
@@ -85,27 +86,27 @@ pub fn emit(body: &Body, gemm: &Gemm) -> Grid {
     let shared = b.shared_array(dtype, right.end());
     let loaders = [left, right];
 
-    let slabs = div_ceil(contracted, depth);
-    let prefetches = is_light && slabs > 1;
-    let shares = |slab: &Index, stage: &Index| {
-        loaders.each_ref().map(|loader| (loader, loader.share(slab, stage)))
+    let k_tiles = div_ceil(k_extent, depth);
+    let prefetches = is_light && k_tiles > 1;
+    let shares = |k_tile: &Index, stage: &Index| {
+        loaders.each_ref().map(|loader| (loader, loader.share(k_tile, stage)))
     };
-    let load = |slab: &Index| {
-        let shares = shares(slab, &slab.modulo(2));
-        shares.iter().for_each(|(loader, share)| loader.deposit(shared, share));
+    let load = |k_tile: &Index| {
+        let shares = shares(k_tile, &k_tile.modulo(2));
+        shares.iter().for_each(|(loader, share)| loader.store(shared, share));
         b.barrier();
     };
-    let step = |slab: &Index, sums: &[Val]| {
+    let step = |k_tile: &Index, sums: &[Val]| {
         if !prefetches {
-            load(slab);
-            return block.multiply(shared, &loaders, &slab.modulo(2), sums);
+            load(k_tile);
+            return block.multiply(shared, &loaders, &k_tile.modulo(2), sums);
         }
-        // The last step fetches its own slab again, which is cheaper than a branch.
-        let next = slab.clone() + 1;
-        let shares = shares(&b.clamp(&next, slabs).0, &next.modulo(2));
+        // The last step fetches its own K tile again, which is cheaper than a branch.
+        let next = k_tile.clone() + 1;
+        let shares = shares(&b.clamp(&next, k_tiles).0, &next.modulo(2));
         shares.iter().for_each(|(loader, share)| loader.prefetch(share));
-        let sums = block.multiply(shared, &loaders, &slab.modulo(2), sums);
-        shares.iter().for_each(|(loader, share)| loader.deposit(shared, share));
+        let sums = block.multiply(shared, &loaders, &k_tile.modulo(2), sums);
+        shares.iter().for_each(|(loader, share)| loader.store(shared, share));
         b.barrier();
         sums
     };
@@ -115,9 +116,9 @@ pub fn emit(body: &Body, gemm: &Gemm) -> Grid {
     }
     let zeros = vec![Val::int(dtype, 0); tile.results() as usize];
     let sums = if is_blocked {
-        block.sum_in_blocks(slabs, &zeros, step)
+        block.sum_in_blocks(k_tiles, &zeros, step)
     } else {
-        b.fold(slabs, &zeros, |slab, sums| step(&slab, &sums))
+        b.fold(k_tiles, &zeros, |k_tile, sums| step(&k_tile, &sums))
     };
     block.finish(gemm, &sums);
     grid
@@ -135,9 +136,9 @@ impl<'a> Block<'a> {
             depth,
             vector: VECTOR_BYTES / gemm.accumulator().bytes() as i64,
             sides: [Role::Left, Role::Right].map(|role| Span::of(body.kernel, role)),
-            work: Work::new(gemm, body, &block, tile.block),
+            work: WorkTile::new(gemm, body, &block, tile.block),
             thread,
-            seat: [warp_y * 4 + y, warp_x * 8 + x],
+            coords: [warp_y * 4 + y, warp_x * 8 + x],
         }
     }
 
@@ -150,11 +151,11 @@ impl<'a> Block<'a> {
     /// which spreads their loads over the banks and coalesces their stores.
     fn position(&self, side: usize, nth: &Index) -> Index {
         let run = self.run(side);
-        (nth.quotient(run) * self.tile.threads()[side] + self.seat[side].clone()) * run
+        (nth.quotient(run) * self.tile.threads()[side] + self.coords[side].clone()) * run
             + nth.modulo(run)
     }
 
-    /// Adds the product of the slabs in `stage` to the thread's results, which are in row order.
+    /// Adds the GEMM of the K tiles in `stage` to the thread's results, which are in row order.
     fn multiply(
         &self,
         shared: Array,
@@ -177,10 +178,10 @@ impl<'a> Block<'a> {
         })
     }
 
-    /// Folds `step` over the slabs, and moves its sums into a second set at the end of each block.
+    /// Folds `step` over the K tiles, and moves its sums into a second set at the end of each block.
     fn sum_in_blocks(
         &self,
-        slabs: i64,
+        k_tiles: i64,
         zeros: &[Val],
         step: impl Fn(&Index, &[Val]) -> Vec<Val>,
     ) -> Vec<Val> {
@@ -189,10 +190,10 @@ impl<'a> Block<'a> {
             let (sums, totals) = state.split_at(zeros.len());
             sums.iter().zip(totals).map(|(&sum, &total)| b.add(total, sum)).collect()
         };
-        added(&b.fold(slabs, &zeros.repeat(2), |slab, state| {
+        added(&b.fold(k_tiles, &zeros.repeat(2), |k_tile, state| {
             let (sums, totals) = state.split_at(zeros.len());
-            let state = [&step(&slab, sums), totals].concat();
-            let ends_block = b.below(&(slab + 1).modulo(CHAIN_BLOCK / self.depth), 1);
+            let state = [&step(&k_tile, sums), totals].concat();
+            let ends_block = b.below(&(k_tile + 1).modulo(CHAIN_BLOCK / self.depth), 1);
             b.when(ends_block, &state, || [zeros, &added(&state)].concat())
         }))
     }
@@ -200,18 +201,19 @@ impl<'a> Block<'a> {
     /// Runs the epilogue. A heavy one is a loop that takes the first few results and shifts the
     /// rest down, since registers cannot be indexed.
     fn finish(&self, gemm: &Gemm, sums: &[Val]) {
-        let (body, Work { batch, corner, .. }) = (self.body, &self.work);
-        let results = Results { body, batch: batch.clone(), value: gemm.dot };
-        let at_once = cost::copies(body.kernel, epilogue(body.kernel)).min(self.tile.results());
-        let lanes = self.run(1).min(at_once);
-        body.b.fold(self.tile.results() / at_once, sums, |trip, mut sums| {
-            let points = (0..at_once).step_by(lanes as usize).flat_map(|first| {
-                let nth = split(&(trip.clone() * at_once + first), self.tile.thread);
+        let (body, WorkTile { batch, corner, .. }) = (self.body, &self.work);
+        let epilogue = Epilogue { body, batch: batch.clone(), value: gemm.dot };
+        let at_once =
+            cost::max_unroll(body.kernel, epilogue_values(body.kernel)).min(self.tile.results());
+        let width = self.run(1).min(at_once);
+        body.b.fold(self.tile.results() / at_once, sums, |iteration, mut sums| {
+            let points = (0..at_once).step_by(width as usize).flat_map(|first| {
+                let nth = split(&(iteration.clone() * at_once + first), self.tile.thread);
                 let first =
                     [0, 1].map(|side| corner[side].clone() + self.position(side, &nth[side]));
-                results.points(&first, lanes)
+                epilogue.points(&first, width)
             });
-            results.store(points.collect(), &sums);
+            epilogue.store(points.collect(), &sums);
             sums.copy_within(at_once as usize.., 0);
             sums
         });

@@ -1,4 +1,5 @@
-//! Rows that are too long for registers wait in shared memory for the later sweeps.
+//! Caches rows that are too long for registers in shared memory, so that later sweeps do not read
+//! global memory again.
 //!
 //! A thread reads back only what it wrote itself, so this needs no barrier. It changes no result,
 //! and so may depend on how much shared memory the card has. What does not fit is loaded again.
@@ -14,7 +15,7 @@ use super::team::Team;
 use crate::body::{Body, Point};
 use crate::builder::{Array, Place, VECTOR_BYTES};
 
-pub struct Kept<'a> {
+pub struct RowCache<'a> {
     body: &'a Body<'a>,
     layout: &'a Layout,
     thread: Index,
@@ -29,7 +30,7 @@ struct Area {
     holds: Vec<Option<ValueId>>,
 }
 
-impl<'a> Kept<'a> {
+impl<'a> RowCache<'a> {
     /// `sweeps` has the roots that each sweep of this launch evaluates.
     pub fn new(body: &'a Body, layout: &'a Layout, thread: Index, sweeps: &[Vec<ValueId>]) -> Self {
         let (b, kernel) = (body.b, body.kernel);
@@ -40,9 +41,9 @@ impl<'a> Kept<'a> {
             kernel.value(*id).scalar.is_direct_load()
                 && fastest.all(|&axis| dependence[id.index()].contains(axis))
         };
-        let points = layout.steps().saturating_mul(layout.lanes * layout.rows() * layout.threads());
+        let points = layout.steps().saturating_mul(layout.width * layout.rows() * layout.threads());
         let (mut start, mut areas) = (Team::joining_bytes(layout), Vec::new());
-        for load in kernel.value_ids().filter(|id| layout.trips() > 1 && is_streamed(id)) {
+        for load in kernel.value_ids().filter(|id| layout.iterations() > 1 && is_streamed(id)) {
             let bytes = kernel.value(load).dtype.bytes() as i64;
             if points <= (b.shared_limit() - start) / bytes
                 && let holds = successors(body, load, sweeps)
@@ -56,35 +57,35 @@ impl<'a> Kept<'a> {
         Self { body, layout, thread, areas }
     }
 
-    /// Gives the points of a trip what earlier sweeps have kept.
-    pub fn recall(&self, sweep: usize, trip: &Index, points: &mut [Point]) {
+    /// Gives the points of an iteration what earlier sweeps have kept.
+    pub fn recall(&self, sweep: usize, iteration: &Index, points: &mut [Point]) {
         for area in &self.areas {
             let Some(id) = area.holds[sweep] else { continue };
-            let (shared, cells) = self.cells(area, id, trip);
+            let (shared, cells) = self.cells(area, id, iteration);
             let values = self.body.b.load(shared, &cells);
             points.iter_mut().zip(values).for_each(|(point, x)| point.reduced.push((id, x)));
         }
     }
 
     /// Keeps what the next sweep is to find, where it is not there yet.
-    pub fn keep(&self, sweep: usize, trip: &Index, points: &[Point]) {
+    pub fn keep(&self, sweep: usize, iteration: &Index, points: &[Point]) {
         for area in self.areas.iter().filter(|area| area.holds[sweep] != area.holds[sweep + 1]) {
             let Some(id) = area.holds[sweep + 1] else { continue };
-            let (shared, cells) = self.cells(area, id, trip);
+            let (shared, cells) = self.cells(area, id, iteration);
             self.body.b.store(shared, &cells, &self.body.evaluate(points, [id])[id]);
         }
     }
 
-    /// A cell for each point of a trip: by row, then step, then lane. Threads alternate a vector at
-    /// a time, and the idle steps of the last trip have none.
-    fn cells(&self, area: &Area, id: ValueId, trip: &Index) -> (Array, Vec<Place>) {
+    /// A cell for each point of an iteration: by row, then step, then element. Threads alternate a
+    /// vector at a time, and the idle steps of the last iteration have none.
+    fn cells(&self, area: &Area, id: ValueId, iteration: &Index) -> (Array, Vec<Place>) {
         let (b, layout, dtype) = (self.body.b, self.layout, self.body.kernel.value(id).dtype);
-        let Layout { lanes, unroll, .. } = *layout;
-        let (in_step, bytes) = (layout.rows() * lanes, dtype.bytes() as i64);
+        let Layout { width, unroll, .. } = *layout;
+        let (in_step, bytes) = (layout.rows() * width, dtype.bytes() as i64);
         let (vector, first) = (in_step.min(VECTOR_BYTES / bytes), area.start / bytes);
         let cell = |at: i64| {
-            let step = trip.clone() * unroll + at / lanes % unroll;
-            let nth = at / (lanes * unroll) * lanes + at % lanes;
+            let step = iteration.clone() * unroll + at / width % unroll;
+            let nth = at / (width * unroll) * width + at % width;
             let line = (step.clone() * (in_step / vector) + nth / vector) * layout.threads();
             let cell = (line + self.thread.clone()) * vector + (nth % vector + first);
             (cell, b.below(&step, layout.steps()))

@@ -1,18 +1,19 @@
-//! Tiled GEMMs and implicit-GEMM convolutions: a block computes a tile of the results from slabs of
-//! both operands.
+//! Tiled GEMMs and implicit-GEMM convolutions. A block computes one tile of the result, and walks
+//! along K (the *depth*) a K tile at a time, so that each element in shared memory is used many
+//! times.
 //!
-//! `choose` picks a [`Schedule`] for the tensor cores, which `mma` or `wgmma` writes. Without one,
+//! `choose` picks a [`Schedule`] for the tensor cores, which `mma` or `wgmma` emits. Without one,
 //! `fma` does. The rewrites of `rexla_schedule` add launches around that: a phase split, a layout
-//! change or packing before it, and the join of a split-K after it.
+//! change or packing before it, and the reduction of a split-K after it.
 
 mod choose;
 mod fma;
 mod mma;
 mod probe;
+mod raster;
 mod schedule;
-mod split;
+mod split_k;
 mod wgmma;
-mod work;
 
 use rexla_ir::Kernel;
 use rexla_ir::kernel::{Buffer, Role};
@@ -27,23 +28,23 @@ use crate::tensor::Generation;
 use crate::variant::{Kind, Variant};
 use crate::{Argument, Emitted, Error, Gpu, Options, emit_with};
 
-/// A product with a side this short is bound by memory, and runs as a reduction.
-const LONGEST_UNTILED_SIDE: i64 = 8;
+/// With M or N this short, a GEMM is a memory-bound GEMV and runs as a reduction. Guessed.
+const MAX_UNTILED_SIDE: i64 = 8;
 
-/// The most working memory for one packed operand, or for the parts of a sum.
-const MOST_SCRATCH_BYTES: i64 = 512 << 20;
+/// The most scratch memory for one packed operand, or for split-K's partial sums. Guessed.
+const MAX_SCRATCH_BYTES: i64 = 512 << 20;
 
 /// As for a kernel's own buffers.
 const SCRATCH_ALIGNMENT: u64 = 256;
 
 pub fn is_worth_tiling(kernel: &Kernel) -> bool {
-    kernel.extent(Role::Left).min(kernel.extent(Role::Right)) > LONGEST_UNTILED_SIDE
+    kernel.extent(Role::Left).min(kernel.extent(Role::Right)) > MAX_UNTILED_SIDE
 }
 
 pub fn emit(kernel: &Kernel, gpu: &Gpu, options: Options) -> Result<Emitted, Error> {
     let schedule = match options.variant {
         _ if options.portable => None,
-        Some(Variant(Kind::Product(schedule))) => Some(schedule),
+        Some(Variant(Kind::Gemm(schedule))) => Some(schedule),
         _ => schedules(kernel, gpu).into_iter().next(),
     };
     let conv = match schedule {
@@ -75,12 +76,12 @@ fn emit_whole(
         None => Staged { before: Vec::new(), kernel: original.clone() },
     };
     let whole = Gemm::new(&kernel);
-    let parts = match &schedule {
-        Some(schedule) => schedule.parts,
+    let splits = match &schedule {
+        Some(schedule) => schedule.splits,
         None if options.portable => 1,
-        None => fma::parts(&whole, gpu),
+        None => fma::splits(&whole, gpu),
     };
-    let split = (parts > 1).then(|| whole.split_k(parts));
+    let split = (splits > 1).then(|| whole.split_k(splits));
     let gemm = split.as_ref().map_or(whole, SplitK::partial);
     crate::verify(gemm.kernel)?;
 
@@ -98,7 +99,7 @@ fn emit_whole(
     Ok(chain(stages.collect::<Result<_, _>>()?, original.buffers.len(), &gemm.kernel.buffers))
 }
 
-/// Runs `stages` in order, with those of `buffers` past the first `real` in working memory.
+/// Runs `stages` in order, with those of `buffers` past the first `real` in scratch memory.
 fn chain(stages: Vec<Emitted>, real: usize, buffers: &[Buffer]) -> Emitted {
     let (mut starts, mut end) = (Vec::new(), 0u64);
     for buffer in &buffers[real..] {

@@ -1,14 +1,15 @@
-//! Brings slabs of one operand into shared memory.
+//! Loads K tiles of one operand from global to shared memory, through registers.
 //!
-//! A loader evaluates the operand's body, so padding, windows and widening need no code here. In
-//! shared memory a slab has a line for each contracted point, whichever way it lay in its buffers.
+//! A loader evaluates the operand's fused body, so padding, implicit im2col and widening need no
+//! code here. In shared memory a K tile has a line for each K index, whichever way it lay in its
+//! buffers.
 
 use rexla_ir::Index;
 use rexla_ir::kernel::{Role, ValueId};
 use rexla_schedule::Span;
 
 use super::Block;
-use super::tile::SHALLOWEST;
+use super::tile::MIN_DEPTH;
 use crate::access::Accesses;
 use crate::body::Point;
 use crate::builder::{Array, Place};
@@ -19,14 +20,14 @@ pub struct Loader<'a> {
     side: usize,
     value: ValueId,
     inner: Span,
-    /// Whether neighbouring threads follow the contracted axes, and so transpose as they store.
+    /// Whether neighbouring threads follow K, and so transpose as they store.
     transposes: bool,
-    lanes: i64,
-    /// Where the first of its two slabs starts in shared memory.
+    width: i64,
+    /// Where the first of its two K tiles starts in shared memory.
     start: i64,
 }
 
-/// One thread's part of a slab. A point's guard fails past the end of the contracted axes.
+/// One thread's part of a K tile. A point's guard fails past the end of K.
 pub struct Share {
     points: Vec<Point>,
     cells: Vec<Index>,
@@ -40,49 +41,50 @@ impl<'a> Loader<'a> {
         let transposes = loads.traffic(&inner) < loads.traffic(own);
         let along = if transposes { &inner } else { own };
         let per_thread = block.tile.block[side] * block.depth / block.tile.thread_count();
-        let lanes =
-            loads.lanes(along, block.vector.min(per_thread).min(power_dividing(along.extent())));
-        Self { block, side, value, inner, transposes, lanes, start }
+        let width = loads
+            .vector_width(along, block.vector.min(per_thread).min(power_dividing(along.extent())));
+        Self { block, side, value, inner, transposes, width, start }
     }
 
-    /// The element of shared memory that follows its slabs.
+    /// The element of shared memory that follows its K tiles.
     pub fn end(&self) -> i64 {
         self.start + 2 * self.block.depth * self.pitch()
     }
 
-    /// The element of shared memory for a contracted point and a position along the tile's side.
+    /// The element of shared memory for a K index and a position along the tile's side.
     pub fn cell(&self, stage: &Index, depth: Index, position: Index) -> Index {
         (stage.clone() * self.block.depth + depth) * self.pitch() + position + self.start
     }
 
-    /// This thread's part of slab number `slab`, which goes to `stage`, 0 or 1.
-    pub fn share(&self, slab: &Index, stage: &Index) -> Share {
+    /// This thread's part of K tile number `k_tile`, which goes to `stage`, 0 or 1.
+    pub fn share(&self, k_tile: &Index, stage: &Index) -> Share {
         let Block { body, tile, depth, ref thread, ref work, ref sides, .. } = *self.block;
-        let (b, own, width, lanes) = (body.b, &sides[self.side], tile.block[self.side], self.lanes);
-        let (deep_lanes, wide_lanes) = if self.transposes { (lanes, 1) } else { (1, lanes) };
+        let (b, own, extent, width) =
+            (body.b, &sides[self.side], tile.block[self.side], self.width);
+        let (k_width, side_width) = if self.transposes { (width, 1) } else { (1, width) };
         let mut share = Share { points: Vec::new(), cells: Vec::new() };
-        for first in (0..width * depth / lanes).step_by(tile.thread_count() as usize) {
+        for first in (0..extent * depth / width).step_by(tile.thread_count() as usize) {
             let slot = thread.clone() + first;
             let [deep, wide] = if self.transposes {
-                let run = SHALLOWEST / lanes;
-                let [far, wide, near] = split(&slot, [depth / SHALLOWEST, width, run]);
+                let run = MIN_DEPTH / width;
+                let [far, wide, near] = split(&slot, [depth / MIN_DEPTH, extent, run]);
                 [far * run + near, wide]
             } else {
-                split(&slot, [depth, width / lanes])
+                split(&slot, [depth, extent / width])
             };
             // Past the edge of its own side, a value only reaches results that are not stored.
-            let group = work.corner[self.side].quotient(wide_lanes) + wide.clone();
-            let across = b.clamp_lanes(&group, wide_lanes, own.extent());
+            let group = work.corner[self.side].quotient(side_width) + wide.clone();
+            let across = b.clamp_vector(&group, side_width, own.extent());
             let across: Vec<Place> = across.into_iter().map(|(at, _)| (at, None)).collect();
             let group =
-                (work.first.clone() + slab.clone() * depth).quotient(deep_lanes) + deep.clone();
-            let down = b.clamp_lanes(&group, deep_lanes, self.inner.extent());
+                (work.first.clone() + k_tile.clone() * depth).quotient(k_width) + deep.clone();
+            let down = b.clamp_vector(&group, k_width, self.inner.extent());
 
             let points = body.spread(std::slice::from_ref(&work.batch), own, &across);
             share.points.extend(body.spread(&points, &self.inner, &down));
-            share.cells.extend((0..lanes).map(|lane| {
-                let deep = deep.clone() * deep_lanes + lane % deep_lanes;
-                self.cell(stage, deep, wide.clone() * wide_lanes + lane % wide_lanes)
+            share.cells.extend((0..width).map(|elem| {
+                let deep = deep.clone() * k_width + elem % k_width;
+                self.cell(stage, deep, wide.clone() * side_width + elem % side_width)
             }));
         }
         share
@@ -93,7 +95,7 @@ impl<'a> Loader<'a> {
     }
 
     /// Evaluates the operand and writes it to shared memory, with zeros past the end.
-    pub fn deposit(&self, shared: Array, share: &Share) {
+    pub fn store(&self, shared: Array, share: &Share) {
         let body = self.block.body;
         let values = body.evaluate(&share.points, [self.value]);
         let masked = values[self.value].iter().zip(&share.points);

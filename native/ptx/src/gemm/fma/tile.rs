@@ -1,15 +1,15 @@
-//! The part of a product that one block computes, chosen from the product's shape.
+//! The block tile and thread tile of the SIMT GEMM, chosen by a count of instructions.
 
 use rexla_ir::DType;
 use rexla_schedule::Gemm;
 
 use crate::index::power_above;
 
-/// The contracted points that neighbouring threads of a loader cover: a sector of `f32`. With the
-/// padding of a slab's lines, this many spread a transposing store over all the banks.
-pub const SHALLOWEST: i64 = 8;
+/// The K indices that neighbouring threads of a loader cover. Derived: a sector of `f32`, and with
+/// the padding of a K tile's lines, a transposing store then has no bank conflicts.
+pub const MIN_DEPTH: i64 = 8;
 
-/// Blocks that keep a large card busy. Fewer take just as long.
+/// Fewer blocks take just as long. Derived from an H100's 132 multiprocessors.
 const BUSY_BLOCKS: i64 = 128;
 
 /// Sizes along the left axes, then the right. All are powers of two.
@@ -20,7 +20,7 @@ pub struct Tile {
     pub thread: [i64; 2],
 }
 
-/// Each has at least 4 by 8 threads, which is how a warp is laid out.
+/// Each has at least 4 by 8 threads, which is how a warp is laid out. Guessed.
 const TILES: [Tile; 12] = [
     Tile { block: [128, 128], thread: [8, 8] },
     Tile { block: [128, 64], thread: [8, 4] },
@@ -37,7 +37,7 @@ const TILES: [Tile; 12] = [
 ];
 
 impl Tile {
-    /// For so many `copies` of the product. `sums` is the accumulators that each result needs.
+    /// For so many `copies` of the GEMM. `sums` is the accumulators that each result needs.
     pub fn choose(gemm: &Gemm, copies: i64, sums: i64) -> Self {
         let dtype = gemm.accumulator();
         // A 64-bit integer multiply-add is several instructions and needs temporaries.
@@ -66,17 +66,17 @@ impl Tile {
         self.threads().iter().product()
     }
 
-    /// The contracted points between two barriers. A small tile has little work to hide a load
+    /// The K indices between two barriers. A small tile has little work to hide a load
     /// behind, so it goes deeper.
-    pub fn depth(self, contracted: i64) -> i64 {
+    pub fn depth(self, k_extent: i64) -> i64 {
         let deepest = match self.results() {
-            8.. => 2 * SHALLOWEST,
-            _ => 4 * SHALLOWEST,
+            8.. => 2 * MIN_DEPTH,
+            _ => 4 * MIN_DEPTH,
         };
-        power_above(contracted).clamp(SHALLOWEST, deepest)
+        power_above(k_extent).clamp(MIN_DEPTH, deepest)
     }
 
-    /// An estimate for one block and contracted point: multiply-adds, shared loads and global loads.
+    /// An estimate for one block and K index: multiply-adds, shared loads and global loads.
     pub fn instructions(self) -> i64 {
         let per_thread = self.results() + 2 * (self.thread[0] + self.thread[1]);
         self.thread_count() * per_thread + 8 * (self.block[0] + self.block[1])

@@ -1,28 +1,30 @@
-//! An operand as a strided tensor, which Hopper's tensor memory accelerator copies in boxes.
+//! Operand loads by TMA, Hopper's tensor memory accelerator. One thread copies a whole *box* of a
+//! strided tensor to shared memory, so no registers or instructions go to addresses and bounds.
 //!
-//! Neighbouring axes whose strides agree make one dimension. A box covers part of the last dimension
-//! of the side and of the depth, so where either has several, boxes must divide its last. Past the
-//! end of either, the accelerator writes zeros.
+//! Neighbouring axes whose strides agree make one dimension. A box covers part of the last
+//! dimension of the side and of the depth, so where either has several, boxes must divide its last.
+//! Past the end of either, TMA writes zeros.
 
 use rexla_ir::kernel::Role;
 use rexla_ir::{DType, Index};
 use rexla_schedule::{Operand, Span};
 
-use super::{LINE_BYTES, Major, Source, Tile};
+use super::{LINE_BYTES, Major, Shape, Source, Tile};
 use crate::builder::{Array, Builder, VECTOR_BYTES, Val};
 use crate::index::power_dividing;
 use crate::{Argument, TensorMap};
 
+/// The hardware's limits on a tensor map and on each extent of a box.
 const MAX_RANK: usize = 5;
-const MOST_LINES: i64 = 256;
+const MAX_LINES: i64 = 256;
 
-/// Smaller boxes would take one thread too many instructions.
-const FEWEST_LINES: i64 = 32;
+/// Smaller boxes would take one thread too many instructions. Guessed.
+const MIN_LINES: i64 = 32;
 
 /// Coordinates have 32 bits, and reach a little past the end.
-const LONGEST_SPAN: i64 = 1 << 30;
+const MAX_SPAN: i64 = 1 << 30;
 
-/// The spans, in the order of [`Boxes::groups`].
+/// The spans, in the order of [`TmaTensor::groups`].
 const BATCH: usize = 0;
 const ACROSS: usize = 1;
 const ALONG: usize = 2;
@@ -33,11 +35,11 @@ struct Dimension {
     /// Its position among the span's groups.
     group: usize,
     extent: i64,
-    /// In elements. The accelerator knows no negative one, so such a dimension is counted backwards.
+    /// In elements. TMA knows no negative one, so such a dimension is counted backwards.
     stride: i64,
 }
 
-pub struct Boxes {
+pub struct TmaTensor {
     buffer: usize,
     element: DType,
     /// The lowest element.
@@ -48,7 +50,7 @@ pub struct Boxes {
     dimensions: Vec<Dimension>,
 }
 
-impl Boxes {
+impl TmaTensor {
     /// `None` if the operand is not such a tensor, with lines along `major`.
     pub fn new(source: &Source, major: Major) -> Option<Self> {
         let Operand { buffer, index, .. } =
@@ -69,17 +71,17 @@ impl Boxes {
         });
         dimensions.retain(|it| it.span != BATCH || it.stride != 0);
         dimensions.sort_by_key(|it| it.stride.abs());
-        let boxes =
+        let tma =
             Self { buffer, element: source.element(), offset: index.range().0, groups, dimensions };
-        let is_short = spans.iter().all(|span| span.extent() <= LONGEST_SPAN);
-        (is_short && boxes.is_valid()).then_some(boxes)
+        let is_short = spans.iter().all(|span| span.extent() <= MAX_SPAN);
+        (is_short && tma.is_valid()).then_some(tma)
     }
 
     /// The parameter for copies into `tile`. If it `rounds`, an `f32` arrives as TF32.
     pub fn map(&self, b: &Builder, tile: &Tile, rounds: bool) -> Val {
         let size = self.element.bytes() as i64;
-        let boxed = |it: &Dimension| match it.span {
-            ALONG if self.is_last(it) => tile.shape()[2],
+        let by_tma = |it: &Dimension| match it.span {
+            ALONG if self.is_last(it) => tile.shape().line_length,
             ACROSS if self.is_last(it) => self.lines(tile),
             _ => 1,
         };
@@ -91,7 +93,7 @@ impl Boxes {
             rounds: rounds && self.element == DType::F32,
             extents: self.dimensions.iter().map(|it| it.extent as u64).collect(),
             stride_bytes: strides.collect(),
-            box_extents: self.dimensions.iter().map(|it| boxed(it) as u32).collect(),
+            box_extents: self.dimensions.iter().map(|it| by_tma(it) as u32).collect(),
         })
     }
 
@@ -104,19 +106,19 @@ impl Boxes {
         (tile, stage): (&Tile, &Index),
         barrier: (Array, &Index),
     ) {
-        let [panels, lines, width] = tile.shape();
+        let Shape { panels, lines, line_length } = tile.shape();
         let [across, along] = tile.major.orient(corner);
         for panel in 0..panels {
             for line in (0..lines).step_by(self.lines(tile) as usize) {
                 let positions =
-                    [batch.clone(), across.clone() + line, along.clone() + panel * width];
+                    [batch.clone(), across.clone() + line, along.clone() + panel * line_length];
                 let coordinate = |it: &Dimension| {
                     let at = positions[it.span].delinearize(&self.groups[it.span]).remove(it.group);
                     if it.stride < 0 { at * -1 + (it.extent - 1) } else { at }
                 };
                 let corner: Vec<Index> = self.dimensions.iter().map(coordinate).collect();
-                let position = tile.major.orient([line.into(), (panel * width).into()]);
-                b.copy_box(
+                let position = tile.major.orient([line.into(), (panel * line_length).into()]);
+                b.tma_load(
                     (tile.array(b), &tile.line_start(stage, position)),
                     (map, &corner),
                     barrier,
@@ -139,7 +141,7 @@ impl Boxes {
             && self.dimensions.array_windows().all(nests)
             && is_aligned(self.offset)
             && self.longest_run(ALONG) >= LINE_BYTES / size
-            && self.longest_run(ACROSS) >= FEWEST_LINES
+            && self.longest_run(ACROSS) >= MIN_LINES
     }
 
     fn is_last(&self, dimension: &Dimension) -> bool {
@@ -149,13 +151,13 @@ impl Boxes {
     /// The most points of a span that a box can cover: a power of two.
     fn longest_run(&self, span: usize) -> i64 {
         match self.groups[span][..] {
-            [_, .., last] => power_dividing(last).min(MOST_LINES),
-            _ => MOST_LINES,
+            [_, .., last] => power_dividing(last).min(MAX_LINES),
+            _ => MAX_LINES,
         }
     }
 
     fn lines(&self, tile: &Tile) -> i64 {
-        power_dividing(tile.shape()[1]).min(self.longest_run(ACROSS))
+        power_dividing(tile.shape().lines).min(self.longest_run(ACROSS))
     }
 }
 

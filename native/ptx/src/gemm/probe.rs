@@ -1,7 +1,7 @@
-//! The small product on which a device checks a schedule.
+//! The probe: a small GEMM on which a device checks a schedule before it trusts it.
 //!
-//! It has two tiles along each side, of which the second is ragged, and a depth that goes once round
-//! the ring and ends inside a slab. One block takes several tiles, where the family does that.
+//! It has two tiles along each side, of which the second is ragged, and a K that wraps round the
+//! pipeline and ends inside a K tile. A block of a persistent kernel takes several tiles.
 
 use rexla_ir::kernel::{Axis, Buffer, Role, Scalar, Skeleton, Store, Value, ValueId};
 use rexla_ir::{Bound, DType, Index, Kernel, Precision, UnaryOp};
@@ -15,9 +15,10 @@ use crate::variant::{Kind, Probe, Variant};
 const RAGGED: i64 = 8;
 
 pub fn probe(schedule: Schedule) -> Probe {
-    let (element, parts) = (schedule.element, schedule.parts.min(2));
-    let tiling = Tiling { workers: schedule.tiling.workers.min(3), ..schedule.tiling };
-    let depth = (tiling.stages + 1) * tiling.depth * parts - RAGGED;
+    let (element, splits) = (schedule.element, schedule.splits.min(2));
+    let tiling =
+        Tiling { persistent_blocks: schedule.tiling.persistent_blocks.min(3), ..schedule.tiling };
+    let depth = (tiling.stages + 1) * tiling.depth * splits - RAGGED;
     let extents = [tiling.block[0] + RAGGED, tiling.block[1] + RAGGED, depth];
     let roles = [Role::Left, Role::Right, Role::Inner];
     let at = |axis: usize| Index::axis(axis, extents[axis]);
@@ -28,11 +29,11 @@ pub fn probe(schedule: Schedule) -> Probe {
         ValueId(values.len() as u32 - 1)
     };
     let [left, right] = [0, 1].map(|side| {
-        let feed = schedule.feeds[side];
-        let [across, along] = feed.major.orient([side, 2]);
-        let pitch = extents[along] + if feed.path == Path::Boxes { 0 } else { feed.lanes };
+        let transfer = schedule.transfers[side];
+        let [across, along] = transfer.major.orient([side, 2]);
+        let pitch = extents[along] + if transfer.path == Path::Tma { 0 } else { transfer.width };
         // Threads also fill in padding, here a first line.
-        let padding = i64::from(feed.path != Path::Boxes);
+        let padding = i64::from(transfer.path != Path::Tma);
         let (line, lines) = (at(across) + -padding, extents[across] - padding);
         let bounds = (0..padding).map(|_| Bound { index: line.clone(), limit: lines }).collect();
         buffers.push(Buffer { dtype: element, elements: lines * pitch, written: false });
@@ -40,7 +41,7 @@ pub fn probe(schedule: Schedule) -> Probe {
         let mut value = push(element, Scalar::Load { buffer: side, index, bounds });
         if element != DType::F32 {
             value = push(DType::F32, Scalar::Convert(value));
-        } else if feed.path == Path::Registers {
+        } else if transfer.path == Path::Registers {
             value = push(DType::F32, Scalar::Unary(UnaryOp::Negate, value));
         }
         value
@@ -63,8 +64,8 @@ pub fn probe(schedule: Schedule) -> Probe {
     let tolerance = terms * (3.0 * terms * 2f64.powi(-24) + rounding);
     Probe {
         kernel,
-        variant: Variant(Kind::Product(Schedule {
-            parts,
+        variant: Variant(Kind::Gemm(Schedule {
+            splits,
             tiling,
             transposed: false,
             phased: false,
