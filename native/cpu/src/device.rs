@@ -11,10 +11,10 @@ use rexla_ir::Kernel;
 use rexla_ir::routine::Call;
 use rexla_runtime::{Address, CodeCache, Device, Error, Program, Result, Target};
 
+use crate::Level;
 use crate::pool::{self, Pool, Tasks};
 use crate::skeleton::{Config, Schedule};
 use crate::stress::{self, StressedProgram};
-use crate::Level;
 
 /// More threads than any machine has cores; a larger request is a mistake.
 const MAX_THREADS: usize = 4096;
