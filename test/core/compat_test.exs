@@ -107,12 +107,13 @@ defmodule Rexla.CompatibilityTest do
     refute File.exists?(Path.join(folder, "ran"))
   end
 
-  test "a driver that refuses specialised kernels gets portable ones, and one warning",
+  test "a driver that refuses specialised kernels gets portable ones, and one warning a rung",
        %{folder: folder} do
     on boot(folder, REXLA_SIM_REFUSE: ">sm_50") do
       report = fn -> assert %{ok: true} = Rexla.Doctor.report(client: :cuda) end
-      assert [warning] = warnings(fn -> Enum.each(1..2, fn _ -> report.() end) end)
-      assert warning =~ ~r/portable.*CUDA error 218/
+      assert [tuned, product] = warnings(fn -> Enum.each(1..2, fn _ -> report.() end) end)
+      assert tuned =~ ~r/tuned kernel.*portable.*CUDA error 218/
+      assert product =~ ~r/mma kernel.*CUDA error 218/
     end
   end
 

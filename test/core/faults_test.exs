@@ -15,12 +15,16 @@ defmodule Rexla.FaultsTest do
     {client, buffer} = {Client.fetch!().ref, buffer(<<1>>).ref}
     executable = Executable.compile(@text).ref
     {:ok, {:call, run, _, _, _, _}} = Native.advance_dirty_io(executable, [buffer])
+    {[family | _], [{measurement, _} | _]} = Native.ok!(Native.selftest_names(true))
 
     [
       log_to: [Process.whereis(Rexla.Log), :info],
       host_open: [nil, 1, 0],
       cuda_open: [0, 0, nil],
       diagnose: [nil],
+      selftest_names: [true],
+      selftest_family: [0, family, true, self()],
+      selftest_measure: [0, measurement, true],
       client_synchronize: [client],
       client_stop: [client],
       memory_collect_with: [Process.whereis(Rexla.Sweeper)],

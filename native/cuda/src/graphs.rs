@@ -88,7 +88,8 @@ struct Entry {
     last_replay: u64,
     /// Hashes of the latest lists of addresses that needed many updates.
     recent: [u64; 2 * GRAPHS_OF_A_SEQUENCE],
-    refused: bool,
+    /// The count of replays before which it gets no graph.
+    refused_until: u64,
 }
 
 impl Entry {
@@ -107,7 +108,7 @@ impl Store {
     fn graph_for(&mut self, sequence: &Sequence, addresses: &[Address]) -> Result<Option<&Graph>> {
         let Sequence { id, context, nodes, .. } = sequence;
         let entry = self.entries.entry(*id).or_default();
-        if entry.refused {
+        if self.replays < entry.refused_until {
             return Ok(None);
         }
         (entry.last_replay, entry.nodes) = (self.replays, nodes.len());
@@ -134,7 +135,10 @@ impl Store {
         tracing::debug!("kernels will be launched one by one, as their graph failed: {error}");
         self.refusals = (self.refusals.0 + 1, error.to_string());
         self.remove(&sequence.context, sequence.id);
-        self.entries.insert(sequence.id, Entry { refused: true, ..Entry::default() });
+        // A shortage may pass, but each attempt can cost a collection of the whole VM.
+        let is_shortage = matches!(error, Error::OutOfMemory { .. });
+        let refused_until = if is_shortage { self.replays + IDLE_REPLAYS } else { u64::MAX };
+        self.entries.insert(sequence.id, Entry { refused_until, ..Entry::default() });
     }
 
     fn make_room(&mut self, context: &Context, nodes: usize) -> bool {

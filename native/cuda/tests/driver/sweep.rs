@@ -1,11 +1,13 @@
 //! Fails each driver call of a workload in turn: opening, compiling, running, reading and freeing.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rexla_cuda::{CudaDevice, Driver};
-use rexla_runtime::{CodeCache, Device, Progress, Run};
+use rexla_runtime::{Client, CodeCache, Device, Progress, Run};
 
 use crate::child::{Scratch, count, counters, set, spawn, split, subject, workload};
+use crate::device::gather_bytes;
 
 /// Names the workload. They are apart because a sweep takes the square of a workload's time.
 const WORKLOAD: &str = "REXLA_TEST_WORKLOAD";
@@ -13,6 +15,7 @@ const WORKLOAD: &str = "REXLA_TEST_WORKLOAD";
 fn work(scratch: &Scratch) -> Result<(), String> {
     match std::env::var(WORKLOAD).unwrap().as_str() {
         "compile" => compile(scratch),
+        "cards" => cards().map_err(|error| error.to_string()),
         _ => {
             let client = subject(None)?.client;
             let outcome = replay(&client).map_err(|error| error.to_string());
@@ -26,7 +29,7 @@ fn work(scratch: &Scratch) -> Result<(), String> {
 }
 
 /// Launches kernels, replays them as a graph, queues that with new addresses, and shares the result.
-fn replay(client: &rexla_runtime::Client) -> rexla_runtime::Result<()> {
+fn replay(client: &Client) -> rexla_runtime::Result<()> {
     let scans: String =
         (0..4).map(|n| format!("%x{} = cumulative %x{n} op=sum\n", n + 1)).collect();
     let text = format!("graph main(%x0: u32[2]) {{\n{scans}return %x4\n}}");
@@ -47,6 +50,16 @@ fn replay(client: &rexla_runtime::Client) -> rexla_runtime::Result<()> {
     // SAFETY: `value` outlives the buffer, and is not the other client's.
     let borrowed = unsafe { other.borrow(value.pointer()?, 8) }?;
     assert_eq!(borrowed.to_vec()?, other.import(&value)?.to_vec()?);
+    Ok(())
+}
+
+/// Takes local memory for a kernel, and copies from one card to the other.
+fn cards() -> Result<(), Box<dyn std::error::Error>> {
+    let driver = Driver::load()?;
+    let [one, other] = [CudaDevice::open(&driver, 0)?, CudaDevice::open(&driver, 1)?];
+    one.load(&[gather_bytes(2, 1)], &CodeCache::Off)?;
+    let [one, other] = [one, other].map(|card| Client::new(Arc::new(card)));
+    assert_eq!(other.import(&one.upload(&[1, 2])?)?.to_vec()?, [1, 2]);
     Ok(())
 }
 
@@ -88,11 +101,12 @@ fn child(case: &str) {
     set("REXLA_SIM_FAIL", "");
     work(&scratch).unwrap();
     let live = |kind| count(&format!("live.{kind}"));
-    let (device, started) =
-        (CudaDevice::open(&Driver::load().unwrap(), 0).unwrap(), Instant::now());
+    let (driver, started) = (Driver::load().unwrap(), Instant::now());
+    let open = |ordinal| CudaDevice::open(&driver, ordinal).unwrap();
+    let devices: Vec<_> = (0..driver.device_count()).map(open).collect();
     // Graphs and modules go at the next load, and a card's thread may be the last to let go of them.
     let left = loop {
-        device.load(&[], &CodeCache::Off).unwrap();
+        devices.iter().for_each(|device| drop(device.load(&[], &CodeCache::Off).unwrap()));
         let left = ["allocations", "modules", "links", "graphs", "graph_execs"].map(live);
         if left == [0; 5] || started.elapsed() > Duration::from_secs(30) {
             break left;
@@ -100,7 +114,7 @@ fn child(case: &str) {
         std::thread::sleep(Duration::from_millis(1));
     };
     assert_eq!(left, [0; 5]);
-    assert_eq!(live("contexts"), 1);
+    assert_eq!(live("contexts"), devices.len() as u64);
     // The context keeps the ring, a piece for reads, a stream, memory and two events for each
     // direction of large transfers, and an event for each thread that has waited at once.
     assert!(live("streams") <= 3 && live("pinned_allocations") <= 4 && live("events") <= 6);
@@ -108,23 +122,32 @@ fn child(case: &str) {
 
 fn sweep(failure: &str) {
     split(child, || {
-        for workload in ["compile", "replay"] {
+        for workload in ["compile", "replay", "cards"] {
             // Allocations of their own make many more calls, and rule out graphs and the queue.
             let [plain, workload] = [("REXLA_CUDA_EXACT_ALLOCATIONS", "0"), (WORKLOAD, workload)];
-            let printed = spawn("", &[plain, workload]);
+            let mut settings = vec![plain, workload];
+            if workload.1 == "cards" {
+                let linked = [("REXLA_SIM_DEVICES", "2"), ("REXLA_SIM_PEERS", "1")];
+                settings.extend(linked.into_iter().chain([("REXLA_SIM_SPILL", ".entry:2048")]));
+            }
+            let printed = spawn("", &settings);
             let calls =
                 printed.lines().filter_map(|line| line.strip_prefix("calls.")?.split_once(' '));
             let mut cases = 0;
             for (entry, count) in calls {
                 for nth in 1..=count.parse().unwrap() {
                     let case = format!("{entry}:{nth}:{failure}");
-                    spawn(&case, &[plain, workload, ("REXLA_SIM_FAIL", &case)]);
+                    spawn(&case, &[&settings[..], &[("REXLA_SIM_FAIL", &case)]].concat());
                     cases += 1;
                 }
             }
             println!("{cases} calls failed in turn");
             assert!(cases > 100, "{printed}");
             assert_eq!(workload.1 == "replay", printed.contains("calls.cuGraphLaunch 2"));
+            assert_eq!(workload.1 != "cards", printed.contains("calls.cuStreamWaitEvent 2"));
+            for entry in ["cuCtxSetLimit 1", "cuCtxEnablePeerAccess 2"] {
+                assert_eq!(workload.1 == "cards", printed.contains(entry));
+            }
         }
     });
 }

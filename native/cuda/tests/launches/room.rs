@@ -122,6 +122,21 @@ fn a_graph_that_the_cards_thread_builds_takes_idle_regions() {
 }
 
 #[test]
+fn a_graph_that_finds_no_room_is_built_when_there_is_some() {
+    alone(GRAPHS_ON, |subject| {
+        let client = &subject.client;
+        let (code, input) = (compile(client, &chain(2)), upload(client, [1; 8]));
+        let replay = || assert_eq!(run(&code, &[&input]).unwrap().to_vec(), Ok(chained([1; 8], 2)));
+        set("REXLA_SIM_FAIL", "cuGraphInstantiateWithFlags:1:2:always");
+        let names = ["calls.cuGraphCreate", "graph_launches"];
+        assert_eq!(counting(names, || (0..5).for_each(|_| replay())), [1, 0]);
+        set("REXLA_SIM_FAIL", "");
+        (0..4096).for_each(|_| drop(run(&code, &[&input]).unwrap()));
+        assert_eq!(counting(names, replay), [0, 1]);
+    });
+}
+
+#[test]
 fn a_queued_launch_has_garbage_collected_and_keeps_the_regions_that_it_uses() {
     static GARBAGE: Mutex<Vec<Buffer>> = Mutex::new(Vec::new());
     alone(GRAPHS_ON, |subject| {

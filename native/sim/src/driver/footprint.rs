@@ -36,7 +36,7 @@ impl Context {
     pub(super) fn local_bytes(&self, program: &Program) -> u64 {
         let spill = &self.config.monitor.lock().rules.spill;
         let spill = spill.as_ref().filter(|(word, _)| program.text.contains(word));
-        program.layout.local_bytes as u64 + spill.map_or(0, |rule| rule.1.into())
+        program.layout.local_bytes + spill.map_or(0, |rule| rule.1.into())
     }
 
     pub fn stack_bytes(&self) -> u64 {
