@@ -84,7 +84,7 @@ pub fn gemm(unit: Unit, t: &'static str) -> Vec<Case> {
         cases.extend(others.map(|t| dense(unit, t, [37, 43, 21], [false, false])));
     }
     // The largest tiles, several to a block and timed. Odd rows are packed first for `wgmma`.
-    cases.push(dense(unit, t, [2824, 3064, 136], [false, false]).large());
+    cases.push(dense(unit, t, [2808, 3064, 1032], [false, false]).large());
     cases.extend((t != "f16").then(|| dense(unit, t, [1025, 1027, 517], [false, false]).large()));
     cases
 }
