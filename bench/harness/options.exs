@@ -2,18 +2,24 @@ defmodule Bench.Options do
   @moduledoc "The command line of the comparison. Wrong use ends the VM with status 2."
 
   defstruct [:suite, :threads, :against, :save, :deadline] ++
-              [filters: [], tiny: false, alone: false, avx2: false]
+              [filters: [], tiny: false, headline: false, alone: false, avx2: false]
 
   @type t :: %__MODULE__{}
 
   @usage "usage: scripts/bench gpu | cpu | models [FILTER...] [--tiny] [--threads N] [--avx2] " <>
-           "[--alone | --against FILE] [--save FILE]"
+           "[--headline] [--alone | --against FILE] [--save FILE]"
 
-  @switches [tiny: :boolean, alone: :boolean, avx2: :boolean] ++
+  @switches [tiny: :boolean, headline: :boolean, alone: :boolean, avx2: :boolean] ++
               [threads: :integer, against: :string, save: :string]
 
   # Cards are rented by the minute. This leaves time to start, and to print the table, in eight.
   @gpu_seconds 450
+
+  # The same for five minutes.
+  @headline_seconds 280
+
+  # Rows with no target, and the dozens of convolutions that make up two.
+  @not_headline [:others, :conv_f32, :conv_bf16]
 
   @spec parse!([String.t()]) :: t()
   def parse!(argv) do
@@ -22,6 +28,7 @@ defmodule Bench.Options do
         defaults = [suite: String.to_atom(suite), threads: System.schedulers_online()]
         options = struct!(__MODULE__, defaults ++ [filters: filters] ++ switches)
         if options.threads < 1, do: refuse("--threads must be at least 1")
+        if options.headline and options.suite != :gpu, do: refuse("--headline is for gpu alone")
         check_files(options)
         %{options | deadline: deadline(options)}
 
@@ -32,6 +39,9 @@ defmodule Bench.Options do
 
   @doc "The rows whose names contain a filter, after the probes that their rates are judged by."
   @spec select!([Bench.Row.t()], t()) :: [Bench.Row.t()]
+  def select!(rows, %{headline: true} = options),
+    do: rows |> Enum.reject(&(&1.group in @not_headline)) |> select!(%{options | headline: false})
+
   def select!(rows, %{filters: []}), do: rows
 
   def select!(rows, %{filters: filters}) do
@@ -65,8 +75,10 @@ defmodule Bench.Options do
       do: refuse("--save: there is no folder #{Path.dirname(options.save)}")
   end
 
-  defp deadline(%{suite: :gpu, tiny: false}),
-    do: System.monotonic_time(:millisecond) + @gpu_seconds * 1000
+  defp deadline(%{suite: :gpu, tiny: false} = options) do
+    seconds = if options.headline, do: @headline_seconds, else: @gpu_seconds
+    System.monotonic_time(:millisecond) + seconds * 1000
+  end
 
   defp deadline(_options), do: nil
 end

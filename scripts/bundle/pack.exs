@@ -37,3 +37,6 @@ end
 # Doctests need the documentation; nothing needs the debug information.
 beams = root |> Path.join("lib/*/ebin/*.beam") |> Path.wildcard() |> Enum.map(&to_charlist/1)
 {:ok, _} = :beam_lib.strip_files(beams, [~c"Attr", ~c"CInf", ~c"Docs"])
+
+# Stripping gzips each file, which would keep the archive's own compression from working across them.
+for beam <- beams, do: File.write!(beam, :zlib.gunzip(File.read!(beam)))
