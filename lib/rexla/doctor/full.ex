@@ -115,7 +115,7 @@ defmodule Rexla.Doctor.Full do
   defp listen(%Task{ref: ref} = worker, seen, timeout) do
     receive do
       {^ref, reply} ->
-        Process.demonitor(ref, [:flush])
+        Task.ignore(worker)
         finish(%{seen | case: nil}, reply)
 
       event ->
