@@ -93,8 +93,8 @@ impl Cursor {
         })
     }
 
-    /// Does `step`, which is due, if it is a loop, a branch or a formula, and else only moves past
-    /// it. Says whether it entered a block, after which the step is due again.
+    /// Does `step`, which is due and is a loop, a branch or a formula. Says whether it entered a
+    /// block, after which the step is due again.
     #[inline]
     pub fn follow(&mut self, code: &Executable, step: &Step) -> bool {
         let entered = self.frame.entered;

@@ -197,9 +197,16 @@ impl Run {
                         return Ok(self.call(*id, args, results));
                     }
                     Some(&Step::Read { slot, dtype, to }) => self.read(code, slot, dtype, to)?,
+                    Some(
+                        step @ (Step::Compute { .. }
+                        | Step::While { .. }
+                        | Step::Repeat { .. }
+                        | Step::Cond { .. }),
+                    ) => self.cursor.follow(code, step),
                     Some(step) => {
                         self.perform(code, step, 0)?;
-                        self.cursor.follow(code, step) || code.program(step).is_some()
+                        self.cursor.skip(1);
+                        matches!(step, Step::Launch { .. } | Step::Routine { .. })
                     }
                 },
             };
@@ -273,6 +280,7 @@ impl Run {
     }
 
     /// Does what a step does to buffers. `at` is its place in the stretch, if one is being recorded.
+    #[inline(always)]
     fn perform(&mut self, code: &Executable, step: &Step, at: usize) -> Result<()> {
         match *step {
             Step::Allocate { slot, bytes } => {
