@@ -3,6 +3,7 @@
 //! The driver's exit handlers free its state, and the VM calls `exit` while the card's thread and
 //! dirty schedulers still run. So every call passes a gate, which a handler of Rexla's closes first.
 
+use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 /// The calls in progress, plus [`CLOSED`].
@@ -11,11 +12,20 @@ const CLOSED: usize = 1 << (usize::BITS - 1);
 
 static IS_STUCK: AtomicBool = AtomicBool::new(false);
 
-/// Makes a call to the driver. Once the process is exiting, the thread stops here for good.
+thread_local! {
+    static HAS_PASSED: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Makes a call to the driver, or several that an exit should not come between. Once the process is
+/// exiting, the thread stops here for good.
 pub(crate) fn unless_exiting<T>(call: impl FnOnce() -> T) -> T {
+    if HAS_PASSED.replace(true) {
+        return call();
+    }
     let is_open = GATE.fetch_add(1, Ordering::Acquire) < CLOSED;
     let outcome = is_open.then(call);
     GATE.fetch_sub(1, Ordering::Release);
+    HAS_PASSED.set(false);
     outcome.unwrap_or_else(|| {
         loop {
             std::thread::park();

@@ -11,6 +11,7 @@ use rexla_runtime::{Error, Result, Stopwatch};
 use super::{Loader, Rung};
 use crate::cause::Cause;
 use crate::events::Events;
+use crate::exit;
 use crate::store::{Key, Session};
 
 /// Derived: over twice the longest that a kernel waits at a barrier before it gives up by itself.
@@ -46,17 +47,17 @@ impl Loader {
         let context = &self.context;
         // After this wait, a fault is most likely the launch's.
         context.synchronize()?;
-        let attempt = session.begin_attempt(self.family_key("attempt 1", family));
         let mut stopwatch = Events::new(context.clone());
-        let mut run = || {
+        // An orderly exit lets the attempt end, so that it is not taken for a hang.
+        let outcome = exit::unless_exiting(|| {
+            let _attempt = session.begin_attempt(self.family_key("attempt 1", family));
             // Other threads may have queued long work meanwhile, which the deadline must not cover.
             let (before, launched) = (context.fence()?, stopwatch.lap(launch));
             let after = context.fence()?;
             before.wait()?;
             after.wait_within(DEADLINE + Duration::from_secs(flops / FLOPS_A_SECOND))?;
             launched
-        };
-        let outcome = run();
+        });
         if let Err(lost) = context.usable()
             && matches!(lost.cause, Cause::ContextLost | Cause::KernelHung)
         {
@@ -67,7 +68,6 @@ impl Loader {
                  it has the same disk cache, or REXLA_CUDA_MATMUL={lower}"
             )));
         }
-        drop(attempt);
         outcome?;
         Ok(stopwatch.take_laps()?.iter().map(|lap| lap.end - lap.start).sum())
     }

@@ -244,23 +244,45 @@ fn a_hang_ends_in_an_error_and_bans_the_family() {
     split(child, || one_after_another(&["first", "next"]));
 }
 
+/// Starts a product whose check hangs, and returns once the attempt is on disk.
+fn begin_to_hang(folder: &str) {
+    let vm = Vm::start(Some(folder));
+    set("REXLA_SIM_HANG", WGMMA);
+    std::thread::spawn(move || vm.multiply(SHAPE));
+    let is_attempt = |path: &Path| {
+        path.extension().is_some_and(|it| it == "rexla-attempt")
+            && path.metadata().is_ok_and(|it| it.len() > 0)
+    };
+    let entries = || std::fs::read_dir(folder).into_iter().flatten().flatten();
+    while !entries().any(|entry| is_attempt(&entry.path())) {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
 #[test]
-fn a_vm_that_is_killed_in_a_hang_bans_the_family() {
+fn a_vm_that_ends_in_a_hang_bans_the_family() {
     let child = |case: &str| match case.split_once(' ').unwrap() {
-        ("killed", folder) => {
-            let vm = Vm::start(Some(folder));
-            set("REXLA_SIM_HANG", WGMMA);
-            std::thread::spawn(move || vm.multiply(SHAPE));
-            let is_attempt = |path: &Path| {
-                path.extension().is_some_and(|it| it == "rexla-attempt")
-                    && path.metadata().is_ok_and(|it| it.len() > 0)
-            };
-            let entries = || std::fs::read_dir(folder).into_iter().flatten().flatten();
-            while !entries().any(|entry| is_attempt(&entry.path())) {
-                std::thread::sleep(Duration::from_millis(10));
-            }
-        }
+        ("ended", folder) => begin_to_hang(folder),
         (_, folder) => assert_banned(folder, "a VM ended while"),
     };
-    split(child, || one_after_another(&["killed", "next"]));
+    split(child, || one_after_another(&["ended", "next"]));
+}
+
+#[test]
+fn a_vm_that_exits_during_a_sound_kernel_bans_nothing() {
+    let child = |case: &str| match case.split_once(' ').unwrap() {
+        ("ended", folder) => {
+            begin_to_hang(folder);
+            std::thread::spawn(|| {
+                std::thread::sleep(Duration::from_millis(100));
+                set("REXLA_SIM_HANG", "");
+            });
+        }
+        (_, folder) => {
+            let vm = Vm::start(Some(folder));
+            vm.multiply(SHAPE).unwrap();
+            assert_eq!(vm.device.fallbacks(), [""; 0]);
+        }
+    };
+    split(child, || one_after_another(&["ended", "next"]));
 }
