@@ -12,15 +12,13 @@ use rexla_ir::routine::Call;
 use rexla_runtime::{Address, CodeCache, Device, Error, Program, Result, Target};
 
 use crate::Level;
-use crate::pool::{self, Pool, Tasks};
+use crate::address::{check_buffers, pointer};
+use crate::pool::{self, Pool, Tasks, WORK_PER_THREAD};
 use crate::skeleton::{Config, Schedule};
 use crate::stress::{self, StressedProgram};
 
-/// More threads than any machine has cores; a larger request is a mistake.
+/// A larger request is taken for a mistake. Guessed: more than any machine has cores.
 const MAX_THREADS: usize = 4096;
-
-/// A thread is worth waking for this much of [`Kernel::work`], some microseconds.
-pub(crate) const WORK_PER_THREAD: u64 = 1 << 17;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Options {
@@ -81,24 +79,13 @@ fn start_pool(
             "the number of CPU threads must be from 1 to {MAX_THREADS}, not {threads}"
         )));
     }
-    let mut pool = Pool::alone();
-    match (1..threads).try_for_each(|number| pool.hire(worker(number))) {
+    let mut pool = Pool::without_workers();
+    match (1..threads).try_for_each(|number| pool.spawn(worker(number))) {
         Err(error) if asked.is_some() => {
             Err(Error::Device(format!("cannot start {threads} threads: {error}")))
         }
         // A container may allow fewer threads than cores, and no result depends on their number.
         _ => Ok(pool),
-    }
-}
-
-pub(crate) fn pointer(address: Address) -> *mut u8 {
-    ptr::with_exposed_provenance_mut(address as usize)
-}
-
-pub(crate) fn check_buffers(wanted: usize, buffers: &[Address]) -> Result<()> {
-    match buffers.len() {
-        given if given == wanted => Ok(()),
-        given => Err(Error::Invalid(format!("a kernel of {wanted} buffers was given {given}"))),
     }
 }
 

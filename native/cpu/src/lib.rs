@@ -1,9 +1,13 @@
-//! The CPU device.
+//! The CPU device: a vectorized interpreter with a small JIT.
+//!
+//! Interpreting a tile of about a thousand elements at a time makes dispatch nearly free, and needs
+//! no optimising compiler at run time.
 //!
 //! - `simd` holds the inner loops, each written once and compiled for every [`Level`].
-//! - `tile` turns a kernel's body into a list of those loops over a block of lanes, and runs it.
-//! - `emit` turns runs of that list into machine code, where the processor and the system allow.
-//! - `skeleton` walks a kernel's domain in tiles and shares them among the threads of `pool`.
+//! - `tile` lowers a kernel's body to a list of those loops over one tile, and interprets it.
+//! - `emit` is the JIT, which turns runs of that list into machine code where it can.
+//! - `skeleton` has the schedules, which cut a kernel into tiles and tasks for the threads of
+//!   `pool`.
 //! - `stress` runs the same schedules in the ways that are likeliest to show a fault.
 //!
 //! Elementwise results are the same bits at every level, NaN payloads aside. No result depends on
@@ -12,12 +16,13 @@
 #[macro_use(at_level, compiled)]
 extern crate rexla_host;
 
+mod address;
+mod affinity;
+mod arena;
 mod device;
 mod emit;
 mod pool;
 mod routine;
-mod scratch;
-mod seat;
 #[macro_use]
 mod simd;
 mod skeleton;

@@ -1,8 +1,9 @@
-//! Threads that help a caller through a numbered list of tasks.
+//! A fork-join thread pool, with guided self-scheduling over a numbered list of tasks.
 //!
 //! The caller works too, and can finish alone. It waits only for workers that have joined its own
-//! job, so a short call never waits for another caller's long one. The one lock guards the list of
-//! open jobs and is never held while a task runs.
+//! job, so a short call never waits for another caller's long one. Idle workers spin before they
+//! sleep, since waking a thread takes longer than many kernels. The one lock guards the queue of
+//! open jobs, and is never held while a task runs.
 
 use std::any::Any;
 use std::cell::Cell;
@@ -17,10 +18,14 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
-use crate::seat;
+use crate::affinity;
 
-/// How long a thread polls before it sleeps. It spans the gap between the kernels of one plan.
-const PATIENCE: Duration = Duration::from_micros(200);
+/// The [`rexla_ir::Kernel::work`] that is worth waking a thread for: some microseconds. Guessed.
+pub(crate) const WORK_PER_THREAD: u64 = 1 << 17;
+
+/// How long a thread spins before it sleeps. Guessed: enough to span the gap between the kernels of
+/// one plan.
+const SPIN_TIMEOUT: Duration = Duration::from_micros(200);
 
 thread_local! {
     static HELP: Cell<Duration> = const { Cell::new(Duration::ZERO) };
@@ -87,7 +92,8 @@ struct Job {
 }
 
 impl Job {
-    /// Shares shrink as the work runs out: long streams at first, and an even finish.
+    /// Claims the next tasks. Shares shrink as the work runs out, which gives long sequential reads
+    /// at first and an even finish.
     fn claim(&self) -> Option<Range<usize>> {
         let end = |start: usize| start + (self.tasks - start).div_ceil(2 * self.threads);
         let advance = |start: usize| (start < self.tasks).then(|| end(start));
@@ -110,7 +116,7 @@ impl Job {
 }
 
 #[derive(Default)]
-struct Board {
+struct Queue {
     open: Vec<Arc<Job>>,
     /// The core on which each worker last began to wait.
     cores: Vec<Option<usize>>,
@@ -119,55 +125,58 @@ struct Board {
 
 #[derive(Default)]
 struct Shared {
-    board: Mutex<Board>,
-    /// Counts changes to the board, so that workers can poll without the lock.
+    queue: Mutex<Queue>,
+    /// Counts changes to the queue, so that workers can poll without the lock.
     version: AtomicUsize,
     changed: Condvar,
 }
 
 impl Shared {
-    fn post(&self, change: impl FnOnce(&mut Board)) {
-        let mut board = self.board.lock();
-        change(&mut board);
+    fn update(&self, change: impl FnOnce(&mut Queue)) {
+        let mut queue = self.queue.lock();
+        change(&mut queue);
         self.version.fetch_add(1, Relaxed);
     }
 
-    fn serve(&self) {
-        let mut board = self.board.lock();
-        let number = board.cores.len();
-        board.cores.push(None);
-        while !board.closed {
-            if let Some(job) = board.open.iter().find(|job| job.wants_help()).cloned() {
+    fn worker_loop(&self) {
+        let mut queue = self.queue.lock();
+        let number = queue.cores.len();
+        queue.cores.push(None);
+        while !queue.closed {
+            if let Some(job) = queue.open.iter().find(|job| job.wants_help()).cloned() {
                 job.helpers.fetch_add(1, Relaxed);
-                board.cores[number] = None;
-                drop(board);
+                queue.cores[number] = None;
+                drop(queue);
                 let joined = Instant::now();
-                job.core.filter(|_| job.core == seat::current()).into_iter().for_each(seat::leave);
+                job.core
+                    .filter(|_| job.core == affinity::current_core())
+                    .into_iter()
+                    .for_each(affinity::leave_core);
                 job.work();
                 job.help.fetch_add(joined.elapsed().as_nanos() as u64, Relaxed);
                 if job.helpers.fetch_sub(1, Release) == 1 {
                     job.caller.unpark();
                 }
-                board = self.board.lock();
+                queue = self.queue.lock();
             } else {
                 let seen = self.version.load(Relaxed);
-                board.cores[number] = seat::current();
-                drop(board);
-                poll(|| self.version.load(Relaxed) != seen);
-                board = self.board.lock();
+                queue.cores[number] = affinity::current_core();
+                drop(queue);
+                spin_until(|| self.version.load(Relaxed) != seen);
+                queue = self.queue.lock();
                 if self.version.load(Relaxed) == seen {
-                    self.changed.wait(&mut board);
+                    self.changed.wait(&mut queue);
                 }
             }
         }
     }
 }
 
-/// Returns once `ready` holds or patience runs out. It yields, so that it does not keep a core
+/// Returns once `ready` holds or the spin timeout passes. It yields, so that it does not keep a core
 /// from the thread that it is waiting for.
-fn poll(ready: impl Fn() -> bool) {
+fn spin_until(ready: impl Fn() -> bool) {
     let start = Instant::now();
-    while start.elapsed() < PATIENCE {
+    while start.elapsed() < SPIN_TIMEOUT {
         for _ in 0..64 {
             if ready() {
                 return;
@@ -185,14 +194,14 @@ pub(crate) struct Pool {
 
 impl Pool {
     /// A pool in which callers do all the work.
-    pub fn alone() -> Self {
+    pub fn without_workers() -> Self {
         Self { shared: Arc::default(), threads: 1 }
     }
 
     /// Starts one more worker. If that fails, the pool is as it was.
-    pub fn hire(&mut self, worker: thread::Builder) -> io::Result<()> {
+    pub fn spawn(&mut self, worker: thread::Builder) -> io::Result<()> {
         let shared = self.shared.clone();
-        worker.spawn(move || shared.serve())?;
+        worker.spawn(move || shared.worker_loop())?;
         self.threads += 1;
         Ok(())
     }
@@ -210,8 +219,8 @@ impl Pool {
             return body(Tasks::all(tasks));
         }
         let job = Arc::new(Job {
-            // SAFETY: workers join only while the job is on the board, and this call neither
-            // returns nor unwinds until it is off the board and all of them have left.
+            // SAFETY: workers join only while the job is on the queue, and this call neither
+            // returns nor unwinds until it is off the queue and all of them have left.
             body: unsafe { std::mem::transmute::<&Body<'_>, &'static Body<'static>>(body) },
             tasks,
             threads,
@@ -219,13 +228,13 @@ impl Pool {
             helpers: AtomicUsize::new(0),
             help: AtomicU64::new(0),
             caller: thread::current(),
-            core: seat::current(),
+            core: affinity::current_core(),
             panic: Mutex::new(None),
         });
-        let mut is_crowded = false;
-        self.shared.post(|board| {
-            board.open.push(job.clone());
-            is_crowded = job.core.is_some() && board.cores.contains(&job.core);
+        let mut shares_core = false;
+        self.shared.update(|queue| {
+            queue.open.push(job.clone());
+            shares_core = job.core.is_some() && queue.cores.contains(&job.core);
         });
         for _ in 1..threads {
             if !self.shared.changed.notify_one() {
@@ -233,14 +242,14 @@ impl Pool {
             }
         }
         // A worker on this core has to run before it can leave.
-        if is_crowded {
+        if shares_core {
             thread::yield_now();
         }
         job.work();
-        self.shared.board.lock().open.retain(|open| !Arc::ptr_eq(open, &job));
-        let alone = || job.helpers.load(Acquire) == 0;
-        poll(alone);
-        while !alone() {
+        self.shared.queue.lock().open.retain(|open| !Arc::ptr_eq(open, &job));
+        let is_finished = || job.helpers.load(Acquire) == 0;
+        spin_until(is_finished);
+        while !is_finished() {
             thread::park();
         }
         HELP.set(HELP.get() + Duration::from_nanos(job.help.load(Relaxed)));
@@ -253,7 +262,7 @@ impl Pool {
 /// Workers end by themselves: the last program may be dropped on a thread that must not block.
 impl Drop for Pool {
     fn drop(&mut self) {
-        self.shared.post(|board| board.closed = true);
+        self.shared.update(|queue| queue.closed = true);
         self.shared.changed.notify_all();
     }
 }
@@ -265,8 +274,8 @@ mod tests {
     use super::*;
 
     fn pool(threads: usize) -> Pool {
-        let mut pool = Pool::alone();
-        (1..threads).for_each(|_| pool.hire(thread::Builder::new()).unwrap());
+        let mut pool = Pool::without_workers();
+        (1..threads).for_each(|_| pool.spawn(thread::Builder::new()).unwrap());
         pool
     }
 

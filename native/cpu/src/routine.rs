@@ -1,4 +1,4 @@
-//! Runs a routine in place, on the device's threads.
+//! Runs a routine directly on the device's buffers, with the device's threads and SIMD level.
 
 use std::slice;
 use std::sync::Arc;
@@ -9,12 +9,12 @@ use rexla_routines::{Level, Prepared, Workers};
 use rexla_runtime::{Address, Error, Program, Result, host};
 use smallvec::SmallVec;
 
-use crate::device::{WORK_PER_THREAD, pointer};
-use crate::pool::Pool;
+use crate::address::pointer;
+use crate::pool::{Pool, WORK_PER_THREAD};
 use crate::stress;
 
-/// Threads that share a matrix pass its lines between their caches, so each needs more work than in a
-/// kernel.
+/// Threads that share a matrix pass cache lines between their cores, so each needs more work than
+/// in a kernel. Guessed.
 const GRAIN: usize = 4 * WORK_PER_THREAD as usize;
 
 struct CpuRoutine {
@@ -53,7 +53,7 @@ impl Program for CpuRoutine {
         host::admit(self.prepared.heap_bytes(self.threads) as u64)?;
         let (buffers, scratch) = match (buffers, self.scratch_bytes() as usize) {
             ([rest @ .., at], bytes @ 1..) => {
-                // SAFETY: the last address is that of the working memory, which is this launch's own.
+                // SAFETY: the last address is that of the scratch memory, which is this launch's own.
                 (rest, unsafe { slice::from_raw_parts_mut(pointer(*at), bytes) })
             }
             _ => (buffers, &mut [][..]),

@@ -1,8 +1,9 @@
 //! Stress mode, in which small kernels show the faults of large ones on busy threads.
 //!
 //! A result must not depend on what memory held before, on the size of a tile, or on which tasks a
-//! worker has run so far. Here new memory is poisoned, tiles are tiny, and tasks are dealt in a random
-//! order to workers that start afresh. All choices follow from the kernel, so a failure repeats.
+//! worker has run so far. Here new memory is poisoned, tiles are tiny, and tasks are dealt in a
+//! random order to workers that start afresh. All choices follow from the kernel, so a failure
+//! repeats.
 
 use std::alloc::{self, Layout};
 use std::ptr::NonNull;
@@ -12,19 +13,19 @@ use rexla_ir::Kernel;
 use rexla_runtime::{ALIGNMENT, Address, Program, Result};
 
 use crate::Level;
+use crate::arena::Arena;
 use crate::pool::Tasks;
-use crate::scratch::Scratch;
 use crate::skeleton::{Config, Schedule};
 
 /// Bytes that make NaN and -1, and bytes that make huge numbers and wild indices. Some reductions
 /// would hide either kind alone.
 pub(crate) const POISONS: [u8; 2] = [0xff, 0x7f];
 
-/// What tile sizes are divided by.
+/// What tile sizes are divided by. Guessed.
 const SHRINKS: [usize; 3] = [4, 16, 32];
 
 /// Poisoned memory. It comes from the heap and has exactly its size, so that a memory checker sees
-/// its edges. `None` if there is no room.
+/// its edges. `None` if memory runs out.
 pub(crate) fn allocate(bytes: usize, poison: u8) -> Option<NonNull<u8>> {
     // SAFETY: the size is not 0.
     let start = NonNull::new(unsafe { alloc::alloc(layout(bytes)?) })?;
@@ -70,15 +71,15 @@ impl Program for StressedProgram {
     /// The workers take turns on the calling thread. A task that writes over another's result still
     /// shows, whenever it comes second.
     unsafe fn launch(&self, buffers: &[Address]) -> Result<()> {
-        crate::device::check_buffers(self.buffers, buffers)?;
+        crate::address::check_buffers(self.buffers, buffers)?;
         let mut rng = Rng::with_seed(self.seed);
         let order = shuffled(self.schedule.tasks(), &mut rng);
         let mut rest = &order[..];
         while !rest.is_empty() {
             // A lone task shows what it needs from an earlier one, and a run what it wrongly keeps.
-            let most = [1, 4, 32][rng.usize(..3)].min(rest.len());
-            let (share, later) = rest.split_at(rng.usize(most.div_ceil(2)..=most));
-            let mut scratch = Scratch::poisoned(POISONS[rng.usize(..POISONS.len())]);
+            let max = [1, 4, 32][rng.usize(..3)].min(rest.len());
+            let (share, later) = rest.split_at(rng.usize(max.div_ceil(2)..=max));
+            let mut scratch = Arena::poisoned(POISONS[rng.usize(..POISONS.len())]);
             // SAFETY: the caller vouches for the buffers, each task is in one share, and the device
             // has checked the level.
             unsafe { self.schedule.run_in(buffers, Tasks::listed(share), &mut scratch)? };

@@ -33,16 +33,16 @@ pub(crate) fn lines(problem: Problem) -> Option<usize> {
 
 /// For a length with no factor above 13: whether `rustfft` takes at most about 1.5 times as long.
 ///
-/// Measured on Zen 5, over 330 lengths of each type. `rustfft` has butterflies for the shortest
-/// lengths, and fills its vectors when 8 or 12 divides a longer one, unless 13 does too. With only
-/// four `c128` rows in a vector, batching gains little but for repeated factors of 5 or 13.
+/// Measured on Zen 5, over about 300 lengths of each type. `rustfft` has butterflies for the
+/// shortest lengths, and fills its vectors when 8 or 12 divides a longer one, unless 13 does too.
+/// With only four `f64` lanes, batching gains little but for short rows and repeated odd factors.
 fn suits_rustfft(problem: Problem) -> bool {
     let points = problem.points();
     let has = |factor| points.is_multiple_of(factor);
     match points {
         ..=13 => points != 10,
         _ if (has(8) || has(12)) && !has(13) => true,
-        _ => !problem.is_f32 && !problem.is_real && !has(5 * 5) && !has(13 * 13),
+        _ => !problem.is_f32 && points >= 30 && ![5 * 5, 7 * 7, 13 * 13].into_iter().any(has),
     }
 }
 

@@ -145,7 +145,8 @@ impl Transform {
     /// Transforms the rows, with `lent` as scratch memory as far as it goes.
     ///
     /// # Panics
-    /// Unless the processor has the level, and the input and the output are aligned, and of the problem's sizes.
+    /// Unless the processor has the level, and the input and the output are aligned, and of the
+    /// problem's sizes.
     pub fn run(
         &self,
         input: &[u8],

@@ -78,7 +78,8 @@ impl Problem {
     /// Writes the results.
     ///
     /// # Panics
-    /// Unless the processor has the level, and there is an aligned slice of the right size for each operand and each result.
+    /// Unless the processor has the level, and there is an aligned slice of the right size for each
+    /// operand and each result.
     pub fn run(&self, inputs: &[&[u8]], results: &mut [&mut [u8]], workers: Workers) -> Result<()> {
         let cx = Context { level: self.level, workers };
         // The permutation of an LU factorisation is integers in any precision.

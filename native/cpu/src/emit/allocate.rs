@@ -1,8 +1,8 @@
-//! Unrolls a body's nodes, and gives their values registers.
+//! Unrolling, and register allocation by Belady's rule, which suits straight-line code.
 //!
-//! Each node is done for several vectors before the next, so that long chains overlap. When
-//! registers run out, the value that is needed last goes to the workspace. A value there, like a
-//! constant, is read in place by an instruction that can.
+//! Each node is emitted for several vectors before the next, so that long dependency chains
+//! overlap. When registers run out, the value whose next use is furthest is spilled to the
+//! workspace. A spilled value, like a constant, is a memory operand where the instruction allows.
 
 use smallvec::SmallVec;
 
@@ -13,12 +13,14 @@ use crate::simd::{CACHE_LINE, CHUNK};
 
 const REGISTERS: usize = 16;
 
-/// The most registers that hold carried state. The rest of it lives in the workspace.
-const PINNED: usize = 8;
+/// The most registers that hold carried state. The rest of it lives in the workspace. Guessed: half
+/// of them.
+const MAX_PINNED: usize = 8;
 
-/// The vectors in a step of a loop, if few enough values are alive at once.
-const COPIES: usize = 4;
-const FEW_VALUES: usize = 6;
+/// The vectors in a step of a loop. Derived: four chains cover the latency of an FMA.
+const MAX_UNROLL: usize = 4;
+/// A body with more live values is unrolled half as far, to spill less. Guessed.
+const MAX_LIVE_FOR_FULL_UNROLL: usize = 6;
 
 /// For each node, the later ones that read it and that a store needs, in order.
 type Readers = Vec<SmallVec<[Id; 2]>>;
@@ -26,9 +28,13 @@ type Readers = Vec<SmallVec<[Id; 2]>>;
 /// Writes a body's function, and gives the size of its workspace.
 pub(super) fn function(assembler: &mut Assembler, nodes: &Nodes, body: &Body) -> usize {
     let list = &nodes.list[..];
-    let (order, readers) = needed(list);
+    let (order, readers) = live_nodes(list);
     let lanes = VECTOR_BYTES / body.lane_bytes;
-    let copies = if most_alive(list, &order, &readers) <= FEW_VALUES { COPIES } else { COPIES / 2 };
+    let copies = if max_live(list, &order, &readers) <= MAX_LIVE_FOR_FULL_UNROLL {
+        MAX_UNROLL
+    } else {
+        MAX_UNROLL / 2
+    };
     let spills = (body.streams * size_of::<Stream>()).next_multiple_of(VECTOR_BYTES);
     let mut workspace = spills;
     assembler.each_row(body.streams, |assembler| {
@@ -45,11 +51,11 @@ pub(super) fn function(assembler: &mut Assembler, nodes: &Nodes, body: &Body) ->
                     body,
                     copies,
                     now: (0, 0),
-                    holders: SmallVec::from_elem(None, REGISTERS - carried.min(PINNED)),
-                    places: vec![[Place::default(); COPIES]; list.len()],
+                    holders: SmallVec::from_elem(None, REGISTERS - carried.min(MAX_PINNED)),
+                    places: vec![[Place::default(); MAX_UNROLL]; list.len()],
                     spills,
-                    workspace: spills + carried.saturating_sub(PINNED) * VECTOR_BYTES,
-                    trip: 0,
+                    workspace: spills + carried.saturating_sub(MAX_PINNED) * VECTOR_BYTES,
+                    iteration: 0,
                 };
                 order.iter().for_each(|&id| step.node(id));
                 workspace = workspace.max(step.workspace);
@@ -59,8 +65,8 @@ pub(super) fn function(assembler: &mut Assembler, nodes: &Nodes, body: &Body) ->
     workspace
 }
 
-/// The instructions that the stores need, and the readers of each node.
-fn needed(list: &[Node]) -> (Vec<Id>, Readers) {
+/// Dead code elimination: the nodes that an effect needs, in order, and the readers of each.
+fn live_nodes(list: &[Node]) -> (Vec<Id>, Readers) {
     let (mut order, mut readers) =
         (Vec::with_capacity(list.len()), vec![SmallVec::new(); list.len()]);
     for (id, node) in list.iter().enumerate().rev() {
@@ -83,7 +89,7 @@ fn is_shared(node: &Node) -> bool {
     )
 }
 
-fn most_alive(list: &[Node], order: &[Id], readers: &Readers) -> usize {
+fn max_live(list: &[Node], order: &[Id], readers: &Readers) -> usize {
     let mut ends: Vec<Id> = Vec::new();
     let alive = order.iter().filter(|&&id| !is_shared(&list[id])).map(|&id| {
         ends.retain(|&end| end > id);
@@ -114,12 +120,12 @@ struct Step<'a> {
     now: Value,
     /// For each register that is not pinned.
     holders: SmallVec<[Option<Value>; REGISTERS]>,
-    places: Vec<[Place; COPIES]>,
+    places: Vec<[Place; MAX_UNROLL]>,
     /// Where vectors start in the workspace, and where they end so far.
     spills: usize,
     workspace: usize,
-    /// Where the code of a trip starts.
-    trip: usize,
+    /// Where the code of an iteration starts.
+    iteration: usize,
 }
 
 impl Step<'_> {
@@ -165,7 +171,7 @@ impl Step<'_> {
                 self.assembler.code.extend(immediate);
             }
             (Kind::Binary { opcode, immediate, commutes }, &[x, y]) => {
-                let (x, y) = if commutes && !self.is_held(x) { (y, x) } else { (x, y) };
+                let (x, y) = if commutes && !self.in_register(x) { (y, x) } else { (x, y) };
                 let (x, y, to) = (self.register(x), self.operand(y), self.result(operands));
                 self.assembler.vector(opcode, to, x, y);
                 self.assembler.code.extend(immediate);
@@ -182,11 +188,11 @@ impl Step<'_> {
                 self.assembler.code.push(mask << 4);
             }
             (Kind::Fma, &[x, y, z]) => self.fma(x, y, z),
-            (Kind::Recall(carry), _) => {
+            (Kind::GetCarried(carry), _) => {
                 let (from, to) = (self.pinned(carry), self.result(&[]));
                 self.assembler.vector(Opcode::LOAD, to, 0, from);
             }
-            (Kind::Keep(carry), &[x]) => {
+            (Kind::SetCarried(carry), &[x]) => {
                 match self.pinned(carry) {
                     Operand::Register(to) => {
                         self.assembler.vector(Opcode::LOAD, to, 0, self.operand(x))
@@ -198,8 +204,10 @@ impl Step<'_> {
                 }
                 self.release(operands);
             }
-            (Kind::Begin, _) => self.trip = self.assembler.begin_trips(self.body.trips),
-            (Kind::End, _) => self.assembler.end_trip(self.trip),
+            (Kind::Begin, _) => {
+                self.iteration = self.assembler.begin_iterations(self.body.iterations)
+            }
+            (Kind::End, _) => self.assembler.end_iteration(self.iteration),
             _ => unreachable!("{kind:?} with {} operands", operands.len()),
         }
     }
@@ -207,9 +215,9 @@ impl Step<'_> {
     /// The instruction overwrites an operand: one that ends here, or else a copy of the addend.
     fn fma(&mut self, x: Value, y: Value, z: Value) {
         let operands = [x, y, z];
-        let is_spent = |value| self.is_held(value) && self.ends(value);
-        let (x, y) = if is_spent(y) || !self.is_held(x) { (y, x) } else { (x, y) };
-        let (byte, overwritten, second, last) = match (is_spent(x), self.is_held(z)) {
+        let is_spent = |value| self.in_register(value) && self.is_last_use(value);
+        let (x, y) = if is_spent(y) || !self.in_register(x) { (y, x) } else { (x, y) };
+        let (byte, overwritten, second, last) = match (is_spent(x), self.in_register(z)) {
             (true, true) => (0x98, x, z, y),  // vfmadd132
             (true, false) => (0xa8, x, y, z), // vfmadd213
             (false, _) => (0xb8, z, x, y),    // vfmadd231
@@ -219,7 +227,7 @@ impl Step<'_> {
         let to = if is_free {
             self.register(overwritten)
         } else {
-            let copy = self.vacant();
+            let copy = self.free_register();
             self.assembler.vector(Opcode::LOAD, copy, 0, self.operand(overwritten));
             copy
         };
@@ -232,17 +240,17 @@ impl Step<'_> {
     /// The place of the current copy of some carried state.
     fn pinned(&self, carry: usize) -> Operand {
         match carry * self.copies + self.now.1 {
-            at @ ..PINNED => Operand::Register((REGISTERS - 1 - at) as Register),
-            at => Operand::Spilled(self.spills + (at - PINNED) * VECTOR_BYTES),
+            at @ ..MAX_PINNED => Operand::Register((REGISTERS - 1 - at) as Register),
+            at => Operand::Spilled(self.spills + (at - MAX_PINNED) * VECTOR_BYTES),
         }
     }
 
-    fn is_held(&self, (id, copy): Value) -> bool {
+    fn in_register(&self, (id, copy): Value) -> bool {
         self.places[id][copy].register.is_some()
     }
 
     /// Whether the current instruction is the last to read one of its operands.
-    fn ends(&self, (id, _): Value) -> bool {
+    fn is_last_use(&self, (id, _): Value) -> bool {
         self.readers[id].last() == Some(&self.now.0)
             && (!is_shared(&self.list[id]) || self.now.1 + 1 == self.copies)
     }
@@ -270,7 +278,7 @@ impl Step<'_> {
         if let Operand::Register(register) = from {
             return register;
         }
-        let register = self.vacant();
+        let register = self.free_register();
         self.assembler.vector(Opcode::LOAD, register, 0, from);
         self.hold(value, register)
     }
@@ -278,7 +286,7 @@ impl Step<'_> {
     /// A register for the current result, which may be that of an operand that ends here.
     fn result(&mut self, operands: &[Value]) -> Register {
         self.release(operands);
-        let register = self.vacant();
+        let register = self.free_register();
         self.hold(self.now, register)
     }
 
@@ -290,7 +298,7 @@ impl Step<'_> {
 
     fn release(&mut self, operands: &[Value]) {
         for &value in operands {
-            if self.ends(value)
+            if self.is_last_use(value)
                 && let Some(register) = self.places[value.0][value.1].register.take()
             {
                 self.holders[usize::from(register)] = None;
@@ -298,8 +306,9 @@ impl Step<'_> {
         }
     }
 
-    /// Never takes a register from an operand of the current instruction: others are needed later.
-    fn vacant(&mut self) -> Register {
+    /// Spills if it must. It never evicts an operand of the current instruction, whose next use is
+    /// now.
+    fn free_register(&mut self) -> Register {
         if let Some(free) = self.holders.iter().position(Option::is_none) {
             return free as Register;
         }

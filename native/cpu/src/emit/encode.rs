@@ -1,8 +1,8 @@
-//! The bytes of the x86-64 instructions that loops use.
+//! An assembler for the few x86-64 instructions that generated loops use, in their VEX encoding.
 //!
 //! A loop is a System V function that touches no stack and only registers that it need not save:
 //! `rdi` is the workspace, `rsi` the constants, `rdx` counts rows down, `rcx` is the lanes in a row,
-//! `r8` the current lane, `r9` counts trips down, and `rax` a stream's address or a temporary.
+//! `r8` the current lane, `r9` counts iterations down, and `rax` a stream's address or a temporary.
 
 use super::Stream;
 
@@ -104,7 +104,7 @@ impl Assembler {
         self.address(field | base, index, offset);
     }
 
-    /// Asks for the cache line of an [`Operand::Lanes`].
+    /// Prefetches the cache line of an [`Operand::Lanes`].
     pub fn prefetch(&mut self, bytes: usize, ahead: usize) {
         self.code.extend([0x42, 0x0f, 0x18]); // prefetcht1
         self.address(2 << 3 | 4, Some((bytes.ilog2() as u8) << 6), ahead * bytes);
@@ -133,7 +133,7 @@ impl Assembler {
         row(self);
         for at in (0..streams).map(|stream| stream * size_of::<Stream>()) {
             self.code.extend([0x48, 0x8b]); // mov rax, [rdi + offset]
-            self.address(7, None, at + std::mem::offset_of!(Stream, row));
+            self.address(7, None, at + std::mem::offset_of!(Stream, row_stride));
             self.code.extend([0x48, 0x01]); // add [rdi + offset], rax
             self.address(7, None, at);
         }
@@ -163,15 +163,15 @@ impl Assembler {
         }
     }
 
-    /// Starts to repeat what follows, up to [`Assembler::end_trip`], which needs the result.
-    pub fn begin_trips(&mut self, trips: u64) -> usize {
-        self.code.extend([0x49, 0xb9]); // mov r9, trips
-        self.code.extend(trips.to_le_bytes());
+    /// Starts to repeat what follows, up to [`Assembler::end_iteration`], which needs the result.
+    pub fn begin_iterations(&mut self, iterations: u64) -> usize {
+        self.code.extend([0x49, 0xb9]); // mov r9, iterations
+        self.code.extend(iterations.to_le_bytes());
         self.selected = None;
         self.code.len()
     }
 
-    pub fn end_trip(&mut self, top: usize) {
+    pub fn end_iteration(&mut self, top: usize) {
         self.code.extend([0x49, 0xff, 0xc9]); // dec r9
         self.jump(0x85, top); // jnz
     }
@@ -204,8 +204,8 @@ mod tests {
                 code.store(Operand::Lanes { bytes: 2, ahead: 0 }, 7, 16);
                 code.store(Operand::Lanes { bytes: 1, ahead: 8 }, 8, 8);
                 code.prefetch(4, 16);
-                let top = code.begin_trips(300);
-                code.end_trip(top);
+                let top = code.begin_iterations(300);
+                code.end_iteration(top);
             })
         });
         let file = std::env::temp_dir().join(format!("rexla-code-{}", std::process::id()));

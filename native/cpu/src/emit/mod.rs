@@ -1,10 +1,12 @@
-//! Turns a run of elementwise operations into one AVX2 loop, whose values stay in registers.
+//! The JIT: compiles a run of elementwise operations to one AVX2 loop, so that intermediate values
+//! stay in registers and do not go through L1.
 //!
-//! `select` writes the operations as `nodes`, each one instruction on one vector. `allocate` unrolls
-//! them and gives them registers, `encode` makes the bytes, and `pages` makes those executable.
+//! `select` is instruction selection, into the SSA form of `nodes`. `allocate` unrolls and
+//! allocates registers, `encode` is the assembler, and `pages` makes its output executable.
 //!
-//! A loop gives the bits that the loops of `simd` give, NaN payloads aside: it rounds where they do,
-//! and takes its functions from `rexla-math` too. So it never matters to a result which of them ran.
+//! A loop gives the bits that the loops of `simd` give, NaN payloads aside: it rounds where they
+//! do, and takes its functions from `rexla-math` too. So it never matters to a result which of them
+//! ran.
 
 mod allocate;
 mod encode;
@@ -16,7 +18,7 @@ use std::sync::LazyLock;
 
 use smallvec::SmallVec;
 
-pub(crate) use select::{is_function, lane_bytes};
+pub(crate) use select::{is_transcendental, lane_bytes};
 
 use crate::Level;
 use crate::simd::Operation;
@@ -40,10 +42,19 @@ pub(crate) enum Term {
         stream: usize,
         repeats: bool,
     },
-    /// Asks for the lanes of a stream, which need not be valid. It has no value.
+    /// Prefetches a stream, which need not be valid. It has no value.
     Prefetch(usize),
-    /// Its operands are earlier terms.
+    /// Its operands are earlier statements.
     Apply(Operation, SmallVec<[usize; 3]>),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Statement {
+    pub term: Term,
+    /// The size of an element.
+    pub bytes: usize,
+    /// The stream that it is stored to, if anything outside the loop reads it.
+    pub written: Option<usize>,
 }
 
 /// What a loop does to each lane.
@@ -51,40 +62,41 @@ pub(crate) enum Term {
 pub(crate) struct Body {
     /// The [`lane_bytes`] of all its operations.
     pub lane_bytes: usize,
-    /// Each with the size of its elements, and the stream that it is written to.
-    pub terms: Vec<(Term, usize, Option<usize>)>,
+    pub statements: Vec<Statement>,
     pub streams: usize,
-    /// If there are any, the terms are done `trips` times for each lane, with this state in registers.
+    /// If there are any, the statements run `iterations` times for each lane, with this state in
+    /// registers.
     pub carried: Vec<Carry>,
-    pub trips: u64,
+    pub iterations: u64,
 }
 
-/// A stream that is read before the first trip and written after the last.
+/// A stream that is read before the first iteration and written after the last.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Carry {
     pub stream: usize,
-    /// The term that a [`Term::Read`] of the stream gives in the next trip.
+    /// The statement that a [`Term::Read`] of the stream gives in the next iteration.
     pub next: usize,
 }
 
-/// Rows of adjacent lanes that a loop reads or writes. Generated code knows this layout.
+/// An operand or a result of a loop: contiguous rows in memory. Generated code knows this layout.
 #[repr(C)]
 pub(crate) struct Stream {
     pub start: *mut u8,
-    /// Bytes from one row to the next.
-    pub row: isize,
+    /// In bytes.
+    pub row_stride: isize,
 }
 
 /// The machine code of some bodies.
-pub(crate) struct Loops {
+pub(crate) struct JitCode {
     pages: Pages,
     /// Where each loop starts, and its constants.
     entries: Vec<(usize, Vec<Constant>)>,
-    /// The memory that a call works in: its [`Stream`]s, and after them spilled vectors.
+    /// The bytes of scratch that a call needs in place of a stack: its [`Stream`]s, and then spill
+    /// slots.
     pub workspace: usize,
 }
 
-impl Loops {
+impl JitCode {
     /// `None` if the system gives no executable memory.
     pub fn new(bodies: &[Body]) -> Option<Self> {
         let (mut assembler, mut workspace) = (Assembler::default(), 0);

@@ -1,6 +1,7 @@
-//! A loop's body as instructions on one vector, each naming the earlier ones that it reads.
+//! The JIT's IR: a loop's body in SSA form, where each node is one instruction on one vector.
 //!
-//! It is an [`Arith`], so a function of `rexla-math` writes itself into it.
+//! Its builder is an [`Arith`], so a function of `rexla-math` is traced into it from the same
+//! source that the interpreter's loops are compiled from.
 
 use std::cell::RefCell;
 
@@ -55,10 +56,10 @@ pub(super) enum Kind {
     /// Takes a mask, then the lanes for where it is true, then the others.
     Blend(Opcode),
     /// Copies from one of [`super::Body::carried`], which has a place of its own throughout.
-    Recall(usize),
+    GetCarried(usize),
     /// Copies the operand to that place.
-    Keep(usize),
-    /// These two enclose a trip. Nothing but carried state passes either.
+    SetCarried(usize),
+    /// These two enclose an iteration. Nothing but carried state passes either.
     Begin,
     End,
 }
@@ -68,7 +69,11 @@ impl Kind {
     pub fn has_effect(self) -> bool {
         matches!(
             self,
-            Self::Store { .. } | Self::Prefetch { .. } | Self::Keep(_) | Self::Begin | Self::End
+            Self::Store { .. }
+                | Self::Prefetch { .. }
+                | Self::SetCarried(_)
+                | Self::Begin
+                | Self::End
         )
     }
 }

@@ -1,4 +1,4 @@
-//! Memory that holds machine code. It is written first and executable afterwards, never both.
+//! Executable memory under W^X: it is writable first and executable afterwards, never both.
 
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicUsize;
@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rexla_host::pages;
 
-/// Linux gives a process 65,530 mappings by default, and the VM needs its share of them.
-const MOST_MAPPINGS: usize = 16_384;
+/// Derived: a quarter of Linux's default limit of 65,530 mappings, since the VM needs its share.
+const MAX_MAPPINGS: usize = 16_384;
 
 static MAPPINGS: AtomicUsize = AtomicUsize::new(0);
 
@@ -24,13 +24,13 @@ unsafe impl Sync for Pages {}
 impl Pages {
     /// `None` if the system refuses, or the process holds too much code already.
     pub fn new(code: &[u8]) -> Option<Self> {
-        if MAPPINGS.load(Relaxed) >= MOST_MAPPINGS {
+        if MAPPINGS.load(Relaxed) >= MAX_MAPPINGS {
             return None;
         }
         let pages = Self { start: pages::map(code.len())?, bytes: code.len() };
         MAPPINGS.fetch_add(1, Relaxed);
         let start = pages.start.as_ptr();
-        // SAFETY: the region is new, writable and of this size.
+        // SAFETY: the mapping is new, writable and of this size.
         let executable = unsafe {
             start.copy_from_nonoverlapping(code.as_ptr(), code.len());
             pages::make_executable(start, code.len())
@@ -46,7 +46,7 @@ impl Pages {
 impl Drop for Pages {
     fn drop(&mut self) {
         MAPPINGS.fetch_sub(1, Relaxed);
-        // SAFETY: the region is this value's own, and a call to its code borrows the value.
+        // SAFETY: the mapping is this value's own, and a call to its code borrows the value.
         unsafe { pages::unmap(self.start.as_ptr(), self.bytes) }
     }
 }

@@ -1,7 +1,7 @@
-//! Says which operations a loop can hold, and picks their instructions.
+//! Instruction selection: says which operations the JIT supports, and expands each to AVX2 nodes.
 //!
-//! All lanes of a loop have one width. An element of 8 or 16 bits sits in a lane of 32 with zeros
-//! above it, whatever its sign, since a bitcast changes a value's type and nothing else.
+//! All lanes of a loop have one width. An element of 8 or 16 bits is zero-extended to a lane of 32,
+//! whatever its sign, since a bitcast changes a value's type and nothing else.
 
 use std::cell::RefCell;
 
@@ -10,22 +10,22 @@ use rexla_math::Arith;
 
 use super::encode::Opcode;
 use super::nodes::{Builder, Id, Kind, Nodes};
-use super::{Body, Term};
+use super::{Body, Statement, Term};
 use crate::Level;
 use crate::simd::Operation;
 
-/// Whether it is a function of many instructions and no branch.
-pub(crate) fn is_function(operation: Operation) -> bool {
+/// Whether it is a math function of many instructions and no branch.
+pub(crate) fn is_transcendental(operation: Operation) -> bool {
     use UnaryOp::{Erf, Exp, Sigmoid, Tanh};
     matches!(operation, Operation::Unary(Exp | Sigmoid | Tanh | Erf, _))
 }
 
-/// The width of the lanes in which a loop does the operation, if one is to do it.
+/// The lane width at which the JIT does the operation, or `None` to leave it to the interpreter.
 pub(crate) fn lane_bytes(level: Level, operation: Operation) -> Option<usize> {
     use {BinaryOp::*, UnaryOp::*};
-    let (dtype, is_held) = match operation {
+    let (dtype, is_supported) = match operation {
         // On a wider level, a function gains more from the width than from staying in registers.
-        Operation::Unary(_, dtype) if is_function(operation) => (dtype, level == Level::Avx2),
+        Operation::Unary(_, dtype) if is_transcendental(operation) => (dtype, level == Level::Avx2),
         Operation::Unary(op, dtype) if dtype.is_float() => {
             (dtype, matches!(op, Negate | Abs | Floor | Ceil | Round | Sqrt | Rsqrt))
         }
@@ -45,7 +45,7 @@ pub(crate) fn lane_bytes(level: Level, operation: Operation) -> Option<usize> {
             (from, fits(from) && fits(to) && (to.is_float() || !from.is_float()))
         }
     };
-    is_held.then_some(dtype.bytes().max(4))
+    is_supported.then_some(dtype.bytes().max(4))
 }
 
 pub(super) fn nodes(body: &Body) -> Nodes {
@@ -67,43 +67,44 @@ struct Value {
 impl<const DOUBLE: bool> Builder<'_, DOUBLE> {
     fn body(self, body: &Body) {
         if body.carried.is_empty() {
-            return drop(self.terms(body));
+            return drop(self.statements(body));
         }
-        let carried = body.carried.iter().map(|it| (it.stream, body.terms[it.next].1)).enumerate();
+        let carried =
+            body.carried.iter().map(|it| (it.stream, body.statements[it.next].bytes)).enumerate();
         for (at, (stream, bytes)) in carried.clone() {
             self.push(
-                Kind::Keep(at),
+                Kind::SetCarried(at),
                 &[self.push(Kind::Load { stream, bytes, repeats: false }, &[])],
             );
         }
         self.push(Kind::Begin, &[]);
-        let values = self.terms(body);
+        let values = self.statements(body);
         for (at, carry) in body.carried.iter().enumerate() {
-            self.push(Kind::Keep(at), &[values[carry.next].lanes]);
+            self.push(Kind::SetCarried(at), &[values[carry.next].lanes]);
         }
         self.push(Kind::End, &[]);
         for (at, (stream, bytes)) in carried {
-            self.store(stream, bytes, self.push(Kind::Recall(at), &[]));
+            self.store(stream, bytes, self.push(Kind::GetCarried(at), &[]));
         }
     }
 
-    fn terms(self, body: &Body) -> Vec<Value> {
-        let mut values: Vec<Value> = Vec::with_capacity(body.terms.len());
-        for &(ref term, bytes, written) in &body.terms {
+    fn statements(self, body: &Body) -> Vec<Value> {
+        let mut values: Vec<Value> = Vec::with_capacity(body.statements.len());
+        for &Statement { ref term, bytes, written } in &body.statements {
             let plain = |lanes| Value { lanes, mask: None };
             let value = match *term {
                 Term::Const(bits) => plain(self.int(bits & u64::MAX >> (64 - 8 * bytes))),
                 Term::Read { stream, repeats } => {
                     let carry = body.carried.iter().position(|it| it.stream == stream);
                     plain(self.push(
-                        carry.map_or(Kind::Load { stream, bytes, repeats }, Kind::Recall),
+                        carry.map_or(Kind::Load { stream, bytes, repeats }, Kind::GetCarried),
                         &[],
                     ))
                 }
                 Term::Prefetch(stream) => plain(self.push(Kind::Prefetch { stream, bytes }, &[])),
                 Term::Apply(operation, ref operands) => {
                     let at = |place: usize| values[operands[place.min(operands.len() - 1)]];
-                    match self.truth(operation, at(0), at(1)) {
+                    match self.as_mask(operation, at(0), at(1)) {
                         Some(mask) => Value { lanes: self.shr(mask, 31), mask: Some(mask) },
                         None => plain(self.apply(operation, at(0), at(1).lanes, at(2).lanes)),
                     }
@@ -132,7 +133,7 @@ impl<const DOUBLE: bool> Builder<'_, DOUBLE> {
     }
 
     /// The result as a mask, if it is a truth value.
-    fn truth(self, operation: Operation, x: Value, y: Value) -> Option<Id> {
+    fn as_mask(self, operation: Operation, x: Value, y: Value) -> Option<Id> {
         Some(match operation {
             Operation::Compare(op, dtype) => self.comparison(op, dtype, x.lanes, y.lanes),
             Operation::Binary(BinaryOp::And, _) => self.mask_and(x.mask?, y.mask?),
@@ -167,7 +168,7 @@ impl<const DOUBLE: bool> Builder<'_, DOUBLE> {
         self.commuting(Opcode::packed(1, 0x76, false), i, j) // vpcmpeqd
     }
 
-    /// An integer with its value in the whole lane.
+    /// Sign-extends a narrow signed integer to the whole lane.
     fn extended(self, i: Id, dtype: DType) -> Id {
         match Self::BITS - 8 * dtype.bytes() as u32 {
             spare @ 1.. if dtype.is_signed_int() => self.sar(self.shl(i, spare), spare),
@@ -175,7 +176,7 @@ impl<const DOUBLE: bool> Builder<'_, DOUBLE> {
         }
     }
 
-    /// The low bits of a lane, as an integer of the type.
+    /// Truncates a lane to an integer of the type.
     fn wrapped(self, i: Id, dtype: DType) -> Id {
         match dtype.bytes() {
             bytes @ ..4 => self.and(i, self.int((1 << (8 * bytes)) - 1)),
@@ -231,7 +232,7 @@ impl<const DOUBLE: bool> Builder<'_, DOUBLE> {
             BinaryOp::Multiply => self.mul(x, y),
             BinaryOp::Divide => self.div(x, y),
             BinaryOp::Min => minimum(x, y),
-            // A rectifier lets only -0 through wrongly, and adding 0 changes nothing else.
+            // ReLU lets only -0 through wrongly, and adding 0 changes nothing else.
             BinaryOp::Max if is_zero(y) => self.add(self.at_least(x, y), y),
             BinaryOp::Max if is_zero(x) => self.real(op, y, x),
             BinaryOp::Max => self.neg(minimum(self.neg(x), self.neg(y))),

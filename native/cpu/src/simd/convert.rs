@@ -5,7 +5,7 @@ use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, i32x16};
 use rexla_ir::{CompareOp, DType};
 
-use super::{Routine, load, store, sweep};
+use super::{ElementwiseFn, each_chunk, load, store};
 use rexla_host::level::Isa;
 
 /// `if`, as arithmetic: a branch would keep the lanes from becoming a vector.
@@ -17,7 +17,7 @@ macro_rules! choose {
 }
 
 /// `Greater` and `GreaterEqual` have no loops: lowering swaps their operands.
-pub(super) fn compare<S: Isa>(op: CompareOp, dtype: DType) -> Routine {
+pub(super) fn compare<S: Isa>(op: CompareOp, dtype: DType) -> ElementwiseFn {
     for_number!(dtype, T => match op {
         CompareOp::Equal => lanewise!(S, |x: T, y: T| -> u8 { (x == y).into() }),
         CompareOp::NotEqual => lanewise!(S, |x: T, y: T| -> u8 { (x != y).into() }),
@@ -27,7 +27,7 @@ pub(super) fn compare<S: Isa>(op: CompareOp, dtype: DType) -> Routine {
     })
 }
 
-pub(super) fn select<S: Isa>(dtype: DType) -> Routine {
+pub(super) fn select<S: Isa>(dtype: DType) -> ElementwiseFn {
     for_width!(dtype.bytes(), U => lanewise!(S, |test: u8, yes: U, no: U| -> U {
         choose!(U, test != 0, yes, no)
     }))
@@ -35,11 +35,11 @@ pub(super) fn select<S: Isa>(dtype: DType) -> Routine {
 
 /// Rust's `as` has the semantics of [`rexla_ir::Literal::new`] for every pair of native types.
 #[allow(clippy::unnecessary_cast, reason = "the table's diagonal casts a type to itself")]
-pub(super) fn convert<S: Isa>(from: DType, to: DType) -> Routine {
+pub(super) fn convert<S: Isa>(from: DType, to: DType) -> ElementwiseFn {
     // The compiler leaves a saturating `as` scalar, so types that fit go by way of an `i32` vector.
     macro_rules! truncate {
         ($type:ty) => {
-            compiled!(S, |_, call| sweep(
+            compiled!(S, |_, call| each_chunk(
                 call,
                 #[inline(always)]
                 |out, [x]| {
@@ -76,14 +76,14 @@ pub(super) fn convert<S: Isa>(from: DType, to: DType) -> Routine {
 
 /// Conversion from or to `f16` in hardware. Every x86 level with FMA includes AVX2 and F16C.
 #[cfg(target_arch = "x86_64")]
-fn f16c(from: DType) -> Routine {
+fn f16c(from: DType) -> ElementwiseFn {
     use std::arch::x86_64::{_MM_FROUND_TO_NEAREST_INT, _mm256_cvtph_ps, _mm256_cvtps_ph};
 
     use super::CHUNK;
 
     macro_rules! by_eights {
         ($convert:expr) => {
-            compiled!(fearless_simd::Avx2, |_, call| sweep(
+            compiled!(fearless_simd::Avx2, |_, call| each_chunk(
                 call,
                 #[inline(always)]
                 |out, [x]| {

@@ -1,34 +1,27 @@
-//! Copies a block of elements between any two strided layouts. Unlike arithmetic, it writes
-//! exactly the elements that it is asked to, and reads nothing past the ends of a row.
+//! Copies a block of elements between any two strided layouts, with a fast path for contiguous
+//! rows, broadcasts, a stride of 2 and transposes. Unlike arithmetic, it writes exactly the
+//! elements that it is asked to, and reads nothing past the ends of a row.
 
 use super::transpose::transpose;
-use super::{CACHE_LINE, CHUNK, View, load, store};
+use super::{CACHE_LINE, CHUNK, CopyArgs, View, load, store};
 use crate::Level;
 use rexla_host::level::Isa;
 
-#[derive(Clone, Copy)]
-pub(crate) struct Transfer {
-    pub to: View,
-    pub from: View,
-    pub rows: usize,
-    pub lanes: usize,
-}
-
 /// Needs both views to be valid for the block, and apart.
-pub(crate) type Copier = unsafe fn(&Transfer);
+pub(crate) type CopyFn = unsafe fn(&CopyArgs);
 
 /// The loop for elements of a size.
-pub(crate) fn copier(level: Level, bytes: usize) -> Copier {
+pub(crate) fn copy_fn(level: Level, bytes: usize) -> CopyFn {
     at_level!(level, S => for_width!(bytes, T => {
-        compiled!(S, |_, transfer| copy::<S, T>(transfer))
+        compiled!(S, |_, args| copy::<S, T>(args))
     }))
 }
 
 /// # Safety
-/// As for [`Copier`].
+/// As for [`CopyFn`].
 #[inline(always)]
-unsafe fn copy<S: Isa, T: Copy>(transfer: &Transfer) {
-    let Transfer { mut to, mut from, mut rows, mut lanes } = *transfer;
+unsafe fn copy<S: Isa, T: Copy>(args: &CopyArgs) {
+    let CopyArgs { mut to, mut from, mut rows, mut lanes } = *args;
     let size = size_of::<T>() as isize;
     if rows > 1 && to.lane_stride != size && to.row_stride == size {
         (to, from, rows, lanes) = (to.transposed(), from.transposed(), lanes, rows);
@@ -45,16 +38,16 @@ unsafe fn copy<S: Isa, T: Copy>(transfer: &Transfer) {
             && lanes >= 4
         {
             if lanes >= CHUNK {
-                in_pieces::<T, CHUNK>(to, from, rows, lanes);
+                copy_rows::<T, CHUNK>(to, from, rows, lanes);
             } else {
-                in_pieces::<T, 4>(to, from, rows, lanes);
+                copy_rows::<T, 4>(to, from, rows, lanes);
             }
         } else if to.lane_stride == size
             && from.lane_stride == 2 * size
             && from.row_stride != size
             && lanes >= 8
         {
-            every_other::<T>(to, from, rows, lanes);
+            copy_stride_2::<T>(to, from, rows, lanes);
         } else if size == 4 && to.lane_stride == size && from.row_stride == size {
             let (whole_rows, whole_lanes) = (rows & !3, lanes & !3);
             // Tiles advance along the lanes, so the next one's source is a new set of rows.
@@ -63,10 +56,15 @@ unsafe fn copy<S: Isa, T: Copy>(transfer: &Transfer) {
             }
             transpose::<S>(to, from, whole_rows, whole_lanes);
             let (right, below) = (lanes - whole_lanes, rows - whole_rows);
-            singly::<T>(to.from(0, whole_lanes), from.from(0, whole_lanes), whole_rows, right);
-            singly::<T>(to.from(whole_rows, 0), from.from(whole_rows, 0), below, lanes);
+            copy_elements::<T>(
+                to.from(0, whole_lanes),
+                from.from(0, whole_lanes),
+                whole_rows,
+                right,
+            );
+            copy_elements::<T>(to.from(whole_rows, 0), from.from(whole_rows, 0), below, lanes);
         } else {
-            singly::<T>(to, from, rows, lanes);
+            copy_elements::<T>(to, from, rows, lanes);
         }
     }
 }
@@ -74,9 +72,9 @@ unsafe fn copy<S: Isa, T: Copy>(transfer: &Transfer) {
 /// Copies or fills rows of at least `N` lanes. The last piece overlaps the one before it.
 ///
 /// # Safety
-/// As for [`Copier`]; the lanes of `to` are adjacent, and those of `from` adjacent or repeated.
+/// As for [`CopyFn`]; the lanes of `to` are contiguous, and those of `from` contiguous or broadcast.
 #[inline(always)]
-unsafe fn in_pieces<T: Copy, const N: usize>(to: View, from: View, rows: usize, lanes: usize) {
+unsafe fn copy_rows<T: Copy, const N: usize>(to: View, from: View, rows: usize, lanes: usize) {
     let last = (lanes - N) * size_of::<T>();
     for row in 0..rows {
         let (to, source) = (to.at(row, 0), from.at(row, 0));
@@ -101,9 +99,9 @@ unsafe fn in_pieces<T: Copy, const N: usize>(to: View, from: View, rows: usize, 
 /// Copies rows of at least eight lanes, eight at a time. The last piece overlaps the one before it.
 ///
 /// # Safety
-/// As for [`Copier`]; the lanes of `to` are adjacent, and those of `from` two elements apart.
+/// As for [`CopyFn`]; the lanes of `to` are contiguous, and those of `from` two elements apart.
 #[inline(always)]
-unsafe fn every_other<T: Copy>(to: View, from: View, rows: usize, lanes: usize) {
+unsafe fn copy_stride_2<T: Copy>(to: View, from: View, rows: usize, lanes: usize) {
     for row in 0..rows {
         for piece in 0..lanes.div_ceil(8) {
             let lane = (piece * 8).min(lanes - 8);
@@ -118,9 +116,9 @@ unsafe fn every_other<T: Copy>(to: View, from: View, rows: usize, lanes: usize) 
 }
 
 /// # Safety
-/// As for [`Copier`].
+/// As for [`CopyFn`].
 #[inline(never)]
-unsafe fn singly<T: Copy>(mut to: View, mut from: View, mut rows: usize, mut lanes: usize) {
+unsafe fn copy_elements<T: Copy>(mut to: View, mut from: View, mut rows: usize, mut lanes: usize) {
     if lanes < 8 && rows > lanes {
         (to, from, rows, lanes) = (to.transposed(), from.transposed(), lanes, rows);
     }

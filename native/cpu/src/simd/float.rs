@@ -5,13 +5,13 @@ use fearless_simd::prelude::*;
 use rexla_ir::{BinaryOp, DType, UnaryOp};
 
 use super::arith::{Real, Vectors, lesser};
-use super::{CHUNK, Routine, load, store, sweep};
+use super::{CHUNK, ElementwiseFn, each_chunk, load, store};
 use rexla_host::level::Isa;
 
-/// A [`Routine`] that applies an expression to each vector of type `V`.
+/// An [`ElementwiseFn`] that applies an expression to each vector of type `V`.
 macro_rules! vectorwise {
     (|$simd:pat_param, $($name:ident),+| $body:expr) => {
-        compiled!(S, |$simd, call| sweep(
+        compiled!(S, |$simd, call| each_chunk(
             call,
             #[inline(always)]
             |out, [$($name),+]| {
@@ -24,7 +24,7 @@ macro_rules! vectorwise {
     };
 }
 
-/// A [`Routine`] for a function of `rexla-math`.
+/// An [`ElementwiseFn`] for a function of `rexla-math`.
 macro_rules! math {
     ($function:ident($($name:ident),+)) => {
         vectorwise!(|simd, $($name),+| rexla_math::$function(Vectors::<S, V>::new(simd), $($name),+))
@@ -43,7 +43,7 @@ pub(super) fn maximum<S: Isa, V: SimdFloat<S>>(x: V, y: V) -> V {
     -minimum(-x, -y)
 }
 
-pub(super) fn unary<S: Isa>(op: UnaryOp, dtype: DType) -> Routine {
+pub(super) fn unary<S: Isa>(op: UnaryOp, dtype: DType) -> ElementwiseFn {
     if dtype == DType::F32 {
         unary_on::<S, S::f32s, f32x16<S>>(op)
     } else {
@@ -51,13 +51,13 @@ pub(super) fn unary<S: Isa>(op: UnaryOp, dtype: DType) -> Routine {
     }
 }
 
-pub(super) fn binary<S: Isa>(op: BinaryOp, dtype: DType) -> Routine {
+pub(super) fn binary<S: Isa>(op: BinaryOp, dtype: DType) -> ElementwiseFn {
     if dtype == DType::F32 { binary_on::<S, S::f32s>(op) } else { binary_on::<S, S::f64s>(op) }
 }
 
 /// The functions that models spend their time in are one long chain of multiply-adds, and so run on
 /// `Several` registers at once, whose chains overlap.
-fn unary_on<S, V, Several>(op: UnaryOp) -> Routine
+fn unary_on<S, V, Several>(op: UnaryOp) -> ElementwiseFn
 where
     S: Isa,
     V: SimdFloat<S, Element: Real>,
@@ -104,7 +104,7 @@ where
     }
 }
 
-fn in_chains<S: Isa, V: SimdFloat<S, Element: Real>>(op: UnaryOp) -> Routine {
+fn in_chains<S: Isa, V: SimdFloat<S, Element: Real>>(op: UnaryOp) -> ElementwiseFn {
     match op {
         UnaryOp::Exp => math!(exp(x)),
         UnaryOp::Sigmoid => math!(sigmoid(x)),
@@ -116,7 +116,7 @@ fn in_chains<S: Isa, V: SimdFloat<S, Element: Real>>(op: UnaryOp) -> Routine {
     }
 }
 
-fn binary_on<S: Isa, V: SimdFloat<S, Element: Real>>(op: BinaryOp) -> Routine {
+fn binary_on<S: Isa, V: SimdFloat<S, Element: Real>>(op: BinaryOp) -> ElementwiseFn {
     match op {
         BinaryOp::Add => vectorwise!(|_, x, y| x + y),
         BinaryOp::Subtract => vectorwise!(|_, x, y| x - y),

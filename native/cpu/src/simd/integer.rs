@@ -5,10 +5,10 @@
 
 use rexla_ir::{BinaryOp, DType, UnaryOp};
 
-use super::Routine;
+use super::ElementwiseFn;
 use rexla_host::level::{Baseline, Isa};
 
-pub(super) fn unary<S: Isa>(op: UnaryOp, dtype: DType) -> Routine {
+pub(super) fn unary<S: Isa>(op: UnaryOp, dtype: DType) -> ElementwiseFn {
     for_width!(dtype.bytes(), U => match op {
         UnaryOp::Negate => lanewise!(S, |x: U| -> U { x.wrapping_neg() }),
         UnaryOp::Abs if dtype.is_signed_int() => {
@@ -22,7 +22,7 @@ pub(super) fn unary<S: Isa>(op: UnaryOp, dtype: DType) -> Routine {
     })
 }
 
-pub(super) fn binary<S: Isa>(op: BinaryOp, dtype: DType) -> Routine {
+pub(super) fn binary<S: Isa>(op: BinaryOp, dtype: DType) -> ElementwiseFn {
     for_width!(dtype.bytes(), U => match op {
         BinaryOp::Add => lanewise!(S, |x: U, y: U| -> U { x.wrapping_add(y) }),
         BinaryOp::Subtract => lanewise!(S, |x: U, y: U| -> U { x.wrapping_sub(y) }),
@@ -46,14 +46,14 @@ pub(super) fn binary<S: Isa>(op: BinaryOp, dtype: DType) -> Routine {
     })
 }
 
-fn extreme<S: Isa>(op: BinaryOp, dtype: DType) -> Routine {
+fn extreme<S: Isa>(op: BinaryOp, dtype: DType) -> ElementwiseFn {
     for_integer!(dtype, T => match op {
         BinaryOp::Min => lanewise!(S, |x: T, y: T| -> T { x.min(y) }),
         _ => lanewise!(S, |x: T, y: T| -> T { x.max(y) }),
     })
 }
 
-fn serial(op: BinaryOp, dtype: DType) -> Routine {
+fn serial(op: BinaryOp, dtype: DType) -> ElementwiseFn {
     for_integer!(dtype, T => match op {
         BinaryOp::Divide => lanewise!(Baseline, |x: T, y: T| -> T {
             if y == 0 { !0 } else { x.wrapping_div(y) }

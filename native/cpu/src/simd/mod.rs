@@ -1,15 +1,15 @@
-//! The inner loops. Each is written once and compiled for every level.
+//! The inner loops. Each is written once and compiled for every level, by [`rexla_host::level`].
 //!
 //! Arithmetic loops work on whole chunks of [`CHUNK`] lanes, so they have no scalar tail: the
 //! caller makes sure that the lanes past the end can be read and written. Every operation is total,
 //! so whatever those lanes hold is harmless. A loop is a plain function pointer, which is sound to
 //! call only on a processor that has the level it was picked for.
 
-/// A [`Routine`] that applies a scalar expression to each lane. The trip count is fixed and loads
-/// precede stores, which is the form that the compiler turns into straight vector code.
+/// An [`ElementwiseFn`] that applies a scalar expression to each lane. The iteration count is fixed
+/// and loads precede stores, which is the form that LLVM auto-vectorizes.
 macro_rules! lanewise {
     ($isa:ty, |$($name:ident: $type:ty),+| -> $result:ty $body:block) => {
-        compiled!($isa, |_, call| $crate::simd::sweep(
+        compiled!($isa, |_, call| $crate::simd::each_chunk(
             call,
             #[inline(always)]
             |out, [$($name),+]| {
@@ -67,33 +67,43 @@ mod arith;
 mod convert;
 mod copy;
 mod float;
-mod fold;
 mod integer;
-mod multiply;
+mod microkernel;
 mod number;
+mod reduce;
 mod transpose;
 
-pub(crate) use rexla_host::view::{
-    CACHE_LINE, Prefetcher as Lookahead, View, load, prefetch, store,
-};
+pub(crate) use rexla_host::view::{CACHE_LINE, Prefetcher, View, load, prefetch, store};
 use rexla_ir::{BinaryOp, CompareOp, DType, UnaryOp};
 
-pub(crate) use copy::{Copier, Transfer, copier};
-pub(crate) use fold::{Direction, Fold, Folder, folder};
-pub(crate) use multiply::*;
-pub(crate) use transpose::{SQUARES, Turn, Turner, turner};
+pub(crate) use copy::{CopyFn, copy_fn};
+pub(crate) use microkernel::*;
+pub(crate) use reduce::{Direction, ReduceArgs, ReduceFn, reduce_fn};
+pub(crate) use transpose::{TRANSPOSE_TILE, TransposeArgs, TransposeFn, transpose_fn};
 
 use crate::Level;
 use rexla_host::level::Isa;
 
-/// Lanes in a chunk. It is the same at every level, and so is the order of a reduction.
+/// Lanes in a chunk. Derived: the widest vector of `f32`. It is the same at every level, and so is
+/// the order of a reduction.
 pub(crate) const CHUNK: usize = 16;
 
-/// Bytes of adjacent memory that repay the time that the hardware takes to notice a stream.
+/// From this many contiguous bytes, the hardware prefetcher does better than software. Guessed.
 const LONG_STREAM: usize = 6 << 10;
 
+#[derive(Clone, Copy)]
+pub(crate) struct CopyArgs {
+    pub to: View,
+    pub from: View,
+    pub rows: usize,
+    pub lanes: usize,
+}
+
 /// One elementwise operation over `rows` rows of `chunks` chunks, at least one of each.
-pub(crate) struct Call {
+///
+/// A view's lane stride is the element's size, or else 0 with a whole chunk of equal lanes at the
+/// start of each row. So one loop serves full and broadcast operands alike.
+pub(crate) struct ElementwiseArgs {
     pub out: View,
     pub operands: [View; 3],
     pub rows: usize,
@@ -102,7 +112,7 @@ pub(crate) struct Call {
 
 /// Needs the views to be valid for whole chunks, and `out` to be one of the operands or apart
 /// from all of them.
-pub(crate) type Routine = unsafe fn(&Call);
+pub(crate) type ElementwiseFn = unsafe fn(&ElementwiseArgs);
 
 /// An elementwise operation, with the type of its operands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -115,11 +125,11 @@ pub(crate) enum Operation {
 }
 
 /// The loop for an operation that a verified kernel may hold.
-pub(crate) fn routine(level: Level, operation: Operation) -> Routine {
-    at_level!(level, S => routine_at::<S>(operation))
+pub(crate) fn elementwise_fn(level: Level, operation: Operation) -> ElementwiseFn {
+    at_level!(level, S => elementwise_fn_at::<S>(operation))
 }
 
-fn routine_at<S: Isa>(operation: Operation) -> Routine {
+fn elementwise_fn_at<S: Isa>(operation: Operation) -> ElementwiseFn {
     match operation {
         Operation::Unary(op, dtype) if dtype.is_float() => float::unary::<S>(op, dtype),
         Operation::Unary(op, dtype) => integer::unary::<S>(op, dtype),
@@ -133,8 +143,8 @@ fn routine_at<S: Isa>(operation: Operation) -> Routine {
 
 /// Calls `body` with the address of each chunk of the output and of the first `N` operands.
 #[inline(always)]
-fn sweep<const N: usize>(call: &Call, body: impl Fn(*mut u8, [*mut u8; N])) {
-    let Call { out, operands, rows, chunks } = *call;
+fn each_chunk<const N: usize>(call: &ElementwiseArgs, body: impl Fn(*mut u8, [*mut u8; N])) {
+    let ElementwiseArgs { out, operands, rows, chunks } = *call;
     for row in 0..rows {
         let mut to = out.at(row, 0);
         let mut from = [to; N];

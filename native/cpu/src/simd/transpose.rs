@@ -1,52 +1,57 @@
-//! Turns blocks of four-byte elements, in squares of four by four.
+//! Transposes blocks of four-byte elements in registers, as 4 x 4 squares, so that every load and
+//! store is a whole vector.
 
 use fearless_simd::prelude::*;
 use fearless_simd::u32x4;
 
-use super::{Lookahead, Transfer, View, load, store};
+use super::{CopyArgs, Prefetcher, View, load, store};
 use crate::Level;
 use rexla_host::level::Isa;
 
-/// The rows and lanes that move together.
-pub(crate) const SQUARES: [usize; 2] = [4, 8];
+/// The rows and lanes that move together. Derived: two squares fill AVX registers.
+pub(crate) const TRANSPOSE_TILE: [usize; 2] = [4, 8];
 
-/// A block of at least [`SQUARES`], too large to be in the nearer caches.
-pub(crate) struct Turn {
-    /// The lanes of `to` and the rows of `from` are adjacent.
-    pub block: Transfer,
+/// A block of at least [`TRANSPOSE_TILE`], too large to be in L2.
+pub(crate) struct TransposeArgs {
+    /// The lanes of `to` and the rows of `from` are contiguous.
+    pub block: CopyArgs,
     /// Whether to finish rows of `to` one after another, and not rows of `from`.
     pub writes_in_order: bool,
-    /// Memory to ask for meanwhile, each at about the pace of the copy.
-    pub ahead: [Lookahead; 2],
+    /// Advanced meanwhile, each at about the pace of the copy.
+    pub prefetchers: [Prefetcher; 2],
 }
 
-/// Needs what a [`super::Copier`] does.
-pub(crate) type Turner = unsafe fn(&Turn);
+/// Needs what a [`super::CopyFn`] does.
+pub(crate) type TransposeFn = unsafe fn(&TransposeArgs);
 
-pub(crate) fn turner(level: Level) -> Turner {
-    at_level!(level, S => compiled!(S, |_, turn| large::<S>(turn)))
+pub(crate) fn transpose_fn(level: Level) -> TransposeFn {
+    at_level!(level, S => compiled!(S, |_, args| large::<S>(args)))
 }
 
 /// The last squares each way overlap those before them.
 ///
 /// # Safety
-/// As for [`Turner`].
+/// As for [`TransposeFn`].
 #[inline(always)]
-unsafe fn large<S: Isa>(turn: &Turn) {
-    let Turn { block: Transfer { to, from, rows, lanes }, writes_in_order, mut ahead } = *turn;
-    let [height, width] = SQUARES;
+unsafe fn large<S: Isa>(args: &TransposeArgs) {
+    let TransposeArgs {
+        block: CopyArgs { to, from, rows, lanes },
+        writes_in_order,
+        mut prefetchers,
+    } = *args;
+    let [height, width] = TRANSPOSE_TILE;
     macro_rules! step {
         ($down:expr, $across:expr) => {
             // Two squares are two cache lines, or parts of three.
-            for lookahead in &mut ahead {
-                if !lookahead.is_done() {
-                    (0..2 + ($down + $across) % 2).for_each(|_| lookahead.advance());
+            for prefetcher in &mut prefetchers {
+                if !prefetcher.is_done() {
+                    (0..2 + ($down + $across) % 2).for_each(|_| prefetcher.advance());
                 }
             }
             let (row, lane) =
                 ((height * $down).min(rows - height), (width * $across).min(lanes - width));
             // SAFETY: the squares lie inside the block.
-            unsafe { pair::<S>(to.from(row, lane), from.from(row, lane)) }
+            unsafe { transpose_4x8::<S>(to.from(row, lane), from.from(row, lane)) }
         };
     }
     let (downs, acrosses) = (0..rows.div_ceil(height), 0..lanes.div_ceil(width));
@@ -66,7 +71,7 @@ unsafe fn large<S: Isa>(turn: &Turn) {
 }
 
 /// # Safety
-/// As for [`super::Copier`]; the lanes of `to` and the rows of `from` are adjacent, and both counts
+/// As for [`super::CopyFn`]; the lanes of `to` and the rows of `from` are contiguous, and both counts
 /// are multiples of four.
 #[inline(always)]
 pub(super) unsafe fn transpose<S: Isa>(to: View, from: View, rows: usize, lanes: usize) {
@@ -74,36 +79,36 @@ pub(super) unsafe fn transpose<S: Isa>(to: View, from: View, rows: usize, lanes:
     unsafe {
         for lane in (0..lanes / 8).map(|pair| pair * 8) {
             for row in (0..rows / 4).map(|square| square * 4) {
-                pair::<S>(to.from(row, lane), from.from(row, lane));
+                transpose_4x8::<S>(to.from(row, lane), from.from(row, lane));
             }
         }
         if !lanes.is_multiple_of(8) {
             for row in (0..rows / 4).map(|square| square * 4) {
-                square::<S>(to.from(row, lanes - 4), from.from(row, lanes - 4));
+                transpose_4x4::<S>(to.from(row, lanes - 4), from.from(row, lanes - 4));
             }
         }
     }
 }
 
 /// # Safety
-/// As for [`transpose`], with a block of [`SQUARES`].
+/// As for [`transpose`], with a block of [`TRANSPOSE_TILE`].
 #[inline(always)]
-unsafe fn pair<S: Isa>(to: View, from: View) {
+unsafe fn transpose_4x8<S: Isa>(to: View, from: View) {
     // SAFETY: the caller's promise, and every x86 level with FMA has AVX.
     unsafe {
         #[cfg(target_arch = "x86_64")]
         if S::HAS_FMA {
-            return two_squares(to, from);
+            return transpose_4x8_avx(to, from);
         }
-        square::<S>(to, from);
-        square::<S>(to.from(0, 4), from.from(0, 4));
+        transpose_4x4::<S>(to, from);
+        transpose_4x4::<S>(to.from(0, 4), from.from(0, 4));
     }
 }
 
 /// # Safety
 /// As for [`transpose`], with a block of four by four.
 #[inline(always)]
-unsafe fn square<S: Isa>(to: View, from: View) {
+unsafe fn transpose_4x4<S: Isa>(to: View, from: View) {
     // SAFETY: the caller's promise.
     unsafe {
         let column = |lane| load::<u32x4<S>>(from.at(0, lane), 0);
@@ -120,10 +125,10 @@ unsafe fn square<S: Isa>(to: View, from: View) {
 /// Four rows of eight lanes, a square in each half of the vectors, so no shuffle crosses the halves.
 ///
 /// # Safety
-/// As for [`pair`], and the processor has AVX.
+/// As for [`transpose_4x8`], and the processor has AVX.
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]
-unsafe fn two_squares(to: View, from: View) {
+unsafe fn transpose_4x8_avx(to: View, from: View) {
     use std::arch::x86_64::{
         _mm256_loadu2_m128, _mm256_shuffle_ps, _mm256_unpackhi_ps, _mm256_unpacklo_ps,
     };

@@ -1,4 +1,5 @@
-//! Numbers the tiles of some axes in row-major order.
+//! Numbers the tiles of some axes in row-major order, so that a loop nest becomes a flat list of
+//! tasks.
 
 use std::ops::Range;
 
@@ -6,6 +7,9 @@ use rexla_ir::Kernel;
 use smallvec::SmallVec;
 
 use crate::tile::Side;
+
+/// A position along each of a kernel's axes.
+pub(super) type Point = SmallVec<[i64; 8]>;
 
 #[derive(Clone, Copy)]
 struct Dimension {
@@ -96,9 +100,27 @@ impl Grid {
     }
 }
 
-/// The length of the pieces when `total` is cut evenly into as few as keep them within `most`.
+/// The length of the pieces when `total` is cut evenly into as few as keep them within `max`.
 /// It is `total`, or a multiple of `unit`.
-pub(super) fn even_piece(total: usize, most: usize, unit: usize) -> usize {
-    let most = (most / unit).max(1) * unit;
-    total.div_ceil(total.div_ceil(most)).next_multiple_of(unit).min(total)
+pub(super) fn even_piece(total: usize, max: usize, unit: usize) -> usize {
+    let max = (max / unit).max(1) * unit;
+    total.div_ceil(total.div_ceil(max)).next_multiple_of(unit).min(total)
+}
+
+/// The quotient and the remainder. A batch of tiny products would feel a division by 1.
+pub(super) fn divide(number: usize, divisor: usize) -> (usize, usize) {
+    if divisor == 1 { (number, 0) } else { (number / divisor, number % divisor) }
+}
+
+pub(super) fn piece(number: usize, length: usize, total: usize) -> Range<usize> {
+    number * length..total.min((number + 1) * length)
+}
+
+pub(super) fn pieces(range: Range<usize>, length: usize) -> impl Iterator<Item = Range<usize>> {
+    let mut rest = range;
+    std::iter::from_fn(move || {
+        let start = rest.start;
+        rest.start = rest.end.min(start + length);
+        (start < rest.end).then_some(start..rest.start)
+    })
 }

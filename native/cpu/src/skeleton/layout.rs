@@ -1,28 +1,40 @@
-//! Chooses the axes and the size of a tile from the way a kernel walks memory.
+//! Tile selection: a small cost model picks the axis to vectorize and the size of a tile from the
+//! strides of a kernel's loads and stores.
 //!
 //! The reduced side fixes the order of a reduction, so it depends on nothing but the kernel.
 
 use rexla_ir::index::AxisSet;
-use rexla_ir::kernel::{Role, Scalar};
+use rexla_ir::kernel::{Role, Scalar, ValueId};
 use rexla_ir::{Index, Kernel};
 
-use super::Config;
+use super::config::Config;
 use super::grid::even_piece;
 use crate::simd::{CHUNK, Direction};
-use crate::tile::{LANES, Shape, Side};
+use crate::tile::{Request, Shape, Side, TILE_ELEMENTS};
 
-/// Columns of a tile that transposes: with as many rows, it uses whole cache lines both ways.
-const TRANSPOSING_COLUMNS: usize = 32;
+/// Columns of a tile that transposes. Derived: it is then square, and uses whole cache lines both
+/// ways.
+const TRANSPOSE_COLUMNS: usize = 32;
 
-/// Rows up to this long are packed densely, if padding them to chunks would waste lanes.
-const DENSE_COLUMNS: usize = 64;
+/// Shorter rows are packed end to end, if padding them to chunks would waste lanes. Guessed.
+const MAX_DENSE_COLUMNS: usize = 64;
 
-/// Rows that a large tile folds downwards. Each fold writes one more, and more than this many
-/// streams can collide in the first cache.
-const FOLDED_ROWS: usize = 8;
+/// Rows of a large tile that is reduced down its columns. Derived: more streams than an L1's 8 ways
+/// can cause conflict misses.
+const REDUCED_ROWS: usize = 8;
 
-/// The longest row that is folded in one piece, which bounds the chains of a sum.
-const FOLDED_COLUMNS: usize = 2048;
+/// The longest row that is reduced in one piece, which bounds the rounding error of a sum. Guessed.
+const MAX_REDUCED_COLUMNS: usize = 2048;
+
+/// Each tile of a reduction also costs the arithmetic on its totals, so it is larger than a map's.
+/// Guessed.
+const REDUCE_ELEMENTS: usize = 4 * TILE_ELEMENTS;
+
+/// The same for one pass that only reduces what it loads, and so fills no register. Guessed.
+const STREAMED_REDUCE_ELEMENTS: usize = 8 * TILE_ELEMENTS;
+
+/// A tile of this few whole rows spends too much of its time on their totals. Guessed.
+const FEW_ROWS: usize = 8;
 
 /// The loads and stores of a kernel.
 pub(super) struct Traffic<'a> {
@@ -55,7 +67,8 @@ impl<'a> Traffic<'a> {
     }
 
     /// Roughly the cycles for each point when lanes run along `axis`: for rows that are too short
-    /// to fill vectors and hide their set-up, and for elements that must be fetched one by one.
+    /// to fill vectors and hide their set-up, and for elements that must be fetched one by one. The
+    /// weights are guessed.
     fn cost(&self, axis: usize) -> f64 {
         let domain: f64 = self.kernel.axes.iter().map(|axis| axis.extent as f64).product();
         let fetches = self.indices.iter().map(|(index, points)| match self.stride(index, axis) {
@@ -81,15 +94,15 @@ impl<'a> Traffic<'a> {
         })
     }
 
-    /// A tile of about `lanes` with at most `widest` columns, and rows along one of `row_axes`.
-    fn shape(&self, columns: usize, row_axes: AxisSet, lanes: usize, widest: usize) -> Shape {
+    /// A tile of about `elements` with at most `widest` columns, and rows along one of `row_axes`.
+    fn shape(&self, columns: usize, row_axes: AxisSet, elements: usize, widest: usize) -> Shape {
         let transposed = self.transposed_axis(row_axes, columns);
         let widest = match transposed {
-            Some(axis) => (lanes / self.extent(axis)).max(TRANSPOSING_COLUMNS),
+            Some(axis) => (elements / self.extent(axis)).max(TRANSPOSE_COLUMNS),
             None => widest,
         };
         let width = even_piece(self.extent(columns), widest, CHUNK);
-        let height = (lanes / width).max(1);
+        let height = (elements / width).max(1);
         // The last axis keeps memory in order, so another must fill the tile much better to win.
         let fill = |axis: &usize| self.extent(*axis).min(height.div_ceil(4).max(2));
         let rows = transposed.or(row_axes.iter().max_by_key(fill)).map_or(Side::NONE, |axis| {
@@ -99,37 +112,59 @@ impl<'a> Traffic<'a> {
         Shape::new(rows, Side { axis: Some(columns), length: width })
     }
 
-    pub fn map_shape(&self, lanes: usize) -> Shape {
+    pub fn map_shape(&self, elements: usize) -> Shape {
         let axes = self.kernel.axes_with(Role::Outer);
         let Some(last) = axes.iter().next_back() else { return Shape::new(Side::NONE, Side::NONE) };
-        let mut shape = self.shape(last, axes.without(AxisSet::of(last)), lanes, lanes);
+        let mut shape = self.shape(last, axes.without(AxisSet::of(last)), elements, elements);
         let width = self.extent(last);
-        shape.dense =
-            shape.columns.length == width && width < DENSE_COLUMNS && !width.is_multiple_of(CHUNK);
+        shape.dense = shape.columns.length == width
+            && width < MAX_DENSE_COLUMNS
+            && !width.is_multiple_of(CHUNK);
         shape
     }
 
-    /// A tile of about `lanes`, one side of which is reduced and the other kept. Only the kept
-    /// side depends on the number of threads.
-    pub fn reduce_shape(&self, lanes: usize, config: Config) -> (Direction, Shape) {
-        let (lanes, threads) = (config.sized(lanes), config.threads);
-        let inner = self.kernel.axes_with(Role::Inner);
-        let all: AxisSet = (0..self.kernel.axes.len()).collect();
+    /// The tile for a reduction's `passes`, one side of which is reduced and the other kept. Only the
+    /// kept side depends on the number of threads.
+    pub fn reduce_shape(&self, passes: &[Request], config: Config) -> (Direction, Shape) {
+        let kernel = self.kernel;
+        let inner = kernel.axes_with(Role::Inner);
+        let all: AxisSet = (0..kernel.axes.len()).collect();
         let outer = all.without(inner);
-        match self.lane_axis(all) {
-            None => (Direction::Down, Shape::new(Side::NONE, Side::NONE)),
-            Some(axis) if inner.contains(axis) => {
-                (Direction::Across, self.shape(axis, outer, lanes, lanes.min(FOLDED_COLUMNS)))
-            }
-            Some(axis) => {
-                let widest = (lanes / FOLDED_ROWS).max(config.sized(LANES / 4));
-                let mut shape = self.shape(axis, inner, lanes, widest);
-                let others = outer.without(AxisSet::of(axis)).iter().map(|it| self.extent(it));
-                let (extent, cuts) = (self.extent(axis), threads.div_ceil(others.product()));
-                let tiles = extent.div_ceil(shape.columns.length).next_multiple_of(cuts);
-                shape.columns.length = extent.div_ceil(tiles).next_multiple_of(CHUNK).min(extent);
-                (Direction::Down, shape)
-            }
+        let Some(axis) = self.lane_axis(all) else {
+            return (Direction::Down, Shape::new(Side::NONE, Side::NONE));
+        };
+        let is_load = |id: &ValueId| matches!(kernel.value(*id).scalar, Scalar::Load { .. });
+        let is_streamed =
+            matches!(passes, [only] if only.needs(kernel, |_| false).iter().all(is_load));
+        if inner.contains(axis) {
+            let shape = |elements| {
+                let elements = config.sized(elements);
+                self.shape(axis, outer, elements, elements.min(MAX_REDUCED_COLUMNS))
+            };
+            // More rows make no sum longer, and spread the cost of a tile.
+            let usual =
+                shape(if is_streamed { 4 * STREAMED_REDUCE_ELEMENTS } else { REDUCE_ELEMENTS });
+            let has_few_whole_rows = usual.rows.length <= FEW_ROWS
+                && usual.columns.length == kernel.extent(Role::Inner) as usize;
+            let is_doubled = passes.len() > 1 && has_few_whole_rows;
+            return (
+                Direction::Across,
+                if is_doubled { shape(2 * REDUCE_ELEMENTS) } else { usual },
+            );
         }
+        let extent = self.extent(axis);
+        let elements = config.sized(match is_streamed {
+            // Nor do more columns, which make longer sequential reads.
+            true if extent >= 2 * TILE_ELEMENTS => 2 * STREAMED_REDUCE_ELEMENTS,
+            true => STREAMED_REDUCE_ELEMENTS,
+            false => REDUCE_ELEMENTS,
+        });
+        let widest = (elements / REDUCED_ROWS).max(config.sized(TILE_ELEMENTS / 4));
+        let mut shape = self.shape(axis, inner, elements, widest);
+        let others = outer.without(AxisSet::of(axis)).iter().map(|it| self.extent(it));
+        let cuts = config.threads.div_ceil(others.product());
+        let tiles = extent.div_ceil(shape.columns.length).next_multiple_of(cuts);
+        shape.columns.length = extent.div_ceil(tiles).next_multiple_of(CHUNK).min(extent);
+        (Direction::Down, shape)
     }
 }

@@ -1,24 +1,30 @@
-//! Kernels with no reduction: each tile is a task.
+//! The general schedule of a kernel with no reduction: each tile is a task, and one tile program
+//! does all.
 
 use rexla_ir::Kernel;
 use rexla_ir::kernel::Role;
 use rexla_runtime::{Address, Result};
 
-use super::grid::Grid;
+use super::config::Config;
+use super::grid::{Grid, Point};
 use super::layout::Traffic;
-use super::{Config, Point};
+use crate::arena::Arena;
 use crate::pool::Tasks;
-use crate::scratch::Scratch;
-use crate::tile::{Code, Frame, LANES, Request, Single};
+use crate::tile::{Code, Frame, Request, SingleOp, TILE_ELEMENTS};
 
-/// Lanes in a tile that needs no registers, and so is only a share of the work.
-const STREAMED_LANES: usize = 8 * LANES;
+/// Elements in a tile that needs no registers, so that L1 does not limit it. Guessed.
+const STREAMED_TILE_ELEMENTS: usize = 8 * TILE_ELEMENTS;
+
+/// The fast path for a map that is one operation, and one such tile.
+pub(super) fn single_op(kernel: &Kernel, config: Config) -> Option<SingleOp> {
+    let is_one_tile = kernel.extent(Role::Outer) as usize <= config.sized(STREAMED_TILE_ELEMENTS);
+    is_one_tile.then(|| SingleOp::new(kernel, config.level))?
+}
 
 pub(crate) struct Map {
     axes: usize,
     grid: Grid,
     code: Code,
-    single: Option<Single>,
 }
 
 impl Map {
@@ -26,16 +32,15 @@ impl Map {
         let level = config.level;
         let (axes, traffic) = (kernel.axes.len(), Traffic::new(kernel));
         let request = Request { stores: kernel.stores.iter().collect(), ..Request::default() };
-        let mut shape = traffic.map_shape(config.sized(LANES));
-        let has_many_tiles = kernel.extent(Role::Outer) as usize > config.sized(LANES);
+        let mut shape = traffic.map_shape(config.sized(TILE_ELEMENTS));
+        let has_many_tiles = kernel.extent(Role::Outer) as usize > config.sized(TILE_ELEMENTS);
         if has_many_tiles && Code::would_stream(kernel, level, shape, &request) {
-            shape = traffic.map_shape(config.sized(STREAMED_LANES));
+            shape = traffic.map_shape(config.sized(STREAMED_TILE_ELEMENTS));
         }
         Self {
             axes,
             grid: Grid::new(kernel, 0..axes, &[shape.rows, shape.columns]),
             code: Code::new(kernel, level, shape, &request),
-            single: Single::new(kernel, level, shape, &request),
         }
     }
 
@@ -45,17 +50,7 @@ impl Map {
 
     /// # Safety
     /// As for [`super::Schedule::run`].
-    pub unsafe fn run(
-        &self,
-        buffers: &[Address],
-        tasks: Tasks,
-        scratch: &mut Scratch,
-    ) -> Result<()> {
-        if let Some(single) = &self.single {
-            // SAFETY: the caller's promise, and the whole kernel is the only task.
-            tasks.for_each(|_| unsafe { single.run(buffers) });
-            return Ok(());
-        }
+    pub unsafe fn run(&self, buffers: &[Address], tasks: Tasks, scratch: &mut Arena) -> Result<()> {
         let (grid, shape) = (&self.grid, self.code.shape());
         let mut frame = Frame::new(&self.code, buffers, scratch)?;
         if self.axes == 0 {

@@ -1,9 +1,12 @@
-//! The loops around tile programs: how a kernel's domain is cut into tasks, and each task into
-//! tiles. Tasks write disjoint elements, and no sum is split between two of them.
+//! Schedules: the loop nests around tile programs and microkernels, which cut a kernel's domain
+//! into tasks and each task into tiles. Tasks write disjoint elements and no sum is split between
+//! two, so threads need no synchronisation and change no result.
 
+mod config;
 mod grid;
 mod layout;
 mod map;
+mod matrix;
 mod partials;
 mod passes;
 mod product;
@@ -16,54 +19,30 @@ use rexla_ir::kernel::Skeleton;
 use rexla_runtime::{Address, Error, Result};
 use rexla_schedule::{Attention, Window};
 
-use crate::Level;
-use crate::pool::Tasks;
-use crate::scratch::Scratch;
+pub(crate) use config::Config;
 
-/// Operands smaller than this are likely to be in the second cache already.
-const CACHED_BYTES: usize = 512 << 10;
+use crate::arena::Arena;
+use crate::pool::Tasks;
+use crate::tile::SingleOp;
 
 /// The most taps that are unrolled, and the most values that their copies of the body may add up to.
 /// Guessed.
-const UNROLLED_TAPS: i64 = 16;
-const UNROLLED_VALUES: usize = 512;
+const MAX_UNROLLED_TAPS: i64 = 16;
+const MAX_UNROLLED_VALUES: usize = 512;
 
-/// A window of one axis that is longer than this is faster to transpose and fold. Guessed.
-const UNROLLED_ROW: i64 = 4;
-
-/// A position along each of a kernel's axes.
-type Point = smallvec::SmallVec<[i64; 8]>;
-
-/// What a schedule is made for.
-#[derive(Clone, Copy)]
-pub(crate) struct Config {
-    pub level: Level,
-    /// Guides how finely a kernel is cut, and changes no result.
-    pub threads: usize,
-    /// Divides each size that was chosen to suit a cache. It is 1 except in stress mode.
-    pub shrink: usize,
-}
-
-impl Config {
-    fn sized(self, size: usize) -> usize {
-        (size / self.shrink).max(1)
-    }
-
-    /// Whether a kernel reads more than `caches` times what is likely to be in cache already.
-    fn overflows_cache(self, kernel: &Kernel, caches: u64) -> bool {
-        kernel.bytes_read() >= caches * self.sized(CACHED_BYTES) as u64
-    }
-}
+/// A window of one axis that is longer than this is faster to transpose and reduce. Guessed.
+const MAX_UNROLLED_ROW: i64 = 4;
 
 pub(crate) enum Schedule {
+    SingleOp(Box<SingleOp>),
     Map(Box<map::Map>),
     Transpose(Box<transpose::Transpose>),
-    Batch(Box<product::Batch>),
+    BatchedGemm(Box<product::BatchedGemm>),
     Loop(Box<recurrence::Loop>),
     Reduce(Box<reduce::Reduce>),
-    Product(Box<product::Product>),
-    Phases(Box<product::Phases>),
-    Window(Box<product::Window>),
+    BlockedGemm(Box<product::BlockedGemm>),
+    PhaseSplit(Box<product::PhaseSplit>),
+    Depthwise(Box<product::Depthwise>),
     Attention(Box<product::Attention>),
 }
 
@@ -75,19 +54,22 @@ impl Schedule {
             Skeleton::Map if let Some(it) = transpose::Transpose::new(kernel, config) => {
                 Self::Transpose(it.into())
             }
+            Skeleton::Map if let Some(it) = map::single_op(kernel, config) => {
+                Self::SingleOp(it.into())
+            }
             Skeleton::Map => Self::Map(map::Map::new(kernel, config).into()),
             Skeleton::Loop => Self::Loop(recurrence::Loop::new(kernel, config).into()),
-            Skeleton::Contract if let Some(batch) = product::Batch::new(kernel, config) => {
-                Self::Batch(batch.into())
+            Skeleton::Contract if let Some(batched) = product::BatchedGemm::new(kernel, config) => {
+                Self::BatchedGemm(batched.into())
             }
-            Skeleton::Contract if let Some(window) = product::Window::new(kernel, config) => {
-                Self::Window(window.into())
+            Skeleton::Contract if let Some(it) = product::Depthwise::new(kernel, config) => {
+                Self::Depthwise(it.into())
             }
-            Skeleton::Contract if let Some(it) = product::Phases::new(kernel, config) => {
-                Self::Phases(it.into())
+            Skeleton::Contract if let Some(it) = product::PhaseSplit::new(kernel, config) => {
+                Self::PhaseSplit(it.into())
             }
-            Skeleton::Contract if let Some(it) = product::Product::new(kernel, config) => {
-                Self::Product(it.into())
+            Skeleton::Contract if let Some(it) = product::BlockedGemm::new(kernel, config) => {
+                Self::BlockedGemm(it.into())
             }
             Skeleton::Reduce | Skeleton::Rows | Skeleton::Contract => {
                 Self::Reduce(reduce::Reduce::new(kernel, config).into())
@@ -104,14 +86,15 @@ impl Schedule {
 
     pub fn tasks(&self) -> usize {
         match self {
+            Self::SingleOp(_) => 1,
             Self::Map(map) => map.tasks(),
             Self::Transpose(transpose) => transpose.tasks(),
-            Self::Batch(batch) => batch.tasks(),
-            Self::Loop(trips) => trips.tasks(),
+            Self::BatchedGemm(batched) => batched.tasks(),
+            Self::Loop(recurrence) => recurrence.tasks(),
             Self::Reduce(reduce) => reduce.tasks(),
-            Self::Product(product) => product.tasks(),
-            Self::Phases(phases) => phases.tasks(),
-            Self::Window(window) => window.tasks(),
+            Self::BlockedGemm(product) => product.tasks(),
+            Self::PhaseSplit(phases) => phases.tasks(),
+            Self::Depthwise(depthwise) => depthwise.tasks(),
             Self::Attention(attention) => attention.tasks(),
         }
     }
@@ -121,7 +104,7 @@ impl Schedule {
     /// them, and no other thread runs the same tasks.
     pub unsafe fn run(&self, buffers: &[Address], tasks: Tasks) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.run_in(buffers, tasks, &mut Scratch::default()) }
+        unsafe { self.run_in(buffers, tasks, &mut Arena::default()) }
     }
 
     /// The same in given scratch memory.
@@ -132,35 +115,61 @@ impl Schedule {
         &self,
         buffers: &[Address],
         tasks: Tasks,
-        scratch: &mut Scratch,
+        scratch: &mut Arena,
     ) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe {
             match self {
+                Self::SingleOp(op) => {
+                    tasks.for_each(|_| op.run(buffers));
+                    Ok(())
+                }
                 Self::Map(map) => map.run(buffers, tasks, scratch),
                 Self::Transpose(transpose) => transpose.run(buffers, tasks, scratch),
-                Self::Batch(batch) => batch.run(buffers, tasks, scratch),
-                Self::Loop(trips) => trips.run(buffers, tasks, scratch),
+                Self::BatchedGemm(batched) => batched.run(buffers, tasks, scratch),
+                Self::Loop(recurrence) => recurrence.run(buffers, tasks, scratch),
                 Self::Reduce(reduce) => reduce.run(buffers, tasks, scratch),
-                Self::Product(product) => product.run(buffers, &mut { tasks }, scratch),
-                Self::Phases(phases) => phases.run(buffers, tasks, scratch),
-                Self::Window(window) => window.run(buffers, tasks, scratch),
+                Self::BlockedGemm(product) => product.run(buffers, &mut { tasks }, scratch),
+                Self::PhaseSplit(phases) => phases.run(buffers, tasks, scratch),
+                Self::Depthwise(depthwise) => depthwise.run(buffers, tasks, scratch),
                 Self::Attention(attention) => attention.run(buffers, tasks, scratch),
             }
         }
     }
 }
 
-/// A small window's reduction as a map, if that is faster. Its own tiles would be tiny; a map has full
-/// ones, and joins its terms in registers.
+/// A small window's reduction as a map, if that is faster. Its own tiles would be tiny; a map has
+/// full ones, and combines its terms in registers.
 fn unrolled(kernel: &Kernel) -> Option<Kernel> {
     let window = Window::of(kernel)?;
-    let most = match (kernel.skeleton, window.taps.axes.len()) {
-        (Skeleton::Reduce | Skeleton::Rows, 2..) => UNROLLED_TAPS,
-        (Skeleton::Reduce, _) => UNROLLED_ROW,
+    let max = match (kernel.skeleton, window.taps.axes.len()) {
+        (Skeleton::Reduce | Skeleton::Rows, 2..) => MAX_UNROLLED_TAPS,
+        (Skeleton::Reduce, _) => MAX_UNROLLED_ROW,
         _ => return None,
     };
     let taps = window.taps.extent();
-    (taps <= most && taps as usize * kernel.values.len() <= UNROLLED_VALUES)
+    (taps <= max && taps as usize * kernel.values.len() <= MAX_UNROLLED_VALUES)
         .then(|| window.unrolled())
+}
+
+#[cfg(test)]
+mod tests {
+    use rexla_host::Level;
+    use rexla_runtime::Target;
+
+    use super::*;
+
+    #[test]
+    fn only_a_small_map_of_one_operation_skips_the_interpreter() {
+        let is_single_op = |dims: &str, last: &str| {
+            let body = format!("%y = add %x, %x\n%z = exp %y\nreturn {last}");
+            let text = format!("graph main(%x: f32[{dims}]) {{\n{body}\n}}");
+            let module = rexla_ir::syntax::parse(&text).unwrap();
+            let plan = rexla_compile::compile(&module, &Target::CPU).unwrap();
+            let config = Config { level: Level::best(), threads: 1, shrink: 1 };
+            matches!(Schedule::new(&plan.kernels[0].kernel, config), Ok(Schedule::SingleOp(_)))
+        };
+        assert!(["", "5", "7,30", "8192"].iter().all(|dims| is_single_op(dims, "%y")));
+        assert!(!is_single_op("8193", "%y") && !is_single_op("5", "%z"));
+    }
 }

@@ -1,23 +1,24 @@
-//! `Loop` kernels: a task takes a run of points through all trips.
+//! `Loop` kernels, with the loops interchanged: a task takes a few points through all iterations,
+//! so that their state stays in registers or in L1.
 //!
 //! Each load is copied to a register of the task's own first, and the stores are copied from those
-//! last. In between, one generated loop does the trips where it can, and else the interpreter.
+//! last. In between, one generated loop runs the iterations where it can, and else the interpreter.
 
 use rexla_ir::Kernel;
 use rexla_ir::kernel::{Role, Scalar, ValueId};
 use rexla_runtime::{Address, Result};
 use smallvec::SmallVec;
 
-use super::Config;
-use crate::device::pointer;
-use crate::emit::{self, Loops, Stream};
+use super::config::Config;
+use crate::address::pointer;
+use crate::arena::Arena;
+use crate::emit::{self, JitCode, Stream};
 use crate::pool::Tasks;
-use crate::scratch::Scratch;
-use crate::simd::{self, CHUNK, Copier, Transfer, View};
-use crate::tile::{self, Code, Frame, LANES, Request, Shape, Side, Span};
+use crate::simd::{self, CHUNK, CopyArgs, CopyFn, View};
+use crate::tile::{self, Code, Frame, Request, Shape, Side, Span, TILE_ELEMENTS};
 
-/// Points in a task. Its state is doubled while it is interpreted, and should stay in the first cache.
-const POINTS: usize = LANES / 4;
+/// Points in a task. Guessed: the interpreter double-buffers their state, which should stay in L1.
+const TASK_POINTS: usize = TILE_ELEMENTS / 4;
 
 struct Input {
     value: ValueId,
@@ -25,11 +26,11 @@ struct Input {
     bytes: usize,
     /// Whether each point has an element of its own.
     varies: bool,
-    copier: Copier,
+    copier: CopyFn,
 }
 
-enum Trips {
-    Generated(Loops),
+enum Engine {
+    Generated(JitCode),
     Interpreted(Box<Code>, u64),
 }
 
@@ -37,11 +38,11 @@ pub(crate) struct Loop {
     points: usize,
     task_points: usize,
     inputs: Vec<Input>,
-    /// The input that takes each of a trip's results.
+    /// The input that takes each of an iteration's results.
     carried: Vec<usize>,
     /// Each written buffer, with the input that ends as its value.
     stores: Vec<(usize, usize)>,
-    trips: Trips,
+    engine: Engine,
 }
 
 impl Loop {
@@ -58,7 +59,7 @@ impl Loop {
                 buffer: *buffer,
                 bytes,
                 varies,
-                copier: simd::copier(level, bytes),
+                copier: simd::copy_fn(level, bytes),
             })
         };
         let inputs: Vec<Input> = kernel.value_ids().filter_map(input).collect();
@@ -69,7 +70,7 @@ impl Loop {
         });
 
         let (points, axes) = (kernel.extent(Role::Outer) as usize, kernel.axes_with(Role::Outer));
-        let task_points = points.min(config.sized(POINTS));
+        let task_points = points.min(config.sized(TASK_POINTS));
         let side = Side { axis: axes.iter().next(), length: task_points };
         let request = Request {
             given: inputs.iter().map(|it| (it.value, Span::Full, axes)).collect(),
@@ -78,14 +79,15 @@ impl Loop {
         };
         let shape = Shape::new(Side::NONE, side);
         let body = emit::is_enabled(level).then(|| tile::recurrence(kernel, shape, &request));
-        let trips = match body.flatten().and_then(|body| Loops::new(&[body])) {
-            Some(loops) => Trips::Generated(loops),
-            None => {
-                Trips::Interpreted(Code::new(kernel, level, shape, &request).into(), kernel.trips())
-            }
+        let engine = match body.flatten().and_then(|body| JitCode::new(&[body])) {
+            Some(jit) => Engine::Generated(jit),
+            None => Engine::Interpreted(
+                Code::new(kernel, level, shape, &request).into(),
+                kernel.trips(),
+            ),
         };
         let carried = pairs.iter().map(|[load, _]| place(*load)).collect();
-        Self { points, task_points, carried, stores: stores.collect(), inputs, trips }
+        Self { points, task_points, carried, stores: stores.collect(), inputs, engine }
     }
 
     pub fn tasks(&self) -> usize {
@@ -94,12 +96,7 @@ impl Loop {
 
     /// # Safety
     /// As for [`super::Schedule::run`].
-    pub unsafe fn run(
-        &self,
-        buffers: &[Address],
-        tasks: Tasks,
-        scratch: &mut Scratch,
-    ) -> Result<()> {
+    pub unsafe fn run(&self, buffers: &[Address], tasks: Tasks, scratch: &mut Arena) -> Result<()> {
         // For each input, its register and a spare one.
         let mut registers = SmallVec::<[[View; 2]; 8]>::new();
         for &Input { bytes, .. } in &self.inputs {
@@ -108,9 +105,9 @@ impl Loop {
                 [scratch.take(size)?, scratch.take(size)?].map(|it| View::new(it, size, bytes)),
             );
         }
-        let (mut frame, workspace) = match &self.trips {
-            Trips::Generated(loops) => (None, scratch.take(loops.workspace)?.cast::<Stream>()),
-            Trips::Interpreted(code, _) => {
+        let (mut frame, workspace) = match &self.engine {
+            Engine::Generated(jit) => (None, scratch.take(jit.workspace)?.cast::<Stream>()),
+            Engine::Interpreted(code, _) => {
                 (Some(Frame::new(code, buffers, scratch)?), std::ptr::null_mut())
             }
         };
@@ -124,21 +121,23 @@ impl Loop {
                     let step = if input.varies { input.bytes } else { 0 };
                     let from = View::new(pointer(buffers[input.buffer]), 0, step).from(0, first);
                     input.copy(to, from, lanes);
-                    // Leftovers in the spare lanes could be denormal, and slow every trip.
+                    // Leftovers in the spare lanes could be denormal, and slow every iteration.
                     let last = View { lane_stride: 0, ..from.from(0, lanes - 1) };
                     input.copy(to.from(0, lanes), last, padded - lanes);
                 }
-                match (&self.trips, &mut frame) {
-                    (Trips::Generated(loops), _) => {
+                match (&self.engine, &mut frame) {
+                    (Engine::Generated(jit), _) => {
                         for (at, [register, _]) in registers.iter().enumerate() {
-                            workspace.add(at).write(Stream { start: register.start, row: 0 });
+                            workspace
+                                .add(at)
+                                .write(Stream { start: register.start, row_stride: 0 });
                         }
-                        loops.call(0, workspace, 1, padded);
+                        jit.call(0, workspace, 1, padded);
                     }
-                    (Trips::Interpreted(_, trips), Some(frame)) => {
-                        (0..*trips).for_each(|_| self.trip(frame, &mut registers, lanes));
+                    (Engine::Interpreted(_, iterations), Some(frame)) => {
+                        (0..*iterations).for_each(|_| self.iterate(frame, &mut registers, lanes));
                     }
-                    (Trips::Interpreted(..), None) => unreachable!("code has a frame"),
+                    (Engine::Interpreted(..), None) => unreachable!("code has a frame"),
                 }
                 for &(buffer, at) in &self.stores {
                     let to = View::new(pointer(buffers[buffer]), 0, self.inputs[at].bytes);
@@ -153,7 +152,7 @@ impl Loop {
     ///
     /// # Safety
     /// The frame is of this loop's code, and the registers hold `lanes` in whole chunks.
-    unsafe fn trip(&self, frame: &mut Frame, registers: &mut [[View; 2]], lanes: usize) {
+    unsafe fn iterate(&self, frame: &mut Frame, registers: &mut [[View; 2]], lanes: usize) {
         self.inputs.iter().zip(&*registers).for_each(|(input, it)| frame.give(input.value, it[0]));
         // SAFETY: the caller's promise. The code evaluates no index, so any point will do.
         unsafe {
@@ -169,9 +168,9 @@ impl Loop {
 
 impl Input {
     /// # Safety
-    /// As for [`Copier`], with one row.
+    /// As for [`CopyFn`], with one row.
     unsafe fn copy(&self, to: View, from: View, lanes: usize) {
         // SAFETY: the caller's promise.
-        unsafe { (self.copier)(&Transfer { to, from, rows: 1, lanes }) }
+        unsafe { (self.copier)(&CopyArgs { to, from, rows: 1, lanes }) }
     }
 }

@@ -1,4 +1,4 @@
-//! Kernels that reduce: `Reduce`, `Rows`, and products too thin to be worth packing.
+//! The general schedule of a kernel that reduces: `Reduce`, `Rows`, and products too thin for GEMM.
 //!
 //! One side of the tile is an axis that is reduced and the other an axis that is kept. A task is
 //! one position of the tile along the kept axes. It makes each pass over the reduced axes in turn,
@@ -11,22 +11,16 @@ use rexla_ir::{Kernel, ReduceOp};
 use rexla_runtime::{Address, Result};
 use smallvec::SmallVec;
 
-use super::grid::Grid;
+use super::config::Config;
+use super::grid::{Grid, Point};
 use super::layout::Traffic;
 use super::partials::Partials;
-use super::passes::{hint, keep};
-use super::{Config, Point};
+use super::passes::{add_prefetches, keep};
 use crate::Level;
+use crate::arena::Arena;
 use crate::pool::Tasks;
-use crate::scratch::Scratch;
-use crate::simd::{self, Direction, Fold, Folder};
-use crate::tile::{Code, Frame, LANES, Request, Shape, Side, Span};
-
-/// A tile of this few whole rows spends too much of its time on their totals.
-const FEW_ROWS: usize = 8;
-
-/// Lanes in a tile that is folded straight from its buffer.
-const LOADED_LANES: usize = 8 * LANES;
+use crate::simd::{self, Direction, ReduceArgs, ReduceFn};
+use crate::tile::{Code, Frame, Request, Shape, Side, Span};
 
 struct Reduction {
     value: ValueId,
@@ -34,8 +28,8 @@ struct Reduction {
     /// The pass that computes it, and its operands among that pass's results.
     pass: usize,
     operands: [usize; 2],
-    fold: Folder,
-    join: Folder,
+    reduce: ReduceFn,
+    combine: ReduceFn,
 }
 
 struct Pass {
@@ -70,27 +64,7 @@ impl Reduce {
             requests.push(Request { stores: row_stores, ..Request::default() });
         }
 
-        let (traffic, lanes) = (Traffic::new(kernel), lanes(kernel, &requests));
-        let (direction, shape) = match traffic.reduce_shape(lanes, config) {
-            // More rows make no sum longer, and spread the cost of a tile.
-            (Direction::Across, _) if lanes == LOADED_LANES => {
-                traffic.reduce_shape(4 * lanes, config)
-            }
-            (Direction::Across, shape)
-                if requests.len() > 1
-                    && shape.rows.length <= FEW_ROWS
-                    && shape.columns.length == kernel.extent(Role::Inner) as usize =>
-            {
-                traffic.reduce_shape(2 * lanes, config)
-            }
-            // Nor do more columns, which make longer streams.
-            (Direction::Down, Shape { columns: Side { axis: Some(axis), .. }, .. })
-                if lanes == LOADED_LANES && kernel.axes[axis].extent as usize >= 2 * LANES =>
-            {
-                traffic.reduce_shape(2 * lanes, config)
-            }
-            chosen => chosen,
-        };
+        let (direction, shape) = Traffic::new(kernel).reduce_shape(&requests, config);
         let (outer, inner, span) = match direction {
             Direction::Across => (shape.rows, shape.columns, Span::Rows),
             Direction::Down => (shape.columns, shape.rows, Span::Columns),
@@ -101,7 +75,7 @@ impl Reduce {
         let totals = |span| reductions.iter().map(move |it| (it.value, span, outer_axes));
         let (kept, kept_bytes) = keep(kernel, config, shape, inner.0.count, &mut requests);
         if direction == Direction::Across && config.overflows_cache(kernel, 1) {
-            hint(kernel, shape, &mut requests);
+            add_prefetches(kernel, shape, &mut requests);
         }
         let passes = requests.into_iter().zip(kept).map(|(mut request, kept)| {
             request.given.extend(totals(span));
@@ -123,12 +97,7 @@ impl Reduce {
 
     /// # Safety
     /// As for [`super::Schedule::run`].
-    pub unsafe fn run(
-        &self,
-        buffers: &[Address],
-        tasks: Tasks,
-        scratch: &mut Scratch,
-    ) -> Result<()> {
+    pub unsafe fn run(&self, buffers: &[Address], tasks: Tasks, scratch: &mut Arena) -> Result<()> {
         let Self { direction, outer: (outer, outer_side), inner: (inner, inner_side), .. } = self;
         let codes = self.passes.iter().map(|pass| &pass.code).chain(&self.finish);
         let mut frames = SmallVec::<[Frame; 4]>::new();
@@ -136,8 +105,8 @@ impl Reduce {
             frames.push(Frame::new(code, buffers, scratch)?);
         }
         let mut partials = SmallVec::<[Partials; 4]>::new();
-        for Reduction { value, bytes, join, .. } in &self.reductions {
-            let tree = Partials::new(*join, inner.count, outer_side.length, *bytes, scratch)?;
+        for Reduction { value, bytes, combine, .. } in &self.reductions {
+            let tree = Partials::new(*combine, inner.count, outer_side.length, *bytes, scratch)?;
             frames.iter_mut().for_each(|frame| frame.relocate(*value, tree.total()));
             partials.push(tree);
         }
@@ -162,12 +131,17 @@ impl Reduce {
                     let reductions = self.reductions.iter().zip(&mut partials);
                     for (reduction, tree) in reductions.filter(|(it, _)| it.pass == number) {
                         let operands = reduction.operands.map(|operand| frame.result(operand));
-                        let fold =
-                            Fold { direction: *direction, out: tree.next(), operands, rows, lanes };
+                        let args = ReduceArgs {
+                            direction: *direction,
+                            out: tree.next(),
+                            operands,
+                            rows,
+                            lanes,
+                        };
                         // SAFETY: results cover the tile in whole chunks, and the tree was made for
                         // this many tiles and results.
                         unsafe {
-                            (reduction.fold)(&fold);
+                            (reduction.reduce)(&args);
                             tree.push(results, tile + 1 == inner.count);
                         }
                     }
@@ -180,17 +154,6 @@ impl Reduce {
         }
         Ok(())
     }
-}
-
-/// Each tile costs a fold and the arithmetic on its totals, so tiles are larger than a map's. A lone
-/// pass that folds what it loads fills no register, and gains from still longer streams.
-fn lanes(kernel: &Kernel, requests: &[Request]) -> usize {
-    let [only] = requests else { return 4 * LANES };
-    let limit = |id| match kernel.value(id).scalar {
-        Scalar::Load { .. } => LOADED_LANES,
-        _ => 4 * LANES,
-    };
-    only.needs(kernel, |_| false).into_iter().map(limit).min().unwrap_or(LANES)
 }
 
 /// The kernel's reductions, and for each pass over the reduced axes a request for their operands.
@@ -208,8 +171,8 @@ fn passes(kernel: &Kernel, level: Level) -> (Vec<Reduction>, Vec<Request<'_>>) {
                 bytes: dtype.bytes(),
                 pass,
                 operands: [first, results.len() - 1],
-                fold: simd::folder(level, op, dtype),
-                join: simd::folder(level, op.or(Some(ReduceOp::Sum)), dtype),
+                reduce: simd::reduce_fn(level, op, dtype),
+                combine: simd::reduce_fn(level, op.or(Some(ReduceOp::Sum)), dtype),
             });
         }
         requests.push(Request { results, ..Request::default() });

@@ -1,27 +1,31 @@
-//! Large maps that only turn four-byte elements, and so are bound by memory.
+//! A cache-blocked transpose, for large maps that only move four-byte elements and so are bound by
+//! memory.
 //!
-//! The processor follows neither the many rows that a tile reads nor the many that it writes, so both
-//! are prefetched as the tile is copied.
+//! The hardware prefetcher follows neither the many rows that a tile reads nor the many that it
+//! writes, so software prefetches both as the tile is copied.
 
 use rexla_ir::Kernel;
 use rexla_ir::kernel::Role;
 use rexla_runtime::{Address, Result};
 
-use super::grid::{Grid, even_piece};
-use super::product::Matrix;
-use super::{Config, Point};
+use super::config::Config;
+use super::grid::{Grid, Point, even_piece};
+use super::matrix::Matrix;
+use crate::arena::Arena;
 use crate::pool::Tasks;
-use crate::scratch::Scratch;
-use crate::simd::{self, CHUNK, Copier, Lookahead, SQUARES, Transfer, Turn, Turner, View};
+use crate::simd::{
+    self, CHUNK, CopyArgs, CopyFn, Prefetcher, TRANSPOSE_TILE, TransposeArgs, TransposeFn, View,
+};
 use crate::tile::{COLLIDING_BYTES, Side};
 
 const BYTES: usize = 4;
 
-/// Fewer elements than this are likely to be in the second cache, where ordinary tiles do as well.
-const LEAST_ELEMENTS: usize = 1 << 17;
+/// Fewer elements are likely to be in L2, where ordinary tiles do as well. Guessed.
+const MIN_ELEMENTS: usize = 1 << 17;
 
-/// The most rows and columns of a tile, and the most rows of one that goes through scratch memory.
-const TILE: [usize; 2] = [32, 128];
+/// The largest tile, and the most rows of one that is staged in scratch memory. Guessed.
+const TILE_ROWS: usize = 32;
+const TILE_COLUMNS: usize = 128;
 const STAGED_ROWS: usize = 128;
 
 pub(crate) struct Transpose {
@@ -30,11 +34,11 @@ pub(crate) struct Transpose {
     sides: [Side; 2],
     from: Matrix,
     to: Matrix,
-    /// Rows that collide in the cache cannot be finished bit by bit, so each is read or written whole,
+    /// Rows that share cache sets cannot be finished bit by bit, so each is read or written whole,
     /// with the tile in scratch memory in between.
     is_staged: bool,
-    turner: Turner,
-    copier: Copier,
+    transpose: TransposeFn,
+    copier: CopyFn,
 }
 
 impl Transpose {
@@ -44,29 +48,35 @@ impl Transpose {
         let rexla_schedule::Transpose { axes: [rows, columns], loads } =
             rexla_schedule::Transpose::of(kernel)?;
         let [down, across] = [rows, columns].map(|axis| Grid::new(kernel, [axis], &[]));
-        let from = Matrix::loaded(kernel, loads[0], &down, &across).filter(|it| it.row == 1)?;
-        let to = Matrix::stored(kernel, loads[0], &down, &across).filter(|it| it.lane == 1)?;
+        let from =
+            Matrix::loaded(kernel, loads[0], &down, &across).filter(|it| it.row_stride == 1)?;
+        let to =
+            Matrix::stored(kernel, loads[0], &down, &across).filter(|it| it.lane_stride == 1)?;
         let [height, width] = [down.count, across.count];
-        let is_large = kernel.extent(Role::Outer) as usize >= config.sized(LEAST_ELEMENTS)
+        let is_large = kernel.extent(Role::Outer) as usize >= config.sized(MIN_ELEMENTS)
             && height.min(width) >= CHUNK;
         if !is_large || from.dtype.bytes() != BYTES {
             return None;
         }
-        let is_staged =
-            [from.lane, to.row].iter().any(|it| it * BYTES as i64 % COLLIDING_BYTES == 0);
+        let is_staged = [from.lane_stride, to.row_stride]
+            .iter()
+            .any(|it| it * BYTES as i64 % COLLIDING_BYTES == 0);
         let tallest = if is_staged {
             STAGED_ROWS
-        } else if height < 4 * TILE[0] {
+        } else if height < 4 * TILE_ROWS {
             height
         } else {
-            TILE[0]
+            TILE_ROWS
         };
         let sides = [
             Side {
                 axis: Some(rows),
                 length: even_piece(height, config.sized(tallest).next_multiple_of(CHUNK), CHUNK),
             },
-            Side { axis: Some(columns), length: even_piece(width, config.sized(TILE[1]), CHUNK) },
+            Side {
+                axis: Some(columns),
+                length: even_piece(width, config.sized(TILE_COLUMNS), CHUNK),
+            },
         ];
         let others = (0..kernel.axes.len()).filter(|axis| ![rows, columns].contains(axis));
         Some(Self {
@@ -76,8 +86,8 @@ impl Transpose {
             from,
             to,
             is_staged,
-            turner: simd::turner(level),
-            copier: simd::copier(level, BYTES),
+            transpose: simd::transpose_fn(level),
+            copier: simd::copy_fn(level, BYTES),
         })
     }
 
@@ -87,19 +97,14 @@ impl Transpose {
 
     /// # Safety
     /// As for [`super::Schedule::run`].
-    pub unsafe fn run(
-        &self,
-        buffers: &[Address],
-        tasks: Tasks,
-        scratch: &mut Scratch,
-    ) -> Result<()> {
-        let pitch = (TILE[1] + CHUNK) * BYTES;
+    pub unsafe fn run(&self, buffers: &[Address], tasks: Tasks, scratch: &mut Arena) -> Result<()> {
+        let pitch = (TILE_COLUMNS + CHUNK) * BYTES;
         let stage = View::new(scratch.take(STAGED_ROWS * pitch)?, pitch, BYTES);
         let mut point = Point::from_elem(0, self.axes);
         let mut tile = |number| {
             self.grid.place(number, &mut point);
             let [rows, lanes] = self.sides.map(|side| self.grid.covered(side, &point));
-            Transfer {
+            CopyArgs {
                 to: self.to.at(buffers, &point),
                 from: self.from.at(buffers, &point),
                 rows,
@@ -107,25 +112,33 @@ impl Transpose {
             }
         };
         for task in tasks {
-            let block @ Transfer { to, from, rows, lanes } = tile(task);
+            let block @ CopyArgs { to, from, rows, lanes } = tile(task);
             // SAFETY: the grid's tiles partition the domain, this one is this thread's, and the stage
             // holds any tile that is staged.
             unsafe {
-                if rows < SQUARES[0] || lanes < SQUARES[1] {
+                if rows < TRANSPOSE_TILE[0] || lanes < TRANSPOSE_TILE[1] {
                     (self.copier)(&block);
                 } else if self.is_staged {
-                    let ahead =
-                        [from.from(0, SQUARES[1]), to].map(|it| Lookahead::new(it, rows, lanes));
-                    let inward = Transfer { to: stage, ..block };
-                    (self.turner)(&Turn { block: inward, writes_in_order: false, ahead });
-                    (self.copier)(&Transfer { from: stage, ..block });
+                    let prefetchers = [from.from(0, TRANSPOSE_TILE[1]), to]
+                        .map(|it| Prefetcher::new(it, rows, lanes));
+                    let inward = CopyArgs { to: stage, ..block };
+                    (self.transpose)(&TransposeArgs {
+                        block: inward,
+                        writes_in_order: false,
+                        prefetchers,
+                    });
+                    (self.copier)(&CopyArgs { from: stage, ..block });
                 } else {
                     let next = tile((task + 1).min(self.grid.count - 1));
-                    let ahead = [
-                        Lookahead::new(next.from, next.rows, next.lanes),
-                        Lookahead::new(to.from(SQUARES[0], 0), rows - SQUARES[0], lanes),
+                    let prefetchers = [
+                        Prefetcher::new(next.from, next.rows, next.lanes),
+                        Prefetcher::new(
+                            to.from(TRANSPOSE_TILE[0], 0),
+                            rows - TRANSPOSE_TILE[0],
+                            lanes,
+                        ),
                     ];
-                    (self.turner)(&Turn { block, writes_in_order: true, ahead });
+                    (self.transpose)(&TransposeArgs { block, writes_in_order: true, prefetchers });
                 }
             }
         }

@@ -1,25 +1,26 @@
 //! The instructions that evaluate indices: loads, stores and ramps.
 //!
-//! Each takes the cheapest of three forms. A strided block is a pointer or one copy. With slanting
-//! bounds or a table of rows, each row is one copy of its valid interval. Only a table of lanes makes it go
-//! lane by lane. All of them rely on the promises of [`Frame::run`].
+//! Each takes the cheapest of three forms. A strided block is a pointer into the buffer, or one
+//! copy. With diagonal bounds or an index for each row, each row is one copy of its valid interval.
+//! Only an index for each lane needs a gather or a scatter. All of them rely on the promises of
+//! [`Frame::run`].
 
 use smallvec::SmallVec;
 
 use super::gather::{copy_lanes, gather, gather_short_rows};
 use super::position::{Buffer, Limit, Position, narrow, rectangle};
 use super::{Access, Frame, Load, SlotId, Span};
-use crate::device::pointer;
+use crate::address::pointer;
 use crate::simd::{CACHE_LINE, CHUNK, View};
 
 /// What [`rexla_ir::kernel::Scalar::Within`] loads.
 static TRUE: u8 = 1;
 
 /// What a table holds when an access has none.
-static NOTHING: i64 = 0;
+static ZERO: i64 = 0;
 
-/// Lanes of a gathered row that are prefetched; after those the processor has seen the stream.
-const FETCHED_AHEAD: usize = 512;
+/// How much of a gathered row is prefetched before the hardware prefetcher takes over. Guessed.
+const PREFETCHED_LANES: usize = 512;
 
 impl Frame<'_> {
     #[inline(always)]
@@ -27,8 +28,8 @@ impl Frame<'_> {
         // SAFETY: the values of the fixed part are `s64` slots that have been computed.
         let value_of =
             |value| unsafe { self.places[self.slot_of(value)].view.start.cast::<i64>().read() };
-        let nothing = View::new((&raw const NOTHING).cast_mut().cast(), 0, 0);
-        let table = |slot: Option<SlotId>| slot.map_or(nothing, |slot| self.places[slot].view);
+        let zero = View::new((&raw const ZERO).cast_mut().cast(), 0, 0);
+        let table = |slot: Option<SlotId>| slot.map_or(zero, |slot| self.places[slot].view);
         let fixed = &access.fixed;
         let is_constant = fixed.terms().is_empty();
         let fixed =
@@ -50,14 +51,14 @@ impl Frame<'_> {
     }
 
     /// Whether a strided block of a buffer is laid out as arithmetic needs the slot to be.
-    fn can_stand_for(&self, slot: SlotId, at: &Position) -> bool {
+    fn can_alias(&self, slot: SlotId, at: &Position) -> bool {
         let is_dense = self.program.shape.dense && self.program.slots[slot].span == Span::Full;
         at.lane_stride == 1 && (!is_dense || at.row_stride == self.columns as i64)
     }
 
     pub(super) unsafe fn ramp(&mut self, slot: SlotId, at: &Access) {
         let (to, (rows, lanes)) = (self.claim(slot), self.extent(slot));
-        // SAFETY: the slot has these rows of adjacent lanes, and nothing else refers to them.
+        // SAFETY: the slot has these rows of contiguous lanes, and nothing else refers to them.
         unsafe {
             let at = self.locate(at);
             for row in 0..rows {
@@ -77,7 +78,7 @@ impl Frame<'_> {
         // SAFETY: the element is checked to be inside its buffer.
         unsafe {
             match (load.buffer, self.program.slots[slot].span) {
-                (Some(buffer), Span::One) if load.bounds.is_empty() => {
+                (Some(buffer), Span::Scalar) if load.bounds.is_empty() => {
                     let index = self.locate(&load.at).origin;
                     self.fill(slot, self.buffer(slot, buffer).element(index))
                 }
@@ -111,10 +112,10 @@ impl Frame<'_> {
                 }
             }
             if bounds.is_empty() && load.at.is_strided() {
-                let swept = self.swept_extent(slot).1;
-                let padding = (swept.next_multiple_of(CHUNK) - swept) as i64;
+                let flat = self.flat_extent(slot).1;
+                let padding = (flat.next_multiple_of(CHUNK) - flat) as i64;
                 let from = buffer.block(&at, at.origin, extent);
-                if self.can_stand_for(slot, &at) && at.range(extent).1 + padding < buffer.length {
+                if self.can_alias(slot, &at) && at.range(extent).1 + padding < buffer.length {
                     self.places[slot].view = from;
                 } else {
                     self.copy(slot, to, from, extent);
@@ -133,7 +134,7 @@ impl Frame<'_> {
                     [0..down.start, down.end..rows]
                 };
                 for gap in cleared.into_iter().filter(|gap| !gap.is_empty()) {
-                    let zero = View::new((&raw const NOTHING).cast_mut().cast(), 0, 0);
+                    let zero = View::new((&raw const ZERO).cast_mut().cast(), 0, 0);
                     self.copy(slot, to.from(gap.start, 0), zero, (gap.len(), lanes));
                 }
                 if !down.is_empty() && !across.is_empty() {
@@ -149,10 +150,10 @@ impl Frame<'_> {
                     return gather_short_rows(to, buffer, at, rows, lanes);
                 }
                 for row in 0..rows {
-                    // The processor cannot guess where the next row is.
+                    // The hardware prefetcher cannot guess where the next row is.
                     if row + 1 < rows && at.lane_stride == 1 {
                         at.view(buffer.elements, at.row_start(row + 1))
-                            .prefetch(1, lanes.min(FETCHED_AHEAD));
+                            .prefetch(1, lanes.min(PREFETCHED_LANES));
                     }
                     let from = buffer.block(&at, at.row_start(row), (1, lanes));
                     self.copy(slot, to.from(row, 0), from, (1, lanes));
@@ -189,12 +190,18 @@ impl Frame<'_> {
         }
     }
 
-    pub(super) unsafe fn aim(&mut self, slot: SlotId, buffer: usize, at: &Access, is_exact: bool) {
-        // SAFETY: an aimed access uses no slot.
+    pub(super) unsafe fn set_destination(
+        &mut self,
+        slot: SlotId,
+        buffer: usize,
+        at: &Access,
+        is_exact: bool,
+    ) {
+        // SAFETY: the access of a destination uses no slot.
         let at = unsafe { self.locate(at) };
-        let lanes = self.swept_extent(slot).1;
-        let fits = self.can_stand_for(slot, &at)
-            && (lanes.is_multiple_of(CHUNK) || is_exact && lanes > CHUNK);
+        let lanes = self.flat_extent(slot).1;
+        let fits =
+            self.can_alias(slot, &at) && (lanes.is_multiple_of(CHUNK) || is_exact && lanes > CHUNK);
         self.places[slot].home = if fits {
             self.buffer(slot, buffer).block(&at, at.origin, self.extent(slot))
         } else {
@@ -203,7 +210,7 @@ impl Frame<'_> {
     }
 
     pub(super) unsafe fn point_at(&mut self, slot: SlotId, buffer: usize, at: &Access) {
-        // SAFETY: the access of a hint uses no slot.
+        // SAFETY: the access of a prefetch uses no slot.
         let at = unsafe { self.locate(at) };
         self.places[slot].view = at.view(self.buffer(slot, buffer).elements, at.origin);
     }

@@ -1,4 +1,4 @@
-//! The interpreter: runs a [`Program`] on one tile after another.
+//! The interpreter: runs a [`TileProgram`] on one tile after another.
 //!
 //! Every slot can be read in whole chunks. A register is padded to them, and a slot points into a
 //! buffer only if its chunks end inside that buffer.
@@ -9,26 +9,36 @@ use rexla_ir::kernel::ValueId;
 use rexla_runtime::{Address, Result};
 use smallvec::SmallVec;
 
-use super::{Instruction, Program, Request, Shape, SlotId, Span, Step, fuse, lower, registers};
+use super::{
+    Instruction, JitOperand, Request, Shape, SlotId, Span, Step, TileProgram, fuse, lower,
+    registers,
+};
 use crate::Level;
-use crate::emit::{self, Body, Loops, Stream};
-use crate::scratch::Scratch;
-use crate::simd::{self, CHUNK, Call, Copier, Routine, Transfer, View};
+use crate::arena::Arena;
+use crate::emit::{self, Body, JitCode, Stream};
+use crate::simd::{self, CHUNK, CopyArgs, CopyFn, ElementwiseArgs, ElementwiseFn, View};
 
 /// A program with its loops chosen or generated for a level.
 pub(crate) struct Code {
-    program: Program,
+    program: TileProgram,
     /// For each instruction, its loop if it is a single operation.
-    routines: Vec<Option<Routine>>,
-    loops: Option<Loops>,
+    loops: Vec<Option<ElementwiseFn>>,
+    jit: Option<JitCode>,
     /// By the logarithm of the element's size.
-    copiers: [Copier; 4],
-    /// The number of hoisted instructions, and the axes that any of them depends on.
-    hoisted: (usize, AxisSet),
+    copiers: [CopyFn; 4],
+    /// The number of hoisted instructions.
+    hoisted: usize,
+    /// The axes that any of those depends on.
+    hoisted_axes: AxisSet,
 }
 
 /// The program before it has registers, and the bodies of its loops.
-fn fused(kernel: &Kernel, level: Level, shape: Shape, request: &Request) -> (Program, Vec<Body>) {
+fn fused(
+    kernel: &Kernel,
+    level: Level,
+    shape: Shape,
+    request: &Request,
+) -> (TileProgram, Vec<Body>) {
     let mut program = lower::lower(kernel, shape, request);
     let bodies = if emit::is_enabled(level) { fuse::fuse(&mut program, level) } else { Vec::new() };
     (program, bodies)
@@ -37,35 +47,37 @@ fn fused(kernel: &Kernel, level: Level, shape: Shape, request: &Request) -> (Pro
 impl Code {
     pub fn new(kernel: &Kernel, level: Level, shape: Shape, request: &Request) -> Self {
         let (mut program, bodies) = fused(kernel, level, shape, request);
-        let loops = if bodies.is_empty() { None } else { Loops::new(&bodies) };
-        if loops.is_none() && !bodies.is_empty() {
+        let jit = if bodies.is_empty() { None } else { JitCode::new(&bodies) };
+        if jit.is_none() && !bodies.is_empty() {
             program = lower::lower(kernel, shape, request);
         }
         registers::assign(&mut program);
-        let routine = |instruction: &Instruction| match instruction.step {
-            Step::Apply(operation, _) => Some(simd::routine(level, operation)),
+        let function = |instruction: &Instruction| match instruction.step {
+            Step::Apply(operation, _) => Some(simd::elementwise_fn(level, operation)),
             _ => None,
         };
-        let routines = program.instructions.iter().map(routine).collect();
+        let loops = program.instructions.iter().map(function).collect();
         let hoisted = program.instructions.iter().take_while(|it| it.hoisted);
-        let hoisted = hoisted.fold((0, AxisSet::EMPTY), |(count, axes), it| {
+        let (hoisted, hoisted_axes) = hoisted.fold((0, AxisSet::EMPTY), |(count, axes), it| {
             (count + 1, axes | program.slots[it.slot].axes)
         });
-        let copiers = [1, 2, 4, 8].map(|bytes| simd::copier(level, bytes));
-        Self { program, routines, loops, copiers, hoisted }
+        let copiers = [1, 2, 4, 8].map(|bytes| simd::copy_fn(level, bytes));
+        Self { program, loops, jit, copiers, hoisted, hoisted_axes }
     }
 
-    /// Whether such code would take its lanes from buffers to buffers with no register in between,
-    /// so that the first cache would not limit its tiles.
+    /// Whether such code would take its elements from buffers to buffers with no register in between,
+    /// so that L1 would not limit its tiles.
     pub fn would_stream(kernel: &Kernel, level: Level, shape: Shape, request: &Request) -> bool {
         let instructions = fused(kernel, level, shape, request).0.instructions;
-        let is_aimed = |slot: &SlotId| {
-            instructions.iter().any(|it| it.slot == *slot && matches!(it.step, Step::Aim { .. }))
+        let is_in_place = |slot: &SlotId| {
+            instructions
+                .iter()
+                .any(|it| it.slot == *slot && matches!(it.step, Step::Destination { .. }))
         };
         instructions.iter().filter(|it| !it.hoisted).all(|it| match &it.step {
             Step::Load(load) if load.at.lane_stride != 1 => false,
             Step::Load(load) if load.at.is_strided() => true,
-            _ => it.writes().iter().all(is_aimed),
+            _ => it.writes().iter().all(is_in_place),
         })
     }
 
@@ -86,7 +98,7 @@ pub(super) struct Place {
 /// nothing from the heap, and it must not outlast that memory.
 pub(crate) struct Frame<'a> {
     code: &'a Code,
-    pub(super) program: &'a Program,
+    pub(super) program: &'a TileProgram,
     pub(super) buffers: &'a [Address],
     pub(super) places: &'a mut [Place],
     memory: *mut u8,
@@ -100,10 +112,10 @@ pub(crate) struct Frame<'a> {
 
 impl<'a> Frame<'a> {
     #[inline]
-    pub fn new(code: &'a Code, buffers: &'a [Address], scratch: &mut Scratch) -> Result<Self> {
+    pub fn new(code: &'a Code, buffers: &'a [Address], scratch: &mut Arena) -> Result<Self> {
         let program = &code.program;
         let memory = scratch.take(program.bytes)?;
-        let workspace = scratch.take(code.loops.as_ref().map_or(0, |it| it.workspace))?.cast();
+        let workspace = scratch.take(code.jit.as_ref().map_or(0, |it| it.workspace))?.cast();
         let places = scratch.take(program.slots.len() * size_of::<Place>())?.cast();
         // SAFETY: the memory is aligned, initialised and this frame's own, and any bits are a place.
         let places = unsafe { std::slice::from_raw_parts_mut(places, program.slots.len()) };
@@ -147,10 +159,10 @@ impl<'a> Frame<'a> {
     pub unsafe fn run(&mut self, point: &[i64], rows: usize, columns: usize) {
         let is_first = self.rows == 0;
         let moved = self.move_to(point, rows, columns);
-        let (hoisted, axes) = self.code.hoisted;
-        let first = if is_first || moved.intersects(axes) { 0 } else { hoisted };
+        let Code { hoisted, hoisted_axes, .. } = *self.code;
+        let first = if is_first || moved.intersects(hoisted_axes) { 0 } else { hoisted };
         let instructions = self.program.instructions[first..].iter();
-        for (instruction, routine) in instructions.zip(&self.code.routines[first..]) {
+        for (instruction, function) in instructions.zip(&self.code.loops[first..]) {
             let slot = instruction.slot;
             if instruction.hoisted && !is_first && !moved.intersects(self.program.slots[slot].axes)
             {
@@ -158,22 +170,22 @@ impl<'a> Frame<'a> {
             }
             // SAFETY: the caller's promise, and instructions run in order, so operands are ready.
             unsafe {
-                match (&instruction.step, routine) {
-                    (Step::Apply(_, operands), Some(routine)) => {
-                        self.apply(slot, *routine, operands)
+                match (&instruction.step, function) {
+                    (Step::Apply(_, operands), Some(function)) => {
+                        self.apply(slot, *function, operands)
                     }
                     (Step::Apply(..), None) => unreachable!("arithmetic has a loop"),
-                    (Step::Loop { number, streams, is_exact }, _) => {
-                        self.run_loop(slot, *number, streams, *is_exact)
+                    (Step::Jit { number, streams, is_exact }, _) => {
+                        self.run_jit(slot, *number, streams, *is_exact)
                     }
                     (Step::Const(bits), _) => self.fill(slot, bits.to_le_bytes().as_ptr()),
                     (Step::Ramp(at), _) => self.ramp(slot, at),
                     (Step::Load(load), _) => self.load(slot, load),
-                    (Step::Spread(source), _) => self.spread(slot, *source),
-                    (Step::Aim { buffer, at, is_exact }, _) => {
-                        self.aim(slot, *buffer, at, *is_exact)
+                    (Step::Broadcast(source), _) => self.broadcast(slot, *source),
+                    (Step::Destination { buffer, at, is_exact }, _) => {
+                        self.set_destination(slot, *buffer, at, *is_exact)
                     }
-                    (Step::Hint { buffer, at }, _) => self.point_at(slot, *buffer, at),
+                    (Step::Prefetch { buffer, at }, _) => self.point_at(slot, *buffer, at),
                     (Step::Store { buffer, at }, _) => self.store(slot, *buffer, at),
                 }
             }
@@ -199,7 +211,7 @@ impl<'a> Frame<'a> {
     /// The rows and lanes that a slot holds in this tile.
     pub(super) fn extent(&self, slot: SlotId) -> (usize, usize) {
         match self.program.slots[slot].span {
-            Span::One => (1, CHUNK),
+            Span::Scalar => (1, CHUNK),
             Span::Rows => (1, self.rows),
             Span::Columns => (1, self.columns),
             Span::RowChunks => (self.rows, CHUNK),
@@ -208,7 +220,7 @@ impl<'a> Frame<'a> {
     }
 
     /// The same as arithmetic sees it, which is one long row in a dense tile.
-    pub(super) fn swept_extent(&self, slot: SlotId) -> (usize, usize) {
+    pub(super) fn flat_extent(&self, slot: SlotId) -> (usize, usize) {
         let (rows, lanes) = self.extent(slot);
         if self.program.shape.dense { (1, rows * lanes) } else { (rows, lanes) }
     }
@@ -226,57 +238,59 @@ impl<'a> Frame<'a> {
     }
 
     /// # Safety
-    /// As for [`Copier`], with elements of the slot's size.
+    /// As for [`CopyFn`], with elements of the slot's size.
     pub(super) unsafe fn copy(&self, slot: SlotId, to: View, from: View, extent: (usize, usize)) {
         let copier = self.code.copiers[self.program.slots[slot].bytes.ilog2() as usize];
         // SAFETY: the caller's promise.
-        unsafe { copier(&Transfer { to, from, rows: extent.0, lanes: extent.1 }) }
+        unsafe { copier(&CopyArgs { to, from, rows: extent.0, lanes: extent.1 }) }
     }
 
-    unsafe fn apply(&mut self, slot: SlotId, routine: Routine, sources: &[SlotId]) {
+    unsafe fn apply(&mut self, slot: SlotId, function: ElementwiseFn, sources: &[SlotId]) {
         let out = self.claim(slot);
         let mut operands = [out; 3];
         for (operand, &source) in operands.iter_mut().zip(sources) {
             *operand = self.places[source].view;
         }
-        let (mut rows, lanes) = self.swept_extent(slot);
+        let (mut rows, lanes) = self.flat_extent(slot);
         let mut chunks = lanes.div_ceil(CHUNK);
         let is_flat = |view: &View| view.row_stride == view.lane_stride * (chunks * CHUNK) as isize;
         if is_flat(&out) && operands.iter().all(is_flat) {
             (rows, chunks) = (1, rows * chunks);
         }
         // SAFETY: slots hold whole chunks, and only registers of one layout are shared.
-        unsafe { routine(&Call { out, operands, rows, chunks }) }
+        unsafe { function(&ElementwiseArgs { out, operands, rows, chunks }) }
     }
 
-    unsafe fn run_loop(
+    unsafe fn run_jit(
         &mut self,
         slot: SlotId,
         number: usize,
-        streams: &[(SlotId, bool)],
+        streams: &[JitOperand],
         is_exact: bool,
     ) {
-        let loops = self.code.loops.as_ref().expect("a program with loops has their code");
-        let (rows, lanes) = self.swept_extent(slot);
+        let jit = self.code.jit.as_ref().expect("a program with loops has their code");
+        let (rows, lanes) = self.flat_extent(slot);
         let lanes = if is_exact && lanes > CHUNK { lanes } else { lanes.next_multiple_of(CHUNK) };
         let mut is_flat = true;
-        for (at, &(slot, is_written)) in streams.iter().enumerate() {
+        for (at, &JitOperand { slot, is_written }) in streams.iter().enumerate() {
             let view = if is_written { self.claim(slot) } else { self.places[slot].view };
             let slot = &self.program.slots[slot];
             let step = if slot.repeats() && !is_written { 0 } else { slot.bytes };
             assert!(view.lane_stride == step as isize, "a loop was made for another layout");
             is_flat &= view.row_stride == view.lane_stride * lanes as isize;
-            // SAFETY: the workspace has room for each stream.
+            // SAFETY: the workspace has a place for each stream.
             unsafe {
-                self.workspace.add(at).write(Stream { start: view.start, row: view.row_stride })
+                self.workspace
+                    .add(at)
+                    .write(Stream { start: view.start, row_stride: view.row_stride })
             };
         }
         let (rows, lanes) = if is_flat { (1, rows * lanes) } else { (rows, lanes) };
         // SAFETY: slots hold whole chunks, and a loop's results share no register with its operands.
-        unsafe { loops.call(number, self.workspace, rows, lanes) }
+        unsafe { jit.call(number, self.workspace, rows, lanes) }
     }
 
-    /// Fills a slot of the span `One` with an element.
+    /// Fills a slot of the span `Scalar` with an element.
     ///
     /// # Safety
     /// The element is readable.
@@ -289,7 +303,7 @@ impl<'a> Frame<'a> {
         })
     }
 
-    unsafe fn spread(&mut self, slot: SlotId, source: SlotId) {
+    unsafe fn broadcast(&mut self, slot: SlotId, source: SlotId) {
         let (to, view) = (self.claim(slot), self.places[source].view);
         let (from, extent) = match self.program.slots[source].span {
             Span::Rows => {
@@ -309,7 +323,7 @@ mod tests {
     use rexla_runtime::Target;
 
     use super::*;
-    use crate::tile::{LANES, Side};
+    use crate::tile::{Side, TILE_ELEMENTS};
 
     #[test]
     fn a_chain_becomes_one_loop_that_writes_only_its_result() {
@@ -325,13 +339,13 @@ mod tests {
         let module = rexla_ir::syntax::parse(text).unwrap();
         let plan = rexla_compile::compile(&module, &Target::CPU).unwrap();
         let kernel = &plan.kernels[0].kernel;
-        let shape = Shape::new(Side::NONE, Side { axis: Some(0), length: LANES });
+        let shape = Shape::new(Side::NONE, Side { axis: Some(0), length: TILE_ELEMENTS });
         let request = Request { stores: kernel.stores.iter().collect(), ..Request::default() };
         for level in Level::available().into_iter().filter(|&level| level != Level::Avx512) {
             let code = Code::new(kernel, level, shape, &request);
             let is_generated = emit::is_enabled(level);
-            assert_eq!(code.loops.is_some(), is_generated);
-            assert_eq!(code.routines.iter().all(Option::is_none), is_generated);
+            assert_eq!(code.jit.is_some(), is_generated);
+            assert_eq!(code.loops.iter().all(Option::is_none), is_generated);
             assert_eq!(Code::would_stream(kernel, level, shape, &request), is_generated);
         }
     }

@@ -1,15 +1,17 @@
-//! Copies of elements or short rows whose places come from a table.
+//! Gathers of single elements and of short rows, as scalar loops so that each index can be checked.
 
 use std::ops::Range;
 
 use super::position::{Buffer, Position};
 use crate::simd::{CACHE_LINE, View, prefetch};
 
-/// How many short gathered rows are on their way.
-const ROWS_AHEAD: usize = 24;
+/// How many short rows ahead a gather prefetches. Guessed: about the misses that a core can have
+/// outstanding.
+const PREFETCH_DISTANCE: usize = 24;
 
-/// Lanes that one iteration of a gather fetches.
-const UNROLLED: usize = 8;
+/// Elements in one iteration of a gather. Measured: without unrolling it loses a quarter of its
+/// speed. The factor is guessed.
+const UNROLL: usize = 8;
 
 /// For each of `lanes`, copies an element between the addresses `(to, from)` that `pair` gives.
 ///
@@ -29,10 +31,11 @@ pub(super) unsafe fn copy_lanes(
     })
 }
 
-/// Fetches each of `lanes` from `from`, at `start` plus its entry in `table` plus `stride` for each lane.
+/// Fetches each of `lanes` from `from`, at `start` plus its entry in `table` plus `stride` for each
+/// lane.
 ///
 /// # Safety
-/// The buffer is readable and of `T`, and the lanes of `to` and `table` are adjacent and valid.
+/// The buffer is readable and of `T`, and the lanes of `to` and `table` are contiguous and valid.
 #[inline(never)]
 pub(super) unsafe fn gather<T: Copy>(
     to: View,
@@ -53,9 +56,9 @@ pub(super) unsafe fn gather<T: Copy>(
         origin += stride;
     };
     // The compiler does not unroll a loop that a check can leave.
-    let whole = lanes.end - lanes.len() % UNROLLED;
-    for first in (lanes.start..whole).step_by(UNROLLED) {
-        (0..UNROLLED).for_each(|step| fetch(first + step));
+    let whole = lanes.end - lanes.len() % UNROLL;
+    for first in (lanes.start..whole).step_by(UNROLL) {
+        (0..UNROLL).for_each(|step| fetch(first + step));
     }
     (whole..lanes.end).for_each(fetch);
 }
@@ -64,7 +67,7 @@ pub(super) unsafe fn gather<T: Copy>(
 /// so short that many misses are outstanding at once.
 ///
 /// # Safety
-/// The rows are in the tile, their lanes are adjacent, and `to` has room for them.
+/// The rows are in the tile, their lanes are contiguous, and `to` can hold them.
 #[inline(never)]
 pub(super) unsafe fn gather_short_rows(
     to: View,
@@ -78,11 +81,11 @@ pub(super) unsafe fn gather_short_rows(
     let starts = Buffer { length: (buffer.length + 1 - lanes as i64).max(0), ..buffer };
     // SAFETY: the caller's promise.
     let source = move |row| starts.element(unsafe { at.row_start(row) });
-    for row in 0..rows.min(ROWS_AHEAD) {
+    for row in 0..rows.min(PREFETCH_DISTANCE) {
         prefetch(source(row));
     }
     for_type!(bytes.ilog2(), Piece => for row in 0..rows {
-        let (from, ahead) = (source(row), source((row + ROWS_AHEAD).min(rows - 1)));
+        let (from, ahead) = (source(row), source((row + PREFETCH_DISTANCE).min(rows - 1)));
         prefetch(ahead);
         if size_of::<Piece>() >= CACHE_LINE / 2 {
             prefetch(ahead.wrapping_add(bytes - 1));

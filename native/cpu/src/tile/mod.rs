@@ -1,12 +1,15 @@
-//! Tile programs: part of a kernel's body as straight-line code over a block of lanes.
+//! Tile programs: part of a kernel's body as straight-line code, each instruction of which is a
+//! SIMD loop over a whole tile.
 //!
 //! A tile covers some rows of one axis and some columns of another, at a fixed position on all the
-//! rest. A value is computed only along the directions in which it varies, and one that is smaller
-//! than the tile is computed again only when an axis that it depends on has moved.
+//! rest. SIMD lanes run along a row, so a position in a row is called a lane. A value is computed
+//! only along the directions in which it varies. One that is smaller than the tile is hoisted, as
+//! in loop-invariant code motion: it is computed again only when an axis that it depends on has
+//! moved.
 //!
-//! A [`Program`] is plain data that knows no instruction set. `lower` makes it, `fuse` joins its
-//! arithmetic into loops, `registers` lays it out in memory,
-//! and `frame` interprets it, with `access` for loads and stores.
+//! A [`TileProgram`] is plain data that knows no instruction set. `lower` makes it, `runs` and
+//! `fuse` hand its arithmetic to the JIT, `registers` lays it out in memory, and `frame` interprets
+//! it, with `access` for loads and stores.
 
 mod access;
 mod frame;
@@ -16,6 +19,7 @@ mod lower;
 mod position;
 mod registers;
 mod request;
+mod runs;
 mod single;
 
 use rexla_ir::Index;
@@ -25,14 +29,15 @@ use smallvec::SmallVec;
 pub(crate) use frame::{Code, Frame};
 pub(crate) use fuse::recurrence;
 pub(crate) use request::Request;
-pub(crate) use single::Single;
+pub(crate) use single::SingleOp;
 
 use crate::simd::{CHUNK, Operation};
 
-/// Lanes in a tile, so that a handful of registers fit in the first cache.
-pub(crate) const LANES: usize = 1024;
+/// Elements in a tile. Derived: a register of `f32` is 4 KiB, so a handful fit in L1.
+pub(crate) const TILE_ELEMENTS: usize = 1024;
 
-/// Rows that are a multiple of this apart share a few sets of the first cache.
+/// Rows that are a multiple of this apart cause conflict misses. Derived: they share at most 4 of
+/// the 64 sets of an L1.
 pub(crate) const COLLIDING_BYTES: i64 = 1024;
 
 /// One direction of a tile.
@@ -65,20 +70,20 @@ impl Shape {
         Self { rows, columns, dense: false }
     }
 
-    /// Lanes from one row of a register to the next.
+    /// Elements from one row of a register to the next.
     pub fn pitch(self) -> usize {
         if self.dense { self.columns.length } else { self.columns.length.next_multiple_of(CHUNK) }
     }
 
-    /// Lanes in a register that covers the tile.
-    pub fn lanes(self) -> usize {
+    /// Elements in a register that covers the tile.
+    pub fn elements(self) -> usize {
         (self.rows.length * self.pitch()).next_multiple_of(CHUNK)
     }
 
     /// The span of what depends on `axes`.
     pub fn span(self, axes: AxisSet) -> Span {
         match (self.rows.is_in(axes), self.columns.is_in(axes)) {
-            (false, false) => Span::One,
+            (false, false) => Span::Scalar,
             (true, false) => Span::Rows,
             (false, true) if self.rows.axis.is_some() => Span::Columns,
             (_, true) => Span::Full,
@@ -90,7 +95,7 @@ impl Shape {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Span {
     /// One chunk of equal lanes.
-    One,
+    Scalar,
     /// A lane for each row, side by side.
     Rows,
     /// A lane for each column.
@@ -103,14 +108,14 @@ pub(crate) enum Span {
 impl Span {
     fn join(self, other: Self) -> Self {
         match (self, other) {
-            (Self::One, span) | (span, Self::One) => span,
+            (Self::Scalar, span) | (span, Self::Scalar) => span,
             _ if self == other => self,
             _ => Self::Full,
         }
     }
 }
 
-/// A position in [`Program::slots`].
+/// A position in [`TileProgram::slots`].
 pub(crate) type SlotId = usize;
 
 /// Where a value's lanes are. Each slot is written by one instruction, or given by the caller.
@@ -130,7 +135,7 @@ struct Slot {
 struct Access {
     /// Axes with their strides, to be taken at the tile's first point.
     strides: SmallVec<[(usize, i64); 4]>,
-    /// The other terms that are fixed within a tile. Its values have the span `One`.
+    /// The other terms that are fixed within a tile. Its values have the span `Scalar`.
     fixed: Index,
     row_stride: i64,
     lane_stride: i64,
@@ -159,6 +164,12 @@ struct Load {
     bounds: Vec<(Access, i64)>,
 }
 
+#[derive(Clone, Copy, Debug)]
+struct JitOperand {
+    slot: SlotId,
+    is_written: bool,
+}
+
 #[derive(Clone, Debug)]
 enum Step {
     Const(u64),
@@ -167,25 +178,25 @@ enum Step {
     /// Points the slot at the buffer where the layout allows, and else copies.
     Load(Load),
     Apply(Operation, SmallVec<[SlotId; 3]>),
-    /// Several operations as one of the code's loops, with the slots that it reads (`false`) and
-    /// writes (`true`). The instruction's own slot gives only the span and the axes.
-    Loop {
+    /// Several operations as one generated loop. The instruction's own slot gives only the span and
+    /// the axes.
+    Jit {
         number: usize,
-        streams: Vec<(SlotId, bool)>,
+        streams: Vec<JitOperand>,
         /// Whether it writes no lane past the end of a row that is longer than a chunk.
         is_exact: bool,
     },
     /// Repeats a `Rows` or `Columns` slot along the other direction.
-    Spread(SlotId),
-    /// Has the slot computed straight into a buffer, in tiles where whole chunks fit there. They
-    /// need not if an exact loop computes it and only its store reads it.
-    Aim {
+    Broadcast(SlotId),
+    /// Makes the slot's instruction write straight to an output buffer, in tiles where whole chunks
+    /// fit there. They need not if an exact loop computes it and only its store reads it.
+    Destination {
         buffer: usize,
         at: Access,
         is_exact: bool,
     },
-    /// Points the slot at memory, perhaps outside the buffer, that a loop is to prefetch.
-    Hint {
+    /// Points the slot at memory, perhaps outside the buffer, that a generated loop prefetches.
+    Prefetch {
         buffer: usize,
         at: Access,
     },
@@ -206,7 +217,7 @@ struct Instruction {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Program {
+pub(crate) struct TileProgram {
     shape: Shape,
     /// The number of elements in each of the kernel's buffers.
     lengths: Vec<i64>,

@@ -1,4 +1,5 @@
-//! Gives each slot a register: a place in the frame's memory.
+//! Register allocation for tile programs, by linear scan. A register is a place in the frame's
+//! scratch memory.
 //!
 //! A hoisted slot owns its register, since it outlives the tile. The others share registers by
 //! liveness, most recently freed first, so that few cache lines are in use.
@@ -6,29 +7,29 @@
 use rexla_ir::kernel::values_in;
 use smallvec::SmallVec;
 
-use super::{Instruction, Program, Shape, Slot, SlotId, Span, Step};
+use super::{Instruction, Shape, Slot, SlotId, Span, Step, TileProgram};
 use crate::simd::{CACHE_LINE, CHUNK, View};
 
 impl Slot {
-    fn lanes(self, shape: Shape) -> usize {
+    fn elements(self, shape: Shape) -> usize {
         match self.span {
-            Span::One => CHUNK,
+            Span::Scalar => CHUNK,
             Span::Rows => shape.rows.length.next_multiple_of(CHUNK),
             Span::Columns => shape.columns.length.next_multiple_of(CHUNK),
             Span::RowChunks => shape.rows.length * CHUNK,
-            Span::Full => shape.lanes(),
+            Span::Full => shape.elements(),
         }
     }
 
     /// Whether each row is a chunk of equal lanes.
     pub(super) fn repeats(self) -> bool {
-        matches!(self.span, Span::One | Span::RowChunks)
+        matches!(self.span, Span::Scalar | Span::RowChunks)
     }
 
     /// The layout of a register for this slot.
     pub(super) fn view(self, shape: Shape, start: *mut u8) -> View {
         let (row, lane) = match self.span {
-            Span::One => (0, 0),
+            Span::Scalar => (0, 0),
             Span::Rows | Span::Columns => (0, 1),
             Span::RowChunks => (CHUNK, 0),
             Span::Full => (shape.pitch(), 1),
@@ -40,16 +41,20 @@ impl Slot {
 impl Instruction {
     pub(super) fn writes(&self) -> SmallVec<[SlotId; 4]> {
         match &self.step {
-            Step::Aim { .. } | Step::Hint { .. } | Step::Store { .. } => SmallVec::new(),
-            Step::Loop { streams, .. } => streams.iter().filter(|it| it.1).map(|it| it.0).collect(),
+            Step::Destination { .. } | Step::Prefetch { .. } | Step::Store { .. } => {
+                SmallVec::new()
+            }
+            Step::Jit { streams, .. } => {
+                streams.iter().filter(|it| it.is_written).map(|it| it.slot).collect()
+            }
             _ => SmallVec::from_slice(&[self.slot]),
         }
     }
 
     /// All the slots that it reads.
-    pub(super) fn needs(&self, program: &Program) -> SmallVec<[SlotId; 4]> {
+    pub(super) fn needs(&self, program: &TileProgram) -> SmallVec<[SlotId; 4]> {
         let (at, bounds) = match &self.step {
-            Step::Ramp(at) | Step::Aim { at, .. } | Step::Store { at, .. } => (at, &[][..]),
+            Step::Ramp(at) | Step::Destination { at, .. } | Step::Store { at, .. } => (at, &[][..]),
             Step::Load(load) => (&load.at, &load.bounds[..]),
             _ => return self.reads(),
         };
@@ -61,7 +66,7 @@ impl Instruction {
     /// The slots that it reads, but for those in an access's fixed part, which are all hoisted.
     pub(super) fn reads(&self) -> SmallVec<[SlotId; 4]> {
         match &self.step {
-            Step::Const(_) | Step::Ramp(_) | Step::Aim { .. } | Step::Hint { .. } => {
+            Step::Const(_) | Step::Ramp(_) | Step::Destination { .. } | Step::Prefetch { .. } => {
                 SmallVec::new()
             }
             Step::Load(load) => {
@@ -69,17 +74,17 @@ impl Instruction {
                 load.at.tables().chain(bounds).collect()
             }
             Step::Apply(_, operands) => SmallVec::from_slice(operands),
-            Step::Loop { streams, .. } => {
-                streams.iter().filter(|it| !it.1).map(|it| it.0).collect()
+            Step::Jit { streams, .. } => {
+                streams.iter().filter(|it| !it.is_written).map(|it| it.slot).collect()
             }
-            Step::Spread(source) => SmallVec::from_slice(&[*source]),
+            Step::Broadcast(source) => SmallVec::from_slice(&[*source]),
             Step::Store { at, .. } => at.tables().chain([self.slot]).collect(),
         }
     }
 }
 
-pub(super) fn assign(program: &mut Program) {
-    let Program { shape, slots, instructions, results, bytes, .. } = program;
+pub(super) fn assign(program: &mut TileProgram) {
+    let TileProgram { shape, slots, instructions, results, bytes, .. } = program;
     // The last reader of each slot whose register can be used again.
     let mut last_read: Vec<Option<usize>> = vec![None; slots.len()];
     for (at, instruction) in instructions.iter().enumerate().filter(|(_, it)| !it.hoisted) {
@@ -107,7 +112,7 @@ pub(super) fn assign(program: &mut Program) {
             slot.offset = match free.iter().rposition(fits) {
                 Some(found) => free.remove(found).offset,
                 None => {
-                    let size = (slot.lanes(*shape) * slot.bytes).next_multiple_of(CACHE_LINE);
+                    let size = (slot.elements(*shape) * slot.bytes).next_multiple_of(CACHE_LINE);
                     std::mem::replace(bytes, *bytes + size)
                 }
             };

@@ -16,7 +16,7 @@ pub(crate) struct Request<'a> {
     pub results: Vec<ValueId>,
     pub stores: Vec<&'a Store>,
     /// Buffers, each with an index of no values, that are worth prefetching during the arithmetic.
-    pub hints: Vec<(usize, Index)>,
+    pub prefetches: Vec<(usize, Index)>,
 }
 
 impl Request<'_> {

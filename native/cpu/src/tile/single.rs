@@ -1,8 +1,8 @@
-//! Maps of one tile and one operation, on operands that are contiguous or scalars.
+//! A fast path for a small map of one operation, on operands that are contiguous or scalars.
 //!
-//! Most small eager ops are such, and setting up a [`Frame`](super::Frame) takes several times as long
-//! as their arithmetic. So the operation's loop is called on the buffers themselves, and on copies of
-//! the last elements if those do not fill a chunk.
+//! Most small eager ops are such, and setting up a [`Frame`](super::Frame) takes several times as
+//! long as their arithmetic. So the operation's loop is called on the buffers themselves, and on
+//! copies of the last elements if those do not fill a chunk.
 
 use std::mem::MaybeUninit;
 
@@ -10,19 +10,19 @@ use rexla_ir::Kernel;
 use rexla_ir::kernel::Role;
 use rexla_runtime::Address;
 
-use super::{Access, Load, Request, Shape, Span, Step, lower};
+use super::{Access, Load, Request, Shape, Side, Span, Step, lower};
 use crate::Level;
-use crate::device::pointer;
-use crate::simd::{self, CHUNK, Call, Routine, View};
+use crate::address::pointer;
+use crate::simd::{self, CHUNK, ElementwiseArgs, ElementwiseFn, View};
 
-/// Room for a chunk of the widest elements.
+/// A chunk of the widest elements.
 type Chunk = MaybeUninit<[u64; CHUNK]>;
 
-pub(crate) struct Single {
-    routine: Routine,
+pub(crate) struct SingleOp {
+    function: ElementwiseFn,
     operands: Vec<Operand>,
     result: Operand,
-    lanes: usize,
+    elements: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -34,17 +34,19 @@ struct Operand {
     repeats: bool,
 }
 
-impl Single {
-    pub fn new(kernel: &Kernel, level: Level, shape: Shape, request: &Request) -> Option<Self> {
-        let lanes = kernel.extent(Role::Outer) as usize;
+impl SingleOp {
+    pub fn new(kernel: &Kernel, level: Level) -> Option<Self> {
+        let elements = kernel.extent(Role::Outer) as usize;
         // Three operands and their operation.
-        if kernel.axes.len() > 1 || lanes > shape.columns.length || kernel.values.len() > 4 {
+        if kernel.axes.len() > 1 || kernel.values.len() > 4 {
             return None;
         }
-        let program = lower::lower(kernel, shape, request);
+        let row = Side { axis: (0..kernel.axes.len()).next(), length: elements };
+        let request = Request { stores: kernel.stores.iter().collect(), ..Request::default() };
+        let program = lower::lower(kernel, Shape::new(Side::NONE, row), &request);
         let operand = |slot: usize, buffer: usize, at: &Access| {
             let (bytes, repeats) =
-                (program.slots[slot].bytes, program.slots[slot].span == Span::One);
+                (program.slots[slot].bytes, program.slots[slot].span == Span::Scalar);
             let is_plain = at.is_strided() && at.fixed.terms().is_empty() && at.fixed.offset() == 0;
             let is_in_order = if repeats { at.strides.is_empty() } else { at.lane_stride == 1 };
             (is_plain && is_in_order).then_some(Operand { buffer, bytes, repeats })
@@ -58,37 +60,38 @@ impl Single {
                 }
                 Step::Apply(operation, sources) if applied.is_none() => {
                     let operands: Option<Vec<_>> = sources.iter().map(|&it| loaded[it]).collect();
-                    applied = Some((slot, simd::routine(level, *operation), operands?));
+                    applied = Some((slot, simd::elementwise_fn(level, *operation), operands?));
                 }
                 Step::Store { buffer, at } if stored.is_none() => {
                     stored = Some((slot, operand(slot, *buffer, at)?));
                 }
-                Step::Aim { .. } => {}
+                Step::Destination { .. } => {}
                 _ => return None,
             }
         }
-        let ((computed, routine, operands), (written, result)) = applied.zip(stored)?;
-        (computed == written && (!result.repeats || lanes == 1)).then_some(Self {
-            routine,
+        let ((computed, function, operands), (written, result)) = applied.zip(stored)?;
+        (computed == written && (!result.repeats || elements == 1)).then_some(Self {
+            function,
             operands,
             result,
-            lanes,
+            elements,
         })
     }
 
     /// # Safety
-    /// The processor has the level, and the buffers are as [`rexla_runtime::Program::launch`] needs them.
+    /// The processor has the level, and the buffers are as [`rexla_runtime::Program::launch`] needs
+    /// them.
     pub unsafe fn run(&self, buffers: &[Address]) {
-        let (chunks, rest) = (self.lanes / CHUNK, self.lanes % CHUNK);
+        let (chunks, rest) = (self.elements / CHUNK, self.elements % CHUNK);
         let in_buffer = |it: Operand| View::new(pointer(buffers[it.buffer]), 0, it.bytes);
         let in_copy = |copy: &mut Chunk, lane| View::new(copy.as_mut_ptr().cast(), 0, lane);
         let out = in_buffer(self.result);
-        let mut call = Call { out, operands: [out; 3], rows: 1, chunks };
+        let mut call = ElementwiseArgs { out, operands: [out; 3], rows: 1, chunks };
         let mut copies: [Chunk; 4] = [MaybeUninit::uninit(); 4];
         let [last, copies @ ..] = &mut copies;
-        // SAFETY: a scalar's buffer has an element, each other has `lanes`, and a copy holds a chunk,
-        // which is filled before it is read.
-        // The loop is given only whole chunks, and writes the result or a copy of its own.
+        // SAFETY: a scalar's buffer has an element, each other has `elements`, and a copy holds a
+        // chunk, which is filled before it is read. The loop is given only whole chunks, and writes
+        // the result or a copy of its own.
         unsafe {
             for ((view, &operand), copy) in
                 call.operands.iter_mut().zip(&self.operands).zip(&mut *copies)
@@ -100,7 +103,7 @@ impl Single {
                 }
             }
             if chunks > 0 {
-                (self.routine)(&call);
+                (self.function)(&call);
             }
             if rest > 0 {
                 for ((view, operand), copy) in
@@ -116,7 +119,7 @@ impl Single {
                     }
                 }
                 (call.out, call.chunks) = (in_copy(last, self.result.bytes), 1);
-                (self.routine)(&call);
+                (self.function)(&call);
                 out.at(0, chunks * CHUNK)
                     .copy_from_nonoverlapping(call.out.start, rest * self.result.bytes);
             }

@@ -54,13 +54,7 @@ impl Kernel {
 
     /// A rough count of scalar operations, for deciding where to run and how wide.
     pub fn work(&self) -> u64 {
-        let cost = |value: &Value| match value.scalar {
-            Scalar::Const(_) => 0,
-            Scalar::Unary(op, _) if op.is_costly() => 20,
-            Scalar::Binary(op, ..) if op.is_costly() => 80,
-            Scalar::Binary(BinaryOp::Divide, ..) => 8,
-            _ => 1,
-        };
+        let cost = |value: &Value| value.scalar.work();
         if self.skeleton == Skeleton::Loop {
             let points = (self.extent(Role::Outer) as u64).max(LEAST_LOOP_POINTS);
             let trip = points.saturating_mul(self.values.iter().map(cost).sum());
@@ -76,5 +70,18 @@ impl Kernel {
         values.fold(domain, |sum, (value, axes)| {
             sum.saturating_add(self.points(axes).saturating_mul(cost(value)))
         })
+    }
+}
+
+impl Scalar {
+    /// Its share of [`Kernel::work`] at one point, in additions. The weights are guessed.
+    pub fn work(&self) -> u64 {
+        match self {
+            Self::Const(_) => 0,
+            Self::Unary(op, _) if op.is_costly() => 20,
+            Self::Binary(op, ..) if op.is_costly() => 80,
+            Self::Binary(BinaryOp::Divide, ..) => 8,
+            _ => 1,
+        }
     }
 }

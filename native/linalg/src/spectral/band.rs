@@ -85,7 +85,8 @@ pub(super) fn bidiagonalize<T: Scalar>(
         sweep.run(a.reborrow(), i, cx);
         let (g, factors) = (&mut column_reflectors.row(i)[i + 1..], &mut sweep.factors[i + 1..]);
         g.iter_mut().zip(&*factors).for_each(|(g, &[weight, _])| *g = weight);
-        // So small a column is far below the rounding, and the sweep's products with it may underflow.
+        // So small a column is far below the rounding, and the sweep's products with it may
+        // underflow.
         if vectorized!(cx.level, simd => norm_squared(simd, g)) < T::Part::EPSILON.powi(4) {
             g[1..].fill(T::from_real(0.0));
         }

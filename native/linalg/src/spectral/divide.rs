@@ -68,7 +68,8 @@ pub(super) fn singular<R: Real + Scalar>(
     if n == 0 {
         return Ok(());
     }
-    // Without the row `middle`, the matrix is two blocks, of which the first has one more column than rows.
+    // Without the row `middle`, the matrix is two blocks, of which the first has one more column
+    // than rows.
     let couplings =
         [std::mem::take(&mut values[middle]), off_diagonal.get(middle).copied().unwrap_or(0.0)];
     let (split, cx) = (middle + 1, cx.for_work(2 * work(n)));
@@ -97,7 +98,8 @@ pub(super) fn singular<R: Real + Scalar>(
     };
     let mut poles = collect((0..right.rows()).map(pole))?;
     poles.swap(0, middle);
-    // Both blocks may have a null vector. A rotation of the two leaves one that is null for the whole.
+    // Both blocks may have a null vector. A rotation of the two leaves one that is null for the
+    // whole.
     if let Some(extra) = poles.pop_if(|pole| pole.row == n)
         && extra.weight > f64::EPSILON.powi(4)
     {

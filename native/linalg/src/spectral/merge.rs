@@ -58,7 +58,8 @@ impl<R: Real + Scalar> Merge<'_, R> {
                 left.row(arrow.row)[arrow.row] = R::rounded(arrow.z.signum());
             }
             (_, left) => {
-                // The arrow is needed even if it has no weight. Then its value is 0, to far within rounding.
+                // The arrow is needed even if it has no weight. Then its value is 0, to far within
+                // rounding.
                 let min_weight = f64::EPSILON.powi(4);
                 let is_singular = left.is_some() && poles[0].weight < min_weight;
                 if is_singular {

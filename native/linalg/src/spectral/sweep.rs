@@ -74,7 +74,8 @@ impl<T: Scalar> Sweep<T> {
         });
     }
 
-    /// Passes over the rows after `i`. Then `p` is their weighted sum after column `i`, and `q` is `v`.
+    /// Passes over the rows after `i`. Then `p` is their weighted sum after column `i`, and `q` is
+    /// `v`.
     pub fn run(&mut self, a: MatMut<T>, i: usize, cx: Context) {
         let (first, bands) = (i + 1, a.rows().div_ceil(TASK_ROWS));
         let cx = cx.for_work(4 * (a.rows() - first) * (a.columns() - i));

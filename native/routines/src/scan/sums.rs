@@ -1,7 +1,8 @@
 //! The prefix sum of contiguous floats, transposed so that each SIMD lane scans a run of its own.
 //!
-//! It makes the same additions as the general scan, and some of -0, which change nothing. A Hillis-Steele
-//! scan within a vector would be simpler, but could round a sum below the one before it.
+//! It makes the same additions as the general scan, and some of -0, which change nothing. A
+//! Hillis-Steele scan within a vector would be simpler, but could round a sum below the one before
+//! it.
 
 use rexla_host::vector::*;
 use rexla_host::{Level, TASK_ELEMENTS, vectorized};

@@ -1,4 +1,5 @@
-//! The phases of a [`Conv`] with a dilated input, each as a GEMM of its own.
+//! The phase split of a [`Conv`] with a dilated input: each phase is a GEMM of its own, which skips
+//! the inserted zeros.
 //!
 //! They are right only for finite weights, so a launch that has another runs the kernel as it was.
 
@@ -6,20 +7,26 @@ use rexla_ir::{DType, Kernel};
 use rexla_runtime::{Address, Result};
 use rexla_schedule::{Conv, Gemm, Operand};
 
-use super::Product;
-use crate::device::pointer;
+use super::gemm::BlockedGemm;
+use crate::address::pointer;
+use crate::arena::Arena;
 use crate::pool::Tasks;
-use crate::scratch::Scratch;
-use crate::skeleton::Config;
+use crate::skeleton::config::Config;
 
-pub(crate) struct Phases {
-    whole: Product,
-    parts: Vec<Product>,
-    /// The weights' buffer, its length and its type.
-    weights: (usize, usize, DType),
+pub(crate) struct PhaseSplit {
+    whole: BlockedGemm,
+    parts: Vec<BlockedGemm>,
+    weights: Weights,
 }
 
-impl Phases {
+#[derive(Clone, Copy)]
+struct Weights {
+    buffer: usize,
+    elements: usize,
+    dtype: DType,
+}
+
+impl PhaseSplit {
     /// `None` if the kernel is not of this kind.
     pub fn new(kernel: &Kernel, config: Config) -> Option<Self> {
         let gemm = Gemm::new(kernel);
@@ -28,19 +35,19 @@ impl Phases {
         let Operand { buffer, elements, dtype, .. } = Operand::direct(kernel, conv.weights)
             .filter(|it| it.dtype.bytes() <= gemm.accumulator().bytes())?;
         let parts =
-            conv.phases().iter().map(|it| Product::new(it, config)).collect::<Option<_>>()?;
-        let whole = Product::new(kernel, config)?;
-        Some(Self { whole, parts, weights: (buffer, elements as usize, dtype) })
+            conv.phases().iter().map(|it| BlockedGemm::new(it, config)).collect::<Option<_>>()?;
+        let whole = BlockedGemm::new(kernel, config)?;
+        Some(Self { whole, parts, weights: Weights { buffer, elements: elements as usize, dtype } })
     }
 
     pub fn tasks(&self) -> usize {
-        self.whole.tasks().max(self.parts.iter().map(Product::tasks).sum())
+        self.whole.tasks().max(self.parts.iter().map(BlockedGemm::tasks).sum())
     }
 
     /// # Safety
     /// The buffers are the kernel's.
     unsafe fn has_finite_weights(&self, buffers: &[Address]) -> bool {
-        let (buffer, elements, dtype) = self.weights;
+        let Weights { buffer, elements, dtype } = self.weights;
         // A fold with no early exit becomes a vector loop.
         macro_rules! all {
             ($type:ty, $test:expr) => {
@@ -63,12 +70,7 @@ impl Phases {
 
     /// # Safety
     /// As for [`crate::skeleton::Schedule::run`].
-    pub unsafe fn run(
-        &self,
-        buffers: &[Address],
-        tasks: Tasks,
-        scratch: &mut Scratch,
-    ) -> Result<()> {
+    pub unsafe fn run(&self, buffers: &[Address], tasks: Tasks, scratch: &mut Arena) -> Result<()> {
         // SAFETY: the caller's promise. Every thread sees the same weights, and so makes the same
         // choice, and the phases' results are apart.
         unsafe {

@@ -1,6 +1,6 @@
-//! Splits indices. What is linear in the tile's axes becomes strides. Quotients,
-//! remainders and values that vary inside a tile become ordinary `s64` instructions, so they are
-//! hoisted like any other and reach a load as a table.
+//! Lowers indices. What is affine in the tile's axes becomes strides. Quotients, remainders and
+//! values that vary inside a tile become ordinary `s64` instructions, so they are hoisted like any
+//! other and reach a load as a table. Division by a constant is a multiplication and a shift.
 
 use rexla_ir::{Atom, BinaryOp, DType, Index};
 
@@ -8,8 +8,8 @@ use super::Lowering;
 use crate::simd::Operation;
 use crate::tile::{Access, Shape, SlotId, Span, Step};
 
-/// A factor and a shift with `n * factor >> shift == n / divisor` for every `n` below 2^31. The factor
-/// is too large by less than 1, which moves the quotient by less than `1 / divisor`.
+/// A factor and a shift with `n * factor >> shift == n / divisor` for every `n` below 2^31. The
+/// factor is too large by less than 1, which moves the quotient by less than `1 / divisor`.
 fn reciprocal(divisor: i64) -> Option<(i64, i64)> {
     let divisor = u64::from(u32::try_from(divisor).ok()?);
     let shift = 31 + divisor.next_power_of_two().ilog2();
@@ -31,7 +31,7 @@ impl Lowering<'_> {
                     access.row_stride = *scale;
                 }
                 access.strides.push((axis, *scale));
-            } else if varies == Span::One {
+            } else if varies == Span::Scalar {
                 access.fixed = access.fixed + term * *scale;
             } else {
                 let by_row = varies == Span::Rows && span != Span::Rows;

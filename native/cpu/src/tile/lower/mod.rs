@@ -1,4 +1,4 @@
-//! Turns part of a kernel's body into a [`Program`], in one pass over its values.
+//! Turns part of a kernel's body into a [`TileProgram`], in one pass over its values.
 
 mod index;
 
@@ -8,21 +8,21 @@ use rexla_ir::{BinaryOp, Bound, CompareOp, DType, Index, Kernel, Literal, Number
 use smallvec::SmallVec;
 
 use super::{
-    COLLIDING_BYTES, Instruction, Load, Program, Request, Shape, Slot, SlotId, Span, Step,
+    COLLIDING_BYTES, Instruction, Load, Request, Shape, Slot, SlotId, Span, Step, TileProgram,
 };
 use crate::simd::Operation;
 
-pub(super) fn lower(kernel: &Kernel, shape: Shape, request: &Request) -> Program {
+pub(super) fn lower(kernel: &Kernel, shape: Shape, request: &Request) -> TileProgram {
     let (slots, instructions, results) = Default::default();
     let values = vec![None; kernel.values.len()];
     let lengths = kernel.buffers.iter().map(|buffer| buffer.elements).collect();
-    let program = Program { shape, lengths, slots, instructions, values, results, bytes: 0 };
-    let mut lowering = Lowering { kernel, program, spreads: Vec::new() };
+    let program = TileProgram { shape, lengths, slots, instructions, values, results, bytes: 0 };
+    let mut lowering = Lowering { kernel, program, broadcasts: Vec::new() };
     for &(id, span, axes) in &request.given {
         let slot = lowering.slot(kernel.value(id).dtype.bytes(), span, axes);
         lowering.program.values[id.index()] = Some(slot);
     }
-    request.hints.iter().for_each(|(buffer, index)| lowering.hint(*buffer, index));
+    request.prefetches.iter().for_each(|(buffer, index)| lowering.prefetch(*buffer, index));
     for id in request.needs(kernel, |id| lowering.program.values[id.index()].is_some()) {
         if lowering.program.values[id.index()].is_none() {
             lowering.program.values[id.index()] = Some(lowering.value(id));
@@ -37,7 +37,7 @@ pub(super) fn lower(kernel: &Kernel, shape: Shape, request: &Request) -> Program
     let mut program = lowering.program;
     program
         .instructions
-        .sort_by_key(|it| (!it.hoisted, it.hoisted && program.slots[it.slot].span != Span::One));
+        .sort_by_key(|it| (!it.hoisted, it.hoisted && program.slots[it.slot].span != Span::Scalar));
     program
 }
 
@@ -53,9 +53,9 @@ fn exact_reciprocal(divisor: &Scalar) -> Option<Literal> {
 
 struct Lowering<'a> {
     kernel: &'a Kernel,
-    program: Program,
-    /// Slots that have been spread, each with the result.
-    spreads: Vec<(SlotId, SlotId)>,
+    program: TileProgram,
+    /// Slots that have been broadcast, each with the result.
+    broadcasts: Vec<(SlotId, SlotId)>,
 }
 
 impl Lowering<'_> {
@@ -70,7 +70,7 @@ impl Lowering<'_> {
 
     fn emit(&mut self, bytes: usize, (span, axes): (Span, AxisSet), step: Step) -> SlotId {
         let slot = self.slot(bytes, span, axes);
-        let hoisted = span != Span::Full || matches!(step, Step::Spread(_));
+        let hoisted = span != Span::Full || matches!(step, Step::Broadcast(_));
         self.program.instructions.push(Instruction { step, slot, hoisted });
         slot
     }
@@ -144,7 +144,7 @@ impl Lowering<'_> {
     }
 
     fn constant(&mut self, dtype: DType, bits: u64) -> SlotId {
-        self.emit(dtype.bytes(), (Span::One, AxisSet::EMPTY), Step::Const(bits))
+        self.emit(dtype.bytes(), (Span::Scalar, AxisSet::EMPTY), Step::Const(bits))
     }
 
     fn apply(
@@ -161,16 +161,16 @@ impl Lowering<'_> {
     /// The slot in a form that an instruction of the given span can read.
     fn fit(&mut self, slot: SlotId, reader: Span) -> SlotId {
         let Slot { bytes, span, axes, .. } = self.program.slots[slot];
-        let spread = match (reader, span, self.program.shape.dense) {
+        let broadcast = match (reader, span, self.program.shape.dense) {
             (Span::Full, Span::Rows, false) => Span::RowChunks,
             (Span::Full, Span::Rows | Span::Columns, true) => Span::Full,
             _ => return slot,
         };
-        if let Some(&(_, done)) = self.spreads.iter().find(|(source, _)| *source == slot) {
+        if let Some(&(_, done)) = self.broadcasts.iter().find(|(source, _)| *source == slot) {
             return done;
         }
-        let done = self.emit(bytes, (spread, axes), Step::Spread(slot));
-        self.spreads.push((slot, done));
+        let done = self.emit(bytes, (broadcast, axes), Step::Broadcast(slot));
+        self.broadcasts.push((slot, done));
         done
     }
 
@@ -187,10 +187,10 @@ impl Lowering<'_> {
         self.emit(value.dtype.bytes(), (span, axes), Step::Load(load))
     }
 
-    fn hint(&mut self, buffer: usize, index: &Index) {
+    fn prefetch(&mut self, buffer: usize, index: &Index) {
         let (at, bytes) =
             (self.access(index, Span::Full), self.kernel.buffers[buffer].dtype.bytes());
-        self.emit(bytes, (Span::Full, index.axes()), Step::Hint { buffer, at });
+        self.emit(bytes, (Span::Full, index.axes()), Step::Prefetch { buffer, at });
     }
 
     fn store(&mut self, store: &Store) {
@@ -199,17 +199,22 @@ impl Lowering<'_> {
         let rows_collide =
             at.row_stride * self.program.slots[slot].bytes as i64 % COLLIDING_BYTES == 0;
         let instructions = &mut self.program.instructions;
-        // The first instruction to name a slot computes it, unless it has been aimed or is given.
-        let can_aim = instructions.iter().find(|it| it.slot == slot).is_some_and(|first| {
-            match &first.step {
-                Step::Aim { .. } | Step::Store { .. } => false,
-                // A transpose fills many rows bit by bit, and these would evict each other.
-                Step::Load(load) if load.at.row_stride == 1 && rows_collide => false,
-                _ => !first.hoisted,
-            }
-        });
-        if can_aim && at.is_strided() && at.lane_stride == 1 && values_in(&at.fixed).is_empty() {
-            let step = Step::Aim { buffer, at: at.clone(), is_exact: false };
+        // The first instruction to name a slot computes it, unless it has a destination or is given.
+        let can_write_in_place =
+            instructions.iter().find(|it| it.slot == slot).is_some_and(|first| {
+                match &first.step {
+                    Step::Destination { .. } | Step::Store { .. } => false,
+                    // A transpose fills many rows bit by bit, and these would evict each other.
+                    Step::Load(load) if load.at.row_stride == 1 && rows_collide => false,
+                    _ => !first.hoisted,
+                }
+            });
+        if can_write_in_place
+            && at.is_strided()
+            && at.lane_stride == 1
+            && values_in(&at.fixed).is_empty()
+        {
+            let step = Step::Destination { buffer, at: at.clone(), is_exact: false };
             instructions.insert(0, Instruction { step, slot, hoisted: false });
         }
         instructions.push(Instruction { step: Step::Store { buffer, at }, slot, hoisted: false });

@@ -8,8 +8,9 @@ use super::{CHUNK, LONG_STREAM, View, load, store};
 use crate::Level;
 use rexla_host::level::Isa;
 
-/// Lanes from which a second sum across the vector costs less than exact comparisons along the row.
-const LONG_ROW: usize = 8 * CHUNK;
+/// From this length, a second sum across the vector costs less than exact comparisons along the
+/// row. Guessed.
+const MIN_FAST_EXTREME_LANES: usize = 8 * CHUNK;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Direction {
@@ -20,7 +21,7 @@ pub(crate) enum Direction {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Fold {
+pub(crate) struct ReduceArgs {
     pub direction: Direction,
     /// Where the results go, side by side.
     pub out: *mut u8,
@@ -31,75 +32,86 @@ pub(crate) struct Fold {
 }
 
 /// Needs the operands and the results to be valid for whole chunks.
-pub(crate) type Folder = unsafe fn(&Fold);
+pub(crate) type ReduceFn = unsafe fn(&ReduceArgs);
 
 /// The loop for a reduction, or with no `op` for a dot product.
-pub(crate) fn folder(level: Level, op: Option<ReduceOp>, dtype: DType) -> Folder {
-    at_level!(level, S => for_type!(dtype, T => folder_of::<S, T>(op),
+pub(crate) fn reduce_fn(level: Level, op: Option<ReduceOp>, dtype: DType) -> ReduceFn {
+    at_level!(level, S => for_type!(dtype, T => reduce_fn_of::<S, T>(op),
         DType::F32 => f32, DType::F64 => f64, DType::S32 => i32, DType::U32 => u32,
         DType::S64 => i64, DType::U64 => u64))
 }
 
-fn folder_of<S: Isa, T: Accumulator<S>>(op: Option<ReduceOp>) -> Folder {
+fn reduce_fn_of<S: Isa, T: Accumulator<S>>(op: Option<ReduceOp>) -> ReduceFn {
     macro_rules! run {
-        ($simd:expr, $fold:expr, $identity:expr, |$x:ident, $y:ident| $term:expr, $join:expr, $across:expr, $abreast:literal) => {
-            run::<S, T::Wide, $abreast>(
-                $fold,
+        ($simd:expr, $args:expr, $identity:expr, |$x:ident, $y:ident| $term:expr, $combine:expr, $across:expr, $interleaves:literal) => {
+            run::<S, T::Wide, $interleaves>(
+                $args,
                 T::Wide::splat($simd, $identity),
                 #[inline(always)]
                 |$x, $y| $term,
                 #[inline(always)]
-                |$x, $y| $join,
+                |$x, $y| $combine,
                 #[inline(always)]
                 |$x| $across,
             )
         };
     }
-    macro_rules! folder {
-        ($identity:expr, |$x:ident, $y:ident| $join:expr, $across:expr, $abreast:literal) => {
-            compiled!(S, |simd, fold| run!(
+    macro_rules! reduction {
+        ($identity:expr, |$x:ident, $y:ident| $combine:expr, $across:expr, $interleaves:literal) => {
+            compiled!(S, |simd, args| run!(
                 simd,
-                *fold,
+                *args,
                 $identity,
                 |$x, $y| ($x, $y).0,
-                $join,
+                $combine,
                 $across,
-                $abreast
+                $interleaves
             ))
         };
     }
     macro_rules! extreme {
-        ($identity:expr, $join:ident, $plain:ident, $across:ident) => {
-            compiled!(S, |simd, fold| {
-                let mut fold = *fold;
-                if T::IS_FLOAT && fold.direction == Direction::Across && fold.lanes >= LONG_ROW {
-                    let done = plain_extremes::<S, T::Wide>(
-                        &fold,
+        ($identity:expr, $combine:ident, $plain:ident, $across:ident) => {
+            compiled!(S, |simd, args| {
+                let mut args = *args;
+                if T::IS_FLOAT
+                    && args.direction == Direction::Across
+                    && args.lanes >= MIN_FAST_EXTREME_LANES
+                {
+                    let done = fast_extremes::<S, T::Wide>(
+                        &args,
                         #[inline(always)]
-                        |x, y| x.$join(y),
+                        |x, y| x.$combine(y),
                         #[inline(always)]
                         |x| x.$plain(),
                     );
-                    fold.out = fold.out.add(done * size_of::<T>());
-                    fold.operands = fold.operands.map(|view| view.from(done, 0));
-                    fold.rows -= done;
+                    args.out = args.out.add(done * size_of::<T>());
+                    args.operands = args.operands.map(|view| view.from(done, 0));
+                    args.rows -= done;
                 }
-                run!(simd, fold, $identity, |x, y| (x, y).0, T::$join(x, y), T::$across(x), false)
+                run!(
+                    simd,
+                    args,
+                    $identity,
+                    |x, y| (x, y).0,
+                    T::$combine(x, y),
+                    T::$across(x),
+                    false
+                )
             })
         };
     }
     match op {
         // A product with a vector has to keep up with memory, so it is compiled for the steps of
         // its operands: addresses then cost nothing, and a repeated operand is loaded once.
-        None => compiled!(S, |simd, fold| {
-            let [x, y] = fold.operands;
+        None => compiled!(S, |simd, args| {
+            let [x, y] = args.operands;
             let (x, y) = if x.lane_stride <= y.lane_stride { (x, y) } else { (y, x) };
             let size = size_of::<T>() as isize;
             macro_rules! with_steps {
                 ($x:expr, $y:expr) => {{
                     let operands = [View { lane_stride: $x, ..x }, View { lane_stride: $y, ..y }];
-                    let fold = Fold { operands, ..*fold };
-                    run!(simd, fold, T::from(false), |x, y| x * y, x + y, x.reduce_sum(), false)
+                    let args = ReduceArgs { operands, ..*args };
+                    run!(simd, args, T::from(false), |x, y| x * y, x + y, x.reduce_sum(), false)
                 }};
             }
             match (x.lane_stride, y.lane_stride) {
@@ -108,8 +120,10 @@ fn folder_of<S: Isa, T: Accumulator<S>>(op: Option<ReduceOp>) -> Folder {
                 _ => with_steps!(size, size),
             }
         }),
-        Some(ReduceOp::Sum) => folder!(T::from(false), |x, y| x + y, x.reduce_sum(), true),
-        Some(ReduceOp::Product) => folder!(T::from(true), |x, y| x * y, x.reduce_product(), false),
+        Some(ReduceOp::Sum) => reduction!(T::from(false), |x, y| x + y, x.reduce_sum(), true),
+        Some(ReduceOp::Product) => {
+            reduction!(T::from(true), |x, y| x * y, x.reduce_product(), false)
+        }
         Some(ReduceOp::Min) => extreme!(T::GREATEST, min, reduce_min, min_across),
         Some(ReduceOp::Max) => extreme!(T::LEAST, max, reduce_max, max_across),
     }
@@ -120,14 +134,14 @@ fn folder_of<S: Isa, T: Accumulator<S>>(op: Option<ReduceOp>) -> Folder {
 /// first that may be wrong.
 ///
 /// # Safety
-/// As for [`Folder`], across rows of at least one vector.
+/// As for [`ReduceFn`], across rows of at least one vector.
 #[inline(always)]
-unsafe fn plain_extremes<S: Isa, V: SimdBase<S>>(
-    fold: &Fold,
-    join: impl Fn(V, V) -> V,
+unsafe fn fast_extremes<S: Isa, V: SimdBase<S>>(
+    args: &ReduceArgs,
+    combine: impl Fn(V, V) -> V,
     across: impl Fn(V) -> V::Element,
 ) -> usize {
-    let Fold { out, operands: [x, _], rows, lanes, .. } = *fold;
+    let ReduceArgs { out, operands: [x, _], rows, lanes, .. } = *args;
     for row in 0..rows {
         // SAFETY: no vector ends past the row, and there is a result for each row.
         unsafe {
@@ -140,9 +154,9 @@ unsafe fn plain_extremes<S: Isa, V: SimdBase<S>>(
                 let vector = whole % 2 + 2 * pair;
                 let a = load::<V>(x.at(row, vector * V::LEN), 0);
                 let b = load::<V>(x.at(row, (vector + 1) * V::LEN), 0);
-                (even, odd, sums) = (join(even, a), join(odd, b), [sums[0] + a, sums[1] + b]);
+                (even, odd, sums) = (combine(even, a), combine(odd, b), [sums[0] + a, sums[1] + b]);
             }
-            let (extreme, sum) = (across(join(even, odd)), (sums[0] + sums[1]).reduce_sum());
+            let (extreme, sum) = (across(combine(even, odd)), (sums[0] + sums[1]).reduce_sum());
             if extreme == V::Element::default() || sum.partial_cmp(&sum).is_none() {
                 return row;
             }
@@ -152,21 +166,21 @@ unsafe fn plain_extremes<S: Isa, V: SimdBase<S>>(
     rows
 }
 
-/// Long rows go three at a time if `ABREAST`, which changes no result.
+/// Long rows go three at a time if `INTERLEAVES`, which changes no result.
 ///
 /// # Safety
-/// As for [`Folder`].
+/// As for [`ReduceFn`].
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "constant indices keep the arrays in registers")]
-unsafe fn run<S: Isa, V: SimdBase<S>, const ABREAST: bool>(
-    fold: Fold,
+unsafe fn run<S: Isa, V: SimdBase<S>, const INTERLEAVES: bool>(
+    args: ReduceArgs,
     identity: V,
     term: impl Fn(V, V) -> V,
-    join: impl Fn(V, V) -> V,
+    combine: impl Fn(V, V) -> V,
     across: impl Fn(V) -> V::Element,
 ) {
     const { assert!(CHUNK.is_multiple_of(V::LEN)) };
-    let Fold { direction, out, operands: [x, y], rows, lanes } = fold;
+    let ReduceArgs { direction, out, operands: [x, y], rows, lanes } = args;
     macro_rules! term {
         ($row:expr, $vector:expr) => {{
             let (x, y) = (x.at($row, $vector * V::LEN), y.at($row, $vector * V::LEN));
@@ -181,7 +195,7 @@ unsafe fn run<S: Isa, V: SimdBase<S>, const ABREAST: bool>(
                 let mut totals = [identity; $count];
                 for row in 0..rows {
                     for at in 0..$count {
-                        totals[at] = join(totals[at], term!(row, $first + at));
+                        totals[at] = combine(totals[at], term!(row, $first + at));
                     }
                 }
                 // SAFETY: the results are padded to whole chunks.
@@ -200,29 +214,32 @@ unsafe fn run<S: Isa, V: SimdBase<S>, const ABREAST: bool>(
     let in_tail = V::Mask::from_bitmask(identity.token(), (1 << spare) - 1);
     macro_rules! along {
         ($first:expr, $count:literal) => {
-            // Two chains hide the latency of `join`.
+            // Two chains hide the latency of `combine`.
             let (mut even, mut odd) = ([identity; $count], [identity; $count]);
             for pair in 0..whole / 2 {
                 for at in 0..$count {
-                    even[at] = join(even[at], term!($first + at, 2 * pair));
-                    odd[at] = join(odd[at], term!($first + at, 2 * pair + 1));
+                    even[at] = combine(even[at], term!($first + at, 2 * pair));
+                    odd[at] = combine(odd[at], term!($first + at, 2 * pair + 1));
                 }
             }
             for at in 0..$count {
                 if whole % 2 == 1 {
-                    even[at] = join(even[at], term!($first + at, whole - 1));
+                    even[at] = combine(even[at], term!($first + at, whole - 1));
                 }
                 if spare > 0 {
-                    odd[at] = join(odd[at], in_tail.select(term!($first + at, whole), identity));
+                    odd[at] = combine(odd[at], in_tail.select(term!($first + at, whole), identity));
                 }
                 // SAFETY: there is a result for each row.
-                unsafe { store(out, $first + at, across(join(even[at], odd[at]))) };
+                unsafe { store(out, $first + at, across(combine(even[at], odd[at]))) };
             }
         };
     }
-    // Memory gives several streams more than it gives one.
-    let triples =
-        if ABREAST && lanes * size_of::<V::Element>() >= LONG_STREAM / 2 { rows / 3 } else { 0 };
+    // Several sequential streams get more memory bandwidth than one.
+    let triples = if INTERLEAVES && lanes * size_of::<V::Element>() >= LONG_STREAM / 2 {
+        rows / 3
+    } else {
+        0
+    };
     for triple in 0..triples {
         along!(3 * triple, 3);
     }

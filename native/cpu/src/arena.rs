@@ -17,7 +17,7 @@ const BLOCK_BYTES: usize = 1 << 20;
 
 /// What it hands out lasts as long as it does.
 #[derive(Default)]
-pub(crate) struct Scratch {
+pub(crate) struct Arena {
     blocks: SmallVec<[rexla_host::Scratch<'static>; 1]>,
     /// The unused end of the last block.
     next: *mut u8,
@@ -25,7 +25,7 @@ pub(crate) struct Scratch {
     poison: Option<u8>,
 }
 
-impl Scratch {
+impl Arena {
     /// For stress mode: gives each request a block of its own, filled with `byte`.
     pub fn poisoned(byte: u8) -> Self {
         Self { poison: Some(byte), ..Self::default() }
@@ -62,9 +62,9 @@ mod tests {
 
     #[test]
     fn a_lack_of_memory_is_an_error_and_the_thread_keeps_its_block() {
-        let first = Scratch::default().take(1).unwrap();
-        let error = Scratch::default().take(1 << 60).unwrap_err();
+        let first = Arena::default().take(1).unwrap();
+        let error = Arena::default().take(1 << 60).unwrap_err();
         assert!(matches!(error, rexla_runtime::Error::OutOfMemory { .. }), "{error}");
-        assert_eq!(Scratch::default().take(BLOCK_BYTES).unwrap(), first);
+        assert_eq!(Arena::default().take(BLOCK_BYTES).unwrap(), first);
     }
 }

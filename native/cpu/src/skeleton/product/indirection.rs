@@ -1,41 +1,52 @@
-//! Points at a convolution's windows where they lie.
+//! Indirect convolution (Dukhan, 2019): a table of pointers to the windows takes the place of an
+//! im2col copy.
 //!
-//! A slice of the depth is runs along its last axis, and runs that follow each other in memory join
-//! into segments, such as one line of a window with all of its channels. A row's segment is read in
-//! place if it is inside the image, and is otherwise copied with its padding.
+//! A slice of K is runs along its last axis. Runs that follow each other in memory join into
+//! segments, such as one line of a window with all of its channels. A row's segment is read
+//! directly if it is inside the image, and is otherwise copied with its padding.
 
 use std::ops::Range;
 
 use rexla_runtime::{Address, Result};
 
-use super::left::Rows;
-use super::plain::{Linear, Place};
-use crate::scratch::Scratch;
-use crate::simd::{BAND, View};
-use crate::skeleton::Point;
-use crate::skeleton::grid::Grid;
+use super::affine::{AffineLoad, Offset};
+use crate::arena::Arena;
+use crate::simd::{BAND_ROWS, View};
+use crate::skeleton::grid::{Grid, Point};
+
+/// A band of rows of A, whose elements are contiguous.
+#[derive(Clone, Copy)]
+pub(super) enum Rows<'a> {
+    Strided(View),
+    /// As in [`crate::simd::GemmArgs`].
+    Indirect {
+        starts: &'a [[*mut u8; BAND_ROWS]],
+        segments: &'a [usize],
+        step: isize,
+    },
+}
 
 #[derive(Clone, Copy)]
 struct Run {
     /// Relative to the start of a row.
-    place: Place,
+    offset: Offset,
     length: usize,
 }
 
 #[derive(Clone, Copy)]
 struct Segment {
-    /// The first index with the least value of each bound, and the greatest values.
-    least: Place,
-    greatest: Place,
+    /// The first index with the minimum of each bound, and the maximum values.
+    min: Offset,
+    max: Offset,
     /// Where its runs end among all.
     end: usize,
 }
 
-pub(super) struct Gather<'a> {
-    windows: &'a Linear,
+pub(super) struct Indirection<'a> {
+    windows: &'a AffineLoad,
     grids: &'a [Grid; 2],
     buffers: &'a [Address],
-    /// Room for the segments that must be copied.
+    /// Memory for the segments that must be copied.
     band: View,
     /// The slice that the tables describe, and how many segments it has.
     slice: Range<usize>,
@@ -43,31 +54,36 @@ pub(super) struct Gather<'a> {
     runs: &'a mut [Run],
     segments: &'a mut [Segment],
     lengths: &'a mut [usize],
-    starts: &'a mut [[*mut u8; BAND]],
+    starts: &'a mut [[*mut u8; BAND_ROWS]],
 }
 
 /// # Safety
 /// Any bits are a `T`, and the result is dropped before the scratch memory is.
-unsafe fn take<'a, T>(scratch: &mut Scratch, count: usize) -> Result<&'a mut [T]> {
+unsafe fn take<'a, T>(scratch: &mut Arena, count: usize) -> Result<&'a mut [T]> {
     let start = scratch.take(count * size_of::<T>())?;
     // SAFETY: scratch memory is initialised, aligned to a cache line, and handed out once.
     Ok(unsafe { std::slice::from_raw_parts_mut(start.cast(), count) })
 }
 
-impl<'a> Gather<'a> {
-    /// `band` has room for a band of rows by the longest slice, whose length comes with it. The
-    /// depth's last axis is adjacent in memory.
+impl<'a> Indirection<'a> {
+    /// `band` has space for a band of rows by the longest slice, whose length comes with it. The
+    /// depth's last axis is contiguous in memory.
     pub fn new(
-        windows: &'a Linear,
+        windows: &'a AffineLoad,
         grids: &'a [Grid; 2],
         buffers: &'a [Address],
         (band, slice): (View, usize),
-        scratch: &mut Scratch,
+        scratch: &mut Arena,
     ) -> Result<Self> {
-        let most = slice / grids[1].side(usize::MAX).length + 2;
+        let capacity = slice / grids[1].side(usize::MAX).length + 2;
         // SAFETY: the tables hold integers and pointers, and last for one launch as the scratch does.
         let (runs, segments, lengths, starts) = unsafe {
-            (take(scratch, most)?, take(scratch, most)?, take(scratch, most)?, take(scratch, most)?)
+            (
+                take(scratch, capacity)?,
+                take(scratch, capacity)?,
+                take(scratch, capacity)?,
+                take(scratch, capacity)?,
+            )
         };
         let (slice, count) = (0..0, 0);
         Ok(Self { windows, grids, buffers, band, slice, count, runs, segments, lengths, starts })
@@ -81,23 +97,23 @@ impl<'a> Gather<'a> {
         let mut next = None;
         for (number, run) in depth.whole_runs(slice).enumerate() {
             depth.place(run.start, &mut point);
-            let (place, length) = (self.windows.change(&point), run.len());
-            self.runs[number] = Run { place, length };
-            if next != Some(place.index) {
-                self.segments[self.count] = Segment { least: place, greatest: place, end: 0 };
+            let (offset, length) = (self.windows.change(&point), run.len());
+            self.runs[number] = Run { offset, length };
+            if next != Some(offset.index) {
+                self.segments[self.count] = Segment { min: offset, max: offset, end: 0 };
                 self.lengths[self.count] = 0;
                 self.count += 1;
             }
-            let Segment { least, greatest, end } = &mut self.segments[self.count - 1];
-            for place in [place, place + step * (length - 1)] {
-                for (at, bound) in place.bounds.into_iter().enumerate() {
-                    least.bounds[at] = least.bounds[at].min(bound);
-                    greatest.bounds[at] = greatest.bounds[at].max(bound);
+            let Segment { min, max, end } = &mut self.segments[self.count - 1];
+            for offset in [offset, offset + step * (length - 1)] {
+                for (at, bound) in offset.bounds.into_iter().enumerate() {
+                    min.bounds[at] = min.bounds[at].min(bound);
+                    max.bounds[at] = max.bounds[at].max(bound);
                 }
             }
             *end = number + 1;
             self.lengths[self.count - 1] += length;
-            next = Some(place.index + length as i64);
+            next = Some(offset.index + length as i64);
         }
     }
 
@@ -121,29 +137,29 @@ impl<'a> Gather<'a> {
             let (origin, first) = (windows.at(point), run.start - band.start);
             let (mut runs, mut lane) = (0..0, 0);
             for number in 0..self.count {
-                let Segment { least, greatest, end } = self.segments[number];
+                let Segment { min, max, end } = self.segments[number];
                 runs = runs.end..end;
                 let is_inside = |row: &usize| {
-                    let place = origin + down * *row;
-                    windows.holds(place + least) && windows.holds(place + greatest)
+                    let offset = origin + down * *row;
+                    windows.is_in_bounds(offset + min) && windows.is_in_bounds(offset + max)
                 };
                 // Bounds are linear, so the rows that are inside lie together.
                 let start = (0..run.len()).find(is_inside).unwrap_or(run.len());
                 let end = (start..run.len()).rfind(is_inside).map_or(start, |last| last + 1);
-                let address = windows.address(self.buffers, origin + least);
+                let address = windows.address(self.buffers, origin + min);
                 for row in start..end {
                     self.starts[number][first + row] = address.wrapping_offset(row as isize * step);
                 }
                 for row in (0..start).chain(end..run.len()) {
                     let to = self.band.at(first + row, lane);
-                    // SAFETY: the band has room for the segment at its place in the slice.
+                    // SAFETY: the band has space for the segment at its place in the slice.
                     unsafe { self.pad(origin + down * row, runs.clone(), to) };
                     self.starts[number][first + row] = to;
                 }
                 lane += self.lengths[number];
             }
         }
-        Rows::Gathered {
+        Rows::Indirect {
             starts: &self.starts[..self.count],
             segments: &self.lengths[..self.count],
             step,
@@ -153,14 +169,14 @@ impl<'a> Gather<'a> {
     /// Copies some runs of the row at `origin`, with zeros where a bound fails.
     ///
     /// # Safety
-    /// The row is in the domain, and `to` has room for the runs.
-    unsafe fn pad(&self, origin: Place, runs: Range<usize>, mut to: *mut u8) {
+    /// The row is in the domain, and `to` has space for the runs.
+    unsafe fn pad(&self, origin: Offset, runs: Range<usize>, mut to: *mut u8) {
         let (windows, bytes) = (self.windows, self.band.lane_stride as usize);
         let step = windows.step(self.grids[1].last_axis());
-        for &Run { place, length } in &self.runs[runs] {
-            let valid = windows.valid(origin + place, step, length);
-            let first = origin + place + step * valid.start;
-            let count = if windows.holds(first) { valid.len() } else { 0 };
+        for &Run { offset, length } in &self.runs[runs] {
+            let valid = windows.valid(origin + offset, step, length);
+            let first = origin + offset + step * valid.start;
+            let count = if windows.is_in_bounds(first) { valid.len() } else { 0 };
             // SAFETY: elements whose bounds hold are inside their buffer.
             unsafe {
                 if count < length {

@@ -1,11 +1,13 @@
-//! The running softmax of attention, one slice of the keys at a time.
+//! The online softmax of FlashAttention. It takes one block of keys at a time, so that the matrix of
+//! scores is never stored.
 //!
 //! Each query keeps its greatest logit so far, and its total weight and weighted values relative to
 //! that. The greatest starts as the least finite number, so that minus infinity has no weight, and
 //! a row of nothing else ends as 0 / 0.
 //!
 //! The division by the total comes last. So that large values cannot overflow before it, all weights
-//! are scaled by a power of two that keeps their total under 1, and that the division cancels exactly.
+//! are scaled by a power of two that keeps their total under 1, and that the division cancels
+//! exactly.
 
 use std::f32::consts::{LN_2, LOG2_E};
 
@@ -17,9 +19,9 @@ use crate::Level;
 use crate::simd::CHUNK;
 use rexla_host::level::Isa;
 
-/// Both views have adjacent `f32` lanes, and rows that are padded to whole chunks.
+/// Both views have contiguous `f32` lanes, and rows that are padded to whole chunks.
 #[derive(Clone, Copy)]
-pub(crate) struct Weights {
+pub(crate) struct SoftmaxArgs {
     /// `rows` by `keys`.
     pub logits: View,
     /// `rows` by `features`.
@@ -35,26 +37,26 @@ pub(crate) struct Weights {
     pub is_first: bool,
 }
 
-/// Both loops need the memory that [`Weights`] describes.
+/// Both loops need the memory that [`SoftmaxArgs`] describes.
 #[derive(Clone, Copy)]
-pub(crate) struct Softmax {
+pub(crate) struct OnlineSoftmax {
     /// Turns the logits into weights, and scales the sums to match.
-    pub weigh: unsafe fn(&Weights),
+    pub weigh: unsafe fn(&SoftmaxArgs),
     /// Divides the sums by the total weight.
-    pub normalize: unsafe fn(&Weights),
+    pub normalize: unsafe fn(&SoftmaxArgs),
 }
 
-impl Softmax {
+impl OnlineSoftmax {
     pub fn new(level: Level) -> Self {
         at_level!(level, S => Self::of::<S>())
     }
 
     fn of<S: Isa>() -> Self {
         Self {
-            weigh: compiled!(S, |simd, weights| weigh::<S>(simd, weights)),
-            normalize: compiled!(S, |_, weights| for row in 0..weights.rows {
-                let (sums, [_, total]) = (weights.sums.at(row, 0), *weights.state.add(row));
-                for at in 0..weights.features.div_ceil(CHUNK) {
+            weigh: compiled!(S, |simd, args| weigh::<S>(simd, args)),
+            normalize: compiled!(S, |_, args| for row in 0..args.rows {
+                let (sums, [_, total]) = (args.sums.at(row, 0), *args.state.add(row));
+                for at in 0..args.features.div_ceil(CHUNK) {
                     store(sums, at, load::<f32x16<S>>(sums, at) / total);
                 }
             }),
@@ -63,10 +65,10 @@ impl Softmax {
 }
 
 /// # Safety
-/// As for [`Softmax::weigh`].
+/// As for [`OnlineSoftmax::weigh`].
 #[inline(always)]
-unsafe fn weigh<S: Isa>(simd: S, weights: &Weights) {
-    let Weights { logits, sums, state, rows, keys, features, headroom, is_first } = *weights;
+unsafe fn weigh<S: Isa>(simd: S, args: &SoftmaxArgs) {
+    let SoftmaxArgs { logits, sums, state, rows, keys, features, headroom, is_first } = *args;
     let vectors = keys.div_ceil(CHUNK);
     // SAFETY: whole vectors end inside the rows' padding.
     unsafe {
@@ -107,7 +109,8 @@ unsafe fn weigh<S: Isa>(simd: S, weights: &Weights) {
     }
 }
 
-/// `e^x / 2^halvings` for `x <= 0`, within a relative `(4 + 2|x|) 2^-24`, or 0 where that is below `2^-125`.
+/// `e^x / 2^halvings` for `x <= 0`, within a relative `(4 + 2|x|) 2^-24`, or 0 where that is below
+/// `2^-125`.
 #[inline(always)]
 fn exp<S: Isa>(simd: S, x: f32x16<S>, halvings: u32) -> f32x16<S> {
     /// Adding this rounds to a whole number, and leaves its biased exponent in the low bits.
@@ -141,7 +144,7 @@ mod tests {
         let logits: Vec<f32> = (0..1 << 16).map(|step| step as f32 * -0.001_373).collect();
         for level in Level::available() {
             let (mut found, mut state) = (logits.clone(), [0.0; 2]);
-            let weights = Weights {
+            let weights = SoftmaxArgs {
                 logits: View::new(found.as_mut_ptr().cast(), 0, size_of::<f32>()),
                 sums: View::default(),
                 state: &raw mut state,
@@ -152,7 +155,7 @@ mod tests {
                 is_first: true,
             };
             // SAFETY: the level is available, the row is whole chunks, and there are no sums.
-            unsafe { (Softmax::new(level).weigh)(&weights) };
+            unsafe { (OnlineSoftmax::new(level).weigh)(&weights) };
             for (&x, &found) in logits.iter().zip(&found) {
                 let (x, found) = (f64::from(x), f64::from(found));
                 let bound = (4.0 - 2.0 * x) * 2f64.powi(-24) * x.exp();

@@ -1,4 +1,5 @@
-//! The types that a product can read where they lie, and widen in registers.
+//! Widening loads. A microkernel reads narrow weights straight from their buffer and converts them
+//! in registers, so they cost only their own bandwidth.
 
 use fearless_simd::prelude::*;
 
@@ -76,9 +77,9 @@ macro_rules! for_stored {
         for_stored!(@($stored, $sum), $alias => $body,
             (DType::F32, DType::F32) => f32,
             (DType::F64, DType::F64) => f64,
-            (DType::BF16, DType::F32) => super::stored::Bf16,
+            (DType::BF16, DType::F32) => super::widen::Bf16,
             #[cfg(target_arch = "x86_64")]
-            (DType::F16, DType::F32) if const { <$isa>::HAS_FMA } => super::stored::F16,
+            (DType::F16, DType::F32) if const { <$isa>::HAS_FMA } => super::widen::F16,
             (DType::S8, DType::F32) => i8,
             (DType::U8, DType::F32) => u8)
     };

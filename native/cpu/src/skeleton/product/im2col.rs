@@ -1,44 +1,47 @@
-//! Packs the windows of an image whose channels come first.
+//! im2col for a channels-first image, fused into the packing of B, so that the unfolded matrix is
+//! never stored whole.
 //!
-//! The depth is channels by taps, in the order of the weights. One tap of all channels is a
-//! rectangle of memory for each line of the image, so it is copied at once to every few rows of a
-//! panel.
+//! K is channels by taps, in the order of the weights. One tap of all channels is a rectangle of
+//! memory for each line of the image, so it is copied at once to every few rows of a panel.
 
 use rexla_ir::Kernel;
 use rexla_ir::kernel::ValueId;
 use rexla_runtime::Address;
 
-use super::fetch::{Block, Tiling};
-use super::plain::{Linear, Place};
+use super::affine::{AffineLoad, Offset};
+use super::tiling::{Block, Tiling};
 use crate::simd::View;
 use crate::skeleton::grid::Grid;
 
-pub(super) struct Planes {
-    image: Linear,
+pub(super) struct Im2col {
+    image: AffineLoad,
     taps: usize,
     /// From one channel to the next, and from one column to the next.
-    steps: [Place; 2],
+    steps: [Offset; 2],
 }
 
-impl Planes {
-    /// `None` unless the depth's first axis is long and unpadded, and the rest is a small window.
+impl Im2col {
+    /// `None` unless the depth's first axis is long and unpadded, and the rest is a small window. The
+    /// limits are guessed.
     pub fn new(kernel: &Kernel, value: ValueId, depth: &Grid, columns: &Grid) -> Option<Self> {
-        let image = Linear::of(kernel, value).filter(|it| it.dtype == kernel.value(value).dtype)?;
+        let image =
+            AffineLoad::of(kernel, value).filter(|it| it.dtype == kernel.value(value).dtype)?;
         let first = depth.first_axis()?;
         let channels = kernel.axes[first].extent as usize;
         let (taps, steps) =
             (depth.count / channels, [Some(first), columns.last_axis()].map(|it| image.step(it)));
         let overlap =
             (1..=2).contains(&steps[1].index) && image.step(depth.last_axis()).index.abs() <= 8;
-        let fits =
-            channels >= 8 && (2..=64).contains(&taps) && steps[0].bounds == Place::default().bounds;
+        let fits = channels >= 8
+            && (2..=64).contains(&taps)
+            && steps[0].bounds == Offset::default().bounds;
         (overlap && fits).then_some(Self { image, taps, steps })
     }
 
     /// `panel` gives the place of one of the block's columns, and how many follow it in its panel.
     ///
     /// # Safety
-    /// The slice and the block are in the domain, and the panels have room for them.
+    /// The slice and the block are in the domain, and the panels have space for them.
     pub unsafe fn pack(
         &self,
         tiling: &Tiling,
@@ -55,10 +58,10 @@ impl Planes {
                 columns.place(run.start, point);
                 let mut first = self.image.at(point);
                 while !run.is_empty() {
-                    let (to, room) = panel(run.start - block.start);
+                    let (to, remaining) = panel(run.start - block.start);
                     let to =
                         View { row_stride: to.row_stride * self.taps as isize, ..to.from(row, 0) };
-                    let size = [channels, room.min(run.len())];
+                    let size = [channels, remaining.min(run.len())];
                     // SAFETY: the rectangle is inside the slice, the run and one panel.
                     unsafe {
                         self.image.copy(tiling.copier, buffers, (first, self.steps), to, size)

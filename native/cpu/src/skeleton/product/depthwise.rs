@@ -1,10 +1,9 @@
-//! Depthwise convolution: a short sum in which channels share no input, so that there is no matrix
-//! to multiply.
+//! Direct depthwise convolution. Channels share no input, so there is no GEMM to reduce it to.
 //!
 //! A task is a tile whose lanes run along the output's memory: channels, or a line of the image.
-//! Taps that differ by whole rows and lanes of the tile share a plane, which is a padded copy of
-//! the input, and a task keeps those planes of the one before it that it needs again. Each result is
-//! one chain of multiply-adds over the taps.
+//! Taps that differ by whole rows and lanes of the tile share a *plane*, which is a padded copy of
+//! the input with a halo. A task keeps those planes of the one before it that it needs again. Each
+//! result is one chain of multiply-adds over the taps.
 
 use rexla_ir::Kernel;
 use rexla_ir::index::AxisSet;
@@ -12,40 +11,43 @@ use rexla_ir::kernel::Role;
 use rexla_runtime::{Address, Result};
 use rexla_schedule::Gemm;
 
-use super::fetch::{Block, Tiler, Tiling, take_rows};
-use super::plain::{Linear, Matrix, Place};
-use super::{divide, piece};
+use super::affine::{AffineLoad, Offset};
+use super::tiling::{Block, Tiler, Tiling, take_rows};
+use crate::arena::Arena;
 use crate::pool::Tasks;
-use crate::scratch::Scratch;
-use crate::simd::{self, CHUNK, Copier, Line, Lookahead, TAP_ROWS, Tapper, Taps, View};
-use crate::skeleton::grid::{Grid, even_piece};
-use crate::skeleton::{Config, Point};
+use crate::simd::{
+    self, CHUNK, CopyFn, DepthwiseArgs, DepthwiseMicrokernel, Prefetcher, TAP_ROWS, TapRun, View,
+};
+use crate::skeleton::config::Config;
+use crate::skeleton::grid::{Grid, Point, divide, even_piece, piece};
+use crate::skeleton::matrix::Matrix;
 
-/// The most lanes in a tile, and the most elements.
-const TILE: (usize, usize) = (128, 4096);
+/// The largest tile. Guessed: 16 KiB of `f32` results, about half of an L1.
+const MAX_TILE_LANES: usize = 128;
+const MAX_TILE_ELEMENTS: usize = 4096;
 
-/// The most rows or lanes by which the taps of a plane differ.
-const HALO: usize = 12;
+/// The most rows or lanes by which the taps of a plane differ. Guessed.
+const MAX_HALO: usize = 12;
 
 struct Plane {
     /// That of its first tap.
-    place: Place,
+    place: Offset,
     /// The rows and lanes by which it is larger than a tile.
     halo: [usize; 2],
     /// For each tap, where it starts in the plane, and the place of its weight.
-    taps: Vec<([usize; 2], Place)>,
+    taps: Vec<([usize; 2], Offset)>,
 }
 
 /// Sorts the taps into planes, within which those on consecutive rows follow each other.
 fn planes(
     axes: usize,
     taps: &Grid,
-    input: &Linear,
-    weights: &Linear,
-    [row, lane]: [Place; 2],
+    input: &AffineLoad,
+    weights: &AffineLoad,
+    [row, lane]: [Offset; 2],
 ) -> Vec<Plane> {
     let (mut planes, mut point) = (Vec::<Plane>::new(), Point::from_elem(0, axes));
-    let shifts = || (0..=HALO).flat_map(|lanes| (0..=HALO).map(move |rows| [rows, lanes]));
+    let shifts = || (0..=MAX_HALO).flat_map(|lanes| (0..=MAX_HALO).map(move |rows| [rows, lanes]));
     for tap in 0..taps.count {
         taps.place(tap, &mut point);
         let (place, weight) = (input.change(&point), weights.change(&point));
@@ -72,33 +74,33 @@ impl Plane {
         [[rows, 0], [0, lanes], [rows, lanes]].into_iter().all(is_read)
     }
 
-    fn lines(&self) -> impl Iterator<Item = Line> {
+    fn runs(&self) -> impl Iterator<Item = TapRun> {
         let columns = self.taps.chunk_by(|(a, _), (b, _)| *b == [a[0] + 1, a[1]]);
-        let lines = columns.flat_map(|column| column.chunks(Line::LONGEST));
-        lines.map(|line| Line { start: line[0].0, taps: line.len() })
+        let runs = columns.flat_map(|column| column.chunks(TapRun::MAX_TAPS));
+        runs.map(|run| TapRun { start: run[0].0, taps: run.len() })
     }
 }
 
-pub(crate) struct Window {
+pub(crate) struct Depthwise {
     axes: usize,
     others: Grid,
     /// The operands, with their steps along the rows and the lanes.
-    input: (Linear, [Place; 2]),
-    weights: (Linear, [Place; 2]),
+    input: (AffineLoad, [Offset; 2]),
+    weights: (AffineLoad, [Offset; 2]),
     planes: Vec<Plane>,
-    /// Each line with its plane.
-    lines: Vec<(usize, Line)>,
+    /// Each run of taps with its plane.
+    runs: Vec<(usize, TapRun)>,
     /// Rows and lanes in a tile.
     size: [usize; 2],
     epilogue: Tiling,
     output: Option<Matrix>,
     /// Whether the input is worth prefetching.
     is_large: bool,
-    tapper: Tapper,
-    copier: Copier,
+    microkernel: DepthwiseMicrokernel,
+    copier: CopyFn,
 }
 
-impl Window {
+impl Depthwise {
     /// `None` if the kernel is not of this kind.
     pub fn new(kernel: &Kernel, config: Config) -> Option<Self> {
         let level = config.level;
@@ -106,37 +108,41 @@ impl Window {
         let inner = rexla_schedule::Window::of(kernel).filter(|_| sides[0] == 1)?.taps.axis_set();
         let grid = |axes: AxisSet| Grid::new(kernel, axes.iter(), &[]);
         let (taps, right) = (grid(inner), kernel.axes_with(Role::Right));
-        let (weights, input) = (Linear::of(kernel, operands[0])?, Linear::of(kernel, operands[1])?);
+        let (weights, input) =
+            (AffineLoad::of(kernel, operands[0])?, AffineLoad::of(kernel, operands[1])?);
         let kept = (0..axes).collect::<AxisSet>().without(inner);
         let across = kept.iter().find(|&axis| kernel.stores[0].index.stride(axis) == Some(1))?;
         let down = right.without(AxisSet::of(across)).iter().next_back()?;
         let sides = [Some(down), Some(across)];
         let (input_steps, weight_steps) = (input.steps(sides)?, weights.steps(sides)?);
-        let tapper = Tapper::new(level, input.dtype, kernel.value(dot).dtype)?;
+        let microkernel = DepthwiseMicrokernel::new(level, input.dtype, kernel.value(dot).dtype)?;
         let planes = planes(axes, &taps, &input, &weights, input_steps);
-        // With no overlap between windows, this is a plain product with a vector.
+        // With no overlap between windows, this is a GEMV.
         let is_plain = planes.len() == taps.count && !input.is_bounded();
         if is_plain || weights.dtype != input.dtype || !planes.iter().all(Plane::is_spanned) {
             return None;
         }
         let [rows, lanes] = [down, across].map(|axis| grid(AxisSet::of(axis)));
-        let width = even_piece(lanes.count, config.sized(TILE.0), CHUNK);
-        let height =
-            even_piece(rows.count, config.sized(TILE.1) / width.next_multiple_of(CHUNK), TAP_ROWS);
+        let width = even_piece(lanes.count, config.sized(MAX_TILE_LANES), CHUNK);
+        let height = even_piece(
+            rows.count,
+            config.sized(MAX_TILE_ELEMENTS) / width.next_multiple_of(CHUNK),
+            TAP_ROWS,
+        );
         let numbered = planes.iter().enumerate();
         Some(Self {
             others: grid(kept.without(AxisSet::of(down) | AxisSet::of(across))),
-            lines: numbered.flat_map(|(at, it)| it.lines().map(move |line| (at, line))).collect(),
+            runs: numbered.flat_map(|(at, it)| it.runs().map(move |run| (at, run))).collect(),
             size: [height, width],
             epilogue: Tiling::after(kernel, config, (dot, None), [&rows, &lanes], [height, width]),
             output: Matrix::stored(kernel, dot, &rows, &lanes),
-            copier: simd::copier(level, input.dtype.bytes()),
+            copier: simd::copy_fn(level, input.dtype.bytes()),
             input: (input, input_steps),
             weights: (weights, weight_steps),
             is_large: config.overflows_cache(kernel, 2),
             axes,
             planes,
-            tapper,
+            microkernel,
         })
     }
 
@@ -150,13 +156,13 @@ impl Window {
     }
 
     /// Over the last plane of a tile, which the one before it did not need, and over its output.
-    fn lookahead(
+    fn prefetchers(
         &self,
         other: usize,
         block: Block,
         buffers: &[Address],
         point: &mut [i64],
-    ) -> [Lookahead; 2] {
+    ) -> [Prefetcher; 2] {
         let (image, steps) = &self.input;
         let Some(last) = self.planes.last().filter(|_| other < self.others.count && self.is_large)
         else {
@@ -172,21 +178,16 @@ impl Window {
             lane_stride: lane,
         };
         let output =
-            self.output.as_ref().map(|it| Lookahead::new(it.at(buffers, point), rows, lanes));
+            self.output.as_ref().map(|it| Prefetcher::new(it.at(buffers, point), rows, lanes));
         [
-            Lookahead::new(plane, rows + last.halo[0], lanes + last.halo[1]),
+            Prefetcher::new(plane, rows + last.halo[0], lanes + last.halo[1]),
             output.unwrap_or_default(),
         ]
     }
 
     /// # Safety
     /// As for [`crate::skeleton::Schedule::run`].
-    pub unsafe fn run(
-        &self,
-        buffers: &[Address],
-        tasks: Tasks,
-        scratch: &mut Scratch,
-    ) -> Result<()> {
+    pub unsafe fn run(&self, buffers: &[Address], tasks: Tasks, scratch: &mut Arena) -> Result<()> {
         let Self { input: (image, image_steps), weights: (filter, filter_steps), planes, .. } =
             self;
         let ([height, width], bytes) = (self.size, image.dtype.bytes());
@@ -201,18 +202,19 @@ impl Window {
         let ([down, _], grids) = (self.tiles(), &self.epilogue.grids);
         // For each plane, its first row in `input`, and the place and size of what is there.
         let mut slots: Vec<_> = (0..planes.len()).map(|at| (at * pitch, None)).collect();
-        let (mut lines, mut held) = (Vec::with_capacity(self.lines.len()), None);
+        let (mut runs, mut held) = (Vec::with_capacity(self.runs.len()), None);
         for task in tasks {
             let (tile, other) = divide(task, self.others.count);
             let (column, row) = divide(tile, down);
             let (rows, lanes) =
                 (piece(row, height, grids[0].count), piece(column, width, grids[1].count));
             let (block, size) = ([&rows, &lanes], [rows.len(), lanes.len()]);
-            let ahead = self.lookahead(other + 1, block, buffers, point);
+            let prefetchers = self.prefetchers(other + 1, block, buffers, point);
             self.others.place(other, point);
             self.epilogue.place(block, point);
             let (origin, first) = (image.at(point), filter.at(point));
-            let output = self.output.as_ref().filter(|_| size[1].is_multiple_of(self.tapper.unit));
+            let output =
+                self.output.as_ref().filter(|_| size[1].is_multiple_of(self.microkernel.unit));
             let out = output.map_or(sums, |output| output.at(buffers, point));
             // SAFETY: the tile is this task's, each element of a plane lies between some that taps
             // read, and the scratch memory is sized for any tile.
@@ -233,23 +235,23 @@ impl Window {
                         slots[at].1 = Some(wanted);
                     }
                 }
-                lines.clear();
-                lines.extend(self.lines.iter().map(
-                    |&(plane, Line { start: [row, lane], taps })| Line {
+                runs.clear();
+                runs.extend(self.runs.iter().map(
+                    |&(plane, TapRun { start: [row, lane], taps })| TapRun {
                         start: [slots[plane].0 + row, lane],
                         taps,
                     },
                 ));
-                let taps = Taps {
+                let args = DepthwiseArgs {
                     input,
-                    lines: &lines,
+                    runs: &runs,
                     weights,
                     out,
                     rows: size[0],
                     lanes: size[1],
-                    ahead,
+                    prefetchers,
                 };
-                (self.tapper.run)(&taps);
+                (self.microkernel.run)(&args);
                 if output.is_none() {
                     epilogue.finish(block, sums, point);
                 }

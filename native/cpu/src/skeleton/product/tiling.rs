@@ -1,7 +1,8 @@
-//! Tile programs at the edges of a product: those that fetch its operands, and its epilogue.
+//! A product's prologue and epilogue: the tile programs that fetch its operands, and that finish
+//! its sums.
 //!
-//! Rows and lanes are each a group of axes, numbered as one. A block of them is cut into tiles, so
-//! any indexing, padding or widening happens on the way.
+//! A block is cut into tiles, so any indexing, padding, widening or fused arithmetic happens on the
+//! way, and the microkernels need know nothing of it.
 
 use std::ops::Range;
 
@@ -10,13 +11,13 @@ use rexla_ir::index::AxisSet;
 use rexla_ir::kernel::{Scalar, ValueId};
 use rexla_runtime::{Address, Result};
 
-use super::plain::Matrix;
 use crate::Level;
-use crate::scratch::Scratch;
-use crate::simd::{self, CHUNK, Copier, Transfer, View};
-use crate::skeleton::Config;
+use crate::arena::Arena;
+use crate::simd::{self, CHUNK, CopyArgs, CopyFn, View};
+use crate::skeleton::config::Config;
 use crate::skeleton::grid::{Grid, even_piece};
-use crate::tile::{Code, Frame, LANES, Request, Shape, Span};
+use crate::skeleton::matrix::Matrix;
+use crate::tile::{COLLIDING_BYTES, Code, Frame, Request, Shape, Span, TILE_ELEMENTS};
 
 /// Some rows by some lanes.
 pub(super) type Block<'a> = [&'a Range<usize>; 2];
@@ -26,39 +27,39 @@ pub(super) struct Tiling {
     pub grids: [Grid; 2],
     code: Code,
     /// Whether a tile's lanes are the block's rows.
-    is_turned: bool,
+    is_transposed: bool,
     /// The sums that the program starts from.
     given: Option<ValueId>,
     pub bytes: usize,
-    pub copier: Copier,
+    pub copier: CopyFn,
 }
 
 impl Tiling {
-    /// Gives `value` in tiles of at most `size`, or of `turned` if memory runs along the rows.
+    /// Gives `value` in tiles of at most `size`, or of `transposed` if memory runs along the rows.
     pub fn operand(
         kernel: &Kernel,
         level: Level,
         value: ValueId,
         grids: [&Grid; 2],
-        [size, turned]: [[usize; 2]; 2],
+        [size, transposed]: [[usize; 2]; 2],
     ) -> Self {
         let dependence = kernel.dependence();
-        let is_turned = kernel.slice([value]).into_iter().any(|id| {
+        let is_transposed = kernel.slice([value]).into_iter().any(|id| {
             let Scalar::Load { index, .. } = &kernel.value(id).scalar else { return false };
             let stride = |grid: &Grid| Kernel::stride(index, grid.last_axis()?, &dependence);
             let is_long = grids[0].side(usize::MAX).length >= CHUNK / 2;
             is_long && stride(grids[0]) == Some(1) && !matches!(stride(grids[1]), Some(0 | 1))
         });
-        let shape = if is_turned {
-            Shape::new(grids[1].side(turned[1]), grids[0].side(turned[0]))
+        let shape = if is_transposed {
+            Shape::new(grids[1].side(transposed[1]), grids[0].side(transposed[0]))
         } else {
             Shape::new(grids[0].side(size[0]), grids[1].side(size[1]))
         };
         let request = Request { results: vec![value], ..Request::default() };
         let (code, bytes) =
             (Code::new(kernel, level, shape, &request), kernel.value(value).dtype.bytes());
-        let (grids, copier) = (grids.map(Grid::clone), simd::copier(level, bytes));
-        Self { grids, code, is_turned, given: None, bytes, copier }
+        let (grids, copier) = (grids.map(Grid::clone), simd::copy_fn(level, bytes));
+        Self { grids, code, is_transposed, given: None, bytes, copier }
     }
 
     /// Starts from blocks of `sums` of at most `size`. Gives `result`, or else does the stores.
@@ -77,13 +78,13 @@ impl Tiling {
             stores: kernel.stores.iter().filter(|_| result.is_none()).collect(),
             ..Request::default()
         };
-        let (level, lanes) = (config.level, config.sized(LANES));
-        let across = grids[1].side(even_piece(size[1], lanes, CHUNK));
-        let down = grids[0].side(even_piece(size[0], lanes / across.length, 1));
+        let (level, elements) = (config.level, config.sized(TILE_ELEMENTS));
+        let across = grids[1].side(even_piece(size[1], elements, CHUNK));
+        let down = grids[0].side(even_piece(size[0], elements / across.length, 1));
         let code = Code::new(kernel, level, Shape::new(down, across), &request);
         let bytes = kernel.value(sums).dtype.bytes();
-        let (grids, copier) = (grids.map(Grid::clone), simd::copier(level, bytes));
-        Self { grids, code, is_turned: false, given: Some(sums), bytes, copier }
+        let (grids, copier) = (grids.map(Grid::clone), simd::copy_fn(level, bytes));
+        Self { grids, code, is_transposed: false, given: Some(sums), bytes, copier }
     }
 
     /// Moves `point` to the start of a block.
@@ -107,10 +108,10 @@ impl Tiling {
     }
 
     /// # Safety
-    /// As for [`Copier`].
+    /// As for [`CopyFn`].
     pub unsafe fn copy(&self, to: View, from: View, rows: usize, lanes: usize) {
         // SAFETY: the caller's promise.
-        unsafe { (self.copier)(&Transfer { to, from, rows, lanes }) }
+        unsafe { (self.copier)(&CopyArgs { to, from, rows, lanes }) }
     }
 }
 
@@ -121,7 +122,7 @@ pub(super) struct Tiler<'a> {
 }
 
 impl<'a> Tiler<'a> {
-    pub fn new(tiling: &'a Tiling, buffers: &'a [Address], scratch: &mut Scratch) -> Result<Self> {
+    pub fn new(tiling: &'a Tiling, buffers: &'a [Address], scratch: &mut Arena) -> Result<Self> {
         Ok(Self { tiling, frame: Frame::new(&tiling.code, buffers, scratch)? })
     }
 
@@ -138,8 +139,8 @@ impl<'a> Tiler<'a> {
         point: &mut [i64],
         mut visit: impl FnMut(&Frame, [Range<usize>; 2]),
     ) {
-        let Tiling { grids, code, is_turned, given, .. } = self.tiling;
-        let (outer, inner) = (usize::from(*is_turned), usize::from(!*is_turned));
+        let Tiling { grids, code, is_transposed, given, .. } = self.tiling;
+        let (outer, inner) = (usize::from(*is_transposed), usize::from(!*is_transposed));
         let inside = |run: &Range<usize>, side: usize| {
             run.start - block[side].start..run.end - block[side].start
         };
@@ -171,9 +172,9 @@ impl<'a> Tiler<'a> {
         point: &mut [i64],
         mut visit: impl FnMut(View, [Range<usize>; 2]),
     ) {
-        let is_turned = self.tiling.is_turned;
+        let is_transposed = self.tiling.is_transposed;
         let result = |frame: &Frame| {
-            if is_turned { frame.result(0).transposed() } else { frame.result(0) }
+            if is_transposed { frame.result(0).transposed() } else { frame.result(0) }
         };
         // SAFETY: the caller's promise.
         unsafe { self.tiles(block, sums, point, |frame, tile| visit(result(frame), tile)) }
@@ -208,14 +209,14 @@ impl<'a> Tiler<'a> {
 
 /// Scratch memory for rows of `lanes`, which tile programs can read in chunks from any lane.
 pub(super) fn take_rows(
-    scratch: &mut Scratch,
+    scratch: &mut Arena,
     rows: usize,
     lanes: usize,
     bytes: usize,
 ) -> Result<View> {
     let mut pitch = lanes.next_multiple_of(CHUNK) * bytes;
-    // Rows that are a multiple of this apart would share a few sets of the first cache.
-    if pitch.is_multiple_of(1024) {
+    // One more cache line avoids conflict misses.
+    if pitch.is_multiple_of(COLLIDING_BYTES as usize) {
         pitch += simd::CACHE_LINE;
     }
     Ok(View::new(scratch.take(rows * pitch + CHUNK * bytes)?, pitch, bytes))

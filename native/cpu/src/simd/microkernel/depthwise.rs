@@ -1,81 +1,85 @@
-//! A short window's weighted sum, in which each lane has weights of its own.
+//! The microkernel of a direct depthwise convolution. Each SIMD lane has weights of its own, so
+//! there is no GEMM to reduce it to. A sliding window in registers shares each input load between
+//! taps.
 
 use fearless_simd::prelude::*;
 use rexla_ir::DType;
 
-use super::stored::{Stored, Vector, for_stored};
-use super::{CACHE_LINE, Element, Lookahead, Sums, Update, View};
+use super::widen::{Stored, Vector, for_stored};
+use super::{Accumulators, CACHE_LINE, Element, Prefetcher, Update, View};
 use crate::Level;
 use rexla_host::level::Isa;
 
-/// Rows that share each load of a weight.
+/// Rows that share each load of a weight. Derived: with three weights and three inputs, they take
+/// 14 of 16 registers.
 pub(crate) const TAP_ROWS: usize = 8;
 
 /// Taps on consecutive rows of the input, which share their loads.
 #[derive(Clone, Copy)]
-pub(crate) struct Line {
+pub(crate) struct TapRun {
     /// The row and the lane that the first tap adds to the first result.
     pub start: [usize; 2],
-    /// From 1 to [`Line::LONGEST`].
+    /// From 1 to [`TapRun::MAX_TAPS`].
     pub taps: usize,
 }
 
-impl Line {
-    pub const LONGEST: usize = 3;
+impl TapRun {
+    /// Derived, with [`TAP_ROWS`].
+    pub const MAX_TAPS: usize = 3;
 }
 
-/// All views have adjacent lanes, and rows that are padded to whole units.
-pub(crate) struct Taps<'a> {
+/// All views have contiguous rows, and rows that are padded to whole units.
+pub(crate) struct DepthwiseArgs<'a> {
     /// Can be read for a multiple of [`TAP_ROWS`] from the start of each tap.
     pub input: View,
-    pub lines: &'a [Line],
-    /// A row for each tap of each line.
+    pub runs: &'a [TapRun],
+    /// A row for each tap of each run.
     pub weights: View,
     pub out: View,
     pub rows: usize,
     pub lanes: usize,
-    /// Memory to ask for meanwhile, each about as large as `out`.
-    pub ahead: [Lookahead; 2],
+    /// Advanced meanwhile, each over memory about as large as `out`.
+    pub prefetchers: [Prefetcher; 2],
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Tapper {
-    /// Needs the memory that [`Taps`] describes.
-    pub run: unsafe fn(&Taps),
+pub(crate) struct DepthwiseMicrokernel {
+    /// Needs the memory that [`DepthwiseArgs`] describes.
+    pub run: unsafe fn(&DepthwiseArgs),
     /// Lanes are read and written in multiples of this, which divides a chunk.
     pub unit: usize,
 }
 
-impl Tapper {
+impl DepthwiseMicrokernel {
     pub fn new(level: Level, stored: DType, sum: DType) -> Option<Self> {
         at_level!(level, S => for_stored!(S, stored, sum, W => Self::of::<S, W>()))
     }
 
     fn of<S: Isa, W: Stored<S>>() -> Self {
-        Self { run: compiled!(S, |simd, taps| run::<S, W>(simd, taps)), unit: Vector::<S, W>::LEN }
+        Self { run: compiled!(S, |simd, args| run::<S, W>(simd, args)), unit: Vector::<S, W>::LEN }
     }
 }
 
 /// # Safety
-/// As for [`Tapper::run`].
+/// As for [`DepthwiseMicrokernel::run`].
 #[inline(always)]
-unsafe fn run<S: Isa, W: Stored<S>>(simd: S, taps: &Taps) {
-    let Taps { input, lines, weights, out, rows, lanes, mut ahead } = *taps;
+unsafe fn run<S: Isa, W: Stored<S>>(simd: S, args: &DepthwiseArgs) {
+    let DepthwiseArgs { input, runs, weights, out, rows, lanes, mut prefetchers } = *args;
     for first in (0..rows).step_by(TAP_ROWS) {
         for lane in (0..lanes).step_by(Vector::<S, W>::LEN) {
-            for lookahead in ahead.iter_mut().filter(|it| !it.is_done()) {
+            for prefetcher in prefetchers.iter_mut().filter(|it| !it.is_done()) {
                 (0..=TAP_ROWS * size_of::<Vector<S, W>>() / CACHE_LINE)
-                    .for_each(|_| lookahead.advance());
+                    .for_each(|_| prefetcher.advance());
             }
-            let (mut sums, mut weights) = (Sums::new(simd), weights.from(0, lane));
+            let (mut sums, mut weights) = (Accumulators::new(simd), weights.from(0, lane));
             // SAFETY: whole vectors and whole groups of rows end inside the padding.
             unsafe {
-                for &Line { start, taps } in lines {
+                for &TapRun { start, taps } in runs {
                     let input = input.from(first + start[0], lane + start[1]);
                     match taps {
                         1 => add::<S, W, 1>(simd, &mut sums, input, weights),
                         2 => add::<S, W, 2>(simd, &mut sums, input, weights),
-                        _ => add::<S, W, { Line::LONGEST }>(simd, &mut sums, input, weights),
+                        _ => add::<S, W, { TapRun::MAX_TAPS }>(simd, &mut sums, input, weights),
                     }
                     weights = weights.from(taps, 0);
                 }
@@ -90,7 +94,7 @@ unsafe fn run<S: Isa, W: Stored<S>>(simd: S, taps: &Taps) {
 #[inline(always)]
 unsafe fn add<S: Isa, W: Stored<S>, const TAPS: usize>(
     simd: S,
-    sums: &mut Sums<S, W::Sum, TAP_ROWS, 1>,
+    sums: &mut Accumulators<S, W::Sum, TAP_ROWS, 1>,
     input: View,
     weights: View,
 ) {

@@ -1,0 +1,268 @@
+//! GEMV and skinny GEMM: a few rows of A times a B that is read once, straight from its buffer.
+//!
+//! These are bound by memory, so packing B would only add a copy. Vectors run along whichever axis
+//! of B is contiguous: along N as AXPYs, or along K as dot products.
+
+use fearless_simd::prelude::*;
+use rexla_ir::DType;
+
+use super::widen::{Stored, Vector, for_stored};
+use super::{
+    Accumulators, CACHE_LINE, Element, LONG_STREAM, MR, Prefetcher, Update, View, load, starts,
+    store,
+};
+use crate::Level;
+use rexla_host::level::Isa;
+
+/// Dot products that run together when vectors run along K. Derived: with three rows of A they take
+/// 12 of 16 registers.
+const DOT_COLUMNS: usize = 4;
+
+/// The least prefetch distance. Guessed, to cover the latency of memory.
+const PREFETCH_BYTES: usize = 4096;
+
+#[derive(Clone, Copy)]
+pub(crate) struct GemvArgs {
+    /// `m` by `k`, with contiguous rows.
+    pub a: View,
+    /// `k` by `n`.
+    pub b: View,
+    /// Where B's buffer ends.
+    pub b_end: *mut u8,
+    /// `m` by `n` with contiguous rows, padded to whole units.
+    pub c: View,
+    pub m: usize,
+    pub n: usize,
+    pub k: usize,
+    /// Rows of B that are read together when vectors run along N.
+    pub group: usize,
+    /// Whether to add to `c` rather than overwrite it.
+    pub adds: bool,
+}
+
+/// Both loops need the memory that [`GemvArgs`] describes.
+#[derive(Clone, Copy)]
+pub(crate) struct GemvMicrokernels {
+    /// For a B that is contiguous along N.
+    pub along_n: unsafe fn(&GemvArgs),
+    /// For a B that is contiguous along K, which is at least a chunk.
+    pub along_k: unsafe fn(&GemvArgs),
+    /// Columns are written in multiples of this.
+    pub unit: usize,
+}
+
+impl GemvMicrokernels {
+    pub fn new(level: Level, stored: DType, sum: DType) -> Option<Self> {
+        at_level!(level, S => for_stored!(S, stored, sum, W => Self::of::<S, W>()))
+    }
+
+    fn of<S: Isa, W: Stored<S>>() -> Self {
+        Self {
+            along_n: compiled!(S, |simd, args| along_n::<S, W>(simd, args)),
+            along_k: compiled!(S, |simd, args| along_k::<S, W>(simd, args)),
+            unit: Vector::<S, W>::LEN.max(DOT_COLUMNS),
+        }
+    }
+}
+
+/// The hardware prefetcher follows several long streams better than software does, unless they
+/// pause for the arithmetic of many rows of A.
+fn wants_prefetch(m: usize, stream_bytes: usize) -> bool {
+    m > 2 || stream_bytes < LONG_STREAM
+}
+
+/// Reads a group of rows of B from end to end, while it prefetches the next group.
+///
+/// # Safety
+/// As for [`GemvMicrokernels::along_n`].
+#[inline(always)]
+unsafe fn along_n<S: Isa, W: Stored<S>>(simd: S, args: &GemvArgs) {
+    let (mut prefetcher, mut wide, mut narrow) = (Prefetcher::default(), 0, 0);
+    if args.group < args.k && wants_prefetch(args.m, args.n * size_of::<W>()) {
+        let strips = args.m.div_ceil(MR);
+        let lines =
+            |vectors: usize| (args.group * vectors * W::BYTES).div_ceil(CACHE_LINE * strips);
+        let distance = args.group.max(PREFETCH_BYTES / (args.n * size_of::<W>()));
+        prefetcher = Prefetcher::new(args.b.from(distance, 0), args.k, args.n);
+        (wide, narrow) = (lines(4), lines(2));
+    }
+    let mut first = 0;
+    while first < args.k {
+        for row in (0..args.m).step_by(MR) {
+            let part = GemvArgs {
+                a: args.a.from(row, first),
+                b: args.b.from(first, 0),
+                c: args.c.from(row, 0),
+                m: args.m - row,
+                k: args.group.min(args.k - first),
+                adds: args.adds || first > 0,
+                ..*args
+            };
+            // SAFETY: the part lies inside the problem.
+            unsafe {
+                match part.m {
+                    1 => axpys::<S, W, 1, 4>(simd, part, &mut prefetcher, wide),
+                    2 => axpys::<S, W, 2, 4>(simd, part, &mut prefetcher, wide),
+                    3 | 4 => axpys::<S, W, 4, 2>(simd, part, &mut prefetcher, narrow),
+                    _ => axpys::<S, W, MR, 2>(simd, part, &mut prefetcher, narrow),
+                }
+            }
+        }
+        first += args.group;
+    }
+}
+
+/// All columns of at most `ROWS` rows. Each block of `VECTORS` prefetches `lines` cache lines.
+///
+/// # Safety
+/// As for [`GemvMicrokernels::along_n`].
+#[inline(always)]
+unsafe fn axpys<S: Isa, W: Stored<S>, const ROWS: usize, const VECTORS: usize>(
+    simd: S,
+    args: GemvArgs,
+    prefetcher: &mut Prefetcher,
+    lines: usize,
+) {
+    let GemvArgs { b, c, m, n, k, adds, .. } = args;
+    let (a, lanes) = (starts::<ROWS>(args.a, m), Vector::<S, W>::LEN);
+    let zero = Vector::<S, W>::splat(simd, Default::default());
+    let whole = n - n % (VECTORS * lanes);
+    // SAFETY: whole blocks lie inside B, and the others are checked against the
+    // end of its buffer. Lanes past the last column go to the output's padding.
+    unsafe {
+        for column in (0..whole).step_by(VECTORS * lanes) {
+            for _ in 0..lines {
+                prefetcher.advance();
+            }
+            let mut sums = Accumulators::<S, W::Sum, ROWS, VECTORS>::new(simd);
+            for step in 0..k {
+                let mut vectors = [zero; VECTORS];
+                for at in 0..VECTORS {
+                    vectors[at] = W::widen(simd, b.at(step, column).add(at * W::BYTES));
+                }
+                sums.add(simd, &a, step, vectors);
+            }
+            sums.write(c.from(0, column), m, Update::add_if(adds));
+        }
+        for column in (whole..n).step_by(lanes) {
+            for _ in 0..lines.div_ceil(VECTORS) {
+                prefetcher.advance();
+            }
+            let mut sums = Accumulators::<S, W::Sum, ROWS, 1>::new(simd);
+            let mut spare = [0u8; CACHE_LINE];
+            for step in 0..k {
+                let mut start = b.at(step, column);
+                if start.wrapping_add(W::BYTES) > args.b_end {
+                    std::hint::cold_path();
+                    start.copy_to(spare.as_mut_ptr(), args.b_end.addr() - start.addr());
+                    start = spare.as_mut_ptr();
+                }
+                sums.add(simd, &a, step, [W::widen(simd, start)]);
+            }
+            sums.write(c.from(0, column), m, Update::add_if(adds));
+        }
+    }
+}
+
+/// Takes a few columns through all of K, while it prefetches later ones.
+///
+/// # Safety
+/// As for [`GemvMicrokernels::along_k`].
+#[inline(always)]
+unsafe fn along_k<S: Isa, W: Stored<S>>(simd: S, args: &GemvArgs) {
+    let distance = (PREFETCH_BYTES / (args.k * size_of::<W>())).max(DOT_COLUMNS);
+    let mut prefetcher = Prefetcher::new(args.b.from(0, distance), args.k, args.n);
+    for column in (0..args.n).step_by(DOT_COLUMNS) {
+        // The strips of rows share the prefetching.
+        let mut unfetched =
+            if wants_prefetch(args.m, args.k * size_of::<W>()) { DOT_COLUMNS } else { 0 };
+        let share = DOT_COLUMNS.div_ceil(args.m.div_ceil(3));
+        for row in (0..args.m).step_by(3) {
+            let part = GemvArgs {
+                a: args.a.from(row, 0),
+                b: args.b.from(0, column),
+                c: args.c.from(row, column),
+                m: args.m - row,
+                n: args.n - column,
+                ..*args
+            };
+            let lines = share.min(unfetched);
+            unfetched -= lines;
+            // SAFETY: the part lies inside the problem.
+            unsafe {
+                match part.m {
+                    1 => dots::<S, W, 1>(simd, part, &mut prefetcher, lines),
+                    2 => dots::<S, W, 2>(simd, part, &mut prefetcher, lines),
+                    _ => dots::<S, W, 3>(simd, part, &mut prefetcher, lines),
+                }
+            }
+        }
+    }
+}
+
+/// `ROWS` by [`DOT_COLUMNS`] results. Missing columns repeat the last. Each cache line of K
+/// prefetches `lines` more.
+///
+/// # Safety
+/// As for [`GemvMicrokernels::along_k`], with at least `ROWS` rows.
+#[inline(always)]
+unsafe fn dots<S: Isa, W: Stored<S>, const ROWS: usize>(
+    simd: S,
+    args: GemvArgs,
+    prefetcher: &mut Prefetcher,
+    lines: usize,
+) {
+    let a = starts::<ROWS>(args.a, ROWS);
+    let b = starts::<DOT_COLUMNS>(args.b.transposed(), args.n);
+    let (zero, lanes) = (Vector::<S, W>::splat(simd, Default::default()), Vector::<S, W>::LEN);
+    let mut sums = [[zero; DOT_COLUMNS]; ROWS];
+
+    // SAFETY: every vector lies within K, and the output is padded to whole units.
+    unsafe {
+        macro_rules! step {
+            ($first:expr, |$vector:ident| $keep:expr) => {
+                let mut factors = [zero; ROWS];
+                for row in 0..ROWS {
+                    let $vector = load(a[row].add($first * size_of::<W::Sum>()), 0);
+                    factors[row] = $keep;
+                }
+                for at in 0..DOT_COLUMNS {
+                    let $vector = W::widen(simd, b[at].add($first * size_of::<W>()));
+                    let vector = $keep;
+                    for row in 0..ROWS {
+                        sums[row][at] = W::Sum::multiply_add(factors[row], vector, sums[row][at]);
+                    }
+                }
+            };
+        }
+        let line = CACHE_LINE / size_of::<W>();
+        let lined = args.k - args.k % line;
+        for first in (0..lined).step_by(line) {
+            for _ in 0..lines {
+                prefetcher.advance();
+            }
+            for vector in 0..line / lanes {
+                step!((first + vector * lanes), |vector| vector);
+            }
+        }
+        if lined < args.k {
+            for _ in 0..lines {
+                prefetcher.advance();
+            }
+        }
+        // The last vector ends with K, and leaves out the lanes that are done.
+        for first in (lined..args.k).step_by(lanes) {
+            let start = first.min(args.k - lanes);
+            let new: <Vector<S, W> as SimdBase<S>>::Mask =
+                SimdMask::from_bitmask(simd, u64::MAX << (first - start));
+            step!(start, |vector| new.select(vector, zero));
+        }
+        for row in 0..ROWS {
+            let c = args.c.at(row, 0);
+            for at in 0..DOT_COLUMNS {
+                let sum = sums[row][at].reduce_sum();
+                store(c, at, if args.adds { load::<W::Sum>(c, at) + sum } else { sum });
+            }
+        }
+    }
+}

@@ -1,0 +1,243 @@
+//! Cache-blocked GEMM in the style of GotoBLAS, with a fused epilogue. A convolution is an implicit
+//! GEMM on the same path, and a product of few rows takes it with GEMV microkernels.
+//!
+//! A task is a block of one batch entry's result. For each slice of K it packs B, and passes A over
+//! it in bands. After the last slice, the epilogue takes each band while it is still in cache.
+//!
+//! Threads share nothing. Only the slicing of K affects rounding, and it depends on the kernel alone.
+
+use rexla_ir::Kernel;
+use rexla_ir::index::AxisSet;
+use rexla_ir::kernel::ValueId;
+use rexla_runtime::{Address, Result};
+use rexla_schedule::Gemm;
+
+use super::axes::GemmAxes;
+use super::operand_a::{OperandA, ReaderA};
+use super::operand_b::{Gemv, OperandB, ReaderB};
+use super::tiling::{Tiler, Tiling, take_rows};
+use crate::arena::Arena;
+use crate::simd::{BAND_ROWS, CHUNK, MR, gemm_microkernel};
+use crate::skeleton::config::Config;
+use crate::skeleton::grid::{Point, divide, even_piece, piece, pieces};
+use crate::skeleton::matrix::Matrix;
+
+/// A row of A in one slice, which sets BLIS's KC. Derived: [`MR`] of them are a third of a 32 KiB L1.
+const SLICE_BYTES: usize = 2048;
+
+/// The packed panels of one slice. Derived: half of a 512 KiB L2.
+const PANEL_BYTES: usize = 256 << 10;
+
+/// Up to this many bands, slices and panels are halved, to leave L2 space for prefetching. Guessed.
+const FEW_BANDS: usize = 10;
+
+/// These bound the partial sums that a task keeps between slices. Guessed.
+const MAX_BLOCK_ROWS: usize = 44 * BAND_ROWS;
+const MAX_BLOCK_COLUMNS: usize = 512;
+
+/// A GEMV's slice of K, and the size of a band of its partial sums. Guessed: long sequential reads
+/// of B matter more than sums that stay in L1.
+const GEMV_SLICE: usize = 4096;
+const GEMV_SUMS_BYTES: usize = 64 << 10;
+
+pub(crate) struct BlockedGemm {
+    axes: usize,
+    dims: GemmAxes,
+    /// The size of a task's block, and the depth of a slice.
+    height: usize,
+    width: usize,
+    slice: usize,
+    a: OperandA,
+    b: OperandB,
+    epilogue: Tiling,
+    /// The output, if the sums themselves are all that is stored, along contiguous columns.
+    output: Option<Matrix>,
+}
+
+impl BlockedGemm {
+    /// `None` for a product that is better run as a reduction.
+    pub fn new(kernel: &Kernel, config: Config) -> Option<Self> {
+        let Config { level, threads, .. } = config;
+        let gemm @ Gemm { dot, operands: [a_value, b_value], sides: [rows, columns], depth, .. } =
+            Gemm::new(kernel);
+        let (dtype, [m, n]) = (gemm.accumulator(), Gemm::SIDES.map(|role| kernel.axes_with(role)));
+        let bytes = dtype.bytes();
+        if depth == 1 {
+            return None;
+        }
+        // With too few columns to fill a vector, the operands swap places for GEMV.
+        let is_narrow = columns < rows && columns <= 4;
+        let swapped =
+            is_narrow.then(|| as_gemv(kernel, config, [b_value, a_value], [n, m])).flatten();
+        let (dims, b, [height, width, slice]) = match swapped
+            .or_else(|| as_gemv(kernel, config, [a_value, b_value], [m, n]))
+        {
+            Some((dims, b)) => {
+                let GemmAxes { batch, rows, columns, depth, .. } = &dims;
+                let widest = config.sized(GEMV_SUMS_BYTES) / bytes / rows.count.min(BAND_ROWS);
+                // Wide blocks make long streams, so there are no more than threads can share.
+                let cuts = columns.count.div_ceil(widest);
+                let cuts = cuts.next_multiple_of(threads.div_ceil(batch.count));
+                let width = columns.count.div_ceil(cuts).next_multiple_of(2 * CHUNK);
+                let slice = even_piece(depth.count, config.sized(GEMV_SLICE), CHUNK);
+                let size = [rows.count, width.min(columns.count), slice];
+                (dims, OperandB::Gemv(b), size)
+            }
+            // Packing pays when each packed element is used several times.
+            None if rows == 1 || columns == 1 || rows.saturating_mul(columns) <= 32 => return None,
+            None => {
+                let dims = GemmAxes::new(kernel, [a_value, b_value], [m, n]);
+                let GemmAxes { batch, rows, columns, depth, .. } = &dims;
+                // A few rows are soon done with their panels, which then share the cache with the
+                // next ones.
+                let share = if rows.count <= FEW_BANDS * BAND_ROWS { 2 } else { 1 };
+                // An A that must be transposed is transposed for each block, so those are wider.
+                let is_transposed = Matrix::loaded(kernel, a_value, rows, depth)
+                    .is_some_and(|it| it.lane_stride > 1);
+                let max = config.sized(SLICE_BYTES) / if is_transposed { 2 } else { share };
+                let slice = even_piece(depth.count, max / bytes, CHUNK);
+                let widest =
+                    config.sized((PANEL_BYTES / share / bytes / slice).min(MAX_BLOCK_COLUMNS));
+                let unit = gemm_microkernel(level, dtype).panel.max(CHUNK);
+                let (height, width) =
+                    block_size(batch.count, (rows.count, columns.count), widest, unit, config);
+                let b = OperandB::packed(kernel, level, b_value, [depth, columns], [slice, width]);
+                (dims, b, [height, width, slice])
+            }
+        };
+        let GemmAxes { rows, columns, depth, operands, .. } = &dims;
+        let is_packed = matches!(b, OperandB::Packed(_));
+        Some(Self {
+            axes: kernel.axes.len(),
+            a: OperandA::new(kernel, config, operands[0], [rows, depth], slice, is_packed),
+            epilogue: Tiling::after(
+                kernel,
+                config,
+                (dot, None),
+                [rows, columns],
+                [BAND_ROWS, width],
+            ),
+            output: Matrix::stored(kernel, dot, rows, columns)
+                .filter(|it| it.lane_stride == 1 && (rows.count == 1 || !b.revisits_sums())),
+            dims,
+            height,
+            width,
+            slice,
+            b,
+        })
+    }
+
+    /// Blocks down and across one batch entry.
+    fn blocks(&self) -> (usize, usize) {
+        (self.dims.rows.count.div_ceil(self.height), self.dims.columns.count.div_ceil(self.width))
+    }
+
+    pub fn tasks(&self) -> usize {
+        self.dims.batch.count * self.blocks().0 * self.blocks().1
+    }
+
+    /// # Safety
+    /// As for [`crate::skeleton::Schedule::run`].
+    pub unsafe fn run(
+        &self,
+        buffers: &[Address],
+        tasks: &mut dyn Iterator<Item = usize>,
+        scratch: &mut Arena,
+    ) -> Result<()> {
+        let (GemmAxes { batch, rows, columns, depth, .. }, unit) = (&self.dims, self.b.unit());
+        let has_many_slices = self.slice < depth.count;
+        let kept = if has_many_slices { self.height } else { self.height.min(BAND_ROWS) };
+        let sums =
+            take_rows(scratch, kept, self.width.next_multiple_of(unit), self.epilogue.bytes)?;
+        let mut a = ReaderA::new(&self.a, buffers, scratch)?;
+        let mut b = ReaderB::new(&self.b, buffers, scratch)?;
+        let mut epilogue = Tiler::new(&self.epilogue, buffers, scratch)?;
+        let point = &mut Point::from_elem(0, self.axes)[..];
+        let (down, across) = self.blocks();
+        for task in tasks {
+            let (entry, number) = divide(task, down * across);
+            let (column, row) = divide(number, down);
+            batch.place(entry, point);
+            let rows = piece(row, self.height, rows.count);
+            let block = piece(column, self.width, columns.count);
+            let output = self.output.as_ref().filter(|_| block.len().is_multiple_of(unit));
+            for slice in pieces(0..depth.count, self.slice) {
+                let is_last = slice.end == depth.count;
+                // SAFETY: the block is this task's, and the pieces are within the product's sizes.
+                unsafe {
+                    b.pack(entry, &slice, &block, point);
+                    if !is_last {
+                        b.prefetch(
+                            &(slice.end..depth.count.min(slice.end + self.slice)),
+                            &block,
+                            point,
+                        );
+                    } else if block.end < columns.count {
+                        let next = piece(column + 1, self.width, columns.count);
+                        b.prefetch(&(0..self.slice), &next, point);
+                    }
+                    for band in pieces(rows.clone(), BAND_ROWS) {
+                        let stored = output.and_then(|it| {
+                            self.epilogue.locate(it, buffers, [&band, &block], point)
+                        });
+                        let row = if has_many_slices { band.start - rows.start } else { 0 };
+                        let c = stored.unwrap_or(sums.from(row, 0));
+                        let factors = (a.read(&band, &slice, point), band.len());
+                        b.multiply(factors, c, slice.start > 0, point);
+                        if is_last && stored.is_none() {
+                            epilogue.finish([&band, &block], c, point);
+                        }
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The height and width of a block, with the least estimated time until the last thread is done.
+/// Low blocks pack B more often, and narrow ones fetch A more often.
+fn block_size(
+    batch: usize,
+    (rows, columns): (usize, usize),
+    widest: usize,
+    unit: usize,
+    config: Config,
+) -> (usize, usize) {
+    // What fetching an element costs, in multiply-adds. Guessed.
+    const A_COST: f64 = 3.0;
+    const B_COST: f64 = 12.0;
+    let threads = config.threads;
+    let sizes = |total: usize, max: usize, unit: usize| {
+        let fewest = total.div_ceil(max);
+        let cuts = fewest..fewest + 2 * threads.min(16);
+        cuts.map(move |cuts| even_piece(total, total.div_ceil(cuts).next_multiple_of(unit), unit))
+    };
+    let time = |&(height, width): &(usize, usize)| {
+        let tasks = batch * rows.div_ceil(height) * columns.div_ceil(width);
+        // Threads do not run at one speed, so some wait for part of the last task.
+        let rounds = tasks.div_ceil(threads) as f64 + if threads > 1 { 0.25 } else { 0.0 };
+        rounds * (height as f64 + B_COST) * (width as f64 + A_COST)
+    };
+    let widths = sizes(columns, (widest / unit).max(1) * unit, unit);
+    sizes(rows, config.sized(MAX_BLOCK_ROWS), MR)
+        .flat_map(|height| widths.clone().map(move |width| (height, width)))
+        .min_by(|x, y| time(x).total_cmp(&time(y)))
+        .expect("there is a size")
+}
+
+/// The axes with only the last column axis as N, if B then suits GEMV.
+fn as_gemv(
+    kernel: &Kernel,
+    config: Config,
+    operands: [ValueId; 2],
+    [rows, columns]: [AxisSet; 2],
+) -> Option<(GemmAxes, Gemv)> {
+    let last = columns.iter().next_back()?;
+    let dims = GemmAxes::new(kernel, operands, [rows, AxisSet::of(last)]);
+    let grids = [&dims.depth, &dims.columns];
+    let is_wide = dims.columns.count >= if columns == AxisSet::of(last) { 4 } else { CHUNK };
+    let slice = even_piece(dims.depth.count, config.sized(GEMV_SLICE), CHUNK);
+    let b = Gemv::new(kernel, config.level, operands[1], grids, [dims.rows.count, slice])?;
+    is_wide.then_some((dims, b))
+}

@@ -1,0 +1,131 @@
+//! The operand A of a product, a band of rows by a slice of K at a time.
+//!
+//! It is not packed. Contiguous rows are read directly, and so are a convolution's windows in a
+//! packed GEMM, through an indirection buffer. Anything else is copied, or computed by a tile
+//! program.
+
+use std::ops::Range;
+
+use rexla_ir::Kernel;
+use rexla_ir::kernel::ValueId;
+use rexla_runtime::{Address, Result};
+
+use super::affine::{AffineLoad, Offset};
+use super::indirection::{Indirection, Rows};
+use super::tiling::{Block, Tiler, Tiling, take_rows};
+use crate::arena::Arena;
+use crate::simd::{BAND_ROWS, View};
+use crate::skeleton::config::Config;
+use crate::skeleton::grid::Grid;
+use crate::skeleton::matrix::Matrix;
+use crate::tile::TILE_ELEMENTS;
+
+pub(super) struct OperandA {
+    tiling: Tiling,
+    matrix: Option<Matrix>,
+    windows: Option<AffineLoad>,
+    /// The operand with its steps, if it can be copied without a tile program.
+    rectangles: Option<(AffineLoad, [Offset; 2])>,
+    slice: usize,
+}
+
+impl OperandA {
+    /// `grids` are the rows and the depth. Only if it `may_be_indirect` does it give
+    /// [`Rows::Indirect`].
+    pub fn new(
+        kernel: &Kernel,
+        config: Config,
+        value: ValueId,
+        grids @ [rows, depth]: [&Grid; 2],
+        slice: usize,
+        may_be_indirect: bool,
+    ) -> Self {
+        let dtype = kernel.value(value).dtype;
+        let matrix = Matrix::loaded(kernel, value, rows, depth);
+        let matrix = matrix.filter(|it| it.dtype == dtype && it.lane_stride == 1);
+        let is_whole = matrix.is_some() && rows.is_flat() && depth.is_flat();
+        let windows = AffineLoad::of(kernel, value).filter(|it| {
+            may_be_indirect
+                && !is_whole
+                && it.dtype == dtype
+                && it.step(depth.last_axis()).index == 1
+        });
+        let rectangles = AffineLoad::of(kernel, value)
+            .filter(|it| it.dtype == dtype)
+            .and_then(|it| it.steps(grids.map(Grid::last_axis)).map(|steps| (it, steps)));
+        let lanes = depth.side(slice.min(config.sized(TILE_ELEMENTS))).length;
+        let sizes =
+            [[(config.sized(2 * TILE_ELEMENTS) / lanes).min(BAND_ROWS), lanes], [BAND_ROWS, 64]];
+        Self {
+            tiling: Tiling::operand(kernel, config.level, value, grids, sizes),
+            matrix,
+            windows,
+            rectangles,
+            slice,
+        }
+    }
+}
+
+/// One thread's memory for an [`OperandA`].
+pub(super) struct ReaderA<'a> {
+    operand: &'a OperandA,
+    buffers: &'a [Address],
+    tiler: Tiler<'a>,
+    indirection: Option<Indirection<'a>>,
+    band: View,
+}
+
+impl<'a> ReaderA<'a> {
+    pub fn new(operand: &'a OperandA, buffers: &'a [Address], scratch: &mut Arena) -> Result<Self> {
+        let OperandA { tiling, windows, slice, .. } = operand;
+        let band = take_rows(scratch, BAND_ROWS.min(tiling.grids[0].count), *slice, tiling.bytes)?;
+        let indirection =
+            |windows| Indirection::new(windows, &tiling.grids, buffers, (band, *slice), scratch);
+        let indirection = windows.as_ref().map(indirection).transpose()?;
+        Ok(Self {
+            operand,
+            buffers,
+            tiler: Tiler::new(tiling, buffers, scratch)?,
+            indirection,
+            band,
+        })
+    }
+
+    /// # Safety
+    /// The band and the slice are in the domain, and no longer than [`BAND_ROWS`] and the operand's
+    /// slice.
+    pub unsafe fn read(
+        &mut self,
+        band: &Range<usize>,
+        slice: &Range<usize>,
+        point: &mut [i64],
+    ) -> Rows<'_> {
+        let (OperandA { tiling, matrix, rectangles, .. }, block): (_, Block) =
+            (self.operand, [band, slice]);
+        // SAFETY: the caller's promise, and the band's memory covers any such block.
+        unsafe {
+            if let Some(indirection) = &mut self.indirection {
+                return indirection.rows(band, slice, point);
+            }
+            let direct =
+                matrix.as_ref().and_then(|it| tiling.locate(it, self.buffers, block, point));
+            match (direct, rectangles) {
+                (Some(view), _) => return Rows::Strided(view),
+                (None, None) => self.tiler.fill(block, self.band, point),
+                (None, Some((affine, steps))) => {
+                    for rows in tiling.grids[0].whole_runs(band) {
+                        for lanes in tiling.grids[1].whole_runs(slice) {
+                            tiling.place([&rows, &lanes], point);
+                            let to =
+                                self.band.from(rows.start - band.start, lanes.start - slice.start);
+                            let (from, size) =
+                                ((affine.at(point), *steps), [rows.len(), lanes.len()]);
+                            affine.copy(tiling.copier, self.buffers, from, to, size);
+                        }
+                    }
+                }
+            }
+        }
+        Rows::Strided(self.band)
+    }
+}
