@@ -6,18 +6,19 @@ defmodule Rexla.Collector do
 
   alias Rexla.{Cache, Client, Native, Sweeper}
 
-  # A process looks at the device each time that it has taken this much more.
+  # A process looks at the device each time that it has taken this much more. Guessed.
   @step_bytes 1024 * 1024
   @nursery_bytes 64 * @step_bytes
 
-  # A full collection of this takes about a millisecond.
+  # A full collection of this takes about a millisecond. Guessed.
   @small_heap_words 256 * 1024
 
   # Results that are smaller leave enough garbage on the heap for the VM to collect them in time.
-  @least_recycled_bytes 16 * 1024
+  # Guessed.
+  @min_recycled_bytes 16 * 1024
 
   # A minor collection costs less than writing this many bytes outside the processor's caches, and
-  # each word that survives it less than this many more.
+  # each word that survives it less than this many more. Guessed.
   @bytes_per_collection 256 * 1024
   @bytes_per_word 256
 
@@ -44,7 +45,7 @@ defmodule Rexla.Collector do
   if that is cheap, so that the new ones go where those were: to memory that is still in a cache.
   """
   @spec recycle(non_neg_integer(), Client.t()) :: :ok
-  def recycle(bytes, client) when bytes < @least_recycled_bytes or client.platform != :host,
+  def recycle(bytes, client) when bytes < @min_recycled_bytes or client.platform != :host,
     do: :ok
 
   def recycle(bytes, _client) do

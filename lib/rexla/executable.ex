@@ -22,8 +22,8 @@ defmodule Rexla.Executable do
 
   alias Rexla.{Buffer, Client, Collector, Config, Native, Options, Packing, Run}
 
-  # A compilation that takes longer logs its progress.
-  @patience_ms 3000
+  # A compilation that takes longer logs its progress. Guessed.
+  @progress_after_ms 3000
 
   @derive {Inspect, only: [:inputs, :outputs, :client]}
   @enforce_keys [:inputs, :outputs, :client, :bytes, :output_bytes, :ref]
@@ -76,7 +76,7 @@ defmodule Rexla.Executable do
   def compile(program, opts \\ []) do
     client = Client.fetch!(opts)
     cache = Options.cache!(Keyword.get(opts, :cache, true))
-    watching = {@patience_ms, Config.variable("REXLA_DUMP")}
+    watching = {@progress_after_ms, Config.variable("REXLA_DUMP")}
 
     {ref, inputs, outputs, bytes} =
       Collector.call!(fn -> Native.compile(client.ref, program, cache, watching) end)

@@ -6,7 +6,7 @@ defmodule Rexla.Explanation do
     * `:kernels` - the distinct kernels, each a `t:kernel/0`
     * `:launches` - the launches of all kernels. One inside a loop counts once
     * `:peak_bytes` - the most memory that a run holds at once, beyond its arguments and constants
-    * `:bytes_copied_in_loops` - what updates copy in each later trip of the loops, because they
+    * `:bytes_copied_in_loops` - what updates copy in each later iteration of the loops, because they
       cannot write in place
 
   The names of skeletons and ops and the form of the text are for people, and may change.
@@ -94,7 +94,7 @@ defmodule Rexla.Explanation do
     "#{Format.plural(length(explanation.kernels), "kernel")}, " <>
       "#{Format.plural(explanation.launches, "launch")}, " <>
       "peak #{Format.bytes(explanation.peak_bytes)}" <>
-      if(copied > 0, do: ", loops copy #{Format.bytes(copied)} a trip", else: "")
+      if(copied > 0, do: ", loops copy #{Format.bytes(copied)} an iteration", else: "")
   end
 
   defp row(kernel, position) do

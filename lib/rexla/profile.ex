@@ -38,7 +38,7 @@ defmodule Rexla.Profile do
 
   @heading ["kernel", "time", "share", "runs", "GB/s", "GFLOP/s", "what"]
   @alignments [:right, :right, :right, :right, :right, :right, :left]
-  @longest_name 48
+  @max_name_length 48
 
   @doc false
   @spec text(t(), non_neg_integer()) :: String.t()
@@ -60,8 +60,8 @@ defmodule Rexla.Profile do
   def name(%{skeleton: skeleton, ops: ops}) do
     name = "#{skeleton}: #{ops |> Enum.uniq() |> Enum.join(" ")}"
 
-    if String.length(name) > @longest_name,
-      do: String.slice(name, 0, @longest_name - 1) <> "…",
+    if String.length(name) > @max_name_length,
+      do: String.slice(name, 0, @max_name_length - 1) <> "…",
       else: String.trim_trailing(name, ": ")
   end
 

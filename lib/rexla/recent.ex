@@ -7,8 +7,9 @@ defmodule Rexla.Recent do
 
   alias Rexla.Cache
 
+  # Guessed.
   @per_group 8
-  @most_bytes 128 * 1024
+  @max_bytes 128 * 1024
 
   @doc "The value, or `nil`."
   @spec get(atom(), term()) :: term()
@@ -21,7 +22,7 @@ defmodule Rexla.Recent do
 
   @doc "Whether an entry with these parts may be kept. This walks all of them."
   @spec light?(term()) :: boolean()
-  def light?(parts), do: Cache.weigh(parts) <= @most_bytes
+  def light?(parts), do: Cache.weigh(parts) <= @max_bytes
 
   @spec put(atom(), term(), term()) :: :ok
   def put(group, key, value) do

@@ -14,7 +14,7 @@ defmodule Rexla.Run do
 
   @remedies Collector.remedies()
 
-  # So few take up less than the terms around them, which the VM's collector does see.
+  # So few take up less than the terms around them, which the VM's collector does see. Guessed.
   @uncounted_bytes 256
 
   @spec run(Executable.t(), [source()], on_call() | nil) :: [Buffer.t()]

@@ -13,21 +13,22 @@ defmodule Rexla.Sweeper do
   @holders __MODULE__.Holders
   @marks __MODULE__.Marks
 
+  # Guessed.
   @tick_ms 1000
-  @least_slack 128 * 1024 * 1024
+  @min_slack 128 * 1024 * 1024
 
-  # Large heaps are collected less often, for up to this much more garbage.
+  # Large heaps are collected less often, for up to this much more garbage. Guessed.
   @slack_per_heap_word 16
-  @most_slack_for_heaps 512 * 1024 * 1024
+  @max_slack_for_heaps 512 * 1024 * 1024
 
-  # Visiting a process costs about as much as collecting this many words.
+  # Visiting a process costs about as much as collecting this many words. Guessed.
   @words_per_visit 4096
 
-  # A process in a dirty NIF cannot be collected until that returns.
-  @patience_ms 1000
+  # A process in a dirty NIF cannot be collected until that returns. Guessed.
+  @collection_timeout_ms 1000
   @words_per_ms 10_000
 
-  # Work that nobody waits for takes at most one part in this many of the time.
+  # Work that nobody waits for takes at most one part in this many of the time. Guessed.
   @rest_factor 20
 
   @spec create_tables() :: :ok
@@ -110,7 +111,7 @@ defmodule Rexla.Sweeper do
 
   defp relieve(device, swept) do
     if crowded?(device) do
-      target = mark(device) - div(@least_slack, 2)
+      target = mark(device) - div(@min_slack, 2)
       budget = :erlang.system_info(:process_count) * @words_per_visit
       holders = holders()
       {cheap, costly} = holders |> survey(swept) |> Enum.split_with(&(&1.words <= budget))
@@ -151,20 +152,20 @@ defmodule Rexla.Sweeper do
   defp sweep(processes, swept) do
     request = make_ref()
     for %{pid: pid} <- processes, do: :erlang.garbage_collect(pid, async: {request, pid})
-    patience = @patience_ms + div(Enum.sum_by(processes, & &1.words), @words_per_ms)
-    swept = await(request, length(processes), patience, swept)
+    timeout = @collection_timeout_ms + div(Enum.sum_by(processes, & &1.words), @words_per_ms)
+    swept = await(request, length(processes), timeout, swept)
     await_destructors()
     swept
   end
 
   defp await(_request, 0, _patience, swept), do: swept
 
-  defp await(request, count, patience, swept) do
+  defp await(request, count, timeout, swept) do
     receive do
       {:garbage_collect, {^request, pid}, _} ->
-        await(request, count - 1, patience, Map.put(swept, pid, reductions(pid)))
+        await(request, count - 1, timeout, Map.put(swept, pid, reductions(pid)))
     after
-      patience -> swept
+      timeout -> swept
     end
   end
 
@@ -180,8 +181,8 @@ defmodule Rexla.Sweeper do
   # `words` is what the last sweep for this device cost.
   defp next_mark(device, words) do
     live = in_use(device)
-    for_heaps = min(words * @slack_per_heap_word, @most_slack_for_heaps)
-    live + Enum.max([@least_slack, div(live, 4), for_heaps])
+    for_heaps = min(words * @slack_per_heap_word, @max_slack_for_heaps)
+    live + Enum.max([@min_slack, div(live, 4), for_heaps])
   end
 
   defp lower_mark(device) do
@@ -189,7 +190,7 @@ defmodule Rexla.Sweeper do
         do: :ets.insert(@marks, {device, min(mark, next_mark(device, words)), words})
   end
 
-  defp mark(device), do: :ets.lookup_element(@marks, device, 2, @least_slack)
+  defp mark(device), do: :ets.lookup_element(@marks, device, 2, @min_slack)
   defp in_use(device), do: Device.statistics(device).in_use
   defp holders, do: :ets.select(@holders, [{{:"$1", :_}, [], [:"$1"]}])
   defp reductions(pid), do: with({_, count} <- Process.info(pid, :reductions), do: count)

@@ -6,6 +6,7 @@ defmodule Rexla.Trimmer do
   use GenServer
   alias Rexla.{Device, Native}
 
+  # Guessed.
   @tick_ms 1000
 
   @spec start_link(term()) :: GenServer.on_start()

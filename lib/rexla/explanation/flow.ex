@@ -78,7 +78,7 @@ defmodule Rexla.Explanation.Flow do
     {[step], state}
   end
 
-  defp step({:repeat, trips, body}, state), do: loop({:repeat, trips}, [body], state)
+  defp step({:repeat, iterations, body}, state), do: loop({:repeat, iterations}, [body], state)
   defp step({:while, test, _flag, body}, state), do: loop(:while, [test, body], state)
 
   defp step({:cond, flag, yes, no}, state) do

@@ -1,14 +1,14 @@
 defmodule Rexla.Explanation.Folding do
   @moduledoc false
-  # Shortens a flow for reading. Identical layers share their kernels, so a deep model is one stretch
-  # of steps many times over. Such a stretch is kept once, in a step `{:copies, count}`, and whoever
+  # Shortens a flow for reading. Identical layers share their kernels, so a deep model is one sequence
+  # of steps many times over. Such a sequence is kept once, in a step `{:copies, count}`, and whoever
   # read from a later copy reads from its twin in the first.
 
   alias Rexla.Explanation.Flow
 
-  # A fold costs a row and some thought, so it has to save a few.
-  @least_saved 4
-  @longest_stretch 1024
+  # A fold costs a row and some thought, so it has to save a few. Guessed.
+  @min_saved 4
+  @max_period 1024
 
   @spec fold([Flow.step()]) :: [Flow.step()]
   def fold(steps) do
@@ -21,8 +21,8 @@ defmodule Rexla.Explanation.Folding do
   defp fold([], [], done, twins), do: {Enum.reverse(done), twins}
 
   defp fold([step | rest] = steps, keys, done, twins) do
-    case best_stretch(keys) do
-      {saved, length} when saved >= @least_saved ->
+    case best_period(keys) do
+      {saved, length} when saved >= @min_saved ->
         {copies, rest} = Enum.split(steps, saved + length)
         [first | later] = Enum.chunk_every(copies, length)
         twins = for copy <- later, pair <- Enum.zip(ids(copy), ids(first)), into: twins, do: pair
@@ -41,15 +41,15 @@ defmodule Rexla.Explanation.Folding do
   defp key(%{kind: :input, id: id}), do: id
   defp key(step), do: {step.kind, step.results, for(b <- step.blocks, do: Enum.map(b, &key/1))}
 
-  # The steps that are saved by folding the best stretch that starts here, and its length.
-  defp best_stretch(keys), do: best_stretch(keys, tl(keys), 1, {0, 1})
+  # The steps that are saved by folding the best sequence that starts here, and its length.
+  defp best_period(keys), do: best_period(keys, tl(keys), 1, {0, 1})
 
-  defp best_stretch(_keys, later, length, best) when later == [] or length > @longest_stretch,
+  defp best_period(_keys, later, length, best) when later == [] or length > @max_period,
     do: best
 
-  defp best_stretch(keys, later, length, {most, _} = best) do
+  defp best_period(keys, later, length, {most, _} = best) do
     saved = div(matching(keys, later, 0), length) * length
-    best_stretch(keys, tl(later), length + 1, if(saved > most, do: {saved, length}, else: best))
+    best_period(keys, tl(later), length + 1, if(saved > most, do: {saved, length}, else: best))
   end
 
   defp matching([key | left], [key | right], count), do: matching(left, right, count + 1)

@@ -9,10 +9,12 @@ defmodule Rexla.Jit.Closure do
   alias Nx.Defn.Expr
   alias Rexla.Cache
 
+  # Guessed.
   @large_bytes 16_384
   @remembered 4
 
   # How far a closure is searched for expressions, and how large those may be, in terms visited.
+  # Guessed.
   @searched_terms 1024
   @max_expression_terms 16_384
 

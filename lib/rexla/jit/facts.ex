@@ -7,9 +7,10 @@ defmodule Rexla.Jit.Facts do
   alias Rexla.Jit.{Closure, Settings}
   alias Rexla.Value
 
-  @most_facts 4096
-  @deepest 6
-  @longest_list 32
+  # Guessed.
+  @max_facts 4096
+  @max_depth 6
+  @max_list_length 32
 
   @typedoc "What kind of thing it is, what to call it, and what tells it from its namesakes."
   @type subject :: {:argument | :option | :closure, String.t(), term()}
@@ -25,8 +26,8 @@ defmodule Rexla.Jit.Facts do
 
     arguments = Enum.with_index(vars, &argument(&1, "argument #{&2 + 1}"))
 
-    Enum.concat([options, Enum.take(held(key, [], nil), div(@most_facts, 2)) | arguments])
-    |> Enum.take(@most_facts)
+    Enum.concat([options, Enum.take(held(key, [], nil), div(@max_facts, 2)) | arguments])
+    |> Enum.take(@max_facts)
     |> Map.new(fn {subject, value} -> {subject, {:erlang.phash2(value), text(value)}} end)
   end
 
@@ -57,10 +58,11 @@ defmodule Rexla.Jit.Facts do
   defp about(name, aspect, value), do: {{:argument, "the #{aspect} of #{name}", nil}, value}
 
   # Nx passes the arguments that are lists or functions inside a closure of its own.
-  defp held(fun, path, _option) when is_function(fun) and length(path) < @deepest,
+  defp held(fun, path, _option) when is_function(fun) and length(path) < @max_depth,
     do: each_held(Closure.held(fun), path)
 
-  defp held(list, path, option) when length(list) <= @longest_list and length(path) < @deepest do
+  defp held(list, path, option)
+       when length(list) <= @max_list_length and length(path) < @max_depth do
     cond do
       Keyword.keyword?(list) -> Enum.flat_map(list, fn {k, v} -> held(v, [k | path], k) end)
       Enum.any?(list, &(is_function(&1) or is_list(&1))) -> each_held(list, path)

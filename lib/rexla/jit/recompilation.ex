@@ -11,9 +11,11 @@ defmodule Rexla.Jit.Recompilation do
   alias Rexla.Jit.{Closure, Facts, Settings}
 
   @table :rexla_recompilations
+
+  # Guessed.
   @default_limit 20
   @compared 4
-  @most_shown 3
+  @max_shown 3
 
   @remedies %{
     argument: "Pad the arguments to a few fixed shapes, and give them one type and structure.",
@@ -83,7 +85,7 @@ defmodule Rexla.Jit.Recompilation do
   defp cause([]), do: ", because its closure or the structure of its arguments keeps changing."
 
   defp cause(changes) do
-    {shown, others} = Enum.split(changes, @most_shown)
+    {shown, others} = Enum.split(changes, @max_shown)
     more = if others == [], do: "", else: "; and #{length(others)} more"
     remedies = Enum.uniq(for {{kind, _, _}, _, _} <- shown, do: @remedies[kind])
     subjects = Enum.map_join(shown, "; ", &change/1)

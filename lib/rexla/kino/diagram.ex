@@ -8,7 +8,7 @@ defmodule Rexla.Kino.Diagram do
   alias Rexla.{Buffer, Explanation, Format}
   alias Rexla.Kino.{HTML, Kernels, Lanes, Rows}
 
-  @most_rows 2000
+  @max_rows 2000
   @row_height 44
   @low_row_height 28
   @lane_width 12
@@ -16,9 +16,9 @@ defmodule Rexla.Kino.Diagram do
   @spec view(Explanation.t()) :: HTML.t()
   def view(explanation) do
     kernels = Enum.with_index(explanation.kernels, &Map.put(&1, :position, &2))
-    {rows, more} = explanation.plan |> Rows.new() |> HTML.first(@most_rows, "rows")
+    {rows, more} = explanation.plan |> Rows.new() |> HTML.first(@max_rows, "rows")
     most = Enum.max([0 | Enum.map(kernels, &Kernels.traffic/1)])
-    context = %{kernels: List.to_tuple(kernels), most_traffic: most}
+    context = %{kernels: List.to_tuple(kernels), max_traffic: most}
     {drawing, all_drawn?} = edges(rows, context)
 
     [
@@ -42,7 +42,7 @@ defmodule Rexla.Kino.Diagram do
         {Format.bytes(total.(&Kernels.traffic/1)), "read and written" <> once},
         {Format.count(total.(& &1.flops), "FLOP"), "arithmetic" <> once},
         {Format.bytes(explanation.peak_bytes), "peak memory"}
-      ] ++ if(copied > 0, do: [{Format.bytes(copied), "copied in each trip"}], else: [])
+      ] ++ if(copied > 0, do: [{Format.bytes(copied), "copied in each iteration"}], else: [])
     )
   end
 
@@ -98,7 +98,7 @@ defmodule Rexla.Kino.Diagram do
     parts = [{kernel.bytes_read, "read"}, {kernel.bytes_written, "written"}]
     bytes = "#{Format.bytes(kernel.bytes_read)} → #{Format.bytes(kernel.bytes_written)}"
     title = if(kind == :update, do: "update: ", else: "") <> Kernels.ops(kernel)
-    {Kernels.chip(kernel, position), title, [bytes, HTML.meter(parts, context.most_traffic)]}
+    {Kernels.chip(kernel, position), title, [bytes, HTML.meter(parts, context.max_traffic)]}
   end
 
   defp describe(row, context) do
@@ -112,7 +112,7 @@ defmodule Rexla.Kino.Diagram do
   defp words(%{kind: :output}), do: {"output", nil}
   defp words(%{kind: :host_call}), do: {"call", "to Elixir"}
   defp words(%{kind: {:copies, count}}), do: {"× #{count}", "in a row; the first is shown"}
-  defp words(%{kind: {:repeat, trips}}), do: {"loop", Format.plural(trips, "trip")}
+  defp words(%{kind: {:repeat, iterations}}), do: {"loop", Format.plural(iterations, "iteration")}
   defp words(%{kind: :cond}), do: {"if", nil}
   defp words(%{kind: kind}) when kind in [:while, :do, :else], do: {kind, nil}
 

@@ -7,7 +7,7 @@ defmodule Rexla.Kino.Kernels do
   alias Rexla.Kino.HTML
 
   # A body can have hundreds of lines, so a long list would make a page of megabytes.
-  @most_listed 100
+  @max_listed 100
 
   @spec chip(map(), non_neg_integer()) :: HTML.t()
   def chip(kernel, position),
@@ -30,7 +30,7 @@ defmodule Rexla.Kino.Kernels do
         {"result", "shape", &Format.tensors(&1.results)}
       ] ++ columns
 
-    {shown, more} = HTML.first(kernels, @most_listed, "kernels")
+    {shown, more} = HTML.first(kernels, @max_listed, "kernels")
     rows = for kernel <- shown, do: for({_, _, cell} <- columns, do: cell.(kernel))
     [HTML.table(for({heading, class, _} <- columns, do: {heading, class}), rows), more]
   end

@@ -4,9 +4,9 @@ defmodule Rexla.Kino.Lanes do
   # keeps that lane down to its last reader, so no edge runs through a dot that is not its own.
   #
   # A backward pass reads hundreds of values from far above. Then the longest edges are left out,
-  # until the rest fit. Edges of at most `@most_lanes` rows always do, so this ends.
+  # until the rest fit. Edges of at most `@max_lanes` rows always do, so this ends.
 
-  @most_lanes 10
+  @max_lanes 10
 
   @type row :: non_neg_integer()
   @type edge :: {from :: row(), to :: row()}
@@ -17,7 +17,7 @@ defmodule Rexla.Kino.Lanes do
     longest = Enum.max([0 | for({from, to} <- edges, do: to - from)])
     lanes = lanes(rows, edges)
 
-    if Enum.all?(Map.values(lanes), &(&1 < @most_lanes)),
+    if Enum.all?(Map.values(lanes), &(&1 < @max_lanes)),
       do: {lanes, edges},
       else: assign(rows, for({from, to} <- edges, to - from <= longest * 0.75, do: {from, to}))
   end

@@ -8,7 +8,7 @@ defmodule Rexla.Kino.Memory do
   alias Rexla.MemoryMap.Bars
 
   @cells 480
-  @most_bars 200
+  @max_bars 200
 
   @pools %{
     small: "For small buffers",
@@ -22,7 +22,7 @@ defmodule Rexla.Kino.Memory do
   @spec view(MemoryMap.t()) :: HTML.t()
   def view(map) do
     bars = Bars.new(map.regions, @cells)
-    {shown, more} = HTML.first(bars, @most_bars, "bars")
+    {shown, more} = HTML.first(bars, @max_bars, "bars")
 
     [
       HTML.figures([

@@ -5,7 +5,7 @@ defmodule Rexla.Kino.Rows do
   alias Rexla.Explanation.{Flow, Folding}
 
   # A model's weights would bury its kernels, so more inputs than this share a row and have no edges.
-  @most_inputs 4
+  @max_inputs 4
 
   @typedoc """
   `:number` is `nil` for a row that only heads others. `:frames` has the kinds of the steps around
@@ -43,7 +43,7 @@ defmodule Rexla.Kino.Rows do
 
   defp gather_inputs(steps) do
     case Enum.split_while(steps, &(&1.kind == :input)) do
-      {inputs, _} when length(inputs) <= @most_inputs ->
+      {inputs, _} when length(inputs) <= @max_inputs ->
         steps
 
       {inputs, rest} ->

@@ -16,7 +16,7 @@ mod rewrite;
 mod scope;
 mod simplify;
 mod target;
-mod trips;
+mod trip_count;
 
 use rexla_ir::{Error, Module, Plan};
 

@@ -1,6 +1,7 @@
 //! What the compiler needs to know of a device.
 
-/// Budgets and thresholds. One fusion pass serves every device; only these differ.
+/// Budgets and thresholds. One fusion pass serves every device; only these differ. The values of
+/// [`Target::CPU`] and [`Target::GPU`] are guessed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Target {
     /// The most buffers that one kernel reads.
@@ -13,7 +14,7 @@ pub struct Target {
     /// A reduction to fewer results than this cannot fill the device by rows alone.
     pub parallel_rows: i64,
     /// Such a reduction is done in two stages if its rows are longer than this.
-    pub longest_serial_row: i64,
+    pub max_serial_row: i64,
     /// Up to this many results that lie side by side are one thread's work, and count as one row.
     pub results_in_step: i64,
     /// Whether the device runs every routine itself. If not, the Fourier transform and the direct
@@ -41,7 +42,7 @@ impl Target {
         max_nodes: 256,
         small_kernel: 1 << 12,
         parallel_rows: 16,
-        longest_serial_row: 1 << 18,
+        max_serial_row: 1 << 18,
         results_in_step: 16,
         has_routines: true,
         has_attention: true,
@@ -56,7 +57,7 @@ impl Target {
         max_nodes: 256,
         small_kernel: 1 << 16,
         parallel_rows: 256,
-        longest_serial_row: 1 << 16,
+        max_serial_row: 1 << 16,
         results_in_step: 1,
         has_routines: false,
         has_attention: true,

@@ -76,7 +76,7 @@ fn a_fused_outer_product_is_not_stored_for_being_invariant() {
 }
 
 #[test]
-fn state_that_passes_through_costs_a_trip_no_step() {
+fn state_that_passes_through_costs_an_iteration_no_step() {
     let steps = |w: &str, body| {
         let plan = looped("f32[4]", w, body);
         plan.blocks[..plan.entry()].iter().map(Vec::len).sum::<usize>()
@@ -118,12 +118,12 @@ fn an_update_of_the_state_is_in_place_and_one_of_what_passes_through_is_not() {
     assert_eq!(bytes_copied_in_loops(&lent), 400);
 }
 
-/// A loop of `trips` over `%x`, to which each trip adds the `%t` of `term`.
-fn counted(trips: u64, term: &str, target: &Target) -> Plan {
+/// A loop of `iterations` over `%x`, to which each iteration adds the `%t` of `term`.
+fn counted(iterations: u64, term: &str, target: &Target) -> Plan {
     let state = "%i: s32[], %x: f32[16], %w: f32[16]";
     let text = format!(
         "graph test({state}) {{
-           %limit = const value={trips} : s32[]
+           %limit = const value={iterations} : s32[]
            %go = less %i, %limit
            return %go
          }}
@@ -148,21 +148,21 @@ fn counted(trips: u64, term: &str, target: &Target) -> Plan {
 const TERMS: [&str; 2] = ["%t = add %w, %w", "%t = convert %i : f32[]"];
 
 #[test]
-fn a_long_counted_loop_of_elementwise_trips_does_many_in_a_launch() {
+fn a_long_counted_loop_of_elementwise_iterations_does_many_in_a_launch() {
     for term in TERMS {
         let plan = counted(10_007, term, &Target::GPU);
-        assert!(plan.steps().any(|step| matches!(step, Step::Repeat { trips: 100..250, .. })));
+        assert!(plan.steps().any(|step| matches!(step, Step::Repeat { iterations: 100..250, .. })));
         let launches: usize = plan.launches_in_loops().iter().sum();
         assert!(launches <= 3, "{term}: {launches}");
     }
 }
 
 #[test]
-fn a_device_with_loop_kernels_does_all_trips_in_one_unless_that_is_too_much_work() {
+fn a_device_with_loop_kernels_does_all_iterations_in_one_unless_that_is_too_much_work() {
     for term in TERMS {
         let plan = counted(10_007, term, &Target::CPU);
-        let trips = plan.kernels.iter().map(|fused| fused.kernel.trips());
-        assert_eq!((plan.blocks.len(), trips.max()), (1, Some(10_007)), "{term}");
+        let iterations = plan.kernels.iter().map(|fused| fused.kernel.iterations());
+        assert_eq!((plan.blocks.len(), iterations.max()), (1, Some(10_007)), "{term}");
 
         let plan = counted(2_000_000_000, term, &Target::CPU);
         assert!(plan.kernels.iter().all(|fused| fused.kernel.work() <= Target::CPU.loop_work));

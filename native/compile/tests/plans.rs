@@ -235,26 +235,26 @@ fn a_loop_copies_its_input_once_and_then_updates_in_place() {
 
 #[test]
 fn only_loops_that_surely_end_are_counted() {
-    let trips = |dtype, start, test, limit, step| {
+    let iterations = |dtype, start, test, limit, step| {
         recurrence(dtype, start, test, limit, step).steps().find_map(|step| match step {
-            Step::Repeat { trips, .. } => Some(*trips),
+            Step::Repeat { iterations, .. } => Some(*iterations),
             _ => None,
         })
     };
-    assert_eq!(trips("s32", 0, "less", 100, 3), Some(34));
-    assert_eq!(trips("s32", 0, "less_equal", 99, 3), Some(34));
-    assert_eq!(trips("s64", 50, "greater", -50, -2), Some(50));
-    assert_eq!(trips("s32", 7, "less", 7, 1), Some(0));
-    assert_eq!(trips("u8", 0, "less_equal", 255, 1), None);
-    assert_eq!(trips("s32", 0, "less", 10, -1), None);
+    assert_eq!(iterations("s32", 0, "less", 100, 3), Some(34));
+    assert_eq!(iterations("s32", 0, "less_equal", 99, 3), Some(34));
+    assert_eq!(iterations("s64", 50, "greater", -50, -2), Some(50));
+    assert_eq!(iterations("s32", 7, "less", 7, 1), Some(0));
+    assert_eq!(iterations("u8", 0, "less_equal", 255, 1), None);
+    assert_eq!(iterations("s32", 0, "less", 10, -1), None);
 }
 
 #[test]
-fn a_short_loop_is_unrolled_if_its_trips_fuse() {
-    let series = |trips: i64| {
+fn a_short_loop_is_unrolled_if_its_iterations_fuse() {
+    let series = |iterations: i64| {
         plan(&format!(
             "graph test(%i: s32[], %terms: f32[20], %x: f32[5000]) {{
-               %limit = const value={trips} : s32[]
+               %limit = const value={iterations} : s32[]
                %go = less %i, %limit
                return %go
              }}

@@ -19,7 +19,7 @@ use once_cell::sync::OnceCell;
 
 use crate::cause::Problem;
 use crate::exit;
-use crate::room::Allocators;
+use crate::headroom::Allocators;
 
 /// `CUtensorMap`, which a kernel takes by value. CUDA 12 aligns it to 64 bytes and CUDA 13 to 128.
 #[derive(Clone, Copy, Default)]

@@ -8,15 +8,15 @@ use rexla_ir::Kernel;
 use rexla_ir::routine::Call;
 use rexla_ptx::{Family, Gpu, Options};
 use rexla_runtime::{
-    Address, CodeCache, Device, Mapping, Program, Reclaim, Result, Room, Stopwatch, Target, Watch,
-    on_large_stack,
+    Address, CodeCache, Device, Mapping, MemoryInfo, Program, Reclaim, Result, Stopwatch, Target,
+    Watch, on_large_stack,
 };
 
 use crate::cause::Problem;
 use crate::context::Context;
 use crate::events::Events;
+use crate::headroom::Headroom;
 use crate::loader::{Loader, Source};
-use crate::room::Headroom;
 use crate::sequence::{self, Sequence};
 use crate::store::{DiskCache, Store};
 use crate::{Driver, exit, jit, sharing};
@@ -132,8 +132,8 @@ impl Device for CudaDevice {
         !self.exact_regions && self.context.usable().is_ok()
     }
 
-    fn room(&self) -> Option<Room> {
-        Some(Room { total: self.total_memory(), free: self.context.free_for_buffers().ok()? })
+    fn memory_info(&self) -> Option<MemoryInfo> {
+        Some(MemoryInfo { total: self.total_memory(), free: self.context.free_for_buffers().ok()? })
     }
 
     fn reserve(&self, bytes: u64) -> Result<Option<Address>> {

@@ -54,7 +54,7 @@ mod handler {
     use super::*;
 
     /// Guessed: longer than any call but a compilation or a wait for the card.
-    const PATIENCE: Duration = Duration::from_secs(1);
+    const TIMEOUT: Duration = Duration::from_secs(1);
 
     unsafe extern "C" {
         /// As `atexit`, but the handler learns the status.
@@ -80,7 +80,7 @@ mod handler {
         GATE.fetch_or(CLOSED, Ordering::Relaxed);
         let started = Instant::now();
         loop {
-            if IS_STUCK.load(Ordering::Relaxed) || started.elapsed() > PATIENCE {
+            if IS_STUCK.load(Ordering::Relaxed) || started.elapsed() > TIMEOUT {
                 // SAFETY: a null stream means all of them. The system frees the card's resources.
                 unsafe {
                     libc::fflush(null_mut());

@@ -21,7 +21,7 @@ const SPIN_TIMEOUT: Duration = Duration::from_millis(10);
 /// a poll.
 const SPIN_PAUSE: Duration = Duration::from_micros(1);
 
-/// A sleep is this part of the wait so far, which bounds what sleeping adds to it.
+/// A sleep is this part of the wait so far, which bounds what sleeping adds to it. Guessed.
 const SLEEP_DIVISOR: u32 = 100;
 const MAX_SLEEP: Duration = Duration::from_millis(2);
 

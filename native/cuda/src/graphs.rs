@@ -12,16 +12,16 @@ use crate::context::Context;
 use crate::graph::Graph;
 use crate::sequence::Sequence;
 
-/// On one card. A graph takes some kilobytes of the host and of the card for each node.
+/// On one card. A graph takes some kilobytes of the host and of the card for each node. Guessed.
 const MAX_GRAPHS: usize = 256;
 const MAX_NODES: usize = 1 << 15;
 
 /// A graph makes way only after this many replays of others. Else a cycle of more sequences than
-/// there is room for would build a graph for each launch.
+/// there is room for would build a graph for each launch. Guessed.
 const IDLE_REPLAYS: u64 = 4096;
 
 /// A loop's state alternates between a few sets of blocks. A set that comes round again gets a graph
-/// of its own, if it would otherwise cost more than a few updates each time.
+/// of its own, if it would otherwise cost more than a few updates each time. Guessed.
 const GRAPHS_OF_A_SEQUENCE: usize = 4;
 const FEW_UPDATES: usize = 4;
 

@@ -27,6 +27,7 @@ use crate::store::Value;
 const SUBROUTINE: &[u8] = b"__cuda_sm";
 
 /// With more registers a thread, a multiprocessor holds under half of the threads that it could.
+/// Derived.
 const MANY_REGISTERS: u32 = 64;
 
 #[derive(Clone)]

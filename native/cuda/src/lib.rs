@@ -4,24 +4,23 @@
 //! through it. Any thread may call in. Calls may block, except for dropping a program.
 
 mod api;
-mod bulk;
 mod card;
 mod cause;
 mod context;
 mod device;
+mod double_buffer;
 mod driver;
 mod events;
 mod exit;
 mod fence;
 mod graph;
 mod graphs;
+mod headroom;
 mod jit;
-mod landing;
 mod launch;
 mod library;
 mod loader;
 mod module;
-mod room;
 mod routine;
 mod sequence;
 mod sharing;
@@ -29,6 +28,7 @@ mod staging;
 mod status;
 mod store;
 mod survey;
+mod upload_ring;
 mod workers;
 
 pub use card::Card;

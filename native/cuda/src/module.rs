@@ -10,6 +10,7 @@ use crate::api::{Api, text_in};
 use crate::cause::{Cause, Problem};
 use crate::context::{Context, Handle};
 
+/// Guessed.
 const LOG_BYTES: usize = 16 << 10;
 
 /// A loaded module and its one entry point. Dropping it does not call the driver.
@@ -43,7 +44,7 @@ impl Owner {
 impl Module {
     /// Compiles PTX whole, which needs a large stack.
     ///
-    /// The driver compiles modules one at a time, and libraries in parallel: sixteen products take
+    /// The driver compiles modules one at a time, and libraries in parallel: sixteen GEMMs take
     /// 2.3 s and 0.17 s on 16 cores. Only a module gives a log, and drivers before CUDA 12 have no
     /// libraries, so that is tried next.
     pub fn compile(context: &Arc<Context>, ptx: &str, entry: &str) -> Result<Self, Problem> {

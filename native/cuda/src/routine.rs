@@ -11,7 +11,7 @@ use rexla_runtime::{Address, Error, Program, Result, host};
 
 use crate::context::Context;
 
-/// A thread is worth starting for this much of [`Call::work`], some hundreds of microseconds.
+/// A thread is worth starting for this much of [`Call::work`], some hundreds of microseconds. Guessed.
 const WORK_PER_THREAD: u64 = 1 << 22;
 
 struct HostRoutine {

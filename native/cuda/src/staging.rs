@@ -1,5 +1,5 @@
 //! Transfers through page-locked host memory: a ring for small writes, a piece for each small read
-//! in progress, and a [`Bulk`] for each direction.
+//! in progress, and a [`DoubleBuffer`] for each direction.
 //!
 //! The driver does not promise to have read ordinary memory when an asynchronous copy returns, so
 //! a write from it must wait for the stream. A read into it waits inside the driver, where it can
@@ -12,10 +12,11 @@ use parking_lot::Mutex;
 use rexla_runtime::Address;
 
 use crate::api::Api;
-use crate::bulk::Bulk;
 use crate::cause::Problem;
 use crate::context::{Context, Handle};
+use crate::double_buffer::DoubleBuffer;
 
+/// Guessed.
 const RING_BYTES: usize = 4 << 20;
 const MAX_SMALL_BYTES: usize = RING_BYTES / 8;
 const CACHE_LINE: usize = 64;
@@ -29,8 +30,8 @@ pub(crate) struct Staging {
     /// Those of [`MAX_SMALL_BYTES`] that no read is using.
     pieces: Mutex<Vec<Handle<*mut u8>>>,
     /// Each is made for the first large transfer.
-    uploads: OnceCell<Mutex<Bulk>>,
-    downloads: OnceCell<Mutex<Bulk>>,
+    uploads: OnceCell<Mutex<DoubleBuffer>>,
+    downloads: OnceCell<Mutex<DoubleBuffer>>,
 }
 
 impl Staging {
@@ -46,9 +47,9 @@ impl Staging {
             // SAFETY: it came from `cuMemHostAlloc`, and the caller vouches for the rest.
             context.clean_up(|api| unsafe { api.cuMemFreeHost(memory.0.cast()) });
         }
-        for bulk in [&self.uploads, &self.downloads].into_iter().filter_map(OnceCell::get) {
+        for buffer in [&self.uploads, &self.downloads].into_iter().filter_map(OnceCell::get) {
             // SAFETY: the caller vouches for it.
-            unsafe { bulk.lock().free(context) };
+            unsafe { buffer.lock().free(context) };
         }
     }
 
@@ -70,10 +71,10 @@ impl Staging {
         from: Address,
         data: &mut [u8],
     ) -> Result<(), Problem> {
-        if let Some(bulk) = bulk(&self.downloads, context, data.len()) {
+        if let Some(buffer) = double_buffer(&self.downloads, context, data.len()) {
             context.synchronize()?;
             // SAFETY: the caller vouches for the range, and the wait ended the work that wrote it.
-            return unsafe { bulk.lock().read(context, from, data) };
+            return unsafe { buffer.lock().read(context, from, data) };
         }
         let (api, bytes) = (context.enter()?, data.len());
         let fetch = |to: *mut u8| {
@@ -107,9 +108,9 @@ impl Staging {
         to: Address,
         data: &[u8],
     ) -> rexla_runtime::Result<()> {
-        if let Some(bulk) = bulk(&self.uploads, context, data.len()) {
+        if let Some(buffer) = double_buffer(&self.uploads, context, data.len()) {
             // SAFETY: the contract is the same.
-            return Ok(unsafe { bulk.lock().write(context, to, data) }?);
+            return Ok(unsafe { buffer.lock().write(context, to, data) }?);
         }
         let api = context.enter()?;
         let enqueue = |from: *const u8| {
@@ -145,12 +146,12 @@ fn pin(api: &Api, bytes: usize) -> Option<Handle<*mut u8>> {
 }
 
 /// `None` for a small transfer, or if the system will not lock the pages.
-fn bulk<'a>(
-    cell: &'a OnceCell<Mutex<Bulk>>,
+fn double_buffer<'a>(
+    cell: &'a OnceCell<Mutex<DoubleBuffer>>,
     context: &Context,
     bytes: usize,
-) -> Option<&'a Mutex<Bulk>> {
-    let made = || cell.get_or_try_init(|| Bulk::new(context).map(Mutex::new));
+) -> Option<&'a Mutex<DoubleBuffer>> {
+    let made = || cell.get_or_try_init(|| DoubleBuffer::new(context).map(Mutex::new));
     (bytes > MAX_SMALL_BYTES).then(made)?.inspect_err(unstaged).ok()
 }
 

@@ -10,7 +10,7 @@ use crate::cause::{Cause, Problem};
 use crate::library::Installed;
 use crate::{Driver, jit};
 
-/// A card counts as taken when others leave less than one part in this many.
+/// A card counts as taken when others leave less than one part in this many. Guessed.
 const SCARCE: u64 = 10;
 
 #[derive(Debug, Default)]

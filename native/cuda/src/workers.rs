@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use parking_lot::Mutex;
 use rexla_runtime::{Result, on_large_stacks};
 
-/// Each running compiler can take hundreds of megabytes.
-const MOST_THREADS: usize = 32;
+/// Each running compiler can take hundreds of megabytes. Guessed.
+const MAX_THREADS: usize = 32;
 
 /// `work` on each item, in parallel, and never on the caller's own stack. The first error stops it.
 pub(crate) fn map<T: Sync, R: Send>(
@@ -19,7 +19,7 @@ pub(crate) fn map<T: Sync, R: Send>(
     let results: Vec<_> = items.iter().map(|_| Mutex::new(None)).collect();
     let next = AtomicUsize::new(0);
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    on_large_stacks(cores.min(MOST_THREADS).min(items.len()), || {
+    on_large_stacks(cores.min(MAX_THREADS).min(items.len()), || {
         loop {
             let at = next.fetch_add(1, Ordering::Relaxed);
             let Some(item) = items.get(at) else { return Ok(()) };

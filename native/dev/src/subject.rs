@@ -18,7 +18,7 @@ const TINY: Target = Target {
     max_nodes: 6,
     small_kernel: 4,
     parallel_rows: 8,
-    longest_serial_row: 8,
+    max_serial_row: 8,
     results_in_step: 2,
     has_routines: false,
     has_attention: false,
@@ -29,7 +29,7 @@ const TINY: Target = Target {
 };
 
 /// After this, a run is taken to be in a loop that was compiled never to end.
-const PATIENCE: Duration = Duration::from_secs(300);
+const TIMEOUT: Duration = Duration::from_secs(300);
 
 pub struct Subject {
     pub name: String,
@@ -176,9 +176,9 @@ impl Subject {
         let mut calls = Vec::new();
         let started = Instant::now();
         let outputs = loop {
-            match run.advance(PATIENCE)? {
+            match run.advance(TIMEOUT)? {
                 Progress::Done(outputs) => break download(&types, &outputs)?,
-                Progress::Call { id, args, signature } if started.elapsed() < PATIENCE => {
+                Progress::Call { id, args, signature } if started.elapsed() < TIMEOUT => {
                     run.answer(self.upload(&host_results(calls.len(), &signature.results))?)?;
                     calls.push((id, signature.args, args));
                 }

@@ -1,4 +1,5 @@
-//! Index algebra: integer expressions over a kernel's axes, which know their own range.
+//! Index algebra: quasi-affine expressions over a kernel's axes, with range analysis, so that
+//! chains of movement ops fold into plain strides.
 //!
 //! An [`Index`] is a constant plus a sum of scaled [`Atom`]s. It is kept in one normal form (terms
 //! sorted, none repeated, none zero), so equal expressions usually compare equal. Division and

@@ -183,7 +183,7 @@ impl ReduceOp {
 }
 
 named_enum! {
-    /// Whether a product may trade precision for speed, on hardware that offers the trade.
+    /// Whether a dot or a convolution may trade precision for speed, on hardware that offers the trade.
     Precision {
         Default = "default",
         Highest = "highest",

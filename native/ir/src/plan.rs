@@ -49,7 +49,7 @@ pub enum Step {
     /// Runs `test`, and while `flag` is then not 0 runs `body` and starts again.
     While { test: BlockId, flag: Register, body: BlockId },
     /// A loop whose trip count the compiler knows, so that the host never waits for the device.
-    Repeat { trips: u64, body: BlockId },
+    Repeat { iterations: u64, body: BlockId },
     /// Runs one of two blocks, by whether `flag` is not 0.
     Cond { flag: Register, then: BlockId, otherwise: BlockId },
     /// Suspends the run until the caller has answered callback `id`.

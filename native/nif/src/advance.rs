@@ -8,30 +8,30 @@ use rexla_runtime::{Buffer, Length, Run, SHORT_RUN};
 use rustler::{Encoder, Env, OwnedEnv, ResourceArc, Term};
 use smallvec::SmallVec;
 
-use crate::buffer::BufferResource;
+use crate::buffer_resource::BufferResource;
 use crate::compile::ExecutableResource;
 use crate::failure::Result;
 use crate::reply::reply;
 use crate::run::{RunResource, Target, done, proceed};
 use crate::source::Source;
-use crate::{atoms, lanes, terms};
+use crate::{atoms, terms, thread_pool};
 
-/// How long a run goes on before its process can be killed or others get a turn.
+/// How long a run goes on before its process can be killed or others get a turn. Guessed.
 const SLICE: Duration = Duration::from_millis(25);
 
-/// The same on a dirty CPU scheduler, for which short runs wait.
+/// The same on a dirty CPU scheduler, for which short runs wait. Guessed.
 const SHORT_SLICE: Duration = Duration::from_millis(5);
 
 /// A hundredth of a process's time slice.
 const PERCENT: Duration = Duration::from_micros(10);
 
-/// The reductions of the Elixir code around a call pay for this much.
+/// The reductions of the Elixir code around a call pay for this much. Guessed.
 const UNCHARGED: Duration = Duration::from_micros(2);
 
-/// The most arguments that a normal scheduler decodes.
+/// The most arguments that a normal scheduler decodes. Guessed.
 const BRIEF_SOURCES: usize = 1024;
 
-/// The most slots that it prepares for a long run.
+/// The most slots that it prepares for a long run. Guessed.
 const BRIEF_SLOTS: usize = 1 << 14;
 
 #[rustler::nif]
@@ -118,7 +118,7 @@ fn advance_dirty_io<'a>(env: Env<'a>, target: Term<'a>, sources: Term<'a>) -> Te
     reply(env, || perform(Target::new(target)?, env, decode_sources(sources)?, SLICE))
 }
 
-/// Advances a run on a lane, which sends `{tag, reply}` to the caller.
+/// Advances a run on a thread of the pool, which sends `{tag, reply}` to the caller.
 #[rustler::nif]
 fn advance_apart<'a>(env: Env<'a>, run: Term<'a>, tag: Term<'a>) -> Term<'a> {
     reply(env, || {
@@ -128,7 +128,7 @@ fn advance_apart<'a>(env: Env<'a>, run: Term<'a>, tag: Term<'a>) -> Term<'a> {
         }
         let (caller, mut message) = (env.pid(), OwnedEnv::new());
         let tag = message.save(tag);
-        lanes::submit(move || {
+        thread_pool::submit(move || {
             // If the caller has died, the run goes with the message.
             let _ = message.send_and_clear(&caller, |env| {
                 let slice = || proceed(env, suspended.code.clone(), suspended.take()?, SLICE);
@@ -151,7 +151,7 @@ fn enqueue(target: &Target, sources: Term) -> Result<Option<Vec<Buffer>>> {
     Ok(inputs.and_then(|inputs| Run::enqueue(executable, inputs)))
 }
 
-/// Advances here, unless the run is one for the lanes.
+/// Advances here, unless the run is one for the thread pool.
 fn perform<'a>(
     target: Target<'a>,
     env: Env<'a>,

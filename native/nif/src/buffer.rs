@@ -1,51 +1,17 @@
-//! Buffers as resources: making, reading and deallocating them.
-//!
-//! Each resource holds one share of its bytes. Deallocating it drops that share alone, so a run or
-//! a binary that has another never sees freed memory.
+//! The NIFs that make, read and deallocate buffers.
 
-use parking_lot::Mutex;
 use rexla_runtime::Buffer;
 use rustler::{Encoder, Env, NewBinary, Resource, ResourceArc, Term};
 
+use crate::buffer_resource::BufferResource;
 use crate::client::client;
 use crate::failure::{Failure, Result, invalid};
 use crate::reply::reply;
 use crate::source::Source;
 use crate::{atoms, memory, terms};
 
-/// A read of up to this many bytes is a copy, so that it does not keep a large buffer alive.
+/// A read of up to this many bytes is a copy, so that it does not keep a large buffer alive. Guessed.
 const SMALL_READ: usize = 64;
-
-pub struct BufferResource(Mutex<Option<Buffer>>);
-
-#[rustler::resource_impl]
-impl Resource for BufferResource {}
-
-impl BufferResource {
-    pub fn wrap(buffer: Buffer) -> ResourceArc<Self> {
-        ResourceArc::new(Self(Mutex::new(Some(buffer))))
-    }
-
-    pub fn decode(term: Term<'_>) -> Result<&Self> {
-        terms::borrowed(term, "a buffer")
-    }
-
-    /// Whether there was a share to drop.
-    pub fn deallocate(&self) -> bool {
-        let share = self.0.lock().take();
-        share.is_some()
-    }
-
-    /// `None` once it is deallocated.
-    #[inline]
-    pub fn try_share(&self) -> Option<Buffer> {
-        self.0.lock().clone()
-    }
-
-    pub fn share(&self) -> Result<Buffer> {
-        self.try_share().ok_or_else(|| invalid("the buffer has been deallocated or donated"))
-    }
-}
 
 /// The share behind a binary that points into host memory.
 struct ViewResource(Buffer);

@@ -44,7 +44,7 @@ fn host_open<'a>(
         let (level, threads) = (device.level().name(), device.threads());
         let name =
             format!("CPU ({level}, {threads} thread{})", if threads == 1 { "" } else { "s" });
-        Ok((open(device, cache_bytes), name, host::room().total))
+        Ok((open(device, cache_bytes), name, host::memory_info().total))
     })
 }
 
@@ -117,9 +117,9 @@ fn client_synchronize<'a>(env: Env<'a>, owner: Term<'a>) -> Term<'a> {
 /// Issues what is queued for the device and ends its thread, unless the card is stuck.
 #[rustler::nif(schedule = "DirtyIo")]
 fn client_stop<'a>(env: Env<'a>, owner: Term<'a>) -> Term<'a> {
-    const PATIENCE: std::time::Duration = std::time::Duration::from_secs(2);
+    const STOP_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(2);
     reply(env, || {
-        client(owner)?.0.stop_thread(PATIENCE);
+        client(owner)?.0.stop_thread(STOP_TIMEOUT);
         Ok(atoms::ok())
     })
 }

@@ -13,7 +13,7 @@ use crate::{atoms, reaper, terms};
 
 /// The sweeper may itself be waiting for a dirty scheduler that waits for the launch. Guessed: far
 /// more than collecting a large VM takes.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 static SWEEPER: Mutex<Option<LocalPid>> = Mutex::new(None);
 
@@ -49,6 +49,6 @@ fn collect() {
     // A scheduler may only send with its NIF's environment, which is out of reach here.
     let send = move || OwnedEnv::new().send_and_clear(&sweeper, |_| atoms::collect()).is_ok();
     if std::thread::Builder::new().spawn(send).is_ok_and(|thread| thread.join().unwrap_or(false)) {
-        ENDING.wait_while_for(&mut ENDED.lock(), |ended| *ended == before, PATIENCE);
+        ENDING.wait_while_for(&mut ENDED.lock(), |ended| *ended == before, TIMEOUT);
     }
 }

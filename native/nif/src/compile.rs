@@ -14,7 +14,7 @@ use crate::failure::Result;
 use crate::reply::reply;
 use crate::{reaper, terms};
 
-/// The time between two reports of a compilation's progress.
+/// The time between two reports of a compilation's progress. Guessed.
 const REPORT_PERIOD: Duration = Duration::from_secs(5);
 
 pub struct ExecutableResource {
@@ -80,7 +80,7 @@ fn compile<'a>(
 ) -> Term<'a> {
     reply(env, || {
         let (client, cache) = (client::client(client)?, code_cache(cache)?);
-        let (patience, dumps): (u32, Option<&str>) =
+        let (report_after, dumps): (u32, Option<&str>) =
             terms::decode(watching, "a time and a folder")?;
         let module = Arc::new(terms::module(program)?);
         let cached = (cache == CodeCache::Shared).then(|| client.0.cached(&module));
@@ -90,7 +90,7 @@ fn compile<'a>(
                 &client.0,
                 &module,
                 &cache,
-                Duration::from_millis(patience.into()),
+                Duration::from_millis(report_after.into()),
                 dumps,
             )?,
         };
@@ -106,7 +106,7 @@ fn compile_anew(
     client: &Client,
     module: &Arc<Module>,
     cache: &CodeCache,
-    patience: Duration,
+    report_after: Duration,
     dumps: Option<&str>,
 ) -> Result<Arc<Executable>> {
     let platform = if client.device().is_host() { "host" } else { "cuda" };
@@ -120,8 +120,8 @@ fn compile_anew(
     };
     let compile = || client.compile_watched(module, cache, &watch);
     let executable =
-        on_large_stack_ticking(compile, [patience, REPORT_PERIOD], || report(&watch))??;
-    if started.elapsed() >= patience {
+        on_large_stack_ticking(compile, [report_after, REPORT_PERIOD], || report(&watch))??;
+    if started.elapsed() >= report_after {
         let plan = executable.plan();
         report(&format_args!("done, in {} kernels", plan.kernels.len() + plan.routines.len()));
     }

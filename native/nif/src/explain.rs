@@ -117,7 +117,7 @@ fn step<'a>(env: Env<'a>, plan: &Plan, step: &Step) -> Option<Term<'a>> {
         Step::While { test, flag, body } => {
             (atoms::while_(), test, register(&flag), body).encode(env)
         }
-        Step::Repeat { trips, body } => (atoms::repeat(), trips, body).encode(env),
+        Step::Repeat { iterations, body } => (atoms::repeat(), iterations, body).encode(env),
         Step::Cond { flag, then, otherwise } => {
             (atoms::cond(), register(&flag), then, otherwise).encode(env)
         }

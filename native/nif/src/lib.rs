@@ -10,6 +10,7 @@
 
 mod advance;
 mod buffer;
+mod buffer_resource;
 mod client;
 mod collection;
 mod compile;
@@ -17,7 +18,6 @@ mod doctor;
 mod explain;
 mod failure;
 mod flops;
-mod lanes;
 mod log;
 mod memory;
 mod packing;
@@ -29,6 +29,7 @@ mod run;
 mod selftest;
 mod source;
 mod terms;
+mod thread_pool;
 
 mod atoms {
     rustler::atoms! {

@@ -18,6 +18,7 @@ use crate::failure::Result;
 use crate::reply::reply;
 use crate::{atoms, terms};
 
+/// Guessed.
 const QUEUED_EVENTS: usize = 1024;
 
 /// Who gets the events, and the most verbose level that they want.

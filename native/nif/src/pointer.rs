@@ -2,7 +2,7 @@
 
 use rustler::{Binary, Encoder, Env, NewBinary, Term};
 
-use crate::buffer::BufferResource;
+use crate::buffer_resource::BufferResource;
 use crate::client::client;
 use crate::reply::reply;
 use crate::terms;

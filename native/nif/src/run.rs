@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use rexla_runtime::{Buffer, Error, Progress, Run};
 use rustler::{Encoder, Env, Resource, ResourceArc, Term};
 
-use crate::buffer::BufferResource;
+use crate::buffer_resource::BufferResource;
 use crate::compile::ExecutableResource;
 use crate::failure::{Failure, Result, invalid};
 use crate::reply::reply;

@@ -5,14 +5,14 @@
 use rexla_runtime::{Buffer, Client};
 use rustler::{Binary, Term};
 
-use crate::buffer::BufferResource;
+use crate::buffer_resource::BufferResource;
 use crate::failure::Result;
 use crate::{atoms, terms};
 
-/// The most bytes that a normal scheduler copies: about 200 µs when the pages are new.
+/// The most bytes that a normal scheduler copies: about 200 µs when the pages are new. Guessed.
 const BRIEF_COPY: usize = 256 << 10;
 
-/// Queueing a copy takes about as long as copying this much.
+/// Queueing a copy takes about as long as copying this much. Guessed.
 const BYTES_OF_A_JOB: u64 = 2 << 10;
 
 /// Bytes that are wanted on some device.

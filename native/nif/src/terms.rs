@@ -15,10 +15,10 @@ use rustler::{
 
 use crate::failure::{Failure, Result, invalid};
 
-/// The most characters of a refused term that a message shows.
+/// The most characters of a refused term that a message shows. Guessed.
 const SHOWN: usize = 200;
 
-/// Printing takes as long as the term is large, and shared parts can make that exponential.
+/// Printing takes as long as the term is large, and shared parts can make that exponential. Guessed.
 const SHOWN_TERMS: usize = 64;
 
 pub fn refuse(term: Term, wanted: &str) -> Failure {

@@ -1,4 +1,4 @@
-//! The work of a stretch, written down to be given to the device in one go.
+//! A command buffer: the work of a segment, recorded to be given to the device in one go.
 //!
 //! A batch has addresses and no shares. Whoever records one holds its buffers until it has been
 //! issued or queued, since a block that is freed goes to other threads at once.
@@ -9,11 +9,11 @@ use std::sync::Arc;
 use rexla_ir::plan::Step;
 use smallvec::SmallVec;
 
-use crate::stretch::Stretch;
+use crate::segment::Segment;
 use crate::{Address, Executable, Result};
 
 enum Command {
-    /// The program of this step of the stretch, with these of the batch's addresses.
+    /// The program of this step of the segment, with these of the batch's addresses.
     Launch {
         step: usize,
         buffers: Range<usize>,
@@ -26,19 +26,19 @@ enum Command {
 }
 
 pub(crate) struct Batch {
-    pub stretch: Arc<Stretch>,
+    pub segment: Arc<Segment>,
     /// Copies of what the commands do not write, which can therefore go first.
     early: Vec<Command>,
     commands: SmallVec<[Command; 2]>,
     addresses: SmallVec<[Address; 8]>,
-    /// Whether the stretch's sequence does the same as the commands.
+    /// Whether the segment's sequence does the same as the commands.
     is_sequence: bool,
 }
 
 impl Batch {
-    pub fn new(stretch: Arc<Stretch>) -> Self {
+    pub fn new(segment: Arc<Segment>) -> Self {
         let (commands, addresses) = Default::default();
-        Self { stretch, early: Vec::new(), commands, addresses, is_sequence: false }
+        Self { segment, early: Vec::new(), commands, addresses, is_sequence: false }
     }
 
     pub fn launch(&mut self, step: usize, buffers: &[Address]) {
@@ -52,7 +52,7 @@ impl Batch {
         let writes = |command: &Command| match *command {
             Command::Copy { to, .. } => to == from,
             Command::Launch { step, ref buffers } => {
-                let is_written = |position| match *self.stretch.step(code, step) {
+                let is_written = |position| match *self.segment.step(code, step) {
                     Step::Launch { kernel, .. } => {
                         let buffers = &code.plan.kernels[kernel].kernel.buffers;
                         buffers.get::<usize>(position).is_none_or(|buffer| buffer.written)
@@ -71,14 +71,14 @@ impl Batch {
         }
     }
 
-    /// Says that the batch has all launches of its stretch, and may use its sequence.
+    /// Says that the batch has all launches of its segment, and may use its sequence.
     pub fn complete(&mut self) {
         self.is_sequence = self.only_launches();
     }
 
     /// Lets the sequence get ready for a batch that has all of its launches, and is yet to be issued.
     pub fn prepare(&self) {
-        if let Some(sequence) = self.stretch.sequence.as_ref().filter(|_| self.only_launches()) {
+        if let Some(sequence) = self.segment.sequence.as_ref().filter(|_| self.only_launches()) {
             sequence.prepare(&self.addresses);
         }
     }
@@ -105,12 +105,12 @@ impl Batch {
             let issue = |command: &Command| match *command {
                 Command::Copy { from, to, bytes } => code.memory.device.copy(from, to, bytes),
                 Command::Launch { step, ref buffers } => {
-                    let program = code.program(self.stretch.step(code, step));
+                    let program = code.program(self.segment.step(code, step));
                     program.expect("the step launches").launch(&self.addresses[buffers.clone()])
                 }
             };
             self.early.iter().try_for_each(issue)?;
-            match self.stretch.sequence.as_ref().filter(|_| self.is_sequence) {
+            match self.segment.sequence.as_ref().filter(|_| self.is_sequence) {
                 Some(sequence) => sequence.launch(&self.addresses),
                 None => self.commands.iter().try_for_each(issue),
             }

@@ -11,10 +11,11 @@ use crate::{
     Span, Target, Watch,
 };
 
+/// Guessed.
 const CACHED_EXECUTABLES: usize = 4096;
 const CACHED_BYTES: u64 = 1 << 30;
 
-/// The most that a queued job carries.
+/// The most that a queued job carries. Guessed.
 const QUEUED_UPLOAD_BYTES: usize = 64 << 10;
 
 pub struct Client {
@@ -138,10 +139,10 @@ impl Client {
         self.memory.explain(error)
     }
 
-    /// Issues what is queued and ends the device's thread, waiting `patience` at most. Later work
+    /// Issues what is queued and ends the device's thread, waiting `timeout` at most. Later work
     /// starts another.
-    pub fn stop_thread(&self, patience: std::time::Duration) {
-        self.memory.queue.stop(patience);
+    pub fn stop_thread(&self, timeout: std::time::Duration) {
+        self.memory.queue.stop(timeout);
     }
 
     /// Drops each cached executable that holds at least `bytes`.

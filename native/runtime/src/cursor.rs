@@ -109,7 +109,7 @@ impl Cursor {
                 self.run_ahead += code.run_ahead[body];
                 Some(body)
             }
-            Step::Repeat { trips, body } if entered < trips => Some(body),
+            Step::Repeat { iterations, body } if entered < iterations => Some(body),
             Step::Cond { flag, then, otherwise } if entered == 0 => {
                 Some(if holds(flag) { then } else { otherwise })
             }

@@ -39,7 +39,7 @@ pub enum CodeCache {
 
 /// A device's memory in bytes, as its system sees it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Room {
+pub struct MemoryInfo {
     pub total: u64,
     /// What neither this process nor another has taken.
     pub free: u64,
@@ -69,8 +69,8 @@ pub trait Device: Any + Send + Sync {
     }
 
     /// How much memory there is, if the device can tell.
-    fn room(&self) -> Option<Room> {
-        self.is_host().then(crate::host::room)
+    fn memory_info(&self) -> Option<MemoryInfo> {
+        self.is_host().then(crate::host::memory_info)
     }
 
     /// Takes a region from the system, or gives `None` if there is no room.
@@ -180,7 +180,7 @@ fn unshared() -> Error {
 /// A kernel or a routine, ready to run. It may be launched from several threads at once. It may be
 /// dropped while launches are queued and on a thread that must not block.
 pub trait Program: Any + Send + Sync {
-    /// The working memory that each launch needs. Its contents are undefined at the start.
+    /// The scratch memory that each launch needs. Its contents are undefined at the start.
     fn scratch_bytes(&self) -> u64 {
         0
     }
@@ -195,7 +195,7 @@ pub trait Program: Any + Send + Sync {
 
     /// # Safety
     /// There is an address for each of the kernel's buffers, with at least that buffer's size, and
-    /// then one for the working memory if there is any. Nothing else is using those that the kernel
+    /// then one for the scratch memory if there is any. Nothing else is using those that the kernel
     /// writes.
     unsafe fn launch(&self, buffers: &[Address]) -> Result<()>;
 }

@@ -1,4 +1,4 @@
-//! Plans that are one brief launch into one new buffer, as most eager ops are.
+//! The fast path for plans that are one brief launch into one new buffer, as most eager ops are.
 //!
 //! Setting up a [`Run`](crate::Run) costs more than such a kernel. So the plan's steps are followed
 //! once, when it is loaded, and a call only allocates and launches.

@@ -8,19 +8,18 @@ use rexla_ir::plan::{Step, Tensor};
 
 use crate::direct::Direct;
 use crate::memory::Memory;
-use crate::pace::Pace;
-use crate::stretch::Stretch;
+use crate::run_history::{BRIEF_WORK, RunHistory};
+use crate::segment::Segment;
 use crate::traces::Traces;
 use crate::{Buffer, CodeCache, Program, Result, Watch};
 
-/// Scalar operations that take about 200 µs on one slow core, and those that a step is worth.
-pub(crate) const BRIEF_WORK: u64 = 1 << 17;
+/// What a step costs, in scalar operations. Guessed.
 const WORK_OF_A_STEP: u64 = 1 << 7;
 
-/// Scalar operations that take some milliseconds, and up to 50 on one slow core.
+/// Scalar operations that take some milliseconds, and up to 50 on one slow core. Guessed.
 const MODERATE_WORK: u64 = 1 << 25;
 
-/// Steps, arguments and results that take about 200 µs to record for a device.
+/// Steps, arguments and results that take about 200 µs to record for a device. Guessed.
 const BRIEF_RECORDING: usize = 1024;
 
 /// Queued work goes on after its caller has been killed, so a loop that the host decides by itself
@@ -29,7 +28,7 @@ const BRIEF_RECORDING: usize = 1024;
 pub(crate) const MAX_RUN_AHEAD: u64 = 1 << 37;
 const MAX_ITERATIONS_AHEAD: u64 = 256;
 
-/// About what a step of the plan and its share of the module and the kernels take up.
+/// About what a step of the plan and its share of the module and the kernels take up. Guessed.
 const BYTES_OF_A_STEP: u64 = 512;
 
 /// How long a run on the host can take, which decides what kind of thread it may use.
@@ -53,7 +52,7 @@ pub struct Executable {
     /// For the body of each loop that never waits, what an iteration counts towards [`MAX_RUN_AHEAD`].
     pub(crate) run_ahead: Vec<u64>,
     pub(crate) direct: Option<Direct>,
-    pace: Option<Pace>,
+    history: Option<RunHistory>,
     length: Length,
     work: u64,
 }
@@ -82,7 +81,7 @@ impl Executable {
             _ => Length::Long,
         };
         let is_in_doubt = memory.device.is_host() && length != Length::Brief;
-        let pace = is_in_doubt.then(|| Pace::of(&plan)).flatten();
+        let history = is_in_doubt.then(|| RunHistory::of(&plan)).flatten();
         let (memory, traces, direct) = (memory.clone(), None, None);
         let mut code = Self {
             plan,
@@ -93,7 +92,7 @@ impl Executable {
             traces,
             run_ahead,
             direct,
-            pace,
+            history,
             length,
             work,
         };
@@ -113,12 +112,12 @@ impl Executable {
         }
     }
 
-    /// Whether the whole plan is one short stretch, which [`Run::enqueue`](crate::Run::enqueue) needs.
+    /// Whether the whole plan is one short segment, which [`Run::enqueue`](crate::Run::enqueue) needs.
     pub fn can_be_queued(&self) -> bool {
-        self.queueable_stretch().is_some()
+        self.queueable_segment().is_some()
     }
 
-    pub(crate) fn queueable_stretch(&self) -> Option<&Arc<Stretch>> {
+    pub(crate) fn queueable_segment(&self) -> Option<&Arc<Segment>> {
         let whole = self.traces.as_ref()?.whole.as_ref()?;
         let crossing = self.plan.inputs.len() + self.plan.outputs.len();
         (whole.len() + crossing <= BRIEF_RECORDING).then_some(whole)
@@ -136,19 +135,19 @@ impl Executable {
     /// Whether the next run should take no more than [`SHORT_RUN`](crate::SHORT_RUN), whatever its
     /// [length](Self::length), going by those that were [noted](Self::note_run).
     pub fn has_short_runs(&self) -> bool {
-        self.pace.as_ref().is_some_and(Pace::is_short)
+        self.history.as_ref().is_some_and(RunHistory::is_short)
     }
 
     /// Does a run, or its part before it is suspended, and notes how long that would take the calling
     /// thread alone. A failure says nothing about that.
     pub fn note_run<T>(&self, run: impl FnOnce() -> Result<T>) -> Result<T> {
-        let Some(pace) = &self.pace else { return run() };
+        let Some(history) = &self.history else { return run() };
         let (device, started) = (&self.memory.device, Instant::now());
         let earlier = device.help_received();
-        run().inspect(|_| pace.note(started.elapsed() + (device.help_received() - earlier)))
+        run().inspect(|_| history.note(started.elapsed() + (device.help_received() - earlier)))
     }
 
-    /// How long one slow core could take, with one trip of each loop.
+    /// How long one slow core could take, with one iteration of each loop.
     #[inline]
     pub fn estimate(&self) -> Duration {
         Duration::from_nanos(self.work.saturating_add(self.work / 2))

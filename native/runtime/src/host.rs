@@ -8,9 +8,9 @@ use std::path::{Path, PathBuf};
 
 use once_cell::sync::Lazy;
 
-use crate::{Error, Result, Room};
+use crate::{Error, MemoryInfo, Result};
 
-/// Less than this is not worth reading files for.
+/// Less than this is not worth reading files for. Guessed.
 const UNCHECKED_BYTES: u64 = 1 << 20;
 
 /// The files of one version of control groups, and the line of `memory.stat` that can be reclaimed.
@@ -65,20 +65,20 @@ impl Machine {
         Self { root: root.into(), physical, groups }
     }
 
-    fn room(&self) -> Room {
+    fn memory_info(&self) -> MemoryInfo {
         let info = text(&self.root.join("proc/meminfo"));
         let swap = field(&info, "SwapFree:").unwrap_or(0);
         let free = field(&info, "MemAvailable:").map_or(u64::MAX, |kib| (kib + swap) << 10);
-        let mut room = Room { total: self.physical, free: free.min(self.physical) };
+        let mut info = MemoryInfo { total: self.physical, free: free.min(self.physical) };
         for (folder, kind) in &self.groups {
             let Some(limit) = number(&folder.join(kind.limit)) else { continue };
             let stat = text(&folder.join("memory.stat"));
             let cache: u64 = kind.file_cache.iter().filter_map(|name| field(&stat, name)).sum();
             let used = number(&folder.join(kind.usage)).unwrap_or(0).saturating_sub(cache);
-            room.total = room.total.min(limit);
-            room.free = room.free.min(limit.saturating_sub(used));
+            info.total = info.total.min(limit);
+            info.free = info.free.min(limit.saturating_sub(used));
         }
-        room
+        info
     }
 }
 
@@ -116,19 +116,23 @@ fn physical_bytes() -> u64 {
 }
 
 /// The memory that this process may have, and how much of it is left now.
-pub fn room() -> Room {
+pub fn memory_info() -> MemoryInfo {
     static MACHINE: Lazy<Machine> = Lazy::new(|| Machine::new(Path::new("/"), physical_bytes()));
-    MACHINE.room()
+    MACHINE.memory_info()
 }
 
 /// Fails if the machine has no room for `bytes` more. For memory that is not a device's buffer.
 pub fn admit(bytes: u64) -> Result<()> {
-    if bytes < UNCHECKED_BYTES || bytes <= room().free { Ok(()) } else { Err(shortage(bytes)) }
+    if bytes < UNCHECKED_BYTES || bytes <= memory_info().free {
+        Ok(())
+    } else {
+        Err(shortage(bytes))
+    }
 }
 
 /// The error for `requested` bytes of such memory that could not be had.
 pub fn shortage(requested: u64) -> Error {
-    let Room { total, free } = room();
+    let MemoryInfo { total, free } = memory_info();
     let in_use = total - free;
     Error::OutOfMemory { requested, in_use, reserved: in_use, free, largest_free_block: free }
 }
@@ -153,7 +157,7 @@ mod tests {
             fs::create_dir_all(root.join(path).parent().unwrap()).unwrap();
             fs::write(root.join(path), contents).unwrap();
         }
-        let Room { total, free } = Machine::new(&root, 10_000).room();
+        let MemoryInfo { total, free } = Machine::new(&root, 10_000).memory_info();
         let _ = fs::remove_dir_all(root);
         (total, free)
     }
@@ -190,7 +194,7 @@ mod tests {
 
     #[test]
     fn more_than_the_machine_has_is_refused_though_it_could_be_mapped() {
-        let bytes = room().total + 1;
+        let bytes = memory_info().total + 1;
         let refused = vec_with_capacity(bytes as usize);
         assert!(matches!(refused, Err(Error::OutOfMemory { requested, .. }) if requested == bytes));
         assert!(vec_with_capacity(2 << 20).unwrap().capacity() >= 2 << 20);

@@ -53,7 +53,7 @@ fn step_text(plan: &Plan, step: &Step) -> String {
         Step::While { test, flag, body } => {
             format!("while block {test} leaves {} set, block {body}", register(flag))
         }
-        Step::Repeat { trips, body } => format!("repeat block {body}, {trips} times"),
+        Step::Repeat { iterations, body } => format!("repeat block {body}, {iterations} times"),
         Step::Cond { flag, then, otherwise } => {
             format!("if {}, block {then}, else block {otherwise}", register(flag))
         }

@@ -12,7 +12,7 @@ use crate::bfc::{Bfc, Span};
 use crate::loans::Loans;
 use crate::pools::{Block, MemoryStatistics, Pool, Pools, block_size};
 use crate::queue::Queue;
-use crate::{ALIGNMENT, Address, Device, Error, Result, Room};
+use crate::{ALIGNMENT, Address, Device, Error, MemoryInfo, Result};
 
 pub(crate) struct Memory {
     pub device: Arc<dyn Device>,
@@ -153,8 +153,9 @@ impl Memory {
     /// Takes a region whose start is a block of `bytes`, if there is room for it.
     fn grow(&self, pool: Pool, region: u64, bytes: u64) -> Result<Option<Block>> {
         // A host grants more than it has. Pages that are reserved but untouched still look free.
-        let room = self.device.is_host().then(|| self.device.room()).flatten();
-        let Room { total, free } = room.unwrap_or(Room { total: u64::MAX, free: u64::MAX });
+        let info = self.device.is_host().then(|| self.device.memory_info()).flatten();
+        let MemoryInfo { total, free } =
+            info.unwrap_or(MemoryInfo { total: u64::MAX, free: u64::MAX });
         let mut state = self.state.lock();
         let most = state.limit.map_or(total, |limit| limit.min(total));
         if region > free.min(most.saturating_sub(state.reserved)) {
@@ -208,11 +209,11 @@ impl Memory {
     }
 
     fn shortage(&self, requested: u64) -> Error {
-        let room = self.device.room();
+        let info = self.device.memory_info();
         let MemoryStatistics { in_use, reserved, largest_free_block, .. } = self.statistics();
-        let bounds = [room.map(|room| room.total), self.state.lock().limit];
+        let bounds = [info.map(|info| info.total), self.state.lock().limit];
         let allowed = bounds.into_iter().flatten().map(|most| most.saturating_sub(reserved));
-        let unreserved = allowed.chain(room.map(|room| room.free)).min().unwrap_or(0);
+        let unreserved = allowed.chain(info.map(|info| info.free)).min().unwrap_or(0);
         Error::OutOfMemory {
             requested,
             in_use,

@@ -9,7 +9,7 @@ use rexla_ir::routine::Call;
 
 use crate::memory::Memory;
 use crate::pools::Block;
-use crate::{ALIGNMENT, Address, CodeCache, Device, Error, Program, Result, Room, Target};
+use crate::{ALIGNMENT, Address, CodeCache, Device, Error, MemoryInfo, Program, Result, Target};
 
 const MIB: u64 = 1 << 20;
 const TOTAL: u64 = 1024 * MIB;
@@ -45,8 +45,8 @@ impl Device for Ledger {
     fn is_host(&self) -> bool {
         self.host
     }
-    fn room(&self) -> Option<Room> {
-        Some(Room { total: TOTAL, free: TOTAL - self.reserved() })
+    fn memory_info(&self) -> Option<MemoryInfo> {
+        Some(MemoryInfo { total: TOTAL, free: TOTAL - self.reserved() })
     }
     fn reserve(&self, bytes: u64) -> Result<Option<Address>> {
         let fits = self.host || self.reserved() + bytes <= TOTAL;

@@ -12,11 +12,11 @@ use crate::{ALIGNMENT, Address};
 
 const MIB: u64 = 1 << 20;
 
-/// Spares have up to this many times the alignment.
+/// Spares have up to this many times the alignment. Guessed.
 const SPARE_SIZES: usize = 64;
 
-/// Merging so many takes about 100 µs.
-const MOST_SPARES: usize = 1024;
+/// Merging so many takes about 100 µs. Guessed.
+const MAX_SPARES: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pool {
@@ -27,7 +27,7 @@ pub enum Pool {
     Kept,
     /// Each block is a whole region, which is never used again.
     Apart,
-    /// For the temporaries of a stretch. No block stays, so the next gets the same address.
+    /// For the temporaries of a segment. No block stays, so the next gets the same address.
     Arenas,
 }
 
@@ -139,7 +139,7 @@ impl Pools {
     #[inline]
     pub fn free(&mut self, Block { address, bytes, pool }: Block) {
         self.in_use -= block_size(bytes);
-        let is_spare = pool == Pool::Small && self.spare_count < MOST_SPARES;
+        let is_spare = pool == Pool::Small && self.spare_count < MAX_SPARES;
         match self.spares_of(bytes).filter(|_| is_spare) {
             Some(spares) => {
                 spares.push(address);

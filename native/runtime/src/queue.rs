@@ -21,10 +21,12 @@ use crate::batch::Batch;
 use crate::memory::Memory;
 use crate::{Address, Device, Error, Executable, Result, stack};
 
-const MOST_JOBS: usize = 1024;
+/// Guessed.
+const MAX_JOBS: usize = 1024;
 
 /// How long the thread looks for more work before it sleeps. Waking it costs a caller microseconds.
-const LINGER: Duration = Duration::from_micros(50);
+/// Guessed.
+const SPIN_TIMEOUT: Duration = Duration::from_micros(50);
 
 /// Set once its job has been issued, or has failed.
 pub(crate) type Ticket = Arc<OnceCell<Result<()>>>;
@@ -70,7 +72,7 @@ impl Queue {
             let (queue, memory) = (queue.clone(), Arc::downgrade(memory));
             waiting.has_thread = stack::detach("rexla-queue", move || queue.serve(&memory));
         }
-        if !waiting.has_thread || queue.unfinished.load(Ordering::Relaxed) >= MOST_JOBS {
+        if !waiting.has_thread || queue.unfinished.load(Ordering::Relaxed) >= MAX_JOBS {
             return false;
         }
         queue.unfinished.fetch_add(1, Ordering::Relaxed);
@@ -130,12 +132,12 @@ impl Queue {
         self.issuing.lock().take().map_or(Ok(()), Err)
     }
 
-    /// Ends the thread once no job is waiting, and waits `patience` at most for that.
-    pub fn stop(&self, patience: Duration) {
+    /// Ends the thread once no job is waiting, and waits `timeout` at most for that.
+    pub fn stop(&self, timeout: Duration) {
         let mut waiting = self.waiting.lock();
         waiting.stopping = waiting.has_thread;
         self.posted.notify_one();
-        self.stopped.wait_while_for(&mut waiting, |it| it.stopping, patience);
+        self.stopped.wait_while_for(&mut waiting, |it| it.stopping, timeout);
     }
 
     fn is_idle(&self) -> bool {
@@ -145,7 +147,7 @@ impl Queue {
     fn serve(&self, memory: &Weak<Memory>) {
         loop {
             let since = Instant::now();
-            while self.is_idle() && since.elapsed() < LINGER {
+            while self.is_idle() && since.elapsed() < SPIN_TIMEOUT {
                 std::hint::spin_loop();
             }
             let mut waiting = self.waiting.lock();
@@ -187,7 +189,7 @@ mod tests {
         memory.grant(1 << 20, true).unwrap();
         let stalled = memory.queue.issuing.lock();
         let taken: Vec<_> = (0..2000).map_while(|_| Buffer::enqueue_bytes(&memory, &[1])).collect();
-        assert_eq!((taken.len(), memory.statistics().in_use), (MOST_JOBS, 256 * MOST_JOBS as u64));
+        assert_eq!((taken.len(), memory.statistics().in_use), (MAX_JOBS, 256 * MAX_JOBS as u64));
         drop(stalled);
         // This device fails every write.
         assert!(taken.iter().all(|buffer| buffer.issued().is_err()));

@@ -7,16 +7,16 @@ use rexla_ir::plan::Slot;
 
 use crate::batch::Batch;
 use crate::queue::Ticket;
-use crate::stretch::Stretch;
+use crate::segment::Segment;
 use crate::{Buffer, Error, Executable, Result};
 
-/// A stretch that a run is in.
+/// A segment that a run is in.
 pub(crate) struct Recorder {
     arena: Option<Buffer>,
     pub batch: Batch,
     /// Shares that the run has let go of, and the batch may still use.
     held: Vec<Buffer>,
-    /// If the stretch is only a guess, what its slots held before it.
+    /// If the segment is only a guess, what its slots held before it.
     pub saved: Vec<(Slot, Buffer)>,
     /// Whether it has run before, and none of it has been issued this time.
     replays: bool,
@@ -25,30 +25,30 @@ pub(crate) struct Recorder {
 }
 
 impl Recorder {
-    /// For a stretch that has run before and is worth replaying, if there is room for it.
-    pub fn replaying(code: &Executable, stretch: &Arc<Stretch>) -> Option<Self> {
-        let again = stretch.sequence.is_some() && stretch.has_run.load(Ordering::Relaxed);
-        again.then(|| Self::new(code, stretch, None))?
+    /// For a segment that has run before and is worth replaying, if there is room for it.
+    pub fn replaying(code: &Executable, segment: &Arc<Segment>) -> Option<Self> {
+        let again = segment.sequence.is_some() && segment.has_run.load(Ordering::Relaxed);
+        again.then(|| Self::new(code, segment, None))?
     }
 
-    /// For a plan that is one stretch, if its arena can be had without waiting.
-    pub fn queueing(code: &Executable, stretch: &Arc<Stretch>, ticket: &Ticket) -> Option<Self> {
-        Self::new(code, stretch, Some(ticket.clone()))
+    /// For a plan that is one segment, if its arena can be had without waiting.
+    pub fn queueing(code: &Executable, segment: &Arc<Segment>, ticket: &Ticket) -> Option<Self> {
+        Self::new(code, segment, Some(ticket.clone()))
     }
 
-    fn new(code: &Executable, stretch: &Arc<Stretch>, ticket: Option<Ticket>) -> Option<Self> {
-        let arena = match stretch.arena_bytes {
+    fn new(code: &Executable, segment: &Arc<Segment>, ticket: Option<Ticket>) -> Option<Self> {
+        let arena = match segment.arena_bytes {
             0 => None,
             bytes => Some(Buffer::arena(&code.memory, bytes, ticket.is_none())?),
         };
-        let replays = stretch.has_run.load(Ordering::Relaxed);
-        let batch = Batch::new(stretch.clone());
+        let replays = segment.has_run.load(Ordering::Relaxed);
+        let batch = Batch::new(segment.clone());
         Some(Self { arena, batch, held: Vec::new(), saved: Vec::new(), replays, ticket })
     }
 
-    /// The new buffer or the working memory of a step.
+    /// The new buffer or the scratch memory of a step.
     pub fn allocate(&self, code: &Executable, step: usize, bytes: u64) -> Result<Buffer> {
-        let place = self.batch.stretch.places[step].zip(self.arena.as_ref());
+        let place = self.batch.segment.places[step].zip(self.arena.as_ref());
         match (place, &self.ticket) {
             (Some((offset, arena)), _) => Ok(arena.part(offset, bytes)),
             (None, None) => Buffer::uninitialized(&code.memory, bytes),
@@ -94,9 +94,9 @@ impl Recorder {
         if std::mem::take(&mut self.replays) && is_complete {
             self.batch.complete();
         }
-        let stretch = self.batch.stretch.clone();
-        stretch.has_run.store(true, Ordering::Relaxed);
-        std::mem::replace(&mut self.batch, Batch::new(stretch))
+        let segment = self.batch.segment.clone();
+        segment.has_run.store(true, Ordering::Relaxed);
+        std::mem::replace(&mut self.batch, Batch::new(segment))
     }
 
     /// Gives the device what has been recorded, and frees what was held for it.

@@ -17,7 +17,7 @@ use crate::cursor::Cursor;
 use crate::executable::MAX_RUN_AHEAD;
 use crate::queue::{Job, Queue, Ticket, Work};
 use crate::recorder::Recorder;
-use crate::stretch::Stretch;
+use crate::segment::Segment;
 use crate::traces::Traces;
 use crate::{Address, Buffer, Error, Executable, Program, Result, Timeline};
 
@@ -41,14 +41,14 @@ pub struct Run {
     executable: Arc<Executable>,
     slots: Vec<Option<Buffer>>,
     cursor: Cursor,
-    /// A stretch that the cursor has passed, and how many of its steps have been done.
-    stretch: Option<(Arc<Stretch>, usize)>,
+    /// A segment that the cursor has passed, and how many of its steps have been done.
+    segment: Option<(Arc<Segment>, usize)>,
     is_over: bool,
     /// A share of each input, so that only a donated one can look like the run's own to write.
     inputs: Vec<Option<Buffer>>,
     /// Where the results of the pending host call go.
     awaited: Option<Vec<Tensor>>,
-    /// Present inside a stretch that is recorded. Its batch is empty between two calls.
+    /// Present inside a segment that is recorded. Its batch is empty between two calls.
     recorder: Option<Recorder>,
     timeline: Option<Arc<Timeline>>,
 }
@@ -62,14 +62,14 @@ impl Run {
     /// The outputs of a whole run whose work is left to the device's thread. If that would need any
     /// waiting, or something is wrong, this does nothing: [`Run::new`] is then the way.
     pub fn enqueue(executable: &Arc<Executable>, inputs: Vec<Buffer>) -> Option<Vec<Buffer>> {
-        let stretch = executable.queueable_stretch()?;
+        let segment = executable.queueable_segment()?;
         if !executable.memory.device.takes_queued_work() {
             return None;
         }
         let needs = inputs.iter().filter_map(Buffer::doubtful_ticket).cloned().collect();
         let (plan, ticket) = (&executable.plan, Ticket::default());
         let mut run = Self::start(executable.clone(), inputs).ok()?;
-        run.recorder = Some(Recorder::queueing(executable, stretch, &ticket)?);
+        run.recorder = Some(Recorder::queueing(executable, segment, &ticket)?);
         for (at, step) in plan.blocks[plan.entry()].iter().enumerate() {
             run.perform(executable, step, at).ok()?;
         }
@@ -84,7 +84,7 @@ impl Run {
         let mut run = Self {
             slots: vec![None; plan.slots],
             cursor: Cursor::new(plan),
-            stretch: None,
+            segment: None,
             is_over: false,
             executable: executable.clone(),
             inputs: inputs.iter().cloned().map(Some).collect(),
@@ -100,7 +100,8 @@ impl Run {
         self.inputs.get_mut(position).map(Option::take);
     }
 
-    /// Times each launch from now on, so that no stretch is replayed. `timeline` is for this executable.
+    /// Times each launch from now on, so that no segment is replayed. `timeline` is for this
+    /// executable.
     pub fn time_with(&mut self, timeline: Arc<Timeline>) {
         self.timeline = Some(timeline);
     }
@@ -113,7 +114,7 @@ impl Run {
         self.is_over
     }
 
-    /// Runs until the end, a host call, or the first launch or loop trip that ends after `budget`.
+    /// Runs until the end, a host call, or the first launch or loop iteration that ends after `budget`.
     /// After an error or the end, the run is over.
     pub fn advance(&mut self, budget: Duration) -> Result<Progress> {
         let progress = self.advance_or_stall(budget);
@@ -143,7 +144,7 @@ impl Run {
 
     fn end(&mut self) {
         self.is_over = true;
-        self.stretch = None;
+        self.segment = None;
         self.slots.clear();
         self.inputs.clear();
         self.recorder = None;
@@ -183,12 +184,12 @@ impl Run {
         let (code, plan) = (&*executable, &executable.plan);
         let traces = self.traces(code);
         loop {
-            if let Some(traces) = traces.filter(|_| self.stretch.is_none()) {
-                self.begin_stretch(code, traces);
+            if let Some(traces) = traces.filter(|_| self.segment.is_none()) {
+                self.begin_segment(code, traces);
             }
-            let took_time = match self.stretch.take() {
-                Some((stretch, done)) => {
-                    self.continue_stretch(code, stretch, done).map(|()| true)?
+            let took_time = match self.segment.take() {
+                Some((segment, done)) => {
+                    self.continue_segment(code, segment, done).map(|()| true)?
                 }
                 None => match self.cursor.step(plan) {
                     None => return Ok(Progress::Done(self.shares(&plan.outputs))),
@@ -240,29 +241,29 @@ impl Run {
         code.traces.as_ref().filter(|_| self.timeline.is_none())
     }
 
-    fn begin_stretch(&mut self, code: &Executable, traces: &Traces) {
-        let Some(stretch) = traces.next(code, &mut self.cursor) else { return };
-        self.recorder = Recorder::replaying(code, &stretch);
-        stretch.has_run.store(true, Ordering::Relaxed);
-        self.stretch = Some((stretch, 0));
+    fn begin_segment(&mut self, code: &Executable, traces: &Traces) {
+        let Some(segment) = traces.next(code, &mut self.cursor) else { return };
+        self.recorder = Recorder::replaying(code, &segment);
+        segment.has_run.store(true, Ordering::Relaxed);
+        self.segment = Some((segment, 0));
     }
 
-    /// Goes on until the device has been given something, or the stretch has ended.
-    fn continue_stretch(
+    /// Goes on until the device has been given something, or the segment has ended.
+    fn continue_segment(
         &mut self,
         code: &Executable,
-        stretch: Arc<Stretch>,
+        segment: Arc<Segment>,
         done: usize,
     ) -> Result<()> {
-        for at in done..stretch.len() {
-            let step = stretch.step(code, at);
+        for at in done..segment.len() {
+            let step = segment.step(code, at);
             if let Err(error) = self.perform(code, step, at) {
                 // The run may now be suspended, and a batch holds its buffers only until it is issued.
-                self.stretch = (!self.is_over).then_some((stretch, at));
+                self.segment = (!self.is_over).then_some((segment, at));
                 return self.issue(code, false).and(Err(error));
             }
             if self.recorder.is_none() && code.program(step).is_some() {
-                self.stretch = Some((stretch, at + 1));
+                self.segment = Some((segment, at + 1));
                 return Ok(());
             }
         }
@@ -279,7 +280,7 @@ impl Run {
         Ok(())
     }
 
-    /// Does what a step does to buffers. `at` is its place in the stretch, if one is being recorded.
+    /// Does what a step does to buffers. `at` is its place in the segment, if one is being recorded.
     #[inline(always)]
     fn perform(&mut self, code: &Executable, step: &Step, at: usize) -> Result<()> {
         match *step {

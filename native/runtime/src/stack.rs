@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use crate::{Error, Result};
 
-/// Only address space until it is touched. A dirty scheduler's own stack is 320 KiB.
+/// Only address space until it is touched. A dirty scheduler's own stack is 320 KiB. Guessed.
 const STACK_BYTES: usize = 64 << 20;
 
 /// Runs `body` on a new thread and waits for it.

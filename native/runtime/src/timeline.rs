@@ -9,10 +9,11 @@ use parking_lot::Mutex;
 
 use crate::{Executable, Result, Stopwatch};
 
-const MOST_SPANS: usize = 100_000;
+/// Guessed.
+const MAX_SPANS: usize = 100_000;
 
-/// A GPU is waited for after this many launches, so that its events can be used again.
-const MOST_UNREAD: usize = 1024;
+/// A GPU is waited for after this many launches, so that its events can be used again. Guessed.
+const MAX_UNREAD: usize = 1024;
 
 /// Positions are those of [`Plan::launches`](rexla_ir::Plan::launches): kernels, then routines.
 #[derive(Clone)]
@@ -45,7 +46,7 @@ impl Timeline {
         let mut state = self.0.lock();
         state.stopwatch.lap(launch)?;
         state.unread.push(position);
-        if state.unread.len() < MOST_UNREAD { Ok(()) } else { state.read() }
+        if state.unread.len() < MAX_UNREAD { Ok(()) } else { state.read() }
     }
 
     /// Waits for the launches so far.
@@ -61,7 +62,7 @@ impl State {
         for (position, lap) in self.unread.drain(..).zip(laps) {
             let (launches, time) = &mut self.timings.totals[position];
             (*launches, *time) = (*launches + 1, *time + (lap.end - lap.start));
-            if self.timings.spans.len() < MOST_SPANS {
+            if self.timings.spans.len() < MAX_SPANS {
                 self.timings.spans.push((position, lap));
             }
         }

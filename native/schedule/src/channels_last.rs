@@ -11,7 +11,7 @@ use crate::edit::{add_buffer, load};
 use crate::{Gemm, Operand, Staged};
 
 impl Gemm<'_> {
-    /// Has each operand read its longest contracted axis contiguously, from working memory if need
+    /// Has each operand read its longest contracted axis contiguously, from scratch memory if need
     /// be. `None` unless both are loads that can be transposed so.
     pub fn with_channels_last(&self) -> Option<Staged> {
         let (original, dependence) = (self.kernel, self.kernel.dependence());

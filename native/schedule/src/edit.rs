@@ -31,7 +31,7 @@ pub(crate) fn over(mut kernel: Kernel, outer: &[usize], inner: &[usize]) -> Kern
     tidy(kernel)
 }
 
-/// Gives the kernel a buffer of working memory to read, and returns its position.
+/// Gives the kernel a buffer of scratch memory to read, and returns its position.
 pub(crate) fn add_buffer(kernel: &mut Kernel, dtype: DType, elements: i64) -> usize {
     kernel.buffers.push(Buffer { dtype, elements, written: false });
     kernel.buffers.len() - 1

@@ -30,7 +30,7 @@ pub use split_k::SplitK;
 pub use transpose::{Transpose, first_step};
 pub use window::Window;
 
-/// A rewritten kernel, and the kernels that fill the working memory which it reads.
+/// A rewritten kernel, and the kernels that fill the scratch memory which it reads.
 pub struct Staged {
     pub before: Vec<rexla_ir::Kernel>,
     pub kernel: rexla_ir::Kernel,

@@ -11,6 +11,7 @@ defmodule Rexla.Idioms.LoopGradient.Checkpoints do
 
   @typep tensor :: Rexla.Value.tensor()
 
+  # Guessed.
   @max_passes 32
 
   @doc """

@@ -17,6 +17,7 @@ defmodule Rexla.Idioms.LoopGradient.Sweep do
   @type limits :: %{known: pos_integer(), unknown: pos_integer()}
 
   # A tape is filled with zeros however few of its rows are used, which a short loop must not feel.
+  # Guessed.
   @max_unknown_rows 1024
   @min_slots 16
 

@@ -12,9 +12,11 @@ use rexla_ir::{DType, Literal, Number, Op, ReduceOp, TensorType, UnaryOp};
 use super::tensor::{Tensor, for_each, index_type};
 
 /// A pass does as many products for each element as its radix. Past this, Bluestein does fewer.
+/// Guessed.
 const MAX_RADIX: i64 = 61;
 
 /// Up to this radix a pass spells its terms out, so that one point computes both parts of a result.
+/// Guessed.
 const MAX_SPELLED_RADIX: i64 = 7;
 
 /// Transforms the rows of a `[batch, n]`, which is real or complex, in the precision of `dtype`.
@@ -96,9 +98,11 @@ fn spelled_pass<'s>(
     let factor = |j: i64| parts(butterfly.slice(0, j * radix, radix).reshape(&[1, 1, radix, 2]));
     let root = |turns: Tensor<'s>| [0, 1].map(|part| roots.take(turns * 2 + part));
     // The twiddle comes last, so that the terms of a constant signal cancel exactly.
-    let terms = (1..radix).map(|j| times(element(j), factor(j)));
+    let terms = (1..radix).map(|j| complex_multiply(element(j), factor(j)));
     let sum = terms.fold(element(0), |[a, b], [c, d]| [a + c, b + d]);
-    scope.add(Op::Concat(3), &times(sum, root(twiddle(at, done) * q))).reshape(&[batch, n, 2])
+    scope
+        .add(Op::Concat(3), &complex_multiply(sum, root(twiddle(at, done) * q)))
+        .reshape(&[batch, n, 2])
 }
 
 /// The matrix of a transform of length `radix`, as a constant `[radix * radix, 2]` beside `like`.
@@ -115,7 +119,7 @@ fn butterfly(like: Tensor, radix: i64, inverse: bool) -> Tensor {
     like.scope.add(Op::Const(TensorType::new(dtype, &[radix * radix, 2]), bytes.collect()), &[])
 }
 
-fn times<'s>([a, b]: [Tensor<'s>; 2], [c, d]: [Tensor<'s>; 2]) -> [Tensor<'s>; 2] {
+fn complex_multiply<'s>([a, b]: [Tensor<'s>; 2], [c, d]: [Tensor<'s>; 2]) -> [Tensor<'s>; 2] {
     [a * c - b * d, a * d + b * c]
 }
 
@@ -135,7 +139,7 @@ fn summed_pass<'s>(
     let source = (row * n + at) * 2 + part + term * (count * 2);
     let root = (term * count + twiddle(at, done)) * q % n * 2;
     let own = [signal.take(source), signal.take(source ^ 1)];
-    let terms = product(own, [roots.take(root), roots.take(root + 1)], part);
+    let terms = complex_multiply_part(own, [roots.take(root), roots.take(root + 1)], part);
     terms.reduce(ReduceOp::Sum, 3).reshape(&[batch, n, 2])
 }
 
@@ -177,11 +181,16 @@ fn roots(turns: Tensor, whole: i64, conjugate: bool, dtype: DType) -> Tensor {
 fn multiply<'s>(signal: Tensor<'s>, factors: Tensor<'s>) -> Tensor<'s> {
     let dims @ [_, n, _] = signal.dims();
     let factors = [0, 1].map(|part| factors.reshape(&[n, 2]).slice(1, part, 1));
-    product([signal, swap_parts(signal)], factors, signal.scope.iota(DType::S32, &dims, 2))
+    complex_multiply_part(
+        [signal, swap_parts(signal)],
+        factors,
+        signal.scope.iota(DType::S32, &dims, 2),
+    )
 }
 
 /// One `part` of a complex product, from the same and the other part of its first factor.
-fn product<'s>(
+/// One part of [`complex_multiply`], for a point that computes only the part numbered `part`.
+fn complex_multiply_part<'s>(
     [same, other]: [Tensor<'s>; 2],
     [real, imaginary]: [Tensor<'s>; 2],
     part: Tensor<'s>,

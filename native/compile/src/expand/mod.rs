@@ -6,7 +6,7 @@
 //! result finds its own sources instead. That needs no atomics, and so every run gives the same bits.
 //!
 //! A distinct kernel costs far more to compile than to launch. So passes that differ only in a stride
-//! are trips of one loop. Indices are often computed at the full extents of their kernel, although
+//! are iterations of one loop. Indices are often computed at the full extents of their kernel, although
 //! fewer would do, because fusion gives a broadcast computation a kernel of its own.
 
 mod cholesky;

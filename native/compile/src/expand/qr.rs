@@ -32,10 +32,11 @@ pub(super) fn qr(a: Tensor, complete: bool) -> [Tensor; 2] {
     let r = i.lt(j).select(turned, i.eq(j).select(r.abs().convert(dtype), 0));
 
     let [i, j] = phases.broadcast(&[batch, m, kept]).coordinates();
-    let [q, _] = repeat(steps, [i.eq(j).select(phases, 0), reflectors], |trip, [q, reflectors]| {
-        let k = -trip + (steps - 1);
-        [reflect(q, reflectors.column(k), k), reflectors]
-    });
+    let [q, _] =
+        repeat(steps, [i.eq(j).select(phases, 0), reflectors], |iteration, [q, reflectors]| {
+            let k = -iteration + (steps - 1);
+            [reflect(q, reflectors.column(k), k), reflectors]
+        });
     [q, r]
 }
 

@@ -34,32 +34,33 @@ pub(super) fn build(
     })
 }
 
-/// A loop with a trip for each of `steps`. `body` gets the step, an `s64` scalar, and the state.
+/// A loop with an iteration for each of `steps`. `body` gets the step, an `s64` scalar, and the state.
 pub(super) fn for_each<'s, const N: usize>(
     steps: &[i64],
     state: [Tensor<'s>; N],
     body: impl for<'t> FnOnce(Tensor<'t>, [Tensor<'t>; N]) -> [Tensor<'t>; N],
 ) -> [Tensor<'s>; N] {
-    repeat(steps.len() as i64, state, |trip, state| {
+    repeat(steps.len() as i64, state, |iteration, state| {
         let bytes = steps.iter().flat_map(|step| step.to_le_bytes()).collect();
         let table = Op::Const(TensorType::new(DType::S64, &[steps.len() as i64]), bytes);
-        body(trip.scope.add(table, &[]).at(0, trip).reshape(&[]), state)
+        body(iteration.scope.add(table, &[]).at(0, iteration).reshape(&[]), state)
     })
 }
 
-/// A loop of `trips` trips. `body` gets the trip's number, an `s64` scalar, and the state.
+/// A loop of `iterations` iterations. `body` gets the iteration's number, an `s64` scalar, and the
+/// state.
 pub(super) fn repeat<'s, const N: usize>(
-    trips: i64,
+    iterations: i64,
     state: [Tensor<'s>; N],
     body: impl for<'t> FnOnce(Tensor<'t>, [Tensor<'t>; N]) -> [Tensor<'t>; N],
 ) -> [Tensor<'s>; N] {
-    if trips == 0 {
+    if iterations == 0 {
         return state;
     }
     let scope = state[0].scope;
     let results = scope.attempt(|builder| {
-        builder.repeat(trips, &state.map(|tensor| tensor.id), |builder, trip, state| {
-            build(builder, &[&[trip], state].concat(), |args| {
+        builder.repeat(iterations, &state.map(|tensor| tensor.id), |builder, iteration, state| {
+            build(builder, &[&[iteration], state].concat(), |args| {
                 body(args[0], std::array::from_fn(|at| args[1 + at])).into()
             })
         })

@@ -1,5 +1,5 @@
-//! Which element of a tensor a kernel wants at each point of its domain, and what that asks of the
-//! tensor's operands. This is the whole meaning of the movement ops.
+//! Index maps: which element of a tensor a kernel wants at each point of its domain, and what that
+//! asks of the tensor's operands. This is the whole meaning of the movement ops.
 
 use rexla_ir::graph::{Conv, Dot, Padding};
 use rexla_ir::index::AxisSet;

@@ -1,6 +1,7 @@
-//! Recognises attention: a product with the softmax of another product, over the softmax's rows.
+//! Pattern matching for fused attention, `softmax(Q·Kᵀ)·V`, whose scores would otherwise take
+//! memory quadratic in the length of the sequence.
 //!
-//! A few elementwise ops may stand between the first product and the softmax, and nothing outside may
+//! A few elementwise ops may stand between the first dot and the softmax, and nothing outside may
 //! use the scores or the weights, since they are never stored.
 
 use rexla_ir::kernel::MAX_HEAD;
@@ -8,17 +9,17 @@ use rexla_ir::{BinaryOp, DType, Graph, Index, NodeId, Number, Op, ReduceOp, Unar
 
 use super::access::{Access, inner_dims, reads};
 
-/// How many elementwise ops may stand between the scores and the softmax.
+/// How many elementwise ops may stand between the scores and the softmax. Guessed.
 const MAX_DISTANCE: usize = 8;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Attention {
-    /// The product of the weights and the values, and which of its operands the weights are.
+    /// The dot of the weights and the values, and which of its operands the weights are.
     pub weighted_sum: NodeId,
     pub weights_side: usize,
     /// What the softmax is taken of.
     pub logits: NodeId,
-    /// The product of the queries and the keys, and which of its operands the keys are.
+    /// The dot of the queries and the keys, and which of its operands the keys are.
     pub scores: NodeId,
     pub keys_side: usize,
 }
@@ -121,7 +122,7 @@ impl Matcher<'_> {
             .is_some_and(|one| one.number() == Number::Float(1.0))
     }
 
-    /// A product behind `id` that nothing else uses, and its operand that alone spans the keys.
+    /// A dot behind `id` that nothing else uses, and its operand that alone spans the keys.
     fn scores(&self, id: NodeId, distance: usize) -> Option<(NodeId, usize)> {
         let node = self.graph.node(id);
         match &node.op {

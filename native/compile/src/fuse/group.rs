@@ -1,4 +1,5 @@
-//! A kernel in the making: a domain, and the graph nodes that it computes or loads.
+//! A fusion group, which becomes one kernel: an iteration domain, and the graph nodes that it
+//! computes or loads.
 //!
 //! A group starts as a map over its result, and can take one of two further forms: rows, once it
 //! takes in a reduction, or a contraction, once it takes in a dot or a convolution. A contraction
@@ -62,8 +63,9 @@ pub(crate) struct Group {
     pub members: Vec<Member>,
     /// The nodes that the group would load if it took in no more.
     pub inputs: FxHashSet<NodeId>,
-    /// How many members are computed, other than views, and how many are views.
-    pub size: [usize; 2],
+    /// How many members are computed, other than views.
+    pub op_count: usize,
+    pub view_count: usize,
     /// How many points compute one element of a concatenation's parts, if it is read in step.
     pub parts_in_step: i64,
     pub attention: Option<Attention>,
@@ -83,7 +85,8 @@ impl Group {
             accesses: vec![Access { coordinates, bounds: Vec::new() }],
             members: Vec::new(),
             inputs: FxHashSet::default(),
-            size: [0, 0],
+            op_count: 0,
+            view_count: 0,
             parts_in_step: 1,
             attention: None,
             form: Form::Map,
@@ -246,7 +249,8 @@ impl Group {
         operands
     }
 
-    /// The reads of a product that sums over the axes of `role`, after the splits that simplify them.
+    /// The reads of a contraction that sums over the axes of `role`, after the splits that simplify
+    /// them.
     fn factors(
         &mut self,
         graph: &Graph,
@@ -302,7 +306,7 @@ fn append_axes(axes: &mut Vec<Axis>, dims: &[i64], role: Role) -> Vec<Index> {
     dims.iter().map(position).collect()
 }
 
-/// The number of independent products in a dot or a convolution.
+/// The number of independent GEMMs in a dot or a convolution.
 fn batch_size(node: &Node) -> i64 {
     match &node.op {
         Op::Dot(dot) => node.ty.dims[..dot.batch[0].len()].iter().product(),

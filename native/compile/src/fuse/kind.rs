@@ -1,13 +1,14 @@
-//! What a node is to fusion, whichever kernel wants it.
+//! Classifies nodes for fusion, by properties that do not depend on the consumer.
 
 use rexla_ir::{Graph, Node, NodeId, Op};
 
 use super::access::inner_dims;
 
 /// An inlined concatenation evaluates every operand at every point, so it may have only so many.
+/// Guessed.
 pub(super) const MAX_INLINED_PARTS: usize = 4;
 
-/// How far to look behind a concatenation's parts for something that they share.
+/// How far to look behind a concatenation's parts for something that they share. Guessed.
 const NEARBY_NODES: usize = 32;
 
 /// Whether a stored node shares its operand's buffer.
@@ -29,7 +30,7 @@ pub(crate) fn stored_operands(node: &Node) -> &[NodeId] {
     }
 }
 
-pub(super) fn is_product(node: &Node) -> bool {
+pub(super) fn is_contraction(node: &Node) -> bool {
     matches!(node.op, Op::Dot(_) | Op::Conv(_))
 }
 

@@ -1,4 +1,5 @@
-//! Fusion: one walk from a graph's outputs to its inputs, which decides where each node is computed.
+//! Producer-consumer fusion, which keeps intermediate results out of memory. One walk from a
+//! graph's outputs to its inputs decides where each node is computed.
 //!
 //! When the walk reaches a node, all its consumers are in groups, and each has said which element it
 //! wants as a function of its group's axes. The node is then either *inlined* into those groups, or
@@ -26,10 +27,11 @@ pub(crate) use access::{Access, starts};
 use access::{Read, inner_dims, reads, reads_in_step};
 use group::{AccessId, Member};
 pub(crate) use group::{Destination, Element, Group, Operand};
-use kind::{MAX_INLINED_PARTS, is_product, parts_share_work};
+use kind::{MAX_INLINED_PARTS, is_contraction, parts_share_work};
 pub(crate) use kind::{is_alias, is_opaque, is_view, stored_operands};
 
-/// An access with more atoms than this is not passed on: its node is stored, and indexing starts anew.
+/// An access with more atoms than this is not passed on: its node is stored, and indexing starts
+/// anew. Guessed.
 const MAX_ACCESS_SIZE: usize = 96;
 
 /// The groups that compute `graph`, ordered by root from last to first. `live` marks the nodes that
@@ -102,7 +104,7 @@ impl Fuser<'_> {
     }
 
     fn try_inline(&mut self, id: NodeId, node: &Node, uses: &[Use]) -> bool {
-        if uses.len() > 1 && self.reorders_a_product(node) {
+        if uses.len() > 1 && self.reorders_a_contraction(node) {
             return false;
         }
         if is_view(self.graph, node)
@@ -117,7 +119,7 @@ impl Fuser<'_> {
         if !self.fits(node, at, 1) {
             return false;
         }
-        if self.groups[group].has_rows() && self.ends_a_product(node) {
+        if self.groups[group].has_rows() && self.ends_a_contraction(node) {
             return false;
         }
         let group = &mut self.groups[group];
@@ -145,17 +147,18 @@ impl Fuser<'_> {
         worthwhile && self.try_compute(id, node, at)
     }
 
-    /// Whether the node is a transpose of a product that nothing else uses. The product can store its
-    /// result in any order, and all who read it then do so in their own.
-    fn reorders_a_product(&self, node: &Node) -> bool {
+    /// Whether the node is a transpose of a contraction that nothing else uses. The contraction can
+    /// store its result in any order, and all who read it then do so in their own.
+    fn reorders_a_contraction(&self, node: &Node) -> bool {
         matches!(node.op, Op::Transpose(_))
             && self.consumers[node.args[0].index()] == 1
-            && is_product(self.graph.node(node.args[0]))
+            && is_contraction(self.graph.node(node.args[0]))
     }
 
-    /// Whether the node adds something to a product that nothing else uses, perhaps after a bias. A
-    /// reduction cannot take the product in, so the sum is better stored, as the product's epilogue.
-    fn ends_a_product(&self, node: &Node) -> bool {
+    /// Whether the node adds something to a contraction that nothing else uses, perhaps after a bias. A
+    /// reduction cannot take the contraction in, so the sum is better stored, as the contraction's
+    /// epilogue.
+    fn ends_a_contraction(&self, node: &Node) -> bool {
         let terms = |sum: &Node| {
             let args = if sum.op == Op::Binary(BinaryOp::Add) {
                 sum.args.clone()
@@ -166,7 +169,7 @@ impl Fuser<'_> {
                 .filter(|arg| self.consumers[arg.index()] == 1)
                 .map(|arg| self.graph.node(arg))
         };
-        terms(node).any(|term| is_product(term) || terms(term).any(is_product))
+        terms(node).any(|term| is_contraction(term) || terms(term).any(is_contraction))
     }
 
     /// Whether the node is cheap, and only attention wants it, for each query and key.
@@ -208,7 +211,7 @@ impl Fuser<'_> {
         let group = &self.groups[group];
         let inputs = node.args.iter().filter(|&&arg| self.needs_buffer(arg)).count();
         // Views have a budget of their own, or a full kernel would store its broadcast constants.
-        let [ops, views] = group.size;
+        let (ops, views) = (group.op_count, group.view_count);
         let has_room = match is_view(self.graph, node) {
             true => views + copies <= 2 * (self.target.max_nodes - 1),
             false => ops + copies <= self.target.max_nodes,
@@ -232,7 +235,7 @@ impl Fuser<'_> {
         }
     }
 
-    /// Makes the node a member of a group. Only a reduction or a product can be refused.
+    /// Makes the node a member of a group. Only a reduction or a contraction can be refused.
     fn try_compute(&mut self, id: NodeId, node: &Node, (at, access): Use) -> bool {
         let (is_view, in_step) = (is_view(self.graph, node), parts_share_work(self.graph, node));
         let group = &mut self.groups[at];
@@ -256,7 +259,11 @@ impl Fuser<'_> {
             _ => Some(reads(self.graph, node, &group.accesses[access], &[])),
         };
         let Some(reads) = reads else { return false };
-        group.size[usize::from(is_view)] += 1;
+        if is_view {
+            group.view_count += 1;
+        } else {
+            group.op_count += 1;
+        }
         group.inputs.remove(&id);
         for &operand in stored_operands(node) {
             group.inputs.insert(operand);

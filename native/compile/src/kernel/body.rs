@@ -149,7 +149,7 @@ impl Body {
     }
 
     /// The `sum` of products of two factors, widened for it, as a value of the second one's type.
-    pub fn product(
+    pub fn contraction(
         &mut self,
         factors: [ValueId; 2],
         sum: impl FnOnce(ValueId, ValueId) -> Scalar,

@@ -1,4 +1,4 @@
-//! Makes one kernel of several flat maps.
+//! Builds the kernels of horizontal fusion, each from several flat maps.
 //!
 //! The maps of one *part* run over the same points, and a later one takes what an earlier one wrote
 //! straight from its registers. Several parts make a `Bundle`, with an axis for each.

@@ -18,7 +18,7 @@ use body::{Body, stored_as};
 pub(crate) use merge::{Member, merge, reads_in_step};
 
 /// A concatenation of more parts than this gives each part's start at run time, so that parts of
-/// one shape share a kernel.
+/// one shape share a kernel. Guessed.
 const MAX_PARTS_WITH_OWN_KERNELS: usize = 8;
 
 /// A buffer that a kernel reads.
@@ -160,7 +160,7 @@ impl Emitter<'_> {
             Op::Reduce(op, _) => self.body.reduce(*op, args[0]),
             Op::Dot(dot) => {
                 let precision = dot.precision;
-                self.body.product([args[0], args[1]], |a, b| match self.group.attention {
+                self.body.contraction([args[0], args[1]], |a, b| match self.group.attention {
                     Some(found) if found.weighted_sum == id => {
                         Scalar::Attend { logit: a, value: b, precision }
                     }
@@ -172,7 +172,7 @@ impl Emitter<'_> {
                 let zero = self.body.int(dtype, 0);
                 let input = self.body.guard(guard(0), args[0], zero);
                 let precision = conv.precision;
-                self.body.product([input, args[1]], |left, right| Scalar::Dot {
+                self.body.contraction([input, args[1]], |left, right| Scalar::Dot {
                     left,
                     right,
                     precision,

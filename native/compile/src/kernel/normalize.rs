@@ -1,4 +1,4 @@
-//! Brings a kernel into the form that `rexla_ir::kernel` promises to devices.
+//! Canonicalisation: brings a kernel into the form that `rexla_ir::kernel` promises to devices.
 //!
 //! The form depends only on what the kernel does, not on the order of the graph's nodes, so that
 //! identical layers give equal kernels.
@@ -30,7 +30,7 @@ pub(super) fn normalize(kernel: &mut Kernel) -> Result<Vec<usize>, Error> {
         renumber_values(kernel);
     }
     if kernel.axes_with(Role::Depth).is_empty() {
-        orient_product(kernel);
+        orient_contraction(kernel);
     } else {
         keep_scores_wide(kernel);
     }
@@ -54,8 +54,8 @@ fn distance(index: &Index, axis: usize) -> i64 {
     }
 }
 
-/// Swaps a product's operands if its result is contiguous along a `Left` axis.
-fn orient_product(kernel: &mut Kernel) {
+/// Swaps a contraction's operands if its result is contiguous along a `Left` axis.
+fn orient_contraction(kernel: &mut Kernel) {
     let store = &kernel.stores[0].index;
     let [left, right] = [Role::Left, Role::Right].map(|role| {
         kernel.axes_with(role).iter().map(|axis| distance(store, axis)).min().unwrap_or(i64::MAX)

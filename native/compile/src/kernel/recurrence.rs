@@ -34,7 +34,7 @@ pub(crate) fn fits(body: &Graph, target: &Target) -> bool {
     is_plain && target.loop_work > 0 && inputs <= target.max_inputs && ops <= target.max_nodes
 }
 
-/// The positions of the state that change and that those `wanted` depend on, in any later trip.
+/// The positions of the state that change and that those `wanted` depend on, in any later iteration.
 pub(crate) fn needed_state(body: &Graph, wanted: &[usize]) -> Vec<usize> {
     let needed = needed_nodes(body, wanted);
     let changes = |at: usize| body.outputs()[at] != body.parameters()[at];
@@ -60,8 +60,8 @@ fn needed_nodes(body: &Graph, wanted: &[usize]) -> Vec<bool> {
 }
 
 /// The launch that takes the positions `stored` of the state, which are of one size and change,
-/// through `trips` trips. Its inputs are parameters and constants of `body`.
-pub(crate) fn launch(body: &Graph, stored: &[usize], trips: u64) -> Launch {
+/// through `iterations` iterations. Its inputs are parameters and constants of `body`.
+pub(crate) fn launch(body: &Graph, stored: &[usize], iterations: u64) -> Launch {
     let mut needed = needed_nodes(body, stored);
     stored.iter().for_each(|&at| needed[body.parameters()[at].index()] = true);
     let points = body.ty(body.outputs()[stored[0]]).elements();
@@ -106,7 +106,7 @@ pub(crate) fn launch(body: &Graph, stored: &[usize], trips: u64) -> Launch {
         stores: stored.iter().map(store).collect(),
         buffers,
         values: scalars.finish(),
-        recurrence: Some(Recurrence { trips, carried: carried.collect() }),
+        recurrence: Some(Recurrence { iterations, carried: carried.collect() }),
     };
     renumber_values(&mut kernel);
     let kept = renumber_buffers(&mut kernel);

@@ -7,7 +7,7 @@ use rexla_ir::index::AxisSet;
 use rexla_ir::kernel::{Reindexing, Scalar, Value, ValueId, rename, rename_in_store};
 use rexla_ir::{Bound, Kernel, Literal};
 
-/// The most stores of an unrolled kernel, and the most values that its copies may add up to.
+/// The most stores of an unrolled kernel, and the most values that its copies may add up to. Guessed.
 const MAX_STORES: i64 = 4;
 const MAX_VALUES: i64 = 512;
 

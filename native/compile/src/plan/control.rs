@@ -69,8 +69,8 @@ impl Block<'_, '_> {
 
     /// The registers of `nodes`, after reading what they need and the host does not have yet.
     ///
-    /// The buffers `done` are let go before the first read, since a read ends a stretch and a buffer
-    /// that outlives its stretch has no fixed address.
+    /// The buffers `done` are let go before the first read, since a read ends a segment and a buffer
+    /// that outlives its segment has no fixed address.
     pub(super) fn scalars(&mut self, nodes: &[NodeId], done: &[NodeId]) -> Vec<Register> {
         let mut reads = Vec::new();
         for source in nodes.iter().filter_map(|&id| self.host.read_for(id)) {

@@ -1,4 +1,5 @@
-//! Which scalars the host computes, so that it decides loops and branches without the device.
+//! A dataflow analysis of which scalars the host computes, so that it decides loops and branches
+//! without the device.
 //!
 //! A flag that follows from constants, from loop state that only ever depends on such values, and
 //! from scalars that are read anyway, is computed in registers. Any other is read once, however many
@@ -13,7 +14,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::selects;
 use crate::Target;
-use crate::trips::trip_count;
+use crate::trip_count::trip_count;
 
 /// What the host needs in order to know a node's value.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -41,7 +42,7 @@ pub(super) struct Control {
     /// The operands for those positions, and then a branch's flag.
     pub operands: Vec<NodeId>,
     /// The iterations of a counted loop, whose test is never run.
-    pub trips: Option<u64>,
+    pub iterations: Option<u64>,
 }
 
 impl HostScalars {
@@ -181,17 +182,17 @@ impl Analysis<'_> {
         given.sort_unstable();
         given.dedup();
         let operands = given.iter().map(|at| node.args[1 + at]).chain([node.args[0]]).collect();
-        Control { graphs: [then, otherwise], given, operands, trips: None }
+        Control { graphs: [then, otherwise], given, operands, iterations: None }
     }
 
     /// Initial state that the host does not know is read before the loop, which spares a read in each
     /// iteration.
     fn while_loop(&self, outer: &Graph, node: &Node, [test, body]: [&Graph; 2]) -> Control {
-        let trips = trip_count(outer, &node.args, test, body);
+        let iterations = trip_count(outer, &node.args, test, body);
         let offered = self.followable_state(body);
         let (in_test, for_test) = self.graph(test, &offered, Some(test.outputs()[0]));
         let (mut in_body, mut pending) = self.graph(body, &offered, None);
-        pending.extend(for_test.into_iter().filter(|_| trips.is_none()));
+        pending.extend(for_test.into_iter().filter(|_| iterations.is_none()));
         let mut is_given = vec![false; offered.len()];
         while let Some(at) = pending.pop() {
             if !std::mem::replace(&mut is_given[at], true) {
@@ -200,7 +201,7 @@ impl Analysis<'_> {
         }
         let given: Vec<usize> = (0..offered.len()).filter(|&at| is_given[at]).collect();
         let operands = given.iter().map(|&at| node.args[at]).collect();
-        Control { graphs: [in_test, in_body], given, operands, trips }
+        Control { graphs: [in_test, in_body], given, operands, iterations }
     }
 
     /// For each position of a loop's state, whether the host can compute it for every iteration: the

@@ -1,4 +1,4 @@
-//! The steps of a loop: a block for each trip, or kernels that do many trips by themselves.
+//! The steps of a loop: a block for each iteration, or kernels that do many iterations by themselves.
 
 use rexla_ir::formula::{Formula, Register};
 use rexla_ir::plan::{Slot, Step, Tensor};
@@ -22,10 +22,11 @@ impl Planner<'_> {
         wanted: &[usize],
     ) -> Result<Vec<Step>> {
         let [test, body] = graphs.map(|id| self.module.graph(id));
-        if let Some(trips) = control.trips.filter(|_| recurrence::fits(body, self.target)) {
-            return self.in_kernels(body, trips, state, wanted);
+        if let Some(iterations) = control.iterations.filter(|_| recurrence::fits(body, self.target))
+        {
+            return self.in_kernels(body, iterations, state, wanted);
         }
-        // State that passes through stays in its slot, and costs a trip nothing.
+        // State that passes through stays in its slot, and costs an iteration nothing.
         let (mut lent, mut changed, mut changed_slots) = (Vec::new(), Vec::new(), Vec::new());
         for ((&before, &after), &slot) in body.parameters().iter().zip(body.outputs()).zip(state) {
             if before == after {
@@ -58,8 +59,8 @@ impl Planner<'_> {
         let assign = |(to, from)| Step::Compute { to, formula: Formula::Copy(from) };
         inner.extend(carried.into_iter().zip(aside).map(assign));
         let body = self.block(inner);
-        if let Some(trips) = control.trips {
-            steps.push(Step::Repeat { trips, body });
+        if let Some(iterations) = control.iterations {
+            steps.push(Step::Repeat { iterations, body });
             return Ok(steps);
         }
 
@@ -84,13 +85,13 @@ impl Planner<'_> {
     fn in_kernels(
         &mut self,
         body: &Graph,
-        trips: u64,
+        iterations: u64,
         state: &[Slot],
         wanted: &[usize],
     ) -> Result<Vec<Step>> {
         let mut needed = recurrence::needed_state(body, wanted);
         needed.sort_by_key(|&at| body.ty(body.outputs()[at]).elements());
-        let Some(but_one) = trips.checked_sub(1) else { return Ok(Vec::new()) };
+        let Some(but_one) = iterations.checked_sub(1) else { return Ok(Vec::new()) };
         let single = launches(body, &needed, 1).map(|(_, it)| (it.kernel.work(), it.ops.len()));
         let (work, ops) = single.fold((1, 1), |most, it| (it.0.max(most.0), it.1.max(most.1)));
         let stride =
@@ -98,23 +99,23 @@ impl Planner<'_> {
         let mut steps = Vec::new();
         if but_one >= stride && !needed.is_empty() {
             let round = self.round(body, stride, state, &needed)?;
-            steps.push(Step::Repeat { trips: but_one / stride, body: self.block(round) });
+            steps.push(Step::Repeat { iterations: but_one / stride, body: self.block(round) });
         }
         needed.retain(|at| wanted.contains(at));
         steps.extend(self.round(body, but_one % stride + 1, state, &needed)?);
         Ok(steps)
     }
 
-    /// Takes the positions `stored` of the state through `trips` trips.
+    /// Takes the positions `stored` of the state through `iterations` iterations.
     fn round(
         &mut self,
         body: &Graph,
-        trips: u64,
+        iterations: u64,
         state: &[Slot],
         stored: &[usize],
     ) -> Result<Vec<Step>> {
         let (mut steps, mut next, mut constants) = (Vec::new(), Vec::new(), Vec::new());
-        for (positions, launch) in launches(body, stored, trips) {
+        for (positions, launch) in launches(body, stored, iterations) {
             let input = |id| match &body.node(id).op {
                 Op::Parameter(at) => state[*at],
                 Op::Const(_, bytes) => {
@@ -146,9 +147,9 @@ impl Planner<'_> {
 fn launches<'a>(
     body: &'a Graph,
     stored: &'a [usize],
-    trips: u64,
+    iterations: u64,
 ) -> impl Iterator<Item = (&'a [usize], Launch)> {
     let size = move |at: usize| body.ty(body.outputs()[at]).elements();
     let classes = stored.chunk_by(move |&a, &b| size(a) == size(b));
-    classes.map(move |class| (class, recurrence::launch(body, class, trips)))
+    classes.map(move |class| (class, recurrence::launch(body, class, iterations)))
 }

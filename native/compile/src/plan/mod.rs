@@ -1,11 +1,11 @@
-//! Buffer planning: turns each graph's tasks into steps over slots.
+//! Buffer assignment by liveness: turns each graph's tasks into steps over slots.
 //!
-//! A graph's block owns the slots of its parameters and empties them, unless they are only lent to it,
-//! and fills the slots that it is given for its outputs. Every other slot is released straight after its last use, which is what
-//! lets an update, inside a loop or not, find its buffer unshared.
+//! A graph's block owns its parameters' slots and empties them, unless they are only lent to it,
+//! and fills the slots that it is given for its outputs. Every other slot is released straight
+//! after its last use, so that an update, inside a loop or not, finds its buffer unshared.
 
 mod control;
-mod gather;
+mod horizontal_fusion;
 mod host;
 mod loops;
 mod peak;

@@ -1,4 +1,4 @@
-//! Works out a plan's peak memory and its copies by running its steps on sizes alone.
+//! A plan's peak memory and copies, by abstract interpretation: its steps run on sizes alone.
 
 use std::rc::Rc;
 
@@ -6,9 +6,9 @@ use rexla_ir::Plan;
 use rexla_ir::plan::{BlockId, Slot, Step};
 use rustc_hash::FxHashMap;
 
-/// A loop's second trip shows its steady state. Below this depth of loops one trip has to do, or the
-/// time would be exponential in the nesting.
-const DEEPEST_SECOND_TRIP: usize = 4;
+/// A loop's second iteration shows its steady state. Below this depth of loops one iteration has to
+/// do, or the time would be exponential in the nesting. Guessed.
+const MAX_STEADY_STATE_DEPTH: usize = 4;
 
 /// The most bytes that a run of `plan` holds at once, beyond its inputs and constants. Of two
 /// branches, the one that needs more counts.
@@ -16,7 +16,7 @@ pub fn peak_bytes(plan: &Plan) -> u64 {
     Model::of(plan).peak
 }
 
-/// The bytes that updates copy in a later trip of each loop, because they cannot write in place.
+/// The bytes that updates copy in a later iteration of each loop, because they cannot write in place.
 pub fn bytes_copied_in_loops(plan: &Plan) -> u64 {
     Model::of(plan).copied
 }
@@ -28,7 +28,7 @@ struct Model<'a> {
     live: u64,
     peak: u64,
     copied: u64,
-    /// Whether a loop around this point is past its first trip.
+    /// Whether a loop around this point is past its first iteration.
     is_steady: bool,
 }
 
@@ -40,15 +40,15 @@ impl<'a> Model<'a> {
         model
     }
 
-    fn trip(&mut self, body: BlockId, trip: u64, depth: usize) {
+    fn iteration(&mut self, body: BlockId, iteration: u64, depth: usize) {
         let is_steady = self.is_steady;
-        self.is_steady |= trip > 0;
+        self.is_steady |= iteration > 0;
         self.run(body, depth + 1);
         self.is_steady = is_steady;
     }
 
     fn run(&mut self, block: BlockId, depth: usize) {
-        let modelled_trips = if depth < DEEPEST_SECOND_TRIP { 2 } else { 1 };
+        let modelled_iterations = if depth < MAX_STEADY_STATE_DEPTH { 2 } else { 1 };
         for step in &self.plan.blocks[block] {
             match *step {
                 Step::Allocate { slot, bytes } => self.allocate(slot, bytes),
@@ -66,13 +66,14 @@ impl<'a> Model<'a> {
                     }
                 }
                 Step::While { test, body, .. } => {
-                    for trip in 0..modelled_trips {
+                    for iteration in 0..modelled_iterations {
                         self.run(test, depth + 1);
-                        self.trip(body, trip, depth);
+                        self.iteration(body, iteration, depth);
                     }
                 }
-                Step::Repeat { trips, body } => {
-                    (0..trips.min(modelled_trips)).for_each(|trip| self.trip(body, trip, depth));
+                Step::Repeat { iterations, body } => {
+                    (0..iterations.min(modelled_iterations))
+                        .for_each(|iteration| self.iteration(body, iteration, depth));
                 }
                 Step::Cond { then, otherwise, .. } => {
                     let mut other = self.fork();

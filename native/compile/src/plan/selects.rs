@@ -13,7 +13,7 @@ use crate::Target;
 use crate::fuse::is_view;
 use crate::rewrite::{Result, Rewritten, inline};
 
-/// Both sides together should fit one kernel with room to spare.
+/// Both sides together should fit one kernel with room to spare. Guessed.
 const MAX_OPS: usize = 64;
 
 /// For one element, in cheap ops: an op of tens of instructions, and a selected result, which is

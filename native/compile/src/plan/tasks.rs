@@ -1,4 +1,4 @@
-//! The work of one graph as tasks over buffers, in the order in which to run them.
+//! Task scheduling: orders the work of one graph so that updates can be done in place.
 //!
 //! A buffer is named by the node that owns it. Tasks keep the order of their nodes, except that an
 //! update waits for the other readers of the buffer that it wants to overwrite, where it can.
@@ -10,7 +10,7 @@ use std::sync::Arc;
 use rexla_ir::{Error, Graph, NodeId, Op, Routine};
 use rustc_hash::FxHashSet;
 
-use super::gather::gather;
+use super::horizontal_fusion::fuse_horizontally;
 use super::host::HostScalars;
 use crate::Target;
 use crate::fuse::{fuse, is_alias, is_opaque};
@@ -100,7 +100,7 @@ pub(super) fn tasks(
         tasks.push(Task { node: id, more_results: Vec::new(), launches, needs, overwrites });
     }
     tasks.reverse();
-    let ordered = gather(schedule(graph, tasks, demand.clone()), &mut demand, target)?;
+    let ordered = fuse_horizontally(schedule(graph, tasks, demand.clone()), &mut demand, target)?;
     Ok(Tasks { ordered, storage, demand })
 }
 

@@ -1,5 +1,5 @@
-//! Replaces a branch on a constant by the side that it takes, and rebuilds any other with only the
-//! operands and results that matter.
+//! Branch folding: replaces a branch on a constant by the side that it takes, and rebuilds any
+//! other with only the operands and results that matter.
 
 use rexla_ir::{Graph, GraphId, NodeId, Op};
 use rustc_hash::FxHashMap;

@@ -1,17 +1,17 @@
-//! Which of a loop's nodes are the same in every trip, and better computed once and kept.
+//! The cost model of loop-invariant code motion: which invariant nodes are worth hoisting.
 //!
 //! Keeping a value costs its memory for the whole loop, and reading it may cost more than computing
 //! it where it is used. So views stay in the loop, and so does cheap arithmetic on large tensors:
-//! weights are neither copied nor widened ahead of their product.
+//! weights are neither copied nor widened ahead of their dot.
 
 use rexla_ir::{Graph, Op};
 
 use crate::fuse::{is_alias, is_view, stored_operands};
 
-/// Cheap work on up to this many elements costs less than the launch that it may need.
+/// Cheap work on up to this many elements costs less than the launch that it may need. Guessed.
 const SMALL_ELEMENTS: i64 = 1 << 12;
 
-/// Costly work is kept up to this size even where it is larger than all that it came from.
+/// Costly work is kept up to this size even where it is larger than all that it came from. Guessed.
 const GROWN_BYTES: u64 = 16 << 20;
 
 /// A flag for each node of a loop's test or body. `fixed` marks the state that never changes.

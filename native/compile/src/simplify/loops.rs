@@ -1,15 +1,16 @@
-//! Rebuilds a loop that is not unrolled with the least state.
+//! Constant propagation, dead state elimination and loop-invariant code motion, for a loop that is
+//! not unrolled.
 //!
-//! State that no trip changes is a result as it came in, and a constant is written into the loop.
-//! State that nothing needs goes, with the work that computed it. Work that is the same in every trip
-//! is done once before the loop, where that pays, and joins the state.
+//! State that no iteration changes is a result as it came in, and a constant is written into the loop.
+//! State that nothing needs goes, with the work that computed it. Work that is the same in every
+//! iteration is done once before the loop, where that pays, and joins the state.
 
 use rexla_ir::{Graph, GraphId, NodeId, Op};
 
 use super::invariants::worth_hoisting;
 use super::{Simplifier, literal};
 use crate::rewrite::{Result, Rewritten, Site};
-use crate::trips::trip_count;
+use crate::trip_count::trip_count;
 
 /// What a loop's test and body need.
 struct Needs {
@@ -26,8 +27,9 @@ impl Simplifier<'_> {
         args: &[NodeId],
         site: Site,
     ) -> Result<Rewritten> {
-        if let Some(trips) = self.count(ids, args)?
-            && let Some(results) = self.unroll(body, trips, args)?
+        let mut trip_count = self.count(ids, args)?;
+        if let Some(iterations) = trip_count
+            && let Some(results) = self.unroll(body, iterations, args)?
         {
             return Ok(Rewritten::Results(results));
         }
@@ -76,9 +78,10 @@ impl Simplifier<'_> {
                     Ok([&next[..], &new[kept.len()..]].concat())
                 })?;
             }
+            // With its constants written in, a loop may be counted that was not before.
+            trip_count = self.count(ids, &initial)?;
         }
-        // With its constants written in, a loop may be counted that was not before.
-        let last = self.in_strides(ids, self.count(ids, &initial)?, &initial)?;
+        let last = self.in_strides(ids, trip_count, &initial)?;
         let mut results = args.to_vec();
         for (position, &at) in kept.iter().enumerate().filter(|&(_, &at)| !fixed[at]) {
             results[at] = last[position];

@@ -1,4 +1,4 @@
-//! Rebuilds each graph without dead nodes, and with the rewrites that fusion counts on.
+//! Dead code elimination and algebraic simplification, into the forms that fusion counts on.
 //!
 //! Afterwards, movement that keeps the order of elements is a `Reshape`, every reduction and dot
 //! has more than one element to reduce, no reduction is too narrow and long for the device, short
@@ -38,7 +38,7 @@ impl Simplifier<'_> {
             Op::Cond { then, otherwise } => self.branch([then, otherwise], args, site),
             _ => match self.fold(op, args, ty) {
                 Some(literal) => self.builder.splat(literal, &ty.dims),
-                None if slices::wastes_a_product(site) => self.push_slice(op, args),
+                None if slices::wastes_a_dot(site) => self.push_slice(op, args),
                 None => self.simplified(op, args, ty),
             }
             .map(Rewritten::Node),
@@ -139,8 +139,8 @@ impl Simplifier<'_> {
         self.literal(id)?.as_int()
     }
 
-    /// The terms of a sum with an integer constant. Two such sums are one, so each trip of an
-    /// unrolled loop has its counter from the first one's and not from the trip before.
+    /// The terms of a sum with an integer constant. Two such sums are one, so each iteration of an
+    /// unrolled loop has its counter from the first one's and not from the iteration before.
     fn plus_integer(&self, op: &Op, args: &[NodeId]) -> Option<(NodeId, i128)> {
         let mut sides = (0..2).filter(|_| *op == Op::Binary(BinaryOp::Add));
         sides.find_map(|side| Some((args[1 - side], self.integer(args[side])?)))

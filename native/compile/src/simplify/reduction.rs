@@ -1,4 +1,4 @@
-//! Gives reductions and products a shape that keeps a device busy.
+//! Splits long reductions into two stages and rewrites degenerate dots, to keep a device busy.
 
 use rexla_ir::graph::{Axes, Dot, Padding};
 use rexla_ir::{BinaryOp, NodeId, Op, ReduceOp, TensorType};
@@ -20,7 +20,7 @@ impl Simplifier<'_> {
             let adjacent: i64 = ty.dims[axes.last().map_or(0, |last| last + 1)..].iter().product();
             let in_step = adjacent.min(self.target.results_in_step);
             let has_enough_rows = ty.elements() / length / in_step >= self.target.parallel_rows;
-            let longest = self.target.longest_serial_row / in_step;
+            let longest = self.target.max_serial_row / in_step;
             if has_enough_rows || length <= longest.max(2) {
                 return self.builder.add(Op::Reduce(op, axes), &[operand]);
             }

@@ -1,6 +1,6 @@
-//! Pushes a slice through the product that it cuts, so that only the kept part is computed.
+//! Slice pushdown: moves a slice to the operands of a dot, so that only the kept part is computed.
 //!
-//! Fusion does this by itself where the product joins the slice's kernel. It cannot where that kernel
+//! Fusion does this by itself where the dot joins the slice's kernel. It cannot where that kernel
 //! is a reduction, as when only the last position's logits go on to an `argmax`. A dynamic slice
 //! also goes through a broadcast or a transpose, since its operand has to be stored.
 
@@ -9,7 +9,7 @@ use rexla_ir::{Dims, Graph, NodeId, Op};
 use super::Simplifier;
 use crate::rewrite::{Result, Site};
 
-/// How many elementwise ops and transposes may stand between the slice and the product.
+/// How many elementwise ops and transposes may stand between the slice and the dot. Guessed.
 const MAX_DISTANCE: usize = 6;
 
 /// What a slice keeps of one axis.
@@ -19,15 +19,15 @@ enum Cut {
     Dynamic { start: NodeId, extent: i64 },
 }
 
-/// Whether the node is a slice that drops half or more of a product that nothing else uses.
-pub(super) fn wastes_a_product(Site { graph, id, usage }: Site) -> bool {
+/// Whether the node is a slice that drops half or more of a dot that nothing else uses.
+pub(super) fn wastes_a_dot(Site { graph, id, usage }: Site) -> bool {
     let node = graph.node(id);
     matches!(node.op, Op::Slice { .. } | Op::DynamicSlice(_))
         && node.ty.elements() <= graph.ty(node.args[0]).elements() / 2
-        && reaches_product(graph, node.args[0], MAX_DISTANCE, &|id| usage.count(id) == 1)
+        && reaches_dot(graph, node.args[0], MAX_DISTANCE, &|id| usage.count(id) == 1)
 }
 
-fn reaches_product(
+fn reaches_dot(
     graph: &Graph,
     id: NodeId,
     distance: usize,
@@ -39,10 +39,7 @@ fn reaches_product(
             Op::Dot(_) => true,
             ref op if op.is_elementwise() || matches!(op, Op::Transpose(_)) => {
                 distance > 0
-                    && node
-                        .args
-                        .iter()
-                        .any(|&arg| reaches_product(graph, arg, distance - 1, may_pass))
+                    && node.args.iter().any(|&arg| reaches_dot(graph, arg, distance - 1, may_pass))
             }
             _ => false,
         }
@@ -79,7 +76,7 @@ impl Simplifier<'_> {
     }
 
     fn narrowed(&mut self, id: NodeId, cuts: &[Cut], distance: usize) -> Result<NodeId> {
-        if !reaches_product(self.builder.graph(), id, distance, &|_| true) {
+        if !reaches_dot(self.builder.graph(), id, distance, &|_| true) {
             return self.cut(id, cuts);
         }
         let node = self.builder.graph().node(id).clone();

@@ -1,5 +1,6 @@
-//! Writes the trips of a counted loop one after another, so that they fuse: all of them if the loop
-//! is short, and otherwise as many at a time as fit a kernel, unless a kernel can loop by itself.
+//! Loop unrolling: writes the iterations of a counted loop one after another, so that they fuse:
+//! all of them if the loop is short, and otherwise as many at a time as fit a kernel, unless a
+//! kernel can loop by itself.
 
 use rexla_ir::{Graph, GraphId, NodeId, Op};
 
@@ -8,51 +9,56 @@ use crate::fuse::is_opaque;
 use crate::kernel::recurrence;
 use crate::rewrite::Result;
 
-/// A counted loop is unrolled whole up to this many trips and nodes in all.
-const MAX_UNROLLED_TRIPS: u64 = 8;
+/// A counted loop is unrolled whole up to this many iterations and nodes in all. Guessed.
+const MAX_UNROLLED_ITERATIONS: u64 = 8;
 const MAX_UNROLLED_NODES: usize = 1024;
 
 impl Simplifier<'_> {
-    /// The final state of a loop of `trips`, written out trip by trip if it is short.
+    /// The final state of a loop of `iterations`, written out iteration by iteration if it is short.
     pub(super) fn unroll(
         &mut self,
         body: GraphId,
-        trips: u64,
+        iterations: u64,
         args: &[NodeId],
     ) -> Result<Option<Vec<NodeId>>> {
         let body = self.builder.closed(body)?;
-        let is_short = trips <= MAX_UNROLLED_TRIPS
-            && trips as usize * body.node_count() <= MAX_UNROLLED_NODES
-            && trips_would_fuse(body);
-        is_short.then(|| body.clone()).map(|body| self.trips(&body, args, trips)).transpose()
+        let is_short = iterations <= MAX_UNROLLED_ITERATIONS
+            && iterations as usize * body.node_count() <= MAX_UNROLLED_NODES
+            && iterations_would_fuse(body);
+        is_short
+            .then(|| body.clone())
+            .map(|body| self.iterations(&body, args, iterations))
+            .transpose()
     }
 
-    /// The final state of a loop. If it is counted and elementwise, each trip of the new loop does
+    /// The final state of a loop. If it is counted and elementwise, each iteration of the new loop does
     /// many of the old, whose launches would cost more than their work or each pass over memory.
     pub(super) fn in_strides(
         &mut self,
         [test, body]: [GraphId; 2],
-        trips: Option<u64>,
+        iterations: Option<u64>,
         args: &[NodeId],
     ) -> Result<Vec<NodeId>> {
         let graph = self.builder.closed(body)?;
         let ops = elementwise_ops(graph).filter(|_| !recurrence::fits(graph, self.target));
         let stride = ops.map_or(0, |ops| (self.target.max_nodes / ops.max(1)) as u64);
-        let Some(trips) = trips.filter(|&trips| stride > 1 && i64::try_from(trips).is_ok()) else {
+        let Some(iterations) =
+            iterations.filter(|&iterations| stride > 1 && i64::try_from(iterations).is_ok())
+        else {
             let id = self.builder.add(Op::While { test, body }, args)?;
             return self.builder.results(id, args.len());
         };
         let (graph, target) = (graph.clone(), self.target);
-        let state = match trips / stride {
+        let state = match iterations / stride {
             0 => args.to_vec(),
             strides => self.builder.repeat(strides as i64, args, |builder, _, state| {
-                Simplifier { builder, target }.trips(&graph, state, stride)
+                Simplifier { builder, target }.iterations(&graph, state, stride)
             })?,
         };
-        self.trips(&graph, &state, trips % stride)
+        self.iterations(&graph, &state, iterations % stride)
     }
 
-    fn trips(&mut self, body: &Graph, args: &[NodeId], count: u64) -> Result<Vec<NodeId>> {
+    fn iterations(&mut self, body: &Graph, args: &[NodeId], count: u64) -> Result<Vec<NodeId>> {
         (0..count).try_fold(args.to_vec(), |state, _| {
             self.copy(body, body.parameters().iter().copied().zip(state), body.outputs(), &[])
         })
@@ -70,9 +76,9 @@ fn elementwise_ops(body: &Graph) -> Option<usize> {
     })
 }
 
-/// Whether a loop's body is elementwise work and views. Any other op ends a kernel in each trip, and
-/// unrolling would only turn one kernel into several that differ in their constants.
-fn trips_would_fuse(body: &Graph) -> bool {
+/// Whether a loop's body is elementwise work and views. Any other op ends a kernel in each
+/// iteration, and unrolling would only turn one kernel into several that differ in their constants.
+fn iterations_would_fuse(body: &Graph) -> bool {
     body.nodes().all(|(_, node)| match node.op {
         Op::DynamicSlice(_) => match body.node(node.args[0]).op {
             Op::Parameter(at) => body.outputs()[at] == node.args[0],

@@ -83,7 +83,7 @@ impl Loop {
             Some(jit) => Engine::Generated(jit),
             None => Engine::Interpreted(
                 Code::new(kernel, level, shape, &request).into(),
-                kernel.trips(),
+                kernel.iterations(),
             ),
         };
         let carried = pairs.iter().map(|[load, _]| place(*load)).collect();

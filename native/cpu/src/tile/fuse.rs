@@ -108,7 +108,7 @@ pub(crate) fn recurrence(kernel: &Kernel, shape: Shape, request: &Request) -> Op
         statements: terms.collect::<Option<_>>()?,
         streams: request.given.len(),
         carried: carried.collect::<Option<_>>()?,
-        iterations: recurrence.trips,
+        iterations: recurrence.iterations,
     })
 }
 

@@ -15,8 +15,8 @@ use crate::workloads::{Bound, Workload};
 const SECTOR_BYTES: f64 = 32.0;
 
 /// What memory-bound kernels may move over the minimum, and must use of each sector.
-const MOST_TRAFFIC: f64 = 1.1;
-const LEAST_SECTOR_USE: f64 = 0.9;
+const MAX_TRAFFIC: f64 = 1.1;
+const MIN_SECTOR_USE: f64 = 0.9;
 
 pub struct Simulator {
     library: Library,
@@ -167,10 +167,10 @@ impl Counts {
             _ => bound,
         };
         let limits = [
-            (bound != Bound::Other && self.dram > MOST_TRAFFIC, "bytes moved"),
-            (bound == Bound::Once && self.asked > MOST_TRAFFIC, "bytes asked for"),
+            (bound != Bound::Other && self.dram > MAX_TRAFFIC, "bytes moved"),
+            (bound == Bound::Once && self.asked > MAX_TRAFFIC, "bytes asked for"),
             (
-                matches!(bound, Bound::Once | Bound::Cached) && self.sector_use < LEAST_SECTOR_USE,
+                matches!(bound, Bound::Once | Bound::Cached) && self.sector_use < MIN_SECTOR_USE,
                 "sector use",
             ),
         ];

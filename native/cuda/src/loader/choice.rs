@@ -16,7 +16,7 @@ use crate::launch::Launches;
 use crate::store::{Key, Session};
 
 /// A kernel with fewer operations takes some microseconds, which is less than compiling another
-/// schedule could ever save.
+/// schedule could ever save. Guessed.
 const WORTH_TIMING: u64 = 1 << 31;
 
 /// The operations from which a kernel is timed, by `REXLA_CUDA_TUNING`.

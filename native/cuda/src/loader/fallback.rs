@@ -24,7 +24,7 @@ struct Shared {
     source: Source,
     /// Never a program's own file, which is written only as the program loads.
     cache: CodeCache,
-    /// The form that the plan has set working memory aside for.
+    /// The form that the plan has set scratch memory aside for.
     first: Arc<Stage>,
     /// The form that has taken its place.
     lower: Mutex<Option<Arc<Stage>>>,
@@ -101,7 +101,7 @@ impl Shared {
         let extended = own.as_ref().map(|scratch| [buffers, &[scratch.start]].concat());
         let launch = || {
             launches.launches.iter().try_for_each(|launch| {
-                // SAFETY: the caller vouches for the buffers, and the last has room for working memory.
+                // SAFETY: the caller vouches for the buffers, and the last has room for scratch memory.
                 unsafe { launch.enqueue(extended.as_deref().unwrap_or(buffers)) }?;
                 has_begun.set(true);
                 Ok(())

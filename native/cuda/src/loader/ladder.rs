@@ -13,7 +13,7 @@ use super::{Loader, Order};
 use crate::launch::Launches;
 use crate::store::Session;
 
-/// Bounds the memory of the record. A few causes say all that there is to say.
+/// Bounds the memory of the record. A few causes say all that there is to say. Guessed.
 const MAX_CAUSES: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

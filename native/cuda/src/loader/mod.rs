@@ -30,7 +30,7 @@ use crate::launch::Launches;
 use crate::store::{Key, Session, Store, Value};
 use crate::workers;
 
-/// Modules kept for kernels that no program uses at the moment.
+/// Modules kept for kernels that no program uses at the moment. Guessed.
 const CACHED_MODULES: usize = 4096;
 
 #[derive(Clone)]

@@ -12,15 +12,16 @@ use super::trial::{Layout, Trial};
 use crate::context::Context;
 use crate::launch::Launches;
 
-/// The most memory that a trial takes, and the largest part of what is free.
+/// The most memory that a trial takes, and the largest part of what is free. Guessed.
 const MAX_BYTES: u64 = 2 << 30;
 const PART_OF_FREE: u64 = 4;
 
 /// Launches are timed in batches of about this long, beside which the delay of the first is small.
+/// Guessed.
 const BATCH: Duration = Duration::from_millis(1);
 const MAX_LAUNCHES: u128 = 64;
 
-/// The rounds in a row that must improve no program's time.
+/// The rounds in a row that must improve no program's time. Guessed.
 const STEADY_ROUNDS: usize = 2;
 
 /// No round starts after the card has spent this long. Guessed: about one kernel's compilation.

@@ -1,7 +1,7 @@
 //! Memory of its own on the card, in which a kernel is tried before any program uses it.
 //!
 //! It is one allocation, outside the allocator and its statistics, with a gap before, between and
-//! after the kernel's buffers. The working memory is the last of those.
+//! after the kernel's buffers. The scratch memory is the last of those.
 
 use std::ops::Range;
 
@@ -11,11 +11,11 @@ use rexla_runtime::{ALIGNMENT, Address, Program, Result};
 use crate::context::Context;
 use crate::launch::Launches;
 
-/// An overrun that starts at a buffer's edge lands here.
+/// An overrun that starts at a buffer's edge lands here. Guessed.
 const GAP_BYTES: usize = 4096;
 
 pub(super) struct Layout {
-    /// The bytes of each buffer, and then of the working memory.
+    /// The bytes of each buffer, and then of the scratch memory.
     pub buffers: Vec<Range<usize>>,
     pub bytes: usize,
 }

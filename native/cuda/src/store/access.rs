@@ -12,7 +12,7 @@ use std::path::Path;
 #[cfg(unix)]
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 
-use super::archive::MOST_BYTES;
+use super::archive::MAX_BYTES;
 
 /// How the names of files that are still being written end.
 pub const UNFINISHED: &str = ".rexla-new";
@@ -42,7 +42,7 @@ pub fn open_to_write(path: &Path) -> io::Result<File> {
 /// The start of the file, up to `most` bytes and never more than an archive can hold.
 pub fn read(file: &File, most: usize) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    file.take(most.min(MOST_BYTES) as u64).read_to_end(&mut bytes).map(|_| bytes)
+    file.take(most.min(MAX_BYTES) as u64).read_to_end(&mut bytes).map(|_| bytes)
 }
 
 /// Replaces the file at once or not at all. It is not synced: checksums find what a crash damages.

@@ -13,8 +13,8 @@ use super::{Key, Value};
 const MAGIC: &[u8] = b"REXLA\0";
 const VERSION: [u8; 2] = 1u16.to_le_bytes();
 
-/// No more of a file is read.
-pub const MOST_BYTES: usize = 256 << 20;
+/// No more of a file is read. Guessed.
+pub const MAX_BYTES: usize = 256 << 20;
 
 pub const HEAD_BYTES: usize = MAGIC.len() + VERSION.len();
 

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use super::access;
 
-/// A VM can also be killed for reasons of its own, which should not cost speed for good.
+/// A VM can also be killed for reasons of its own, which should not cost speed for good. Guessed.
 const EXPIRY: Duration = Duration::from_secs(24 * 3600);
 
 /// Ends when it is dropped.

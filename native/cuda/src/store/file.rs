@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use super::access::{self, Writers};
 use super::{Key, Value, archive};
 
-/// What other uses of the path have left in the file is kept up to this size.
+/// What other uses of the path have left in the file is kept up to this size. Guessed.
 const EARLIER_BYTES: usize = 64 << 20;
 
 pub(super) struct ProgramFile {
@@ -51,7 +51,7 @@ impl ProgramFile {
         static WRITING: Mutex<()> = Mutex::new(());
         let _writing = WRITING.lock();
         let own: usize = needed.values().map(|value| archive::RECORD_BYTES + value.len()).sum();
-        if archive::HEAD_BYTES + own > archive::MOST_BYTES {
+        if archive::HEAD_BYTES + own > archive::MAX_BYTES {
             return Err(io::Error::other(format!("{own} bytes of code are more than it can hold")));
         }
         let earlier = records(&self.path)?;

@@ -21,7 +21,7 @@ const ATTEMPT_EXTENSION: &str = "rexla-attempt";
 /// A file takes a whole number of these.
 const BLOCK_BYTES: u64 = 4096;
 
-/// An unfinished file of this age has lost its writer.
+/// An unfinished file of this age has lost its writer. Guessed.
 const ABANDONED: Duration = Duration::from_secs(3600);
 
 /// Where the shared cache is, and how large it may grow.
@@ -159,7 +159,7 @@ impl Folder {
     fn write(&self, key: Key, value: &[u8]) -> io::Result<()> {
         let bytes = archive::encode([(key, value)]);
         let size = (bytes.len() as u64).next_multiple_of(BLOCK_BYTES);
-        if size > self.cache.max_bytes || bytes.len() > archive::MOST_BYTES {
+        if size > self.cache.max_bytes || bytes.len() > archive::MAX_BYTES {
             return Ok(());
         }
         self.cache.prepare()?;

@@ -18,14 +18,14 @@ use crate::harness::require_simulator;
 const CASE: &str = "REXLA_TEST_CASE";
 
 /// After this, a child is taken to hang.
-const PATIENCE: Duration = Duration::from_secs(300);
+const TIMEOUT: Duration = Duration::from_secs(300);
 
 /// Runs `parent`, or in a process that [`spawn`] started, `child` on the case that it was given.
 pub fn split(child: impl FnOnce(&str), parent: impl FnOnce()) {
     match std::env::var(CASE) {
         Ok(case) => {
             std::thread::spawn(|| {
-                std::thread::sleep(PATIENCE);
+                std::thread::sleep(TIMEOUT);
                 eprintln!("it hangs");
                 std::process::exit(1);
             });

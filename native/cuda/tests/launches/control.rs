@@ -49,7 +49,7 @@ fn at_iteration(n: i32) -> String {
     format!("%n# = const value={n} : s32[]; %f# = equal %i, %n#")
 }
 
-/// What ten more iterations add to [`COSTS`], once every stretch has run.
+/// What ten more iterations add to [`COSTS`], once every segment has run.
 fn ten_iterations(subject: Subject, test: &str, flags: &[String]) -> [u64; 3] {
     let subjects = [subject];
     let [_, few, many] = [10, 10, 20]

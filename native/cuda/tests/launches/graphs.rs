@@ -1,4 +1,4 @@
-//! Stretches that run again replay as graphs, and give what their kernels would have given.
+//! Segments that run again replay as graphs, and give what their kernels would have given.
 
 use std::time::Duration;
 

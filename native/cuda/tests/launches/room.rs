@@ -13,7 +13,10 @@ const MIB: u64 = 1 << 20;
 /// Lets another process take all of the card but `bytes`.
 fn leave(client: &Client, bytes: u64) {
     let own = count("live.bytes") + count("live.driver_bytes");
-    set("REXLA_SIM_TAKEN", &(client.device().room().unwrap().total - own - bytes).to_string());
+    set(
+        "REXLA_SIM_TAKEN",
+        &(client.device().memory_info().unwrap().total - own - bytes).to_string(),
+    );
 }
 
 /// A buffer with a region of its own, of 8 MiB if it is the first.

@@ -14,13 +14,13 @@ pub(crate) use ops::apply;
 use crate::case::host_results;
 use crate::{Call, Outcome, Tensor};
 
-/// Trips of all loops together, past which a module is taken never to end.
-const MAX_TRIPS: usize = 100_000;
+/// Iterations of all loops together, past which a module is taken never to end.
+const MAX_ITERATIONS: usize = 100_000;
 
 /// The results and host calls that running `module` must give. Fails if a loop does not end, or if
 /// the path through the module depends on how a sum rounds.
 pub fn evaluate(module: &Module, inputs: &[Tensor]) -> Result<Outcome<Element>, String> {
-    let mut evaluator = Evaluator { module, calls: Vec::new(), trips: 0 };
+    let mut evaluator = Evaluator { module, calls: Vec::new(), iterations: 0 };
     let outputs = evaluator.graph(module.entry(), &exact(inputs))?;
     Ok(Outcome { outputs, calls: evaluator.calls })
 }
@@ -32,7 +32,7 @@ fn exact(tensors: &[Tensor]) -> Vec<Tensor<Element>> {
 struct Evaluator<'a> {
     module: &'a Module,
     calls: Vec<Call<Element>>,
-    trips: usize,
+    iterations: usize,
 }
 
 type Values = Vec<Tensor<Element>>;
@@ -64,9 +64,9 @@ impl Evaluator<'_> {
         match *op {
             Op::While { test, body } => {
                 while is_true(&self.graph(module.graph(test), &args)?[0])? {
-                    self.trips += 1;
-                    if self.trips > MAX_TRIPS {
-                        return Err(format!("the loops run more than {MAX_TRIPS} trips"));
+                    self.iterations += 1;
+                    if self.iterations > MAX_ITERATIONS {
+                        return Err(format!("the loops run more than {MAX_ITERATIONS} iterations"));
                     }
                     args = self.graph(module.graph(body), &args)?;
                 }

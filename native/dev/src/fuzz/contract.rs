@@ -1,4 +1,4 @@
-//! Random products and convolutions. Most are fed small integers, so their sums are exact.
+//! Random dots and convolutions. Most are fed small integers, so their sums are exact.
 
 use rexla_ir::graph::{Conv, Dot};
 use rexla_ir::{Dims, NodeId, Op, Precision, TensorType};
@@ -6,7 +6,7 @@ use rexla_ir::{Dims, NodeId, Op, Precision, TensorType};
 use super::generator::Generator;
 
 impl Generator<'_> {
-    /// Whether a product's operands are to be small. Only then may it use a lower precision.
+    /// Whether a dot's operands are to be small. Only then may it use a lower precision.
     fn exactness(&mut self) -> (bool, Precision) {
         let small = self.dice.chance(85);
         (small, if small { self.dice.pick(Precision::ALL) } else { Precision::Highest })

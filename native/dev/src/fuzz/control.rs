@@ -126,15 +126,15 @@ impl Parts {
 
     /// The state is the counter, its limit, and then anything.
     fn repeat(&mut self, depth: usize) -> Control {
-        // The compiler unrolls a counted loop of up to 8 trips.
+        // The compiler unrolls a counted loop of up to 8 iterations.
         let limit = self.dice.limit;
-        let trips = match limit {
+        let iterations = match limit {
             ..=40 if depth == 0 && self.dice.chance(20) => 9..=40,
             ..=400 if depth == 0 && self.dice.chance(50) => 9..=11,
             _ if self.dice.chance(10) => 0..=1,
             _ => 2..=5,
         };
-        let counter = Counter::new(&mut self.dice, trips);
+        let counter = Counter::new(&mut self.dice, iterations);
         let takes = [vec![TensorType::scalar(counter.start.dtype); 2], self.types()].concat();
         let test = self.graph(&takes, |g, state| {
             let carried = counter.limit_moves || g.dice.chance(30);
@@ -221,7 +221,7 @@ impl Generator<'_> {
         if matches!(control.op, Op::Cond { .. }) {
             args.push(self.flag());
         }
-        // The trips can be counted only if the counter starts from a constant.
+        // The iterations can be counted only if the counter starts from a constant.
         let constant = self.dice.chance(60);
         for (at, ty) in control.takes.iter().enumerate() {
             args.push(match control.fixed.iter().find(|(position, _)| *position == at) {

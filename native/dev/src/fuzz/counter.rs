@@ -14,16 +14,16 @@ pub(super) struct Counter {
     pub limit: Literal,
     pub advance: BinaryOp,
     pub step: Literal,
-    /// Whether each trip also takes the step from the limit.
+    /// Whether each iteration also takes the step from the limit.
     pub limit_moves: bool,
     limit_first: bool,
     step_first: bool,
 }
 
 impl Counter {
-    /// One that ends after so many trips, perhaps only because it wraps.
-    pub fn new(dice: &mut Dice, trips: RangeInclusive<usize>) -> Self {
-        let most = *trips.end();
+    /// One that ends after so many iterations, perhaps only because it wraps.
+    pub fn new(dice: &mut Dice, iterations: RangeInclusive<usize>) -> Self {
+        let most = *iterations.end();
         use BinaryOp::{Add, Multiply, Subtract};
         loop {
             let dtype = if dice.chance(40) { DType::S32 } else { dice.pick(DType::ALL).real() };
@@ -38,7 +38,7 @@ impl Counter {
                 limit_first: dice.chance(35),
                 step_first: dice.chance(35),
             };
-            if counter.trips(most).is_some_and(|count| trips.contains(&count)) {
+            if counter.iterations(most).is_some_and(|count| iterations.contains(&count)) {
                 return counter;
             }
         }
@@ -54,7 +54,7 @@ impl Counter {
         if self.step_first { [step, i] } else { [i, step] }
     }
 
-    fn trips(&self, most: usize) -> Option<usize> {
+    fn iterations(&self, most: usize) -> Option<usize> {
         let (mut i, mut limit) = (self.start, self.limit);
         (0..=most).find(|_| {
             let ([a, b], [c, d]) = (self.compared(i, limit), self.advanced(i, self.step));

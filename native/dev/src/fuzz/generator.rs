@@ -88,7 +88,7 @@ impl<'a> Generator<'a> {
                 56..65 => self.reduce(a),
                 65..73 => self.normalize(a),
                 73..78 => self.dot(a),
-                78..80 => self.sliced_product(a),
+                78..80 => self.sliced_dot(a),
                 80 => self.attention(),
                 81..86 => self.conv(a),
                 86..90 => self.gather(a),

@@ -112,18 +112,18 @@ impl Launch<'_> {
         Ok(())
     }
 
-    /// All trips of a loop at the present point, and then its stores.
-    fn recur(&mut self, Recurrence { trips, carried }: &Recurrence) -> Result<()> {
+    /// All iterations of a loop at the present point, and then its stores.
+    fn recur(&mut self, Recurrence { iterations, carried }: &Recurrence) -> Result<()> {
         let kernel = self.kernel;
-        let (loads, trip): (Vec<_>, Vec<_>) = kernel
+        let (loads, iteration): (Vec<_>, Vec<_>) = kernel
             .value_ids()
             .partition(|&id| matches!(kernel.value(id).scalar, Scalar::Load { .. }));
         self.compute(&loads)?;
-        self.compute(&trip)?;
-        for _ in 1..*trips {
+        self.compute(&iteration)?;
+        for _ in 1..*iterations {
             let state: Vec<_> = carried.iter().map(|[_, next]| self.values[next.index()]).collect();
             carried.iter().zip(state).for_each(|([load, _], it)| self.values[load.index()] = it);
-            self.compute(&trip)?;
+            self.compute(&iteration)?;
         }
         kernel.stores.iter().try_for_each(|store| self.store(store))
     }

@@ -8,7 +8,7 @@ use rexla_runtime::{Buffer, Error, Progress, Run};
 
 use crate::{case, graph};
 
-/// Counts from `%from` until it reaches `%to`, and doubles a vector on each trip.
+/// Counts from `%from` until it reaches `%to`, and doubles a vector on each iteration.
 const DOUBLING: &str = "
     graph test(%i: s64[], %to: s64[], %x: s32[3]) {
         %going = not_equal %i, %to
@@ -47,8 +47,8 @@ fn start(device: &Subject, text: &str) -> Run {
     Run::new(executable, device.upload(&case.inputs).unwrap()).unwrap()
 }
 
-fn doubling(device: &Subject, trips: i64) -> Run {
-    start(device, &format!("{DOUBLING}# input 1: {trips}"))
+fn doubling(device: &Subject, iterations: i64) -> Run {
+    start(device, &format!("{DOUBLING}# input 1: {iterations}"))
 }
 
 fn ints(buffer: &Buffer) -> Vec<i32> {
@@ -103,10 +103,10 @@ fn dropping_an_endless_run_frees_its_memory() {
 }
 
 #[test]
-fn a_loop_does_not_grow_with_its_trips() {
+fn a_loop_does_not_grow_with_its_iterations() {
     for device in devices() {
-        let [few, many] = [3, 200].map(|trips| {
-            finish(doubling(&device, trips));
+        let [few, many] = [3, 200].map(|iterations| {
+            finish(doubling(&device, iterations));
             device.client.memory_statistics().peak_in_use
         });
         assert_eq!(few, many, "{}", device.name);
@@ -172,10 +172,11 @@ fn a_small_op_works_after_memory_runs_out() {
 fn threads_share_a_client() {
     for device in devices() {
         std::thread::scope(|scope| {
-            for trips in 0..4 {
-                let wanted = [1, 2, 3].map(|x| x << trips);
-                let check =
-                    move |device| assert_eq!(ints(&finish(doubling(device, trips))[0]), wanted);
+            for iterations in 0..4 {
+                let wanted = [1, 2, 3].map(|x| x << iterations);
+                let check = move |device| {
+                    assert_eq!(ints(&finish(doubling(device, iterations))[0]), wanted)
+                };
                 let device = &device;
                 scope.spawn(move || (0..10).for_each(|_| check(device)));
             }

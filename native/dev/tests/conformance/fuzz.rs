@@ -12,7 +12,7 @@ use rexla_runtime::Target;
 
 const DEFAULT_GRAPHS: u64 = 300;
 const CONTROL_GRAPHS: u64 = 100;
-const MOST_FAILURES: usize = 5;
+const MAX_FAILURES: usize = 5;
 /// A client keeps what it has compiled, which only slows a long search.
 const GRAPHS_PER_CLIENT: usize = 50;
 
@@ -36,7 +36,7 @@ fn agree(generate: fuzz::Generate, default_graphs: u64) {
         }
         fuzz::check(generate, seed, &present)
     };
-    let failures = seeds.enumerate().filter_map(check).take(MOST_FAILURES);
+    let failures = seeds.enumerate().filter_map(check).take(MAX_FAILURES);
     let report = |failure: fuzz::Failure| {
         let path = std::env::temp_dir().join(format!("rexla-fuzz-{}.graph", failure.seed));
         let saved = std::fs::write(&path, failure.case.to_string());

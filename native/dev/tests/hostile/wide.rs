@@ -70,8 +70,8 @@ fn loops_nested_to_the_limit_do_not_unroll_without_bound() {
         return %j, %y
     }\n";
     let text = "graph test(%i: s32[], %x: f32[2]) {
-        %trips = const value=8 : s32[]
-        %go = less %i, %trips
+        %iterations = const value=8 : s32[]
+        %go = less %i, %iterations
         return %go
     }
     graph g0(%i: s32[], %x: f32[2]) {

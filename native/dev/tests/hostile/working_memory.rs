@@ -1,4 +1,4 @@
-//! A routine's working memory is the device allocator's, or is asked for in a way that can fail.
+//! A routine's scratch memory is the device allocator's, or is asked for in a way that can fail.
 
 use std::sync::Arc;
 
@@ -53,7 +53,7 @@ fn a_routine_with_too_little_heap_gives_an_error_and_then_works() {
     ] {
         let (client, module) = (client(), of_iota(ty, statement));
         client.compile(&module).unwrap();
-        // A thread keeps working memory from earlier factorisations, so each case gets a new one.
+        // A thread keeps scratch memory from earlier factorisations, so each case gets a new one.
         let search = std::thread::spawn(move || {
             let mut room = 0;
             while let (Err(error), _) = heap::measure(room, || run(&client, &module)) {

@@ -1,4 +1,4 @@
-//! Builds a module, verifying each node and merging equal ones.
+//! Builds a module. Each node is type-checked, and hash-consed to eliminate common subexpressions.
 //!
 //! One graph is open at a time. [`Builder::subgraph`] sets it aside while it builds another.
 

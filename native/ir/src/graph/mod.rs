@@ -1,4 +1,4 @@
-//! Graphs: hash-consed SSA over whole tensors.
+//! Graphs: SSA over whole tensors, hash-consed so that common subexpressions are one node.
 //!
 //! Nodes live in an arena, each after its operands, so every pass is a loop over ids. A graph can
 //! only be made by a [`Builder`], which verifies each node as it is added: a [`Module`] that exists

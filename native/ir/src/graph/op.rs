@@ -113,8 +113,8 @@ impl Padding {
     }
 }
 
-/// A product. The result has the batch axes, the left's free axes, then the right's. Narrow types
-/// accumulate in [`DType::accumulator`].
+/// A batched matmul over any axes. The result has the batch axes, the left's free axes, then the
+/// right's. Narrow types accumulate in [`DType::accumulator`].
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Dot {
     /// The contracted axes of the left and the right operand, paired in order.

@@ -169,18 +169,19 @@ impl Builder {
         (0..count).map(|position| self.add(Op::Result(position), &[id])).collect()
     }
 
-    /// A loop of `trips` trips, which the host counts. `body` gets the trip's number, an `s64` scalar,
-    /// and the state, and gives the next state. It is a closed graph: all it uses must be state.
+    /// A loop of `iterations` iterations, which the host counts. `body` gets the iteration's
+    /// number, an `s64` scalar, and the state, and gives the next state. It is a closed graph: all
+    /// it uses must be state.
     pub fn repeat(
         &mut self,
-        trips: i64,
+        iterations: i64,
         state: &[NodeId],
         body: impl FnOnce(&mut Self, NodeId, &[NodeId]) -> Result<Vec<NodeId>>,
     ) -> Result<Vec<NodeId>> {
         let initial = [&[self.splat(Literal::int(DType::S64, 0), &[])?], state].concat();
         let types = self.graph().types(&initial);
         let test = self.subgraph(&types, |inner, state| {
-            Ok(vec![inner.compare_int(CompareOp::Less, state[0], trips)?])
+            Ok(vec![inner.compare_int(CompareOp::Less, state[0], iterations)?])
         })?;
         let body = self.subgraph(&types, |inner, state| {
             let next = body(inner, state[0], &state[1..])?;

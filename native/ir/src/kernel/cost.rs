@@ -1,11 +1,12 @@
-//! What a launch costs, in bytes and in operations.
+//! The cost model: the bytes that a launch moves and the operations that it does.
 
 use super::{Kernel, Role, Scalar, Skeleton, Value};
 use crate::BinaryOp;
 use crate::index::AxisSet;
 
-/// A loop on fewer points than this takes as long, since each trip waits for the one before.
-const LEAST_LOOP_POINTS: u64 = 16;
+/// A loop on fewer points than this takes as long, since each iteration waits for the one before.
+/// Guessed.
+const MIN_LOOP_POINTS: u64 = 16;
 
 impl Kernel {
     /// The bytes that a launch must read, counting each element once.
@@ -27,7 +28,7 @@ impl Kernel {
         self.stores.iter().map(|store| self.points(store.index.axes()) * width(store.buffer)).sum()
     }
 
-    /// Floating-point operations: two for each term of a product, and one for any other arithmetic.
+    /// Floating-point operations: two for each term of a contraction, and one for any other arithmetic.
     pub fn flops(&self) -> u64 {
         let dependence = self.dependence();
         let floats =
@@ -39,13 +40,15 @@ impl Kernel {
                 _ => 0,
             };
             let axes = scalar.consumes().map_or(axes, |role| axes | self.axes_with(role));
-            sum.saturating_add(self.points(axes).saturating_mul(each).saturating_mul(self.trips()))
+            sum.saturating_add(
+                self.points(axes).saturating_mul(each).saturating_mul(self.iterations()),
+            )
         })
     }
 
     /// How often the body runs at each point.
-    pub fn trips(&self) -> u64 {
-        self.recurrence.as_ref().map_or(1, |recurrence| recurrence.trips)
+    pub fn iterations(&self) -> u64 {
+        self.recurrence.as_ref().map_or(1, |recurrence| recurrence.iterations)
     }
 
     fn points(&self, axes: AxisSet) -> u64 {
@@ -56,9 +59,9 @@ impl Kernel {
     pub fn work(&self) -> u64 {
         let cost = |value: &Value| value.scalar.work();
         if self.skeleton == Skeleton::Loop {
-            let points = (self.extent(Role::Outer) as u64).max(LEAST_LOOP_POINTS);
-            let trip = points.saturating_mul(self.values.iter().map(cost).sum());
-            return trip.saturating_mul(self.trips());
+            let points = (self.extent(Role::Outer) as u64).max(MIN_LOOP_POINTS);
+            let iteration = points.saturating_mul(self.values.iter().map(cost).sum());
+            return iteration.saturating_mul(self.iterations());
         }
         let domain = match self.skeleton {
             Skeleton::Bundle => 0,

@@ -50,8 +50,9 @@ impl fmt::Display for Kernel {
         for (id, value) in self.value_ids().zip(&self.values) {
             write!(f, "\n  {id}: {} = {}", value.dtype, value.scalar)?;
         }
-        if let Some(Recurrence { trips, carried }) = &self.recurrence {
-            write!(f, "\n  {trips} trips, between which")?;
+        if let Some(Recurrence { iterations, carried }) = &self.recurrence {
+            // This text is part of the keys in the disk cache.
+            write!(f, "\n  {iterations} trips, between which")?;
             carried.iter().try_for_each(|[load, next]| write!(f, " {load} <- {next}"))?;
         }
         for store in &self.stores {

@@ -67,9 +67,9 @@ named_enum! {
         /// that it needs, and happens once for each point of that axis. Only for a target that asks
         /// for it.
         Bundle = "bundle",
-        /// A map of at most one axis whose body is the trip of a [`Recurrence`]. It holds only constants,
-        /// arithmetic, and loads of the point's own element or of a buffer's only one. Only for a
-        /// target that asks for it.
+        /// A map of at most one axis whose body is the iteration of a [`Recurrence`]. It holds only
+        /// constants, arithmetic, and loads of the point's own element or of a buffer's only one.
+        /// Only for a target that asks for it.
         Loop = "loop",
     }
 }
@@ -79,9 +79,9 @@ named_enum! {
     Role {
         /// Independent points, rows or batch entries.
         Outer = "outer",
-        /// A product's rows (M): the right operand does not depend on it.
+        /// A GEMM's rows (M): the right operand does not depend on it.
         Left = "left",
-        /// A product's columns (N): the left operand does not depend on it.
+        /// A GEMM's columns (N): the left operand does not depend on it.
         Right = "right",
         /// Reduced or contracted (K).
         Inner = "inner",
@@ -246,13 +246,13 @@ impl Store {
     }
 }
 
-/// How a `Loop` kernel repeats its body. The stores happen once, after the last trip.
+/// How a `Loop` kernel repeats its body. The stores happen once, after the last iteration.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Recurrence {
     /// At least 1.
-    pub trips: u64,
-    /// Pairs of a load and a value of its type. In each trip but the first, the load gives what that
-    /// value was in the trip before. All stored values are among the latter.
+    pub iterations: u64,
+    /// Pairs of a load and a value of its type. In each iteration but the first, the load gives
+    /// what that value was in the iteration before. All stored values are among the latter.
     pub carried: Vec<[ValueId; 2]>,
 }
 

@@ -1,4 +1,5 @@
-//! Renumbers a kernel's values and buffers by first use.
+//! Canonical numbering of a kernel's values and buffers, by first use, so that equal kernels
+//! compare equal and are compiled once.
 
 use rustc_hash::FxHashMap;
 

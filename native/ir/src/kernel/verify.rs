@@ -85,7 +85,7 @@ impl Kernel {
         is_flat && self.axes.len() > 1 && written.iter().count() == self.axes.len()
     }
 
-    fn verify_loop(&self, Recurrence { trips, carried }: &Recurrence) -> Result<()> {
+    fn verify_loop(&self, Recurrence { iterations, carried }: &Recurrence) -> Result<()> {
         let own = match self.axes[..] {
             [] => Index::default(),
             [Axis { extent, role: Role::Outer }] => Index::axis(0, extent),
@@ -97,7 +97,10 @@ impl Kernel {
             }
             _ => !scalar.is_reduction() && scalar.indices().next().is_none(),
         };
-        ensure!(*trips > 0 && self.values.iter().all(is_plain), "a loop's trip is not elementwise");
+        ensure!(
+            *iterations > 0 && self.values.iter().all(is_plain),
+            "a loop's iteration is not elementwise"
+        );
         for &[load, next] in carried {
             let [from, to] = [load, next].map(|id| self.values.get(id.index()));
             let fits = from.zip(to).is_some_and(|(from, to)| {

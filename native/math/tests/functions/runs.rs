@@ -14,7 +14,7 @@ pub const TOLERANCE: f64 = 1e-4;
 const SHORTEST_FIT: usize = 16;
 
 /// A sum of products of sines errs by some 4e-16, which is within the tolerance of this much.
-const LEAST_SINE: f64 = 2e-4;
+const MIN_SINE: f64 = 2e-4;
 
 pub struct Runs<'a> {
     function: &'a Function,
@@ -117,7 +117,7 @@ impl<'a> Runs<'a> {
         let (sine, cosine) = libm::sincos(float(first, 0));
         for ((value, s), c) in values.iter_mut().zip(&self.sines).zip(&self.cosines) {
             let (sine, cosine) = (sine * c + cosine * s, cosine * c - sine * s);
-            let cancels = (sine * cosine).abs() < LEAST_SINE;
+            let cancels = (sine * cosine).abs() < MIN_SINE;
             *value = if cancels { f64::NAN } else { combine(sine, cosine) };
         }
         for (at, group) in values.as_chunks_mut::<16>().0.iter_mut().enumerate() {

@@ -11,11 +11,11 @@ use rexla_ir::{DType, Literal};
 
 use super::{FILLED, Run};
 use crate::recorder::Recorder;
-use crate::stretch::Stretch;
+use crate::segment::Segment;
 use crate::{Executable, Result};
 
 impl Run {
-    /// Does a `Read` step. Says whether it also gave the device the stretch that follows.
+    /// Does a `Read` step. Says whether it also gave the device the segment that follows.
     pub(super) fn read(
         &mut self,
         code: &Executable,
@@ -45,27 +45,27 @@ impl Run {
         self.issue(code, true).map(|()| true)
     }
 
-    /// Records the stretch that follows if the read that is due gives what it gave last time.
-    fn record_ahead(&mut self, code: &Executable) -> Option<Arc<Stretch>> {
+    /// Records the segment that follows if the read that is due gives what it gave last time.
+    fn record_ahead(&mut self, code: &Executable) -> Option<Arc<Segment>> {
         let traces = self.traces(code).filter(|_| self.cursor.is_in_repeated_test(&code.plan))?;
         let mut cursor = self.cursor.clone();
         cursor.skip(1);
-        let stretch = traces.next(code, &mut cursor)?;
+        let segment = traces.next(code, &mut cursor)?;
         let filled = |&slot: &Slot| Some((slot, self.slots[slot.index()].clone()?));
-        let mut recorder = Recorder::replaying(code, &stretch)?;
-        recorder.saved = stretch.changed_slots.iter().filter_map(filled).collect();
+        let mut recorder = Recorder::replaying(code, &segment)?;
+        recorder.saved = segment.changed_slots.iter().filter_map(filled).collect();
         self.recorder = Some(recorder);
         // What finds no room now is tried again in its turn, if that comes.
-        if (0..stretch.len()).any(|at| self.perform(code, stretch.step(code, at), at).is_err()) {
-            self.roll_back(&stretch);
+        if (0..segment.len()).any(|at| self.perform(code, segment.step(code, at), at).is_err()) {
+            self.roll_back(&segment);
             return None;
         }
         self.recorder.as_ref()?.batch.prepare();
-        Some(stretch)
+        Some(segment)
     }
 
-    fn roll_back(&mut self, stretch: &Stretch) {
-        stretch.changed_slots.iter().for_each(|slot| self.slots[slot.index()] = None);
+    fn roll_back(&mut self, segment: &Segment) {
+        segment.changed_slots.iter().for_each(|slot| self.slots[slot.index()] = None);
         let saved = self.recorder.take().map(|recorder| recorder.saved);
         saved.into_iter().flatten().for_each(|(slot, buffer)| self.fill(slot, buffer));
     }

@@ -15,7 +15,7 @@ use crate::status::{Outcome, Status};
 use rules::{Rules, stem};
 
 /// How long a compilation waits for others to overlap with it.
-const OVERLAP_PATIENCE: Duration = Duration::from_secs(20);
+const OVERLAP_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// How many launches' reports are kept for a caller that does not take them.
 const KEPT_REPORTS: usize = 1024;
@@ -105,7 +105,7 @@ impl Monitor {
             state.totals.jit_smallest_stack.into_iter().chain(stack).min();
         self.jit_entered.notify_all();
         let alone = |state: &mut State| state.totals.jit_peak < state.rules.jit_overlap;
-        let waited = self.jit_entered.wait_timeout_while(state, OVERLAP_PATIENCE, alone);
+        let waited = self.jit_entered.wait_timeout_while(state, OVERLAP_TIMEOUT, alone);
         let (mut state, wait) = waited.unwrap_or_else(PoisonError::into_inner);
         if wait.timed_out() {
             state.rules.jit_overlap = 0;

@@ -74,25 +74,27 @@ fn fold(
     if is_elementwise(&function) {
         return sweep(builder, &function, window, &state);
     }
-    let one_by_one = builder.repeat(places.iter().product(), &state, |builder, trip, state| {
-        let place = coordinates(builder, trip, &places)?;
-        let starts = scaled(builder, &place, strides)?;
-        let part = Op::DynamicSlice(spans(sizes, dilations));
-        let one = Dims::from_elem(1, places.len());
-        let mut inner = state.to_vec();
-        inner[0] = builder.add(part, &[&state[..1], &starts].concat())?;
-        inner[1] = builder.add(Op::DynamicSlice(one.clone()), &[&state[1..2], &place].concat())?;
-        inner[1] = builder.reshape(inner[1], &[])?;
-        let result = sweep(builder, &function, window, &inner)?;
-        let result = builder.reshape(result, &one)?;
-        let mut next = state.to_vec();
-        next[1] = builder.add(Op::UpdateSlice, &[&[state[1], result], &place[..]].concat())?;
-        Ok(next)
-    })?;
+    let one_by_one =
+        builder.repeat(places.iter().product(), &state, |builder, iteration, state| {
+            let place = coordinates(builder, iteration, &places)?;
+            let starts = scaled(builder, &place, strides)?;
+            let part = Op::DynamicSlice(spans(sizes, dilations));
+            let one = Dims::from_elem(1, places.len());
+            let mut inner = state.to_vec();
+            inner[0] = builder.add(part, &[&state[..1], &starts].concat())?;
+            inner[1] =
+                builder.add(Op::DynamicSlice(one.clone()), &[&state[1..2], &place].concat())?;
+            inner[1] = builder.reshape(inner[1], &[])?;
+            let result = sweep(builder, &function, window, &inner)?;
+            let result = builder.reshape(result, &one)?;
+            let mut next = state.to_vec();
+            next[1] = builder.add(Op::UpdateSlice, &[&[state[1], result], &place[..]].concat())?;
+            Ok(next)
+        })?;
     Ok(one_by_one[1])
 }
 
-/// One trip for each element of the window, over all the accumulators in `state[1]` at once. A
+/// One iteration for each element of the window, over all the accumulators in `state[1]` at once. A
 /// scalar there stands for a single place.
 fn sweep(
     builder: &mut Builder,
@@ -103,8 +105,8 @@ fn sweep(
     let Window { sizes, strides, dilations } = window;
     let dims = builder.ty(state[1]).dims.clone();
     let places = if dims.is_empty() { Dims::from_elem(1, sizes.len()) } else { dims.clone() };
-    let last = builder.repeat(sizes.iter().product(), state, |builder, trip, state| {
-        let offset = coordinates(builder, trip, sizes)?;
+    let last = builder.repeat(sizes.iter().product(), state, |builder, iteration, state| {
+        let offset = coordinates(builder, iteration, sizes)?;
         let starts = scaled(builder, &offset, dilations)?;
         let part = Op::DynamicSlice(spans(&places, strides));
         let part = builder.add(part, &[&state[..1], &starts].concat())?;

@@ -8,7 +8,7 @@ use crate::error::{Result, bail, ensure};
 use crate::graph::Builder;
 use crate::{BinaryOp, CompareOp, DType, Dims, NodeId, Number, Op, ReduceOp, Routine, UnaryOp};
 
-/// Up to this order a determinant is written out: one kernel, and exact for small integers.
+/// Up to this order a determinant is written out: one kernel, and exact for small integers. Guessed.
 const WRITTEN_OUT: i64 = 3;
 
 /// More than the rounding error of a sum of logarithms in double precision.

@@ -1,7 +1,8 @@
-//! Stretches: steps that a run does without waiting, which a device can take as one piece of work.
+//! Straight-line segments: steps that a run does without waiting, which a device can take as one
+//! piece of work.
 //!
-//! A buffer that is made and freed within a stretch is a temporary. Each has a fixed place in one
-//! block, the stretch's arena, so it has the same address each time if the arena does.
+//! A buffer that is made and freed within a segment is a temporary. Each has a fixed place in one
+//! block, the segment's arena, so it has the same address each time if the arena does.
 
 use std::sync::atomic::AtomicBool;
 
@@ -12,26 +13,26 @@ use crate::bfc::Bfc;
 use crate::cursor::Position;
 use crate::{ALIGNMENT, Executable, Program};
 
-/// Fewer launches cost no more one by one.
+/// Fewer launches cost no more one by one. Guessed.
 const MIN_SEQUENCE: usize = 4;
 
-/// A stretch frees nothing until its end, so it is cut where it would hold more than this. Kernels
-/// that fill so much take far longer than their launches.
+/// A segment frees nothing until its end, so it is cut where it would hold more than this. Kernels
+/// that fill so much take far longer than their launches. Guessed.
 const MAX_BYTES: u64 = 128 << 20;
 
-pub(crate) struct Stretch {
+pub(crate) struct Segment {
     steps: Vec<Position>,
     /// The slots that it fills or empties.
     pub changed_slots: Vec<Slot>,
     pub arena_bytes: u64,
-    /// For each step, the offset in the arena of its new buffer or working memory, if it is there.
+    /// For each step, the offset in the arena of its new buffer or scratch memory, if it is there.
     pub places: Vec<Option<u64>>,
     /// All of its launches as one program.
     pub sequence: Option<Box<dyn Program>>,
     pub has_run: AtomicBool,
 }
 
-/// Whether a step can be part of a stretch.
+/// Whether a step can be part of a segment.
 pub(crate) fn can_hold(code: &Executable, step: &Step) -> bool {
     changed_slot(step).is_some() || code.program(step).is_some_and(Program::is_queued)
 }
@@ -47,11 +48,11 @@ fn changed_slot(step: &Step) -> Option<Slot> {
     }
 }
 
-impl Stretch {
-    /// The stretch that `trace` starts with, which has at least one step.
+impl Segment {
+    /// The segment that `trace` starts with, which has at least one step.
     ///
-    /// A copy between two launches keeps a stretch from being replayed. With `ends_at_copy` it starts
-    /// the next stretch instead, where it can go ahead of the sequence.
+    /// A copy between two launches keeps a segment from being replayed. With `ends_at_copy` it starts
+    /// the next segment instead, where it can go ahead of the sequence.
     pub fn new(
         code: &Executable,
         trace: impl Iterator<Item = Position>,
@@ -94,13 +95,13 @@ struct Life {
     last: usize,
 }
 
-/// Follows the shares of the buffers that a stretch makes.
+/// Follows the shares of the buffers that a segment makes.
 #[derive(Default)]
 struct Shares {
     /// The step that made a slot's buffer.
     makers: FxHashMap<Slot, usize>,
     /// By that step, the buffer's size and number of shares. The size is 0 for a buffer from outside
-    /// that the stretch updates.
+    /// that the segment updates.
     live: FxHashMap<usize, (u64, usize)>,
     bytes: u64,
     ended: Vec<Life>,
@@ -125,7 +126,7 @@ impl Shares {
     }
 }
 
-/// The steps of `trace` that make a stretch, and its temporaries.
+/// The steps of `trace` that make a segment, and its temporaries.
 fn scan(
     code: &Executable,
     trace: impl Iterator<Item = Position>,

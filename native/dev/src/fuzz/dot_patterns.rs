@@ -1,4 +1,4 @@
-//! Products in the company that the compiler looks for: attention, and a slice of the result.
+//! Dots in the patterns that the compiler looks for: attention, and a slice of the result.
 
 use rexla_ir::graph::{Axes, Dot};
 use rexla_ir::{
@@ -29,7 +29,7 @@ impl Generator<'_> {
         let keys = tensor(self, &[batch, key, depth, group][..3 + usize::from(own_keys)]);
         let values = tensor(self, &[batch, key, feature]);
 
-        let (scores, labels) = self.labelled_product([queries, keys], depth);
+        let (scores, labels) = self.labelled_dot([queries, keys], depth);
         let sharpness = self.splat(scores, SHARPNESS);
         let mut logits = self.binary(BinaryOp::Multiply, scores, sharpness);
         let ty = self.ty(logits);
@@ -57,7 +57,7 @@ impl Generator<'_> {
         // A softmax along the queries is no attention.
         let along = if self.dice.chance(90) { key } else { query };
         let weights = self.softmax(logits, &Axes::from_slice(&[axis_of(along)]));
-        self.labelled_product([(weights, labels), values], key).0
+        self.labelled_dot([(weights, labels), values], key).0
     }
 
     pub(super) fn softmax(&mut self, a: NodeId, axes: &Axes) -> NodeId {
@@ -78,7 +78,7 @@ impl Generator<'_> {
     }
 
     /// Contracts the axes labelled `summed`, and pairs the other labels that both sides have.
-    fn labelled_product(
+    fn labelled_dot(
         &mut self,
         mut sides: [(NodeId, Vec<usize>); 2],
         summed: usize,
@@ -100,8 +100,8 @@ impl Generator<'_> {
         (self.add(Op::Dot(Box::new(dot)), &[sides[0].0, sides[1].0]), labels)
     }
 
-    /// A part of a product's result.
-    pub fn sliced_product(&mut self, a: NodeId) -> NodeId {
+    /// A part of a dot's result.
+    pub fn sliced_dot(&mut self, a: NodeId) -> NodeId {
         let mut whole = self.dot(a);
         if self.dice.chance(30) {
             let order = self.dice.permutation(self.ty(whole).rank());

@@ -1,10 +1,10 @@
-//! Lets flat maps wait for each other, so that they can share a launch.
+//! Horizontal fusion: delays flat maps so that several share a launch, and its overhead.
 //!
-//! Fusion gives a kernel one result, so an optimiser's update of one tensor is three maps, and it has
-//! a hundred tensors. Here maps over the same points that share an operand, or feed one another,
-//! become a *part* with several results. Small parts wait until something needs them, and those that
-//! are due together become a bundle. Waiting keeps a part's operands alive, so of the large ones only
-//! the latest waits.
+//! Producer-consumer fusion gives a kernel one result, so an optimiser's update of one tensor is
+//! three maps, and it has a hundred tensors. Here maps over the same points that share an operand,
+//! or feed one another, become a *part* with several results. Small parts wait until something
+//! needs them, and those that are due together become a bundle. Waiting keeps a part's operands
+//! alive, so of the large ones only the latest waits.
 
 use rexla_ir::kernel::Skeleton;
 use rexla_ir::{Error, Index, NodeId};
@@ -13,7 +13,7 @@ use super::tasks::{Task, loaded};
 use crate::Target;
 use crate::kernel::{Member, merge, reads_in_step};
 
-/// The most parts, buffers and values of a bundle.
+/// The most parts, buffers and values of a bundle. Guessed.
 const MAX_PARTS: usize = 32;
 const MAX_BUFFERS: usize = 256;
 const MAX_VALUES: usize = 2048;
@@ -45,7 +45,7 @@ impl Part {
     }
 }
 
-struct Gatherer<'a> {
+struct Bundler<'a> {
     target: &'a Target,
     demand: &'a mut [u32],
     waiting: Vec<Part>,
@@ -53,29 +53,29 @@ struct Gatherer<'a> {
 }
 
 /// `tasks` in an order that is still valid, with fewer launches. `demand` is kept up to date.
-pub(super) fn gather(
+pub(super) fn fuse_horizontally(
     tasks: Vec<Task>,
     demand: &mut [u32],
     target: &Target,
 ) -> Result<Vec<Task>, Error> {
-    let mut gatherer = Gatherer { target, demand, waiting: Vec::new(), ordered: Vec::new() };
+    let mut bundler = Bundler { target, demand, waiting: Vec::new(), ordered: Vec::new() };
     for task in tasks {
         match flat_points(&task) {
-            Some(points) => gatherer.add_map(task, points)?,
+            Some(points) => bundler.add_map(task, points)?,
             None => {
                 // A reader that waited past an update, or a loop that makes one, would force a copy.
                 let may_write =
                     |&buffer: &NodeId| task.launches.is_empty() || task.overwrites == Some(buffer);
                 let written: Vec<NodeId> = task.needs.iter().copied().filter(may_write).collect();
-                gatherer.launch(|part| {
+                bundler.launch(|part| {
                     part.feeds(&task) || written.iter().any(|&buffer| part.reads(buffer))
                 })?;
-                gatherer.ordered.push(task);
+                bundler.ordered.push(task);
             }
         }
     }
-    gatherer.launch(|_| true)?;
-    Ok(gatherer.ordered)
+    bundler.launch(|_| true)?;
+    Ok(bundler.ordered)
 }
 
 /// The points of a task that is one map of one axis, which fills a new buffer in order.
@@ -90,7 +90,7 @@ fn flat_points(task: &Task) -> Option<i64> {
     (is_whole && store.index == Index::axis(0, axis.extent)).then_some(axis.extent)
 }
 
-impl Gatherer<'_> {
+impl Bundler<'_> {
     fn add_map(&mut self, task: Task, points: i64) -> Result<(), Error> {
         self.launch(|part| part.feeds(&task) && !part.suits(&task, points))?;
         let kernel = &task.launches[0].kernel;

@@ -1,18 +1,19 @@
-//! Recognises counted loops, whose test the host can answer without waiting for the device.
+//! Trip counts by induction variable analysis. It finds counted loops, whose test the host can
+//! answer without waiting for the device.
 //!
 //! A counted loop compares one integer of its state with a constant, starts that integer at a
-//! constant, and adds a constant to it in each trip without wrapping around.
+//! constant, and adds a constant to it in each iteration without wrapping around.
 
 use rexla_ir::{BinaryOp, CompareOp, Graph, NodeId, Op};
 
-/// The number of trips of a `While` whose operands in `graph` are `args`, if it is a counted loop.
+/// The number of iterations of a `While` whose operands in `graph` are `args`, if it is a counted loop.
 pub(crate) fn trip_count(
     graph: &Graph,
     args: &[NodeId],
     test: &Graph,
     body: &Graph,
 ) -> Option<u64> {
-    // An integer that is the same in every trip: a constant, or state that is passed through.
+    // An integer that is the same in every iteration: a constant, or state that is passed through.
     let fixed = |inner: &Graph, id: NodeId| match inner.node(id).op {
         Op::Parameter(at) if body.outputs()[at] == body.parameters()[at] => {
             integer(graph, args[at])
@@ -48,9 +49,9 @@ pub(crate) fn trip_count(
     if pace <= 0 || test.has_effects() {
         return None;
     }
-    let trips = (distance + pace - 1) / pace;
+    let iterations = (distance + pace - 1) / pace;
     let (least, greatest) = next.ty.dtype.int_range();
-    (least..=greatest).contains(&(start + trips * step)).then_some(trips as u64)
+    (least..=greatest).contains(&(start + iterations * step)).then_some(iterations as u64)
 }
 
 fn integer(graph: &Graph, id: NodeId) -> Option<i128> {

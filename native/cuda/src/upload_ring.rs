@@ -1,4 +1,4 @@
-//! Memory on the card where an upload lands while earlier kernels still run.
+//! A ring buffer on the card, so that an upload overlaps with earlier kernels.
 //!
 //! An upload cannot go early to its own buffer: the allocator hands out a block while queued kernels
 //! may still use it. So each chunk goes, on a second stream, to a slot of a ring that no kernel sees.
@@ -7,11 +7,13 @@
 use cudarc::driver::sys::CUstream;
 use rexla_runtime::Address;
 
-use crate::bulk::CHUNK_BYTES;
 use crate::cause::Problem;
 use crate::context::{Context, Handle};
 use crate::fence::Event;
-use crate::room::Headroom;
+use crate::headroom::Headroom;
+
+/// The unit of a large transfer. Guessed.
+pub(crate) const CHUNK_BYTES: usize = 4 << 20;
 
 /// The ring is this part of the card, within a bound. Guessed: a large batch of images fits.
 const CARD_DIVISOR: u64 = 64;
@@ -19,7 +21,7 @@ const MAX_SLOTS: u64 = 64;
 
 const SLOT_BYTES: u64 = CHUNK_BYTES as u64;
 
-pub(crate) struct Landing {
+pub(crate) struct UploadRing {
     start: Address,
     slots: u64,
     /// For each slot that has been used, the end of the last copy out of it.
@@ -29,7 +31,7 @@ pub(crate) struct Landing {
     pub is_stale: bool,
 }
 
-impl Landing {
+impl UploadRing {
     /// `None` if the card has no room for it.
     pub fn new(context: &Context) -> Result<Option<Self>, Problem> {
         let slots = (context.card.total_memory / CARD_DIVISOR / SLOT_BYTES).clamp(1, MAX_SLOTS);

@@ -1,4 +1,5 @@
-//! Learns that a plan's runs on the host are short, where its estimate cannot promise that.
+//! Learns from measured times that a plan's runs on the host are short, where its estimate cannot
+//! promise that.
 //!
 //! An estimate must hold for a slow core without vectors, so it is often a hundred times too long. But
 //! handing a run to another thread and back costs about 50 µs. So a plan whose time hardly depends on
@@ -12,32 +13,35 @@ use rexla_ir::plan::Step;
 use rexla_ir::routine::Routine;
 use rexla_ir::{BinaryOp, Kernel, Plan, UnaryOp};
 
-use crate::executable::BRIEF_WORK;
+/// Scalar operations that take about 200 µs on one slow core. Guessed.
+pub(crate) const BRIEF_WORK: u64 = 1 << 17;
 
-/// What a short run may take if none of the threads that usually help it is free.
+/// What a short run may take if none of the threads that usually help it is free. Guessed.
 pub const SHORT_RUN: Duration = Duration::from_millis(1);
 
-/// The most bytes that it may use. Memory that is not in a cache takes longer, and new pages longer still.
-const MOST_BYTES: u64 = 16 << 20;
-const MOST_NEW_BYTES: u64 = 8 << 20;
+/// The most bytes that it may use. Memory that is not in a cache takes longer, and new pages longer
+/// still. Guessed.
+const MAX_BYTES: u64 = 16 << 20;
+const MAX_NEW_BYTES: u64 = 8 << 20;
 
 /// The short runs in a row that it takes to be trusted, and to be so again after a bad surprise.
+/// Guessed.
 const PROOFS: u32 = 2;
 const PROOFS_AFTER_A_SURPRISE: u32 = 64;
 
-pub(crate) struct Pace {
+pub(crate) struct RunHistory {
     /// Short runs that are still to be seen. Callers may race for it, and then one run is not counted.
     owed: AtomicU32,
 }
 
-impl Pace {
+impl RunHistory {
     /// `None` if one run says little about the next.
     pub fn of(plan: &Plan) -> Option<Self> {
         let new = || rexla_compile::peak_bytes(plan);
         let given = plan.inputs.iter().map(|input| input.ty.bytes());
         let given = given.chain(plan.constants.iter().map(|data| data.len() as u64));
-        let room = MOST_BYTES.checked_sub(given.fold(0, u64::saturating_add))?;
-        let is_steady = erratic_work(plan) <= BRIEF_WORK && new() <= room.min(MOST_NEW_BYTES);
+        let room = MAX_BYTES.checked_sub(given.fold(0, u64::saturating_add))?;
+        let is_steady = erratic_work(plan) <= BRIEF_WORK && new() <= room.min(MAX_NEW_BYTES);
         is_steady.then(|| Self { owed: PROOFS.into() })
     }
 
@@ -93,10 +97,10 @@ mod tests {
     use super::*;
     use crate::Target;
 
-    fn pace(ty: &str, body: &str) -> Option<Pace> {
+    fn history(ty: &str, body: &str) -> Option<RunHistory> {
         let text = format!("graph main(%x: {ty}) {{\n{body}\nreturn %y\n}}");
         let module = rexla_ir::syntax::parse(&text).unwrap();
-        Pace::of(&rexla_compile::compile(&module, &Target::CPU).unwrap())
+        RunHistory::of(&rexla_compile::compile(&module, &Target::CPU).unwrap())
     }
 
     #[test]
@@ -111,16 +115,16 @@ mod tests {
             ("f32[]", "%y = broadcast %x : f32[3000000]", false),
             ("f32[9]", "%call = host_call %x id=0\n%y = exp %x", false),
         ] {
-            assert_eq!(pace(ty, body).is_some(), is_judged, "{body} of {ty}");
+            assert_eq!(history(ty, body).is_some(), is_judged, "{body} of {ty}");
         }
     }
 
     #[test]
     fn trust_takes_short_runs_in_a_row_and_ends_with_one_long_run() {
-        let pace = pace("f32[100000]", "%y = exp %x").unwrap();
+        let history = history("f32[100000]", "%y = exp %x").unwrap();
         let after = |micros: &[u64]| {
-            micros.iter().for_each(|&time| pace.note(Duration::from_micros(time)));
-            pace.is_short()
+            micros.iter().for_each(|&time| history.note(Duration::from_micros(time)));
+            history.is_short()
         };
         assert!(!after(&[]) && !after(&[1000, 1001, 1000]) && after(&[1000]));
         assert!(!after(&[1200, 10]) && after(&[10]));

@@ -1,5 +1,5 @@
-//! Large transfers, in chunks through two pieces of page-locked memory. The card copies one piece
-//! while the host copies the other, on a stream that kernels do not hold up.
+//! Double buffering: large transfers go in chunks through two pieces of page-locked memory. The
+//! card copies one piece while the host copies the other, on a stream that kernels do not hold up.
 
 use std::ptr::null_mut;
 
@@ -9,12 +9,10 @@ use rexla_runtime::Address;
 use crate::cause::Problem;
 use crate::context::{Context, Handle};
 use crate::fence::{Event, Fence};
-use crate::landing::Landing;
-
-pub(crate) const CHUNK_BYTES: usize = 4 << 20;
+use crate::upload_ring::{CHUNK_BYTES, UploadRing};
 
 /// For one direction. Every method takes the context that made it.
-pub(crate) struct Bulk {
+pub(crate) struct DoubleBuffer {
     memory: Handle<*mut u8>,
     stream: Handle<CUstream>,
     /// For each piece, the end of the last copy that used it.
@@ -24,22 +22,22 @@ pub(crate) struct Bulk {
     /// Set during a write. After one that failed, a copy may be queued with no event behind it.
     unsettled: bool,
     /// Taken when a write finds the card busy.
-    landing: Option<Landing>,
+    ring: Option<UploadRing>,
 }
 
-impl Bulk {
+impl DoubleBuffer {
     pub fn new(context: &Context) -> Result<Self, Problem> {
         let mut memory = null_mut();
         // SAFETY: the pointer is valid for a write.
         unsafe { context.enter()?.cuMemHostAlloc(&mut memory, 2 * CHUNK_BYTES, 0) }?;
         let (memory, stream, events) = (Handle(memory.cast()), Handle(null_mut()), Vec::new());
-        let mut bulk = Self { memory, stream, events, turn: 0, unsettled: false, landing: None };
+        let mut buffer = Self { memory, stream, events, turn: 0, unsettled: false, ring: None };
         let made = context.new_stream().and_then(|stream| {
-            bulk.stream = stream;
-            (0..2).try_for_each(|_| Event::new(context).map(|event| bulk.events.push(event)))
+            buffer.stream = stream;
+            (0..2).try_for_each(|_| Event::new(context).map(|event| buffer.events.push(event)))
         });
         // SAFETY: nothing has used it.
-        made.inspect_err(|_| unsafe { bulk.free(context) }).map(|()| bulk)
+        made.inspect_err(|_| unsafe { buffer.free(context) }).map(|()| buffer)
     }
 
     /// # Safety
@@ -58,11 +56,11 @@ impl Bulk {
 
     /// As [`Device::trim`](rexla_runtime::Device::trim).
     pub fn trim(&mut self, context: &Context, only_stale: bool) {
-        let Some(landing) = &mut self.landing else { return };
-        let goes = std::mem::replace(&mut landing.is_stale, true) || !only_stale;
+        let Some(ring) = &mut self.ring else { return };
+        let goes = std::mem::replace(&mut ring.is_stale, true) || !only_stale;
         if goes && self.settle(context).is_ok() {
             // SAFETY: after a write that succeeded, the main stream waits for each of its copies.
-            self.landing.take().into_iter().for_each(|landing| unsafe { landing.free(context) });
+            self.ring.take().into_iter().for_each(|ring| unsafe { ring.free(context) });
         }
     }
 
@@ -80,8 +78,8 @@ impl Bulk {
         let (api, main, side) = (context.enter()?, context.stream, self.stream);
         // SAFETY: the stream lives as long as the context.
         let is_busy = !unsafe { api.is_idle(main.0) }?;
-        if is_busy && self.landing.is_none() {
-            self.landing = Landing::new(context)?;
+        if is_busy && self.ring.is_none() {
+            self.ring = UploadRing::new(context)?;
         }
         self.unsettled = true;
         for (at, chunk) in data.chunks(CHUNK_BYTES).enumerate() {
@@ -96,10 +94,8 @@ impl Bulk {
                     event.record(context, stream).map(|()| event)
                 };
                 let target = (to, chunk.len() as u64);
-                match self.landing.as_mut().filter(|_| is_busy) {
-                    Some(landing) => {
-                        landing.relay(context, side, target, |slot| send(slot, side))?
-                    }
+                match self.ring.as_mut().filter(|_| is_busy) {
+                    Some(ring) => ring.relay(context, side, target, |slot| send(slot, side))?,
                     None => drop(send(to, main)?),
                 }
             }
