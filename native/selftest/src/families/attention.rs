@@ -98,11 +98,12 @@ pub fn tiled(unit: Unit, t: &'static str) -> Vec<Case> {
         _ => [71, 263],
     };
     let [queries, keys] = tokens;
-    let second = match t {
-        // Few blocks, so the keys are cut into parts.
-        "bf16" => Heads::new(t, [queries / 4 + 7, 2 * keys + 601], 128),
-        _ => Heads { heads: 1, group: 2, causal: true, ..Heads::new(t, [queries - 20, keys], 80) },
-    };
+    let grouped =
+        Heads { heads: 1, group: 2, causal: true, ..Heads::new(t, [queries - 20, keys], 80) };
+    // Few blocks, so the keys are cut into parts.
+    let split = Heads::new(t, [queries / 4 + 7, 2 * keys + 601], 128);
     let large = Heads { heads: 17, causal: t == "bf16", ..Heads::new(t, [1003, 1027], 64) };
-    vec![Heads::new(t, tokens, 64).checked(unit), second.checked(unit), large.checked(unit).large()]
+    let small =
+        [Heads::new(t, tokens, 64), grouped].into_iter().chain((t != "f32").then_some(split));
+    small.map(|heads| heads.checked(unit)).chain([large.checked(unit).large()]).collect()
 }
