@@ -1,7 +1,7 @@
 //! The FFT of each row, in O(n log n) for any length.
 //!
-//! `rustfft` transforms one row at a time ([`single_row`]). Where a SIMD lane for each row is much
-//! faster, [`batched`] does that instead.
+//! `rustfft` transforms one row at a time (`single_row`). Where a SIMD lane for each row is much
+//! faster, `batched` does that instead.
 //!
 //! A plan's tables are as long as a row or longer, and a program can name any length in a few
 //! bytes. So only a short plan is made on loading, and a very long one lasts no longer than its
