@@ -28,12 +28,14 @@ impl Loader {
             let text = "a VM ended while it was first trying one, so it is left out for a day";
             session.was_abandoned(self.family_key("attempt 1", family)).then(|| text.into())
         };
-        self.recall(self.family_key("ban", family), session).or_else(abandoned).map(Error::Device)
+        self.recall(self.family_key("ban", family), &session.folder_only())
+            .or_else(abandoned)
+            .map(Error::Device)
     }
 
     pub(super) fn ban(&self, family: Family, fault: &str, session: &Session) {
         let reason = format!("{fault}, so {family} is banned until the disk cache is deleted");
-        self.remember(self.family_key("ban", family), &reason, session);
+        self.remember(self.family_key("ban", family), &reason, &session.folder_only());
     }
 
     /// Waits, with a deadline, for what `launch` gives the card to do. Gives the card's time for it.

@@ -91,6 +91,11 @@ impl Session<'_> {
         self.file.as_ref().inspect(|file| file.add(key, value));
     }
 
+    /// The same without the program's file, for what should not be shipped with it.
+    pub fn folder_only(&self) -> Self {
+        Self { folder: self.folder, file: None }
+    }
+
     /// Notes in the folder that something is being tried, until the result is dropped.
     pub fn begin_attempt(&self, key: Key) -> Option<Attempt> {
         self.folder?.begin_attempt(key)

@@ -9,7 +9,7 @@ use rexla_dev::data::Values;
 use rexla_dev::scalar::to_f64;
 use rexla_dev::{Case, Subject};
 use rexla_ir::{Literal, Number};
-use rexla_runtime::Client;
+use rexla_runtime::{Client, CodeCache, Device};
 
 use crate::child::{Scratch, count, set, spawn, split};
 
@@ -24,6 +24,16 @@ const DEADLOCK: &str = "mbarrier.arrive.expect_tx=>// ";
 
 /// The smallest product that takes `wgmma`.
 const SHAPE: [usize; 3] = [128, 128, 4096];
+
+fn product([m, n, k]: [usize; 3]) -> Case {
+    let text = format!(
+        "graph main(%a: f16[{m},{k}], %b: f16[{n},{k}]) {{
+           %y = dot %a, %b left=[1] right=[1]
+           return %y
+         }}"
+    );
+    Case::parse(&text, Values::Small).unwrap()
+}
 
 pub struct Vm {
     device: Arc<CudaDevice>,
@@ -40,13 +50,7 @@ impl Vm {
 
     /// Panics on a wrong result. The sums of small integers are exact in any family.
     pub fn multiply(&self, [m, n, k]: [usize; 3]) -> Result<(), String> {
-        let text = format!(
-            "graph main(%a: f16[{m},{k}], %b: f16[{n},{k}]) {{
-               %y = dot %a, %b left=[1] right=[1]
-               return %y
-             }}"
-        );
-        let case = Case::parse(&text, Values::Small).unwrap();
+        let case = product([m, n, k]);
         let found = self.subject.run(&case).map_err(|error| error.to_string())?.outputs.remove(0);
         let [a, b] = [0, 1].map(|side| case.inputs[side].map(to_f64).elements);
         for (at, found) in found.elements.into_iter().enumerate() {
@@ -209,6 +213,25 @@ fn a_deadlock_in_the_check_costs_neither_the_call_nor_the_gpu() {
         (_, folder) => assert_banned(folder, "deadlocked in its check"),
     };
     split(child, || one_after_another(&["first", "next"]));
+}
+
+#[test]
+fn a_ban_is_not_shipped_in_a_program_s_file() {
+    let child = |_: &str| {
+        let scratch = Scratch::new();
+        let (folder, file) = (scratch.0.join("cache"), CodeCache::File(scratch.0.join("file")));
+        let vm = Vm::start(folder.to_str());
+        set("REXLA_SIM_REWRITE", DEADLOCK);
+        vm.multiply(SHAPE).unwrap();
+        set("REXLA_SIM_REWRITE", "");
+        let plan = vm.subject.client.compile(&product(SHAPE).module).unwrap();
+        let kernels = [plan.plan().kernels[0].kernel.clone()];
+        vm.device.load(&kernels, &file).unwrap();
+        let elsewhere = Vm::start(None);
+        elsewhere.device.load(&kernels, &file).unwrap();
+        assert_eq!(elsewhere.device.fallbacks(), [""; 0]);
+    };
+    split(child, || drop(spawn("", &[H100])));
 }
 
 #[test]
