@@ -35,8 +35,10 @@ defmodule Rexla.DoctorFullTest do
 
   test "refuses a wrong option" do
     for {opts, message} <- [
-          {[only: [:sorting]], ~r/:only to be .*sort, top_k.*got: \[:sorting\]/},
+          {[only: [:sorting]], ~r/:only to be .*:sort, :top_k.*got: \[:sorting\]/},
           {[only: :sort], ~r/:only to be a list/},
+          {[only: []], ~r/:only to be a list/},
+          {[progress: :nope], ~r/:progress to be an IO device/},
           {[quick: 1], ~r/:quick to be a boolean/},
           {[timeout: -1], ~r/:timeout to be milliseconds/},
           {[fast: true], ~r/unknown keys \[:fast\]/}
@@ -119,6 +121,12 @@ defmodule Rexla.DoctorFullMachinesTest do
     report = full_report(machine, only: [:sort, :scan], timeout: 0)
     assert statuses(report) == [:failed, :not_run]
     assert %{ok: false, problems: [%{cause: :no_answer, subject: "sort"}]} = report
+  end
+
+  test "a mistyped setting is named as that", %{folder: folder} do
+    report = full_report(boot(folder, REXLA_CUDA_MATMUL: "WGMMA"), only: [:sort])
+    assert %{ok: false, full: nil, problems: [%{cause: :bad_setting, detail: detail}]} = report
+    assert detail =~ "REXLA_CUDA_MATMUL must be"
   end
 
   test "a family that the card lacks is no failure", %{folder: folder} do

@@ -21,21 +21,27 @@ defmodule Rexla.Doctor.Full do
 
   @doc "Checks the options, and gives `:only` as the families to run, in their order."
   @spec settings!(map()) :: settings()
-  def settings!(%{only: only, quick: quick, timeout: timeout} = settings) do
+  def settings!(%{only: only, quick: quick, progress: progress, timeout: timeout} = settings) do
     {names, _measurements} = Native.ok!(Native.selftest_names(true))
     all = Enum.map(names, &String.to_atom/1)
     only = only || all
 
-    if not is_list(only) or Enum.any?(only, &(&1 not in all)),
-      do: Options.refuse!(only, :only, "a list of some of #{Enum.join(names, ", ")}")
+    if not is_list(only) or only == [] or Enum.any?(only, &(&1 not in all)),
+      do: Options.refuse!(only, :only, "a list of some of #{Enum.map_join(all, ", ", &inspect/1)}")
 
     if not is_boolean(quick), do: Options.refuse!(quick, :quick, "a boolean")
+
+    if progress != false and not device?(progress),
+      do: Options.refuse!(progress, :progress, "an IO device or false")
 
     if timeout != :infinity and timeout not in 0..0xFFFFFFFF,
       do: Options.refuse!(timeout, :timeout, "milliseconds or :infinity")
 
     %{settings | only: Enum.filter(all, &(&1 in only))}
   end
+
+  defp device?(name) when name in [:stdio, :stderr, :standard_io], do: true
+  defp device?(device), do: is_pid(device) or (is_atom(device) and Process.whereis(device) != nil)
 
   @doc "A process of its own takes the worker's messages, which may come after a timeout."
   @spec run(non_neg_integer(), settings(), (String.t() -> String.t())) ::

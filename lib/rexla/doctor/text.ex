@@ -33,7 +33,7 @@ defmodule Rexla.Doctor.Text do
   @spec outcome(Doctor.family()) :: String.t()
   def outcome(%{status: :passed, cases: cases}), do: "passed #{Format.plural(cases, "case")}"
   def outcome(%{status: :failed}), do: "FAILED"
-  def outcome(%{status: :absent}), do: "not used on this card"
+  def outcome(%{status: :absent}), do: "not used with this card and these settings"
   def outcome(%{status: :not_run}), do: "not run"
 
   @spec figure(%{:value => float() | nil, :unit => String.t(), atom() => term()}) :: String.t()

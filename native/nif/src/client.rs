@@ -95,7 +95,8 @@ fn cuda_open<'a>(
         let driver = driver()?.ok_or_else(absent)?;
         let device = on_large_stack(|| Ok(CudaDevice::open_with(&driver, ordinal, disk)))?;
         let device = device.map_err(|error| match error {
-            Error::Invalid(_) if ordinal >= driver.device_count() => Failure::Runtime(error),
+            // A card that does not exist, or a mistyped setting.
+            Error::Invalid(_) => Failure::Runtime(error),
             cause => Failure::Unavailable(cause.to_string()),
         })?;
         let (major, minor) = device.capability();
