@@ -26,8 +26,8 @@ defmodule Rexla.Doctor.Full do
     all = Enum.map(names, &String.to_atom/1)
     only = only || all
 
-    if not is_list(only) or only == [] or Enum.any?(only, &(&1 not in all)),
-      do: Options.refuse!(only, :only, "a list of some of #{Enum.map_join(all, ", ", &inspect/1)}")
+    listed = Enum.map_join(all, ", ", &inspect/1)
+    if not some_of?(only, all), do: Options.refuse!(only, :only, "a list of some of #{listed}")
 
     if not is_boolean(quick), do: Options.refuse!(quick, :quick, "a boolean")
 
@@ -39,6 +39,8 @@ defmodule Rexla.Doctor.Full do
 
     %{settings | only: Enum.filter(all, &(&1 in only))}
   end
+
+  defp some_of?(list, all), do: match?([_ | _], list) and Enum.all?(list, &(&1 in all))
 
   defp device?(name) when name in [:stdio, :stderr, :standard_io], do: true
   defp device?(device), do: is_pid(device) or (is_atom(device) and Process.whereis(device) != nil)
