@@ -33,7 +33,10 @@ defmodule Rexla.Machine do
 
   @doc "Starts a VM that stops with the caller. `wrapper` is a command to run it under."
   def boot(folder, variables \\ [], wrapper \\ []) do
-    defaults = [REXLA_SIM_CONTROL: folder, REXLA_SIM_DUMP: folder, REXLA_SIM_DEVICES: 1]
+    # An earlier VM may still call its driver, and must not replace this one's counters.
+    control = Path.join(folder, "control#{System.unique_integer()}")
+    File.mkdir_p!(control)
+    defaults = [REXLA_SIM_CONTROL: control, REXLA_SIM_DUMP: folder, REXLA_SIM_DEVICES: 1]
     [program | args] = wrapper ++ [System.find_executable("erl")]
 
     {:ok, machine, _} =
@@ -89,7 +92,10 @@ defmodule Rexla.Machine do
   end
 
   @doc "The text of each module that the driver has been given."
-  def ptx, do: Enum.map(Path.wildcard(control("*/*.ptx")), &File.read!/1)
+  def ptx do
+    files = Path.wildcard(Path.join(System.fetch_env!("REXLA_SIM_DUMP"), "*/*.ptx"))
+    Enum.map(files, &File.read!/1)
+  end
 
   @doc "The warnings that the native code logs while `fun` runs."
   def warnings(fun) do
