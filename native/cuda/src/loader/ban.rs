@@ -26,7 +26,7 @@ impl Loader {
     pub(super) fn ban_of(&self, family: Family, session: &Session) -> Option<Error> {
         let abandoned = || {
             let text = "a VM ended while it was first trying one, so it is left out for a day";
-            session.was_abandoned(self.family_key("attempt 1", family)).then(|| text.into())
+            session.was_abandoned(self.attempt_key(family)).then(|| text.into())
         };
         self.recall(self.family_key("ban", family), &session.folder_only())
             .or_else(abandoned)
@@ -52,7 +52,7 @@ impl Loader {
         let mut stopwatch = Events::new(context.clone());
         // An orderly exit lets the attempt end, so that it is not taken for a hang.
         let outcome = exit::unless_exiting(|| {
-            let _attempt = session.begin_attempt(self.family_key("attempt 1", family));
+            let _attempt = session.begin_attempt(self.attempt_key(family));
             // Other threads may have queued long work meanwhile, which the deadline must not cover.
             let (before, launched) = (context.fence()?, stopwatch.lap(launch));
             let after = context.fence()?;
@@ -72,6 +72,11 @@ impl Loader {
         }
         outcome?;
         Ok(stopwatch.take_laps()?.iter().map(|lap| lap.end - lap.start).sum())
+    }
+
+    /// The number is the version of the attempt's file.
+    fn attempt_key(&self, family: Family) -> Key {
+        self.family_key("attempt 1", family)
     }
 
     fn family_key(&self, kind: &str, family: Family) -> Key {

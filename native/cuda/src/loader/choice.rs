@@ -66,7 +66,7 @@ impl Loader {
             self.candidates(&sources[at], ceiling, timed_from, session)
         };
         let mut all: Vec<Candidates> = wanted.iter().map(candidates).collect();
-        let bans = self.bans(&all, session);
+        let mut bans = self.bans(&all, session);
         for banned in all.iter_mut().filter(|one| bans.contains_key(&one.rung.family())) {
             (banned.checked, banned.loaded) = Default::default();
         }
@@ -90,8 +90,10 @@ impl Loader {
             watch.finish_part();
         }
 
-        // A check may have led to a ban. One that was seen before holds, as its kernels are not loaded.
-        let bans: HashMap<_, _> = self.bans(&all, session).into_iter().chain(bans).collect();
+        // Only a check can have led to another ban, and looking for one reads the disk.
+        if !unknown.is_empty() {
+            bans.extend(self.bans(&all, session));
+        }
         let verdict = |variant: &Variant| verdicts[&probes[variant].variant].clone();
         let choose = |(&(at, _), candidates): (&(usize, Rung), &Candidates)| {
             let Candidates { rung, checked, loaded, timed } = candidates;
