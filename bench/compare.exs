@@ -1,17 +1,18 @@
-# The same work in Rexla, JAX and PyTorch. See docs/internals/benchmarks.md, and run it with `scripts/bench`.
+# The same work in Rexla and its peers. See docs/internals/benchmarks.md, and run it with `scripts/bench`.
 
 Code.require_file("support.exs", __DIR__)
 
 for name <- ~w(options row side agreement saved measure target report),
     do: Code.require_file("harness/#{name}.exs", __DIR__)
 
-for name <- ~w(shapes networks gpu cpu models),
+for name <- ~w(shapes networks gpu cpu models programs),
     do: Code.require_file("suites/#{name}.exs", __DIR__)
 
 alias Bench.{Measure, Options, Report, Saved, Side}
 
 options = Options.parse!(System.argv())
-suite = Map.fetch!(%{gpu: Bench.GPU, cpu: Bench.CPU, models: Bench.Models}, options.suite)
+suites = %{gpu: Bench.GPU, cpu: Bench.CPU, models: Bench.Models, programs: Bench.Programs}
+suite = Map.fetch!(suites, options.suite)
 all = suite.rows(options.tiny)
 rows = Options.select!(all, options)
 saved = Saved.read!(options)

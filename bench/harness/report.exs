@@ -7,6 +7,7 @@ defmodule Bench.Report do
   alias Bench.{Options, Side, Target}
 
   @columns [-46, 10, 10, 10, 7, 15, 8]
+  @program_columns [-36, 10, 10, 7, 13, 10, 7]
   @table [-58, 18, 18]
 
   @spec header(%{atom() => pid()}, map() | nil, Options.t()) :: :ok
@@ -23,12 +24,7 @@ defmodule Bench.Report do
     if options.suite != :gpu, do: IO.puts("Threads for each side: #{options.threads}")
     if saved, do: IO.puts(saved_notice(options) <> " It is from #{saved["date"]}.")
 
-    if options.tiny do
-      IO.puts("Tiny sizes, under the full ones' names. Nothing is measured.\n")
-    else
-      IO.puts("Medians. The ratio is the faster peer's time over Rexla's. The rate is Rexla's.\n")
-      IO.puts(line(["", "Rexla", "JAX", "PyTorch", "ratio", "rate", "of peak"], @columns))
-    end
+    heading(options)
   end
 
   @doc "Prints the last of `results`."
@@ -68,6 +64,22 @@ defmodule Bench.Report do
     Enum.all?(results, &(&1.faults == []))
   end
 
+  defp heading(%{tiny: true}),
+    do: IO.puts("Tiny sizes, under the full ones' names. Nothing is measured.\n")
+
+  defp heading(%{suite: :programs}) do
+    IO.puts(
+      "Medians. The peer is JAX, or scikit-learn for Scholar. A ratio is its time over Rexla's.\n"
+    )
+
+    IO.puts(line(["", "Rexla", "peer", "ratio", "first call", "peer", "ratio"], @program_columns))
+  end
+
+  defp heading(_options) do
+    IO.puts("Medians. The ratio is the faster peer's time over Rexla's. The rate is Rexla's.\n")
+    IO.puts(line(["", "Rexla", "JAX", "PyTorch", "ratio", "rate", "of peak"], @columns))
+  end
+
   defp describe(name, {:ok, %{"text" => text} = reply}, options) do
     if reply["simulated"] == true and not options.tiny,
       do: Options.refuse("Rexla #{text} is simulated, so it cannot be timed. Pass --tiny.")
@@ -89,6 +101,16 @@ defmodule Bench.Report do
   defp figures(%{row: %{group: :probe} = row} = result, _results),
     do: [line(times(row.name, result, :warm) ++ [rate(Target.best_rate(result), row)], @columns)]
 
+  defp figures(%{row: %{mode: :program, sides: [:rexla, peer]} = row} = result, _results) do
+    cells =
+      Enum.flat_map([:warm, :first], fn which ->
+        times = for side <- row.sides, do: duration(Target.seconds(result, side, which))
+        times ++ [number(Target.speedup(result, [peer], which), "")]
+      end)
+
+    [line([row.name | cells], @program_columns)]
+  end
+
   defp figures(%{row: %{timed: :first} = row} = result, _results),
     do: [line(times(row.name, result, :first), @columns)]
 
@@ -106,7 +128,7 @@ defmodule Bench.Report do
   # PyTorch compiles nothing, so a first call is set against JAX's.
   defp times(name, result, which) do
     peers = if which == :first, do: [:jax], else: Side.peers()
-    times = for side <- [:rexla | Side.peers()], do: duration(Target.seconds(result, side, which))
+    times = for side <- [:rexla, :jax, :torch], do: duration(Target.seconds(result, side, which))
     [name | times] ++ [number(Target.speedup(result, peers, which), "")]
   end
 

@@ -9,7 +9,8 @@ defmodule Bench.Row do
     * `:type`, `:precision`, `:stages` - what its tolerance follows from
     * `:check` - `:close`, `:exact`, or `:distribution` for random numbers
     * `:outputs` - the positions of the results to compare, if some are not unique
-    * `:mode` - `:jit`, `:eager`, or `:model` for a function that loads a model and returns a call
+    * `:mode` - `:jit`, `:eager`, `:program` for a jitted function under `workloads/programs/`, or
+      `:model` for a function that loads a model and returns a call
     * `:timed` - `:warm` calls, only the `:first`, or `:both`, in a new OS process
     * `:copies` - how many sets of inputs the calls go round
   """

@@ -10,7 +10,7 @@ defmodule Bench.Side do
   use GenServer
   alias Bench.Options
 
-  @peers [:jax, :torch]
+  @peers [:jax, :torch, :sklearn]
   @workers Path.expand("../workers", __DIR__)
   @patience 600_000
 
@@ -21,6 +21,7 @@ defmodule Bench.Side do
   def label(:rexla), do: "Rexla"
   def label(:jax), do: "JAX"
   def label(:torch), do: "PyTorch"
+  def label(:sklearn), do: "scikit-learn"
   def label(:one_thread), do: "Rexla on one thread"
   def label(:two_threads), do: "Rexla on two threads"
 
@@ -116,6 +117,9 @@ defmodule Bench.Side do
       [XLA_PYTHON_CLIENT_PREALLOCATE: false] ++
       if(options.avx2, do: [XLA_FLAGS: "--xla_cpu_max_isa=AVX2"], else: [])
   end
+
+  defp environment(:sklearn, options),
+    do: [OMP_NUM_THREADS: options.threads, OPENBLAS_NUM_THREADS: options.threads]
 
   # OpenMP's threads spin for 20 ms, which outlasts any gap within a turn, in place of 200.
   defp environment(:torch, options) do

@@ -75,6 +75,10 @@ defmodule Bench.Target do
   @spec geometric_mean([number()]) :: float()
   def geometric_mean(figures), do: :math.exp(Enum.sum_by(figures, &:math.log/1) / length(figures))
 
+  @doc "The geometric mean of ratios, each capped at 3 so that a few large wins hide no losses."
+  @spec capped_mean([number()]) :: float()
+  def capped_mean(ratios), do: ratios |> Enum.map(&min(&1, 3)) |> geometric_mean()
+
   defp met?({:at_least, bound}, figure), do: figure >= bound
   defp met?({:at_most, bound}, figure), do: figure <= bound
 end

@@ -112,7 +112,6 @@ defmodule Bench.CPU do
       seconds(result, :jax) && seconds(result, :torch) && speedup(result)
     end
 
-    capped = fn ratios -> ratios |> Enum.map(&min(&1, 3)) |> geometric_mean() end
     first = [each: fn result, _ -> speedup(result, [:jax], :first) end]
 
     [
@@ -122,7 +121,7 @@ defmodule Bench.CPU do
         {:at_least, 1.25},
         "x",
         each: faster,
-        combine: capped
+        combine: &capped_mean/1
       ),
       new("the worst workload", :workloads, {:at_least, 0.8}, "x", each: faster),
       new("a warm eager add, against PyTorch", :eager, {:at_least, 1}, "x",

@@ -9,7 +9,10 @@ import numpy as np
 
 import kernels_jax
 import networks_jax
+from programs import algorithms_jax, learning_jax, simulations_jax, solvers_jax
 
+MODULES = kernels_jax, networks_jax, algorithms_jax, learning_jax, simulations_jax, solvers_jax
+WORKLOADS = {name: value for module in MODULES for name, value in vars(module).items()}
 TYPES = {"bf16": jnp.bfloat16, "f32": jnp.float32, "f64": jnp.float64}
 
 
@@ -61,6 +64,8 @@ class Side:
 
     def configure(self, row):
         jax.config.update("jax_enable_x64", row["type"] == "f64")
+        # Nx.Random has the older layout of counters, in which a program draws the same numbers.
+        jax.config.update("jax_threefry_partitionable", row["mode"] != "program")
         # The default is TF32 on a GPU, and full precision on the CPU.
         full = row["precision"] == "highest" and row["type"] == "f32"
         full = full and jax.default_backend() != "cpu"
@@ -75,12 +80,12 @@ class Side:
         return x + x.T + diagonal * jnp.eye(len(x), dtype=x.dtype) if diagonal else x
 
     def calls(self, row, sets):
-        workload = (vars(kernels_jax) | vars(networks_jax))[row["workload"]]
+        workload = WORKLOADS[row["workload"]]
         function = functools.partial(workload, **row["options"])
         if getattr(workload, "donates", False):
             function = jax.jit(function, donate_argnums=len(sets[0]) - 1)
             return [donating(function, inputs) for inputs in sets], None
-        if row["mode"] == "jit":
+        if row["mode"] != "eager":
             function = jax.jit(function)
         return [functools.partial(function, *inputs) for inputs in sets], None
 
