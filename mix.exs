@@ -33,7 +33,7 @@ defmodule Rexla.MixProject do
     else
       [
         {:nx, "~> 0.12.0 or ~> 0.13.0"},
-        {:telemetry, "~> 0.4.0 or ~> 1.0"},
+        {:telemetry, "~> 0.4.2 or ~> 1.0"},
         {:kino, "~> 0.14", optional: true},
         {:kino_vega_lite, "~> 0.1.13", only: [:dev, :test]},
         {:ex_doc, "~> 0.40", only: :dev, runtime: false},
@@ -87,9 +87,9 @@ defmodule Rexla.MixProject do
   end
 
   # The modules that build without Nx, each with the modules under it.
-  @core ~w(application buffer cache client code_version collector config device disk_cache doctor
-           error executable format lock log memory_map native options out_of_memory_error packing
-           recent run sweeper trimmer)
+  @core ~w(application buffer cache client code_version collector config control_word device
+           disk_cache doctor error executable format hooks lock log memory_map native options
+           out_of_memory_error packing recent run sweeper telemetry trimmer)
 
   defp elixirc_paths(env) do
     cond do

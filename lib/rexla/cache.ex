@@ -23,7 +23,7 @@ defmodule Rexla.Cache do
   end
 
   @spec member?(table(), term()) :: boolean()
-  def member?(table, key), do: :ets.member(table, key)
+  def member?(table, key), do: entry(table, key) != nil
 
   @doc "The value, or `nil`."
   @spec get(table(), term()) :: term()
@@ -62,7 +62,7 @@ defmodule Rexla.Cache do
   end
 
   defp lookup(table, key, on_miss) do
-    case :ets.lookup_element(table, key, 2, nil) do
+    case entry(table, key) do
       {last_use, value} ->
         touch(last_use)
         value
@@ -70,6 +70,12 @@ defmodule Rexla.Cache do
       nil ->
         on_miss.()
     end
+  end
+
+  defp entry(table, key) do
+    :ets.lookup_element(table, key, 2, nil)
+  rescue
+    ArgumentError -> Rexla.Application.stopped!()
   end
 
   defp insert(table, key, value) do

@@ -8,10 +8,9 @@ defmodule Rexla.CodeVersion do
   # does this server compare the checksums of the loaded modules with those that it saw last.
 
   use GenServer
-  alias Rexla.Cache
+  alias Rexla.{Cache, ControlWord}
 
   @loaders [finish_loading: 1, finish_after_on_load: 2, delete_module: 1]
-  @count [{:_, [], [{:set_tcw, {:+, {:get_tcw}, 1}}, {:message, false}]}]
 
   @opaque t :: integer()
 
@@ -20,7 +19,7 @@ defmodule Rexla.CodeVersion do
 
   @doc "Changes whenever any module is loaded or deleted. While it stands, so does `current/0`."
   @spec loads() :: non_neg_integer()
-  def loads, do: :erlang.system_info(:trace_control_word)
+  defdelegate loads, to: ControlWord, as: :read
 
   @doc """
   Changes when a module has been replaced or deleted, and not when one is first loaded. All that
@@ -30,14 +29,16 @@ defmodule Rexla.CodeVersion do
   def current do
     :ets.lookup_element(__MODULE__, loads(), 2, nil) ||
       GenServer.call(__MODULE__, :refresh, :infinity)
+  rescue
+    ArgumentError -> Rexla.Application.stopped!()
   end
 
   @impl true
   def init(nil) do
     :ets.new(__MODULE__, [:named_table, read_concurrency: true])
-    session = count_loads()
+    session = ControlWord.count_calls(for {name, arity} <- @loaders, do: {:erlang, name, arity})
     # Code may have changed unseen before a restart.
-    :erlang.system_flag(:trace_control_word, loads() + 1)
+    ControlWord.count()
     {:ok, %{session: session, loads: nil, version: nil, checksums: nil}}
   end
 
@@ -46,23 +47,6 @@ defmodule Rexla.CodeVersion do
     loads = loads()
     state = if loads == state.loads, do: state, else: refresh(state, loads)
     {:reply, state.version, state}
-  end
-
-  # A session, from OTP 27 on, is safe from debuggers that clear all trace patterns.
-  if Code.ensure_loaded?(:trace) do
-    defp count_loads do
-      session = :trace.session_create(:rexla, self(), [])
-
-      for {name, arity} <- @loaders,
-          do: 1 = :trace.function(session, {:erlang, name, arity}, @count, [:meta])
-
-      session
-    end
-  else
-    defp count_loads do
-      for {name, arity} <- @loaders,
-          do: 1 = :erlang.trace_pattern({:erlang, name, arity}, @count, [:meta])
-    end
   end
 
   defp refresh(state, loads) do

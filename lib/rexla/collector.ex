@@ -80,12 +80,14 @@ defmodule Rexla.Collector do
       when bytes.requested > bytes.free + bytes.in_use, do: {:error, shortage}
 
   def remedy(_shortage, [remedy | left]) do
+    Rexla.Application.running!()
     if remedy == :caches, do: Cache.evict_large(@step_bytes)
     Sweeper.collect(if remedy == :holders, do: :holders, else: :everyone)
     left
   end
 
   defp review(total, device) do
+    Rexla.Application.running!()
     Sweeper.enrol()
     crowded? = Sweeper.crowded?(device)
 

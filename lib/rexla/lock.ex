@@ -10,6 +10,7 @@ defmodule Rexla.Lock do
 
   @spec hold(term(), (-> result)) :: result when result: term()
   def hold(key, fun) do
+    Rexla.Application.running!()
     ticket = GenServer.call(__MODULE__, {:acquire, key}, :infinity)
 
     try do

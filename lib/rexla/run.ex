@@ -3,7 +3,7 @@ defmodule Rexla.Run do
   # Drives the resumable executor from the calling process. The native side comes back at each
   # host call and every few tens of milliseconds, so a process that is killed stops its run.
 
-  alias Rexla.{Buffer, Collector, Executable, Native}
+  alias Rexla.{Buffer, Collector, Executable, Hooks, Native, Telemetry}
 
   @typedoc """
   A buffer's reference, or bytes as a device holds them. The native side checks only their size.
@@ -19,6 +19,17 @@ defmodule Rexla.Run do
 
   @spec run(Executable.t(), [source()], on_call() | nil) :: [Buffer.t()]
   def run(executable, sources, on_call) do
+    if Hooks.any?(),
+      do: observed(executable, sources, on_call),
+      else: execute(executable, sources, on_call)
+  end
+
+  defp observed(executable, sources, on_call) do
+    Rexla.Application.running!()
+    Telemetry.span(executable, fn -> execute(executable, sources, on_call) end)
+  end
+
+  defp execute(executable, sources, on_call) do
     %{ref: ref, client: client, outputs: specs, output_bytes: bytes} = executable
     if bytes > @uncounted_bytes, do: Collector.recycle(bytes, client)
 

@@ -6,7 +6,7 @@ defmodule Rexla.DocumentationTest do
   # A module that is added here can never be taken back.
   @public [Mix.Tasks.Rexla.Doctor, Rexla, Rexla.Backend, Rexla.Buffer, Rexla.Client, Rexla.Doctor] ++
             [Rexla.Doctor.Table, Rexla.Error, Rexla.Executable, Rexla.Explanation] ++
-            [Rexla.MemoryMap, Rexla.OutOfMemoryError, Rexla.Profile]
+            [Rexla.MemoryMap, Rexla.OutOfMemoryError, Rexla.Profile, Rexla.Telemetry]
 
   describe "the reference" do
     test "shows the public modules and hides all others" do
