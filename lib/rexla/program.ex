@@ -11,6 +11,13 @@ defmodule Rexla.Program do
   alias Nx.Tensor, as: T
   alias Rexla.{Backend, Callback, Compat, CustomCall, Executable, Graph, Lacking, Lowering}
   alias Rexla.{Idioms, Placement, Tree, Value}
+  alias Rexla.Program.Clauses
+
+  # A longer `cond` is not written as one branch inside another. Guessed.
+  @max_nested_clauses 4
+
+  # Derived: the native limit is 64, and the branches that cannot be selects need some of that.
+  @max_branch_nesting 48
 
   @enforce_keys [:graphs, :inputs, :callbacks]
   defstruct @enforce_keys
@@ -45,7 +52,8 @@ defmodule Rexla.Program do
       graph: graph,
       known: Map.new(Enum.zip_with(captured, values, &{Tree.key(&1), [&2]})),
       depths: {:of, roots},
-      depth: 0
+      depth: 0,
+      nesting: 0
     }
 
     {outputs, state} = walk_all(roots, state)
@@ -98,7 +106,13 @@ defmodule Rexla.Program do
     do: {[Value.constant(Placement.source(tensor), Value.spec(node))], state}
 
   defp write(:metadata, [inner, _metadata], _node, state), do: walk_all(leaves(inner), state)
-  defp write(:cond, [clauses, last], _node, state), do: branch(clauses, last, state)
+
+  # Nx nests a `cond` with vectorized predicates once for each clause, however it was written.
+  defp write(:cond, [clauses, last], node, state) do
+    if state.nesting >= @max_branch_nesting and pure?(node, state),
+      do: select(clauses, last, state),
+      else: branch(clauses, last, state)
+  end
 
   defp write(:elem, [tuple, position], _node, state) do
     {values, state} = walk(tuple, state)
@@ -185,6 +199,24 @@ defmodule Rexla.Program do
   defp branch(clauses, last, %{depths: {:of, roots}} = state),
     do: branch(clauses, last, %{state | depths: Tree.depths(roots)})
 
+  defp branch(clauses, last, state) when length(clauses) > @max_nested_clauses do
+    {predicates, bodies} = Enum.unzip(clauses)
+    bodies = Enum.map(bodies ++ [last], &leaves/1)
+    {before, tests, bodies} = Clauses.divide(predicates, bodies, state.depths, state.depth)
+    {_, state} = walk_all(before, state)
+    none = Clauses.position(length(tests))
+
+    {chosen, state} =
+      for {test, at} <- Enum.with_index(tests), reduce: {none, state} do
+        {chosen, state} ->
+          {flag, state} = run_test(test, Clauses.below(chosen, length(tests)), state)
+          {chosen, graph} = chosen |> Clauses.first(flag, at, none) |> Graph.add(state.graph)
+          {chosen, %{state | graph: graph}}
+      end
+
+    search(bodies, 0, put_in(state.known[:chosen], [chosen]))
+  end
+
   defp branch([{condition, body} | clauses], last, %{depths: depths, depth: depth} = state) do
     {flag, state} = walk_one(condition, state)
     outside? = &(&1.data.op == :parameter or depths[Tree.key(&1)] <= depth)
@@ -195,12 +227,71 @@ defmodule Rexla.Program do
           do: node
 
     {_, state} = walk_all(Enum.reverse(used), state)
-    keys = Enum.uniq(Enum.map(used, &Tree.key/1) ++ state.captured)
-    bindings = Enum.map(keys, &{&1, state.known[&1]})
+    bindings = needed(used, [], state)
 
     {yes, specs, state} = subgraph(state, bindings, depths, depth + 1, &branch([], body, &1))
     {no, _, state} = subgraph(state, bindings, depths, depth + 1, &branch(clauses, last, &1))
     control(state, :cond, [Value.truth(flag) | values(bindings)], [then: yes, else: no], specs)
+  end
+
+  defp pure?(node, %{known: known}) do
+    known? = &is_map_key(known, Tree.key(&1))
+    [node] |> Tree.nodes(:scope, known?) |> Enum.all?(&(known?.(&1) or Clauses.pure?(&1)))
+  end
+
+  # Computes every clause, and needs no branch.
+  defp select(clauses, last, state) do
+    List.foldr(clauses, walk_all(leaves(last), state), fn {predicate, body}, {others, state} ->
+      {[flag | own], state} = walk_all([predicate | leaves(body)], state)
+      pick = &Value.new(:select, [Value.truth(flag), &1, &2], Value.spec(&1))
+
+      {values, graph} =
+        own |> Enum.zip_with(others, pick) |> Enum.map_reduce(state.graph, &Graph.add/2)
+
+      {values, %{state | graph: graph}}
+    end)
+  end
+
+  defp run_test(%{harmless?: true} = test, _decided, state) do
+    {[flag | _], state} = walk_all([test.predicate | test.shares], state)
+    {Value.truth(flag), state}
+  end
+
+  # After an earlier clause has been chosen, it gives zeros that nothing reads.
+  defp run_test(test, decided, %{depths: depths} = state) do
+    bindings = needed(test.needs, [], state)
+
+    {run, specs, state} =
+      subgraph(state, bindings, depths, test.depth, fn inner ->
+        {[flag | shared], inner} = walk_all([test.predicate | test.shares], inner)
+        {[Value.truth(flag) | shared], inner}
+      end)
+
+    zeros = Enum.map(specs, &Value.constant(0, &1))
+    {skip, _, state} = subgraph(state, bindings, depths, test.depth, &{zeros, &1})
+
+    {[flag | shared], state} =
+      control(state, :cond, [decided | values(bindings)], [then: skip, else: run], specs)
+
+    {flag, %{state | known: Enum.into(Clauses.shared(test, shared), state.known)}}
+  end
+
+  # Runs the body whose position is known as `:chosen`. The first of `bodies` has the position `from`.
+  defp search([body], _from, state), do: walk_all(body.roots, %{state | depth: body.depth})
+
+  defp search(bodies, from, %{depths: depths, depth: depth} = state) do
+    {low, high} = Enum.split(bodies, div(length(bodies), 2))
+    middle = from + length(low)
+    bindings = needed(Enum.flat_map(bodies, & &1.needs), [:chosen], state)
+    flag = Clauses.below(hd(state.known.chosen), middle)
+    {yes, specs, state} = subgraph(state, bindings, depths, depth, &search(low, from, &1))
+    {no, _, state} = subgraph(state, bindings, depths, depth, &search(high, middle, &1))
+    control(state, :cond, [flag | values(bindings)], [then: yes, else: no], specs)
+  end
+
+  defp needed(nodes, keys, state) do
+    for key <- Enum.uniq(keys ++ Enum.map(nodes, &Tree.key/1) ++ state.captured),
+        do: {key, state.known[key]}
   end
 
   # Writes a closed graph with a parameter for each bound value. Returns its position in the
@@ -213,7 +304,7 @@ defmodule Rexla.Program do
       end)
 
     inner = %{outer | graph: graph, known: Map.new(known), depths: depths, depth: depth}
-    {outputs, inner} = write.(inner)
+    {outputs, inner} = write.(%{inner | nesting: outer.nesting + 1})
     graphs = [Graph.finish(inner.graph, outputs) | inner.graphs]
     state = %{outer | graphs: graphs, callbacks: inner.callbacks}
     {length(inner.graphs), Enum.map(outputs, &Value.spec/1), state}
