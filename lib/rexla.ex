@@ -9,7 +9,7 @@ defmodule Rexla do
 
   Its functions take `:client`, `:device_id`, `:precision`, `:hooks`, `:lazy_transfers`, `:cache`
   and `:debug`, which [Options](options.md#the-compiler-and-the-backend) describes. A wrong value
-  for one of these raises. Other options are ignored.
+  for one of these raises, and so does a misspelt name. Other libraries' options are ignored.
 
   ## Telemetry
 
@@ -24,7 +24,7 @@ defmodule Rexla do
 
   @behaviour Nx.Defn.Compiler
 
-  alias Rexla.{Explanation, Jit, Lacking, Native, Options, Profile, Remote}
+  alias Rexla.{Explanation, Jit, Lacking, Native, Options, Profile}
 
   @doc """
   Returns a function that compiles `fun` for the arguments it is given, and runs it.
@@ -179,16 +179,27 @@ defmodule Rexla do
 
   @impl true
   def __to_backend__(opts) do
-    client = Remote.client!(opts)
+    client = Jit.Settings.client!(opts)
     {Rexla.Backend, client: client.name, device_id: client.device_id}
   end
 
   @impl true
   def __partitions_options__(opts) do
-    client = Remote.client!(opts)
+    client = Jit.Settings.client!(opts)
 
     for device_id <- 0..(client.device_count - 1)//1,
         do: Keyword.merge(opts, client: client.name, device_id: device_id)
+  end
+
+  # Nx calls one of these first when it is given this module as a backend.
+  for {name, arity} <- [init: 1, constant: 3, from_binary: 3, eye: 2, iota: 3, from_pointer: 5] do
+    @doc false
+    @spec unquote(name)(unquote_splicing(List.duplicate(quote(do: term()), arity))) :: no_return()
+    def unquote(name)(unquote_splicing(List.duplicate(Macro.var(:_, nil), arity))) do
+      raise ArgumentError,
+            "Rexla is a compiler, and was given as a backend. Did you mean Rexla.Backend? " <>
+              "Write backend: Rexla.Backend, and compiler: Rexla"
+    end
   end
 
   defp with_compiler(opts), do: Keyword.put(opts, :compiler, __MODULE__)

@@ -5,9 +5,9 @@ defmodule Rexla.Backend do
       config :nx, default_backend: Rexla.Backend
       Nx.default_backend({Rexla.Backend, client: :host})
 
-  It takes the `:client` and `:device_id` options of `Rexla.Client`. An op runs on the GPU if any
-  of its operands is there. Operands on the host, on another backend or on another node are copied
-  to it, and those on another GPU raise. Nothing falls back to another backend.
+  It takes the `:client` and `:device_id` options of `Rexla.Client`, and refuses unknown ones. An op
+  runs on the GPU if any of its operands is there. Operands on the host, on another backend or on
+  another node are copied to it, and those on another GPU raise. Nothing falls back to another backend.
 
   Inspecting a tensor shows its device, unless `config :rexla, add_backend_on_inspect: false`.
   """
@@ -20,7 +20,7 @@ defmodule Rexla.Backend do
   alias Nx.Defn.Expr
   alias Nx.Tensor, as: T
   alias Rexla.Backend.Printing
-  alias Rexla.{Buffer, Compat, Eager, Jit, Native, Packing, Placement, Pointer, Remote}
+  alias Rexla.{Buffer, Compat, Eager, Jit, Native, Options, Packing, Placement, Pointer, Remote}
   alias Rexla.Idioms.LinearAlgebra.Signs
   alias Rexla.{Stepwise, Value}
 
@@ -36,7 +36,7 @@ defmodule Rexla.Backend do
 
   @impl true
   def init(opts) do
-    opts |> Keyword.validate!([:client, :device_id]) |> Remote.client!()
+    client!(opts)
     opts
   end
 
@@ -44,28 +44,28 @@ defmodule Rexla.Backend do
 
   @impl true
   def from_binary(out, binary, opts),
-    do: place(out, Packing.to_device(binary, Value.spec(out)), Remote.client!(opts))
+    do: place(out, Packing.to_device(binary, Value.spec(out)), client!(opts))
 
   @impl true
   def constant(out, number, opts) do
     case Value.spec(out) do
       {type, {}} ->
-        tensor = place(out, element(type, number), Remote.client!(opts))
+        tensor = place(out, element(type, number), client!(opts))
 
         if Value.out_of_range?(number, type),
           do: put_in(tensor.data.literal, number),
           else: tensor
 
       {type, shape} ->
-        Eager.run(:broadcast, out, [scalar(type, number), shape, []], Remote.client!(opts))
+        Eager.run(:broadcast, out, [scalar(type, number), shape, []], client!(opts))
     end
   end
 
   @impl true
-  def iota(out, axis, opts), do: Eager.run(:iota, out, [axis], Remote.client!(opts))
+  def iota(out, axis, opts), do: Eager.run(:iota, out, [axis], client!(opts))
 
   @impl true
-  def eye(out, opts), do: Eager.run(:eye, out, [], Remote.client!(opts))
+  def eye(out, opts), do: Eager.run(:eye, out, [], client!(opts))
 
   ## Reading, moving and freeing them
 
@@ -77,7 +77,7 @@ defmodule Rexla.Backend do
 
   @impl true
   def backend_copy(tensor, __MODULE__, opts),
-    do: place(tensor, Placement.source(tensor), Remote.client!(opts))
+    do: place(tensor, Placement.source(tensor), client!(opts))
 
   def backend_copy(tensor, Nx.Tensor, opts), do: backend_copy(tensor, Nx.BinaryBackend, opts)
 
@@ -92,7 +92,7 @@ defmodule Rexla.Backend do
 
   @impl true
   def backend_transfer(tensor, backend, opts) do
-    if backend == __MODULE__ and Remote.client!(opts) == client(tensor) do
+    if backend == __MODULE__ and client!(opts) == client(tensor) do
       tensor
     else
       copy = backend_copy(tensor, backend, opts)
@@ -122,7 +122,7 @@ defmodule Rexla.Backend do
   @impl true
   def from_pointer(pointer, type, shape, backend_opts, opts) do
     out = Nx.template(shape, type, Keyword.validate!(opts, [:names]))
-    wrap(out, Pointer.to_buffer(pointer, {type, shape}, Remote.client!(init(backend_opts))))
+    wrap(out, Pointer.to_buffer(pointer, {type, shape}, client!(backend_opts)))
   end
 
   @impl true
@@ -184,19 +184,34 @@ defmodule Rexla.Backend do
       do: Eager.run(unquote(op), unquote(out), unquote(args))
   end
 
+  # Nx calls one of these first when it is given this module as a compiler.
+  for {name, arity} <- Nx.Defn.Compiler.behaviour_info(:callbacks) do
+    @doc false
+    @spec unquote(name)(unquote_splicing(List.duplicate(quote(do: term()), arity))) :: no_return()
+    def unquote(name)(unquote_splicing(List.duplicate(Macro.var(:_, nil), arity))) do
+      raise ArgumentError,
+            "Rexla.Backend is a backend, and was given as a compiler. Did you mean Rexla? " <>
+              "Write compiler: Rexla, and backend: Rexla.Backend"
+    end
+  end
+
+  # Nx does not call `init/1` for the option `:backend`.
+  defp client!(opts) do
+    Options.only!(opts, [:client, :device_id, :checks], "Rexla.Backend")
+    Remote.client!(opts)
+  end
+
   defp expression?(out) when tuple_size(out) > 0, do: expression?(elem(out, 0))
   defp expression?(out), do: match?(%T{data: %Expr{}}, out)
 
   defp fold(op, out, tensors, rest) do
-    if Stepwise.needed?(List.last(rest)) do
-      client = Placement.client_of(tensors)
-      tensors = Enum.map(tensors, &place(&1, Placement.operand(&1, client), client))
-      Stepwise.run(op, Compat.kept(out), tensors, rest)
-    else
+    out = Compat.kept(out)
+
+    Stepwise.unless_traceable(op, out, tensors, rest, fn ->
       # The closure is the cache key, so it must not hold the data that Nx leaves in `out`.
-      out = %{Compat.kept(out) | data: %Nx.TemplateBackend{}}
+      out = %{out | data: %Nx.TemplateBackend{}}
       jit(tensors, &apply(Expr, op, [out | &1] ++ rest))
-    end
+    end)
   end
 
   # An op that is given a function has to trace it.

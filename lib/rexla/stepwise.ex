@@ -4,22 +4,67 @@ defmodule Rexla.Stepwise do
   # the device, in the order and with the types of the compiled form.
 
   alias Nx.Tensor, as: T
-  alias Rexla.Value
+  alias Rexla.Jit.Closure
+  alias Rexla.{Placement, Value}
 
-  @doc "`Nx.Defn.Evaluator`'s functions refuse expressions, and no expression takes a device tensor."
-  @spec needed?(function()) :: boolean()
-  def needed?(fun) do
-    info = Function.info(fun)
+  @doc """
+  Calls `traced`, which compiles the reduction, or else runs it step by step. `rest` is what the
+  backend's callback takes after the two tensors.
+  """
+  @spec unless_traceable(op, Value.tensor(), [Value.tensor()], [term()], (-> Value.tensor())) ::
+          Value.tensor()
+        when op: :reduce | :window_reduce
+  def unless_traceable(op, out, tensors, rest, traced) do
+    fun = List.last(rest)
 
-    info[:module] == Nx.Defn.Evaluator or
-      Enum.any?(info[:env], &match?(%T{data: %{__struct__: Rexla.Backend}}, &1))
+    # The evaluator's functions refuse expressions, and no expression takes a device tensor.
+    if Function.info(fun, :module) == {:module, Nx.Defn.Evaluator} or holds_tensor?([fun]),
+      do: run(op, out, tensors, rest),
+      else: attempt(traced, fun, out.type) || run(op, out, tensors, rest)
   end
 
-  @doc "`rest` is what the backend's callback takes after the two tensors, which are on one device."
-  @spec run(:reduce | :window_reduce, Value.tensor(), [Value.tensor()], [term()]) ::
-          Value.tensor()
-  def run(op, out, tensors, rest) do
-    [tensor, initial] = Enum.map(tensors, &Nx.as_type(&1, out.type))
+  # A function can also fetch a device tensor from elsewhere, or read its arguments' values. Tracing
+  # it again tells such a failure from one of the run, which must not be repeated.
+  defp attempt(traced, fun, type) do
+    traced.()
+  rescue
+    error -> if traces?(fun, type), do: reraise(error, __STACKTRACE__)
+  end
+
+  defp traces?(fun, type) do
+    scalar = Nx.template({}, type)
+    Nx.Defn.debug_expr_apply(fun, [scalar, scalar], on_conflict: :force)
+    true
+  rescue
+    _ -> false
+  after
+    Process.delete(Nx.Defn.Debug)
+  end
+
+  defp holds_tensor?([%T{data: data} | terms]),
+    do: is_struct(data, Rexla.Backend) or holds_tensor?(terms)
+
+  defp holds_tensor?([[head | tail] | terms]), do: holds_tensor?([head, tail | terms])
+  defp holds_tensor?([%{} = map | terms]), do: holds_tensor?([Map.to_list(map) | terms])
+
+  defp holds_tensor?([tuple | terms]) when is_tuple(tuple),
+    do: holds_tensor?([Tuple.to_list(tuple) | terms])
+
+  defp holds_tensor?([fun | terms]) when is_function(fun),
+    do: holds_tensor?([Closure.held(fun) | terms])
+
+  defp holds_tensor?([_ | terms]), do: holds_tensor?(terms)
+  defp holds_tensor?([]), do: false
+
+  defp run(op, out, tensors, rest) do
+    client = Placement.client_of(tensors)
+
+    [tensor, initial] =
+      for tensor <- tensors do
+        Placement.admit!(tensor, client)
+        tensor |> Nx.backend_copy({Rexla.Backend, client: client}) |> Nx.as_type(out.type)
+      end
+
     {options, [fun]} = Enum.split(rest, -1)
 
     results =

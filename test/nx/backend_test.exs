@@ -94,7 +94,7 @@ defmodule Rexla.BackendTest do
       Nx.default_backend({Rexla.Backend, client: :cpu})
     end
 
-    assert_raise ArgumentError, ~r/unknown keys \[:device\].*\[:client, :device_id\]/, fn ->
+    assert_raise ArgumentError, ~r/unknown option :device.* :client, :device_id/, fn ->
       Nx.default_backend({Rexla.Backend, device: 1})
     end
   end

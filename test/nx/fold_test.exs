@@ -80,6 +80,39 @@ defmodule Rexla.FoldTest do
     assert_close(fun.(Nx.backend_copy(a, Rexla.Backend), factor), reference(fun, [a, plain(3)]))
   end
 
+  test "a device tensor may be anywhere in the function's closure, or come from elsewhere" do
+    {a, factor} = {Nx.tensor([1, 2, 3]), Nx.tensor(3)}
+    {map, nested, get} = {%{factor: factor}, [{:ok, %{1 => [factor]}}], fn -> factor end}
+    Process.put(:factor, factor)
+    scaled = &Nx.add(Nx.multiply(&1, &3), &2)
+
+    {typed, _} =
+      Code.eval_string("fn x, acc -> Nx.add(Nx.multiply(x, map.factor), acc) end", map: map)
+
+    for fun <- [
+          typed,
+          &scaled.(&1, &2, map.factor),
+          &scaled.(&1, &2, hd(nested[:ok][1])),
+          &scaled.(&1, &2, get.()),
+          &scaled.(&1, &2, Process.get(:factor)),
+          &Nx.add(Nx.to_number(&1) * 3, &2)
+        ] do
+      assert_close(Nx.reduce(a, 0, fun), plain(18))
+      assert_close(Nx.window_reduce(a, 0, {2}, fun), plain([9, 15]))
+    end
+  end
+
+  test "a function typed in IEx is traced if it holds no device tensor, and its errors surface" do
+    source = "fn x, acc -> send(self(), :called); Nx.add(x, acc) end"
+    {typed, _} = Code.eval_string(source, unused: Nx.tensor(1))
+    assert_close(Nx.reduce(Nx.iota({5}), 0, typed), plain(10))
+    assert Process.info(self(), :messages) == {:messages, [:called]}
+
+    assert_raise RuntimeError, "mine", fn ->
+      Nx.reduce(Nx.iota({5}), 0, fn _, _ -> raise "mine" end)
+    end
+  end
+
   test "a function may use a captured tensor, and call a hook for each element" do
     weights = Nx.backend_copy(Nx.tensor([1, 2, 3]), Nx.Defn.Expr)
 

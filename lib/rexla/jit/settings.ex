@@ -1,7 +1,7 @@
 defmodule Rexla.Jit.Settings do
   @moduledoc false
   # The compiler's options, checked. `:program` holds those that change what a function compiles
-  # to; the rest only matter to one call. Keys that are not Rexla's or EXLA's are ignored.
+  # to; the rest only matter to one call. Other libraries' keys are ignored.
 
   alias Rexla.{Client, Lacking, Options, Remote}
 
@@ -19,6 +19,11 @@ defmodule Rexla.Jit.Settings do
   # EXLA's options for one program on several devices, each with the value that means one device.
   @unsharded %{mesh: nil, input_shardings: [], num_partitions: 1, num_replicas: 1}
 
+  @keys [:client, :device_id, :precision, :hooks, :lazy_transfers, :cache, :debug, :checks]
+
+  # These come with most calls, and are spared the comparison of their spelling.
+  @usual @keys ++ [:compiler, :on_conflict, :batch_keys, :probe, :mode, :garbage_collect]
+
   @spec new(keyword()) :: t()
   def new(opts) do
     for {name, value} <- opts,
@@ -30,7 +35,7 @@ defmodule Rexla.Jit.Settings do
     lazy = choice(opts, :lazy_transfers, [:opt_in, :never, :always])
 
     %__MODULE__{
-      client: Remote.client!(opts),
+      client: client!(opts),
       program: [
         precision: precision(opts),
         hooks: Enum.sort(for {name, callback} <- Map.to_list(hooks), callback, do: name),
@@ -40,6 +45,16 @@ defmodule Rexla.Jit.Settings do
       hooks: hooks,
       debug: choice(opts, :debug, [false, true])
     }
+  end
+
+  @doc "The client that the compiler's options name. Raises at a key that seems to be misspelt."
+  @spec client!(keyword()) :: Client.t()
+  def client!(opts) do
+    for {key, _} = option <- opts,
+        key not in @usual,
+        do: Options.no_near_miss!(option, @keys, "the compiler Rexla")
+
+    Remote.client!(opts)
   end
 
   @doc "The `precision` of a product. `:high` means TF32, which is the least that `:default` keeps."
