@@ -88,6 +88,7 @@ defmodule Rexla do
   @doc """
   Says what `fun` compiles to for `args`, which may be templates. Nothing is run.
 
+  `fun` may be jitted or compiled already, and then has the options that it was given there.
   The result prints as a table, and Livebook draws it as a diagram. See `Rexla.Explanation`.
 
   ## Examples
@@ -97,16 +98,15 @@ defmodule Rexla do
 
   """
   @spec explain(function(), [term()], keyword()) :: Explanation.t()
-  def explain(fun, args, opts \\ []) do
-    {graphs, client} = Jit.trace(fun, args, opts)
-    Explanation.new(graphs, client)
-  end
+  def explain(fun, args, opts \\ []), do: Jit.explain(fun, args, opts)
 
   @doc """
   Runs `fun` on `args`, and gives each kernel's time, bandwidth and arithmetic rate.
 
   It is called once to warm up and then several times, hooks included, and the call of median length
   is reported. No argument is donated. See `Rexla.Profile` and [Profiling](profiling.md).
+
+  `fun` may be jitted or compiled already. For any other code, use `profile_block/2`.
 
   ## Options
 
@@ -123,7 +123,29 @@ defmodule Rexla do
 
   """
   @spec profile(function(), [term()], keyword()) :: Profile.t()
-  def profile(fun, args, opts \\ []), do: Profile.Measurement.take(fun, args, opts)
+  def profile(fun, args, opts \\ []), do: Profile.Measurement.of_function(fun, args, opts)
+
+  @doc """
+  Calls `block` once, and returns its result and a profile of all that Rexla ran meanwhile.
+
+  That is every compiled function and eager op that any process of this node starts, on any device,
+  so it sees inside an `Nx.Serving` or an `Axon.Loop`. The profile's `:time` includes compilation, so
+  run the code once beforehand. See `Rexla.Profile` and [Profiling](profiling.md#a-block).
+
+  ## Options
+
+    * `:trace` - a path, where the launches are written as a trace that Perfetto opens
+
+  ## Examples
+
+      iex> task = fn -> Rexla.jit_apply(&Nx.cbrt/1, [8.0]) end
+      iex> {root, profile} = Rexla.profile_block(fn -> Task.await(Task.async(task)) end)
+      iex> {Nx.to_number(root), Enum.any?(profile.kernels, &(&1.ops == ["cbrt"]))}
+      {2.0, true}
+
+  """
+  @spec profile_block((-> result), keyword()) :: {result, Profile.t()} when result: term()
+  def profile_block(block, opts \\ []), do: Profile.Measurement.of_block(block, opts)
 
   @doc """
   Returns the PTX module of each kernel of `fun` for `args`. No GPU is needed.

@@ -27,7 +27,7 @@ defmodule Rexla.Executable do
 
   @derive {Inspect, only: [:inputs, :outputs, :client]}
   @enforce_keys [:inputs, :outputs, :client, :bytes, :output_bytes, :ref]
-  defstruct @enforce_keys
+  defstruct @enforce_keys ++ [:layers]
 
   @typedoc "The type and shape of an argument or a result."
   @type spec :: {Buffer.type(), Buffer.shape()}
@@ -37,7 +37,8 @@ defmodule Rexla.Executable do
           client: Client.t(),
           bytes: non_neg_integer(),
           output_bytes: non_neg_integer(),
-          ref: reference()
+          ref: reference(),
+          layers: binary() | nil
         }
 
   @typedoc """

@@ -22,7 +22,7 @@ defmodule Rexla.Explanation do
 
   """
 
-  alias Rexla.{Client, Executable, Format, Native}
+  alias Rexla.{Client, Executable, Format, Layers, Native, Program}
 
   @enforce_keys [:kernels, :launches, :peak_bytes, :bytes_copied_in_loops]
   defstruct @enforce_keys ++ [:plan]
@@ -32,6 +32,7 @@ defmodule Rexla.Explanation do
 
     * `:skeleton` - its loop structure, or `"routine"`
     * `:ops` - the ops that were fused into it
+    * `:layers` - the [Axon layers](profiling.md#layers) that those came from, over all its launches
     * `:results` - the type and shape of what it writes. Shapes with the same layout share a kernel,
       and these are those of one launch
     * `:launches` and `:launches_in_loops` - the places that launch it, and those inside loops
@@ -41,6 +42,7 @@ defmodule Rexla.Explanation do
   @type kernel :: %{
           skeleton: String.t(),
           ops: [String.t()],
+          layers: [String.t()],
           results: [Executable.spec()],
           launches: non_neg_integer(),
           launches_in_loops: non_neg_integer(),
@@ -58,18 +60,35 @@ defmodule Rexla.Explanation do
         }
 
   @doc false
-  @spec new([Executable.graph()], Client.t()) :: t()
-  def new(graphs, client) do
-    {kernels, peak_bytes, copied, plan} = Native.ok!(Native.explain(client.ref, graphs))
-    types = Map.new(plan.results)
+  @spec new(Program.t(), Client.t()) :: t()
+  def new(program, client),
+    do: build(Native.ok!(Native.explain(client.ref, program.graphs)), program.layers)
 
-    written =
-      for block <- plan.blocks, {:launch, position, _, slots} <- block, reduce: %{} do
-        written -> Map.put_new(written, position, Enum.map(slots, &types[&1]))
-      end
+  @doc false
+  @spec of(Executable.t()) :: t()
+  def of(executable),
+    do: build(Native.ok!(Native.explain_compiled(executable.ref)), executable.layers)
+
+  defp build({kernels, peak_bytes, copied, plan}, layers) do
+    {types, names} = {Map.new(plan.results), Layers.unpack(layers)}
+    {origins, plan} = Map.pop!(plan, :origins)
+    named = for {slot, origin} <- origins, name = names[origin], uniq: true, do: {slot, name}
+    plan = Map.put(plan, :layers, Enum.group_by(named, &elem(&1, 0), &elem(&1, 1)))
+    launches = for block <- plan.blocks, {:launch, at, _, slots} <- block, do: {at, slots}
+    written = Enum.group_by(launches, &elem(&1, 0), &elem(&1, 1))
+
+    kernels =
+      Enum.with_index(kernels, fn kernel, position ->
+        each = Map.get(written, position, [[]])
+
+        Map.merge(kernel, %{
+          results: Enum.map(hd(each), &types[&1]),
+          layers: each |> Enum.flat_map(&Map.get(plan.layers, List.last(&1), [])) |> Enum.uniq()
+        })
+      end)
 
     %__MODULE__{
-      kernels: Enum.with_index(kernels, &Map.put(&1, :results, Map.get(written, &2, []))),
+      kernels: kernels,
       launches: Enum.sum_by(kernels, & &1.launches),
       peak_bytes: peak_bytes,
       bytes_copied_in_loops: copied,
@@ -82,11 +101,11 @@ defmodule Rexla.Explanation do
   def text(%{kernels: []} = explanation, _limit), do: summary(explanation)
 
   def text(explanation, limit) do
-    rows = [
-      ~w(# kernel launches result reads writes ops) | Enum.with_index(explanation.kernels, &row/2)
-    ]
-
-    [heading | lines] = Format.table(rows, ~w(right left right left right right left)a)
+    layers? = Enum.any?(explanation.kernels, &(&1.layers != []))
+    rows = Enum.with_index(explanation.kernels, &row/2)
+    rows = [~w(# kernel launches result reads writes layers ops) | rows]
+    rows = if layers?, do: rows, else: Enum.map(rows, &List.delete_at(&1, -2))
+    [heading | lines] = Format.table(rows, ~w(right left right left right right left left)a)
     Enum.join([summary(explanation), heading | Format.first(lines, limit)], "\n")
   end
 
@@ -100,7 +119,7 @@ defmodule Rexla.Explanation do
   defp row(kernel, position) do
     [position, kernel.skeleton, kernel.launches, Format.tensors(kernel.results)] ++
       Enum.map([kernel.bytes_read, kernel.bytes_written], &Format.bytes/1) ++
-      [Enum.join(kernel.ops, ", ")]
+      [Format.layers(kernel.layers), Enum.join(kernel.ops, ", ")]
   end
 
   defimpl String.Chars do

@@ -40,6 +40,11 @@ defmodule Rexla.Format do
   def tensors([spec]), do: tensor(spec)
   def tensors([spec | more]), do: "#{tensor(spec)} +#{length(more)}"
 
+  @doc "The first two of the layers that a kernel came from, and how many more there are."
+  @spec layers([String.t()]) :: String.t()
+  def layers([first, second | [_ | _] = more]), do: "#{first}, #{second} +#{length(more)}"
+  def layers(names), do: Enum.join(names, ", ")
+
   @doc "How `inspect` and messages name a device, such as `cuda:1`."
   @spec client(Rexla.Client.t()) :: String.t()
   def client(client), do: "#{client.name}:#{client.device_id}"

@@ -1,12 +1,13 @@
 defmodule Rexla.Graph do
   @moduledoc false
   # The flat statement list of one graph. Rust merges equal statements, so none are merged here.
+  # Statements that are added while it has an `:origin` carry that number, which names their layer.
 
   alias Rexla.{Executable, Value}
 
-  defstruct statements: [], count: 0
+  defstruct statements: [], count: 0, origin: nil
 
-  @type t :: %__MODULE__{statements: [Executable.statement()], count: non_neg_integer()}
+  @type t :: %__MODULE__{statements: [Executable.statement()], count: non_neg_integer(), origin: non_neg_integer() | nil}
 
   @doc "Adds whatever part of `value` is not in the graph yet, and returns it with its `id`."
   @spec add(Value.t(), t()) :: {Value.t(), t()}
@@ -37,7 +38,8 @@ defmodule Rexla.Graph do
 
   defp push(graph, op, args, attributes, spec) do
     {ids, %{statements: statements, count: id}} = ids(graph, args)
-    {id, %__MODULE__{statements: [{op, ids, attributes, spec} | statements], count: id + 1}}
+    attributes = if graph.origin, do: [{:origin, graph.origin} | attributes], else: attributes
+    {id, %{graph | statements: [{op, ids, attributes, spec} | statements], count: id + 1}}
   end
 
   defp ids(graph, values) do

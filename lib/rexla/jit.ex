@@ -7,8 +7,11 @@ defmodule Rexla.Jit do
   require Logger
   alias Nx.Defn.Composite
   alias Rexla.{Cache, Client, CodeVersion, Compat, Compilation, Executable, Format}
-  alias Rexla.Jit.{Closure, Compiled, Recompilation, Settings}
-  alias Rexla.{Program, Recent, Value}
+  alias Rexla.Jit.{Closure, Compiled, Recompilation, Settings, Wrapped}
+  alias Rexla.{Explanation, Program, Recent, Value}
+
+  # In the process dictionary, what the next call of a compiled function does instead of running.
+  @instead __MODULE__.Instead
 
   @doc """
   Returns the function that `Nx.Defn.Compiler` asks for, which may be sent to another node.
@@ -23,7 +26,8 @@ defmodule Rexla.Jit do
 
     fn args_list ->
       compiled = Compiled.here(compiled, where)
-      run = fn -> Enum.map(args_list, &Compiled.run(compiled, &1, hooks)) end
+      each = Process.delete(@instead) || (&Compiled.run/3)
+      run = fn -> Enum.map(args_list, &each.(compiled, &1, hooks)) end
       if debug?, do: logged(run), else: run.()
     end
   end
@@ -49,6 +53,8 @@ defmodule Rexla.Jit do
 
   @spec cached?(function(), [term()], keyword()) :: boolean()
   def cached?(fun, args, opts) do
+    {fun, opts} = Wrapped.unjit(fun, opts)
+
     probe(fun, args, opts, fn key, vars, _fun, _args, opts ->
       settings = Settings.new(opts)
 
@@ -60,25 +66,58 @@ defmodule Rexla.Jit do
   @doc "Traces `fun`. Returns its graphs, and the client that `opts` or the defaults name."
   @spec trace(function(), [term()], keyword()) :: {[Executable.graph()], Client.t()}
   def trace(fun, args, opts) do
-    probe(fun, args, opts, fn _key, vars, fun, _args, opts ->
-      %{client: client, program: program} = Settings.new(opts)
-      {Program.new(fun.(vars), [client: client] ++ program).graphs, client}
-    end)
+    {program, client} = program(fun, args, opts)
+    {program.graphs, client}
+  end
+
+  @spec explain(function(), [term()], keyword()) :: Explanation.t()
+  def explain(fun, args, opts) do
+    if Wrapped.compiled?(fun) do
+      with_compiled(fun, args, opts, fn compiled, _, _ -> Explanation.of(compiled.executable) end)
+    else
+      {program, client} = program(fun, args, opts)
+      Explanation.new(program, client)
+    end
   end
 
   @doc """
   Compiles `fun` for `args`, or finds it compiled, and calls `use` with it, with its arguments as
-  `Rexla.Jit.Compiled.run/3` takes them, and with the settings.
+  `Rexla.Jit.Compiled.run/3` takes them, and with its hooks. `fun` may be jitted or compiled already.
   """
-  @spec with_compiled(function(), [term()], keyword(), (Compiled.t(),
-                                                        [function()],
-                                                        Settings.t() ->
-                                                          result)) :: result
-        when result: term()
+  @spec with_compiled(function(), [term()], keyword(), use) :: result
+        when use: (Compiled.t(), [function()], map() -> result), result: term()
   def with_compiled(fun, args, opts, use) do
-    probe(fun, args, opts, fn key, vars, fun, args, opts ->
-      settings = Settings.new(opts)
-      use.(fetch(:ahead, key, vars, fun, settings), args, settings)
+    if Wrapped.compiled?(fun) do
+      intercept(fun, args, opts, use)
+    else
+      {fun, opts} = Wrapped.unjit(fun, opts)
+
+      probe(fun, args, opts, fn key, vars, fun, args, opts ->
+        settings = Settings.new(opts)
+        use.(fetch(:ahead, key, vars, fun, settings), args, settings.hooks)
+      end)
+    end
+  end
+
+  # Nx checks the arguments against the templates on the way.
+  defp intercept(fun, args, [], use) do
+    Process.put(@instead, use)
+    apply(fun, args)
+  after
+    Process.delete(@instead)
+  end
+
+  defp intercept(_fun, _args, opts, _use) do
+    raise ArgumentError,
+          "a compiled function keeps the options that it was compiled with, got: #{inspect(opts)}"
+  end
+
+  defp program(fun, args, opts) do
+    {fun, opts} = Wrapped.unjit(fun, opts)
+
+    probe(fun, args, opts, fn _key, vars, fun, _args, opts ->
+      %{client: client, program: program} = Settings.new(opts)
+      {Program.new(fun.(vars), [client: client, arguments: vars] ++ program), client}
     end)
   end
 
@@ -129,7 +168,7 @@ defmodule Rexla.Jit do
 
   defp build(key, vars, fun, settings) do
     {compiled, times} =
-      Compilation.measure(key, fn -> fun.(vars) end, &Compiled.new(&1, settings))
+      Compilation.measure(key, fn -> fun.(vars) end, &Compiled.new(&1, vars, settings))
 
     # Tracing loads modules on demand. They must be seen now for their replacement to be noticed.
     CodeVersion.current()

@@ -10,7 +10,7 @@ defmodule Rexla.Program do
   alias Nx.Defn.Expr
   alias Nx.Tensor, as: T
   alias Rexla.{Backend, Callback, Compat, CustomCall, Executable, Graph, Lacking, Lowering}
-  alias Rexla.{Idioms, Placement, Tree, Value}
+  alias Rexla.{Idioms, Layers, Placement, Tree, Value}
   alias Rexla.Program.Clauses
 
   # A longer `cond` is not written as one branch inside another. Guessed.
@@ -19,19 +19,20 @@ defmodule Rexla.Program do
   # Derived: the native limit is 64, and the branches that cannot be selects need some of that.
   @max_branch_nesting 48
 
-  @enforce_keys [:graphs, :inputs, :callbacks]
+  @enforce_keys [:graphs, :inputs, :callbacks, :layers]
   defstruct @enforce_keys
 
   @typedoc "An input is the position of one of the function's arguments, or a captured tensor."
   @type t :: %__MODULE__{
           graphs: [Executable.graph()],
           inputs: [non_neg_integer() | Value.tensor()],
-          callbacks: %{non_neg_integer() => Callback.t()}
+          callbacks: %{non_neg_integer() => Callback.t()},
+          layers: binary() | nil
         }
 
   @doc """
   `opts` has the `:client`, the `:precision`, the names of the `:hooks` that the caller gives a
-  callback, and whether arguments come by `:lazy_transfers`.
+  callback, and whether arguments come by `:lazy_transfers`. The traced `:arguments` name layers.
   """
   @spec new(term(), keyword()) :: t()
   def new(container, opts) do
@@ -47,6 +48,7 @@ defmodule Rexla.Program do
       inputs: captured |> Enum.map(&hd(&1.data.args)) |> Enum.reverse(),
       callbacks: %{},
       captured: Enum.map(captured, &Tree.key/1),
+      layers: Layers.new(nodes, opts[:arguments] || []),
       hooks?: Enum.any?(nodes, &calls_hook?(&1.data, opts)),
       # Of the graph or scope that is being written:
       graph: graph,
@@ -61,7 +63,8 @@ defmodule Rexla.Program do
     %__MODULE__{
       graphs: Enum.reverse([Graph.finish(state.graph, outputs) | state.graphs]),
       inputs: Enum.reverse(state.inputs),
-      callbacks: state.callbacks
+      callbacks: state.callbacks,
+      layers: Layers.pack(state.layers)
     }
   end
 
@@ -86,8 +89,9 @@ defmodule Rexla.Program do
 
       %{} ->
         {values, state} = write(op, args, node, state)
-        {values, graph} = Enum.map_reduce(values, state.graph, &Graph.add/2)
-        {values, %{state | graph: graph, known: Map.put(state.known, key, values)}}
+        graph = %{state.graph | origin: Layers.number(state.layers, node)}
+        {values, graph} = Enum.map_reduce(values, graph, &Graph.add/2)
+        {values, %{state | graph: %{graph | origin: nil}, known: Map.put(state.known, key, values)}}
     end
   end
 

@@ -3,7 +3,7 @@ defmodule Rexla.Run do
   # Drives the resumable executor from the calling process. The native side comes back at each
   # host call and every few tens of milliseconds, so a process that is killed stops its run.
 
-  alias Rexla.{Buffer, Collector, Executable, Hooks, Native, Telemetry}
+  alias Rexla.{Buffer, Collector, Executable, Hooks, Native, Recording, Telemetry}
 
   @typedoc """
   A buffer's reference, or bytes as a device holds them. The native side checks only their size.
@@ -26,7 +26,7 @@ defmodule Rexla.Run do
 
   defp observed(executable, sources, on_call) do
     Rexla.Application.running!()
-    Telemetry.span(executable, fn -> execute(executable, sources, on_call) end)
+    Telemetry.span(executable, fn -> execute(Recording.timed(executable), sources, on_call) end)
   end
 
   defp execute(executable, sources, on_call) do

@@ -32,7 +32,7 @@ defmodule Rexla.ViewsTest do
   end
 
   test "every view escapes text and attributes, and gives valid UTF-8", context do
-    odd_kernels = &for(kernel <- &1, do: %{kernel | ops: [@odd], text: @odd, skeleton: @odd})
+    odd_kernels = &for(kernel <- &1, do: %{kernel | ops: [@odd], layers: [@odd], text: @odd, skeleton: @odd})
 
     for value <- [
           put_in(context.doctor.report.environment, %{"LD_LIBRARY_PATH" => @odd}).doctor,
@@ -56,10 +56,11 @@ defmodule Rexla.ViewsTest do
   test "a timeline has a bounded number of marks, each where its launches are", %{
     profile: profile
   } do
-    marks =
-      &Regex.scan(~r/left:(.*?);width:(.*?)"/, Rexla.Kino.html(%{profile | spans: &1}),
-        capture: :all_but_first
-      )
+    marks = fn spans ->
+      origins = Enum.flat_map(spans, fn _ -> profile.origins end)
+      html = Rexla.Kino.html(%{profile | spans: spans, origins: origins})
+      Regex.scan(~r/left:(.*?);width:(.*?)"/, html, capture: :all_but_first)
+    end
 
     assert marks.([{0, 10.0, 5.0}, {0, 20.0, 10.0}]) == [
              ["0.00%", "25.00%"],

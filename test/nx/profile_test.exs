@@ -105,6 +105,37 @@ defmodule Rexla.ProfileTest do
     assert Nx.to_list(x) == [0, 1, 2]
   end
 
+  test "a jitted or compiled function is taken with its own options, and is not traced again" do
+    {x, test} = {Nx.iota({8, 8}, type: :f32, backend: Nx.BinaryBackend), self()}
+    fun = fn x -> tap(hooked(x), fn _ -> send(test, :traced) end) end
+    opts = [client: :host, hooks: %{seen: fn _ -> send(test, :seen) end}]
+
+    for wrapped <- [Rexla.jit(fun, opts), Nx.Defn.jit(fun, opts), Rexla.compile(fun, [x], opts)] do
+      profile = Rexla.profile(wrapped, [x], runs: 1)
+      assert {profile.client.name, length(profile.kernels)} == {:host, 2}
+    end
+
+    assert Process.info(self(), :messages) == {:messages, [:traced | List.duplicate(:seen, 6)]}
+    expected = Rexla.explain(fun, [x], opts)
+    assert Rexla.explain(Rexla.jit(fun, opts), [x]) == expected
+    assert Rexla.explain(Rexla.compile(fun, [x], opts), [Nx.to_template(x)]) == expected
+    assert Rexla.explain(Rexla.jit(fun, opts), [x], hooks: %{}).launches == 1
+    assert Rexla.cached?(Rexla.jit(fun, opts), [x])
+  end
+
+  test "a compiled function refuses other arguments and options, and runs as before afterwards" do
+    compiled = Rexla.compile(&Nx.negate/1, [Nx.template({2}, :s32)])
+    assert_raise ArgumentError, ~r/not compatible/, fn -> Rexla.explain(compiled, [Nx.iota({3})]) end
+    assert Nx.to_list(compiled.(Nx.iota({2}))) == [0, -1]
+
+    assert_raise ArgumentError, ~r/keeps the options/, fn ->
+      Rexla.profile(compiled, [Nx.iota({2})], client: :host)
+    end
+
+    evaluated = Nx.Defn.compile(&Nx.negate/1, [1], compiler: Nx.Defn.Evaluator)
+    assert_raise ArgumentError, ~r/another compiler/, fn -> Rexla.profile(evaluated, [1]) end
+  end
+
   test "wrong options are refused" do
     assert_raise ArgumentError, ~r/:runs/, fn -> Rexla.profile(& &1, [1], runs: 0) end
     assert_raise ArgumentError, ~r/:trace/, fn -> Rexla.profile(& &1, [1], trace: true) end

@@ -24,21 +24,23 @@ defmodule Rexla.Explanation.Flow do
           kind: kind(),
           reads: [value()],
           results: [spec()],
+          layers: [String.t()],
           blocks: [[step()]]
         }
 
-  @typedoc "As the NIF gives it. The last block is the entry."
+  @typedoc "The last block is the entry. `:layers` are by the last slot that a launch writes."
   @type plan :: %{
           blocks: [[tuple()]],
           inputs: [{non_neg_integer(), spec()}],
           outputs: [{non_neg_integer(), spec()}],
-          results: [{non_neg_integer(), spec()}]
+          results: [{non_neg_integer(), spec()}],
+          layers: %{non_neg_integer() => [String.t()]}
         }
 
   @doc "A step for each input, then those of the entry, then one that reads the outputs."
   @spec steps(plan()) :: [step()]
   def steps(plan) do
-    state = %{blocks: List.to_tuple(plan.blocks), types: Map.new(plan.results), slots: %{}, id: 0}
+    state = %{blocks: List.to_tuple(plan.blocks), types: Map.new(plan.results), layers: plan.layers, slots: %{}, id: 0}
     {inputs, state} = Enum.map_reduce(plan.inputs, state, &new(:input, [], [&1], &2))
     {steps, state} = block(length(plan.blocks) - 1, state)
     {slots, results} = Enum.unzip(plan.outputs)
@@ -70,7 +72,7 @@ defmodule Rexla.Explanation.Flow do
     kind = if updated == [], do: :kernel, else: :update
     results = for slot <- written, do: {slot, Map.fetch!(state.types, slot)}
     {step, state} = new({kind, position}, updated ++ read, results, state)
-    {[step], state}
+    {[%{step | layers: Map.get(state.layers, List.last(written), [])}], state}
   end
 
   defp step({:host_call, args, results}, state) do
@@ -116,6 +118,7 @@ defmodule Rexla.Explanation.Flow do
       kind: kind,
       reads: reads,
       results: Enum.map(results, &elem(&1, 1)),
+      layers: [],
       blocks: []
     }
 

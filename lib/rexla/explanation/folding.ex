@@ -28,7 +28,7 @@ defmodule Rexla.Explanation.Folding do
         twins = for copy <- later, pair <- Enum.zip(ids(copy), ids(first)), into: twins, do: pair
         {first, twins} = fold(first, twins)
         kind = {:copies, length(later) + 1}
-        step = %{id: nil, kind: kind, reads: [], results: [], blocks: [first]}
+        step = %{id: nil, kind: kind, reads: [], results: [], layers: [], blocks: [first]}
         fold(rest, Enum.drop(keys, saved + length), [step | done], twins)
 
       _ ->

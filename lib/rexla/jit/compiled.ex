@@ -22,14 +22,15 @@ defmodule Rexla.Jit.Compiled do
           template: term()
         }
 
-  @doc "Compiles `result`, a container of expressions."
-  @spec new(term(), Settings.t()) :: t()
-  def new(result, %Settings{client: client} = settings) do
-    program = Program.new(result, [client: client] ++ settings.program)
+  @doc "Compiles `result`, a container of expressions of the parameters in `arguments`."
+  @spec new(term(), [term()], Settings.t()) :: t()
+  def new(result, arguments, %Settings{client: client} = settings) do
+    program = Program.new(result, [client: client, arguments: arguments] ++ settings.program)
+    executable = Executable.compile(program.graphs, client: client, cache: settings.cache)
 
     %__MODULE__{
       id: make_ref(),
-      executable: Executable.compile(program.graphs, client: client, cache: settings.cache),
+      executable: %{executable | layers: program.layers},
       encoded: :erlang.term_to_iovec(program.graphs),
       inputs: resident(program.inputs, client),
       callbacks: program.callbacks,
@@ -46,14 +47,12 @@ defmodule Rexla.Jit.Compiled do
     client = Remote.client!(opts)
 
     Cache.fetch(:rexla_jit, {id, client}, fn ->
-      decode = fn -> graphs(compiled) end
+      decode = fn -> compiled.encoded |> IO.iodata_to_binary() |> :erlang.binary_to_term() end
       {executable, _} = Compilation.measure(id, decode, &Executable.compile(&1, client: client))
+      executable = %{executable | layers: compiled.executable.layers}
       %{compiled | executable: executable, inputs: resident(compiled.inputs, client)}
     end)
   end
-
-  @spec graphs(t()) :: [Executable.graph()]
-  def graphs(compiled), do: compiled.encoded |> IO.iodata_to_binary() |> :erlang.binary_to_term()
 
   @doc "`args` are functions that give the tensors. Those of unused arguments are never called."
   @spec run(t(), [(-> Value.tensor())], map()) :: term()

@@ -79,7 +79,7 @@ defmodule Rexla.Kino.Diagram do
     results = Enum.map_join(row.results, ", ", &Format.tensor/1)
 
     text = [
-      {:div, [title: title], [chip, title]},
+      {:div, [title: title], [chip, Kernels.layers(row.layers), title]},
       reads != "" and {:div, [class: "reads", title: reads], ["← ", reads]}
     ]
 

@@ -17,6 +17,12 @@ defmodule Rexla.Kino.Kernels do
   def ops(%{ops: []}), do: "copy"
   def ops(kernel), do: Enum.join(kernel.ops, ", ")
 
+  @spec layers([String.t()]) :: HTML.t()
+  def layers([]), do: nil
+
+  def layers(names),
+    do: {:span, [class: "layers", title: Enum.join(names, ", ")], Format.layers(names)}
+
   @doc """
   A table of kernels that have a `:position`, the most important first. Each of `columns` is a
   heading, a class and a function that gives a kernel's cell.
@@ -26,7 +32,7 @@ defmodule Rexla.Kino.Kernels do
     columns =
       [
         {"kernel", "", &chip(&1, &1.position)},
-        {"ops", "wide", &{:details, [], [{:summary, [], ops(&1)}, {:pre, [], &1.text}]}},
+        {"ops", "wide", &{:details, [], [{:summary, [], [layers(&1.layers), ops(&1)]}, {:pre, [], &1.text}]}},
         {"result", "shape", &Format.tensors(&1.results)}
       ] ++ columns
 

@@ -16,7 +16,8 @@ defmodule Rexla.Kino.Rows do
           kind: Flow.kind() | :inputs | :do | :else,
           frames: [Flow.kind()],
           reads: [{[pos_integer() | :input | :constant], Flow.spec() | nil}],
-          results: [Flow.spec()]
+          results: [Flow.spec()],
+          layers: [String.t()]
         }
 
   @spec new(Flow.plan()) :: [t()]
@@ -36,7 +37,8 @@ defmodule Rexla.Kino.Rows do
         kind: row.kind,
         frames: row.frames,
         reads: reads,
-        results: row.results
+        results: row.results,
+        layers: row.layers
       }
     end
   end
@@ -63,5 +65,5 @@ defmodule Rexla.Kino.Rows do
     end)
   end
 
-  defp heading(kind), do: %{id: nil, kind: kind, reads: [], results: [], blocks: []}
+  defp heading(kind), do: %{id: nil, kind: kind, reads: [], results: [], layers: [], blocks: []}
 end

@@ -1,72 +1,65 @@
 defmodule Rexla.Profile.Measurement do
   @moduledoc false
-  # Makes a `Rexla.Profile`. Each call runs a twin of the function's executable that times its
-  # launches, so other callers of the function are neither slowed nor counted.
+  # Takes a profile. Each call of a function runs a twin of its executable, so other callers are
+  # neither slowed nor counted. A block counts every run in the VM.
 
-  alias Rexla.{Client, Compat, Explanation, Jit, Native, Options, Profile}
+  alias Rexla.{Client, Compat, Jit, Options, Profile, Recording}
   alias Rexla.Jit.Compiled
+  alias Rexla.Profile.Summary
 
-  @spec take(function(), [term()], keyword()) :: Profile.t()
-  def take(fun, args, opts) do
+  @spec of_function(function(), [term()], keyword()) :: Profile.t()
+  def of_function(fun, args, opts) do
     {runs, opts} = Keyword.pop(opts, :runs, 5)
     {path, opts} = Keyword.pop(opts, :trace)
     if not is_integer(runs) or runs < 1, do: Options.refuse!(runs, :runs, "an integer from 1 up")
-    if not (is_nil(path) or is_binary(path)), do: Options.refuse!(path, :trace, "a path")
+    check_path!(path)
+    fun |> Jit.with_compiled(args, opts, &median(&1, &2, &3, runs)) |> save(path)
+  end
 
-    profile = Jit.with_compiled(fun, args, opts, &measure(&1, &2, &3, runs))
+  @spec of_block((-> result), keyword()) :: {result, Profile.t()} when result: term()
+  def of_block(block, opts) do
+    if not is_function(block, 0) do
+      raise ArgumentError,
+            "expected a function of no arguments, got: #{inspect(block)}. " <>
+              "Rexla.profile/3 takes a function and its arguments"
+    end
+
+    path = Keyword.validate!(opts, [:trace])[:trace]
+    check_path!(path)
+    {result, time, contents} = record(&Recording.while_open(&1, block))
+    {result, contents |> Summary.profile(time) |> save(path)}
+  end
+
+  defp median(%Compiled{executable: executable} = compiled, args, hooks, runs) do
+    args = for arg <- args, do: fn -> Compat.kept(arg.()) end
+    call = &Compiled.run(%{compiled | executable: Recording.twin(&1, executable)}, args, hooks)
+
+    [_warm_up | calls] =
+      for _ <- 0..runs do
+        Client.synchronize(executable.client)
+        call |> record() |> Tuple.delete_at(0)
+      end
+
+    {time, contents} = calls |> List.keysort(0) |> Enum.at(div(runs - 1, 2))
+    Summary.profile(contents, time)
+  end
+
+  defp record(fun) do
+    Recording.with_new(fn recording ->
+      started = System.monotonic_time(:nanosecond)
+      result = fun.(recording)
+      gpus = for {_, %{client: %{platform: :cuda} = it}} <- Recording.programs(recording), do: it
+      gpus |> Enum.uniq() |> Enum.each(&Client.synchronize/1)
+      time = (System.monotonic_time(:nanosecond) - started) / 1000
+      {result, time, Recording.read(recording)}
+    end)
+  end
+
+  defp check_path!(path),
+    do: if(not (is_nil(path) or is_binary(path)), do: Options.refuse!(path, :trace, "a path"))
+
+  defp save(profile, path) do
     if path, do: File.write!(path, Profile.Trace.encode(profile))
     profile
-  end
-
-  defp measure(compiled, args, %{client: client, hooks: hooks}, runs) do
-    args = for arg <- args, do: fn -> Compat.kept(arg.()) end
-    [_warm_up | calls] = for _ <- 0..runs, do: call(compiled, args, hooks)
-    {time, timed} = calls |> List.keysort(0) |> Enum.at(div(runs - 1, 2))
-    {totals, spans} = Native.ok!(Native.profile_read(timed))
-    summaries = Explanation.new(Compiled.graphs(compiled), client).kernels
-
-    kernels =
-      for {{summary, {runs, _} = total}, position} <- Enum.with_index(Enum.zip(summaries, totals)),
-          runs > 0,
-          do: kernel(summary, position, total)
-
-    %Profile{
-      client: client,
-      time: time,
-      kernel_time: Enum.sum_by(kernels, & &1.time) / 1,
-      kernels: Enum.sort_by(kernels, & &1.time, :desc),
-      spans: spans
-    }
-  end
-
-  defp call(%Compiled{executable: executable} = compiled, args, hooks) do
-    timed = Native.ok!(Native.profile_start(executable.ref))
-    Client.synchronize(executable.client)
-
-    {nanoseconds, :ok} =
-      :timer.tc(
-        fn ->
-          Compiled.run(%{compiled | executable: %{executable | ref: timed}}, args, hooks)
-
-          if executable.client.platform == :host,
-            do: :ok,
-            else: Client.synchronize(executable.client)
-        end,
-        :nanosecond
-      )
-
-    {nanoseconds / 1000, timed}
-  end
-
-  defp kernel(summary, position, {runs, time}) do
-    billions_a_second = &if(time > 0, do: &1 * runs / time / 1000, else: 0.0)
-
-    Map.merge(summary, %{
-      position: position,
-      runs: runs,
-      time: time,
-      gb_per_s: billions_a_second.(summary.bytes_read + summary.bytes_written),
-      gflop_per_s: billions_a_second.(summary.flops)
-    })
   end
 end

@@ -150,6 +150,7 @@ pub(crate) fn copy(
             }
             _ => {
                 let site = Site { graph, id, usage: &usage };
+                builder.set_origin(graph.origin(id));
                 rule(builder, &node.op, &tensors(&node.args, &copies), site)?
             }
         });

@@ -201,8 +201,8 @@ impl Device for CudaDevice {
         Ok(self.context.synchronize()?)
     }
 
-    fn stopwatch(&self) -> Box<dyn Stopwatch> {
-        Box::new(Events::new(self.context.clone()))
+    fn stopwatch(&self) -> Option<Box<dyn Stopwatch>> {
+        Some(Box::new(Events::new(self.context.clone())))
     }
 
     fn load(&self, kernels: &[Arc<Kernel>], cache: &CodeCache) -> Result<Vec<Box<dyn Program>>> {

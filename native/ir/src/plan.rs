@@ -11,6 +11,7 @@
 use std::sync::Arc;
 
 use crate::formula::{Formula, Register};
+use crate::graph::Origin;
 use crate::routine::Call;
 use crate::{DType, Kernel, TensorType};
 
@@ -86,6 +87,8 @@ pub struct Plan {
     pub outputs: Vec<Tensor>,
     /// The type of what kernels and routines write to each slot, for people.
     pub results: Vec<Tensor>,
+    /// Where the ops of each launch came from, by the last slot that it writes, for people.
+    pub origins: Vec<(Slot, Origin)>,
 }
 
 impl Plan {

@@ -33,9 +33,9 @@ impl ExecutableResource {
         Self { executable: Some(executable), client, timeline: None }
     }
 
-    pub fn timed(&self) -> Self {
+    pub fn timed(&self, timeline: Timeline) -> Self {
         let mut twin = Self::new(self.executable().clone(), self.client.clone());
-        twin.timeline = Some(Arc::new(Timeline::new(self.executable())));
+        twin.timeline = Some(Arc::new(timeline));
         twin
     }
 

@@ -9,6 +9,7 @@ use rexla_runtime::{Target, routine_text};
 use rustler::{Encoder, Env, NifMap, Term};
 
 use crate::client::client;
+use crate::compile::ExecutableResource;
 use crate::failure::{invalid, on_large_stack};
 use crate::reply::reply;
 use crate::{atoms, flops, terms};
@@ -73,6 +74,8 @@ struct Flow<'a> {
     outputs: Term<'a>,
     /// The slots that kernels and routines write.
     results: Term<'a>,
+    /// `{slot, origin}`, for the last slot that a launch writes.
+    origins: Vec<(u32, u32)>,
 }
 
 impl<'a> Flow<'a> {
@@ -83,6 +86,7 @@ impl<'a> Flow<'a> {
             inputs: tensors(env, &plan.inputs),
             outputs: tensors(env, &plan.outputs),
             results: tensors(env, &plan.results),
+            origins: plan.origins.iter().map(|(slot, origin)| (slot.0, origin.0)).collect(),
         }
     }
 }
@@ -136,17 +140,28 @@ fn tensors<'a>(env: Env<'a>, list: &[Tensor]) -> Term<'a> {
 
 /// Gives the kernels, routines among them, the plan's peak bytes, the bytes that its loops copy, and
 /// its [`Flow`].
+fn describe<'a>(env: Env<'a>, plan: &Plan) -> crate::failure::Result<Term<'a>> {
+    let (kernels, peak, copied) = on_large_stack(|| {
+        let (peak, copied) =
+            (rexla_compile::peak_bytes(plan), rexla_compile::bytes_copied_in_loops(plan));
+        Ok((KernelSummary::all(plan), peak, copied))
+    })?;
+    Ok((kernels, peak, copied, Flow::new(env, plan)).encode(env))
+}
+
 #[rustler::nif(schedule = "DirtyIo")]
 fn explain<'a>(env: Env<'a>, owner: Term<'a>, program: Term<'a>) -> Term<'a> {
     reply(env, || {
         let (target, module) = (client(owner)?.0.device().target(), terms::module(program)?);
-        let (kernels, peak, copied, plan) = on_large_stack(|| {
-            let plan = rexla_compile::compile(&module, &target)?;
-            let (peak, copied) =
-                (rexla_compile::peak_bytes(&plan), rexla_compile::bytes_copied_in_loops(&plan));
-            Ok((KernelSummary::all(&plan), peak, copied, plan))
-        })?;
-        Ok((kernels, peak, copied, Flow::new(env, &plan)))
+        describe(env, &on_large_stack(|| Ok(rexla_compile::compile(&module, &target)?))?)
+    })
+}
+
+#[rustler::nif(schedule = "DirtyIo")]
+fn explain_compiled<'a>(env: Env<'a>, executable: Term<'a>) -> Term<'a> {
+    reply(env, || {
+        let code: &ExecutableResource = terms::borrowed(executable, "an executable")?;
+        describe(env, code.executable().plan())
     })
 }
 

@@ -13,7 +13,6 @@ use std::time::Duration;
 use rexla_ir::Kernel;
 use rexla_ir::routine::Call;
 
-use crate::timeline::HostStopwatch;
 use crate::{Error, Reclaim, Result, Target, Watch};
 
 /// A location in a device's memory. On the host it is a pointer with exposed provenance.
@@ -140,9 +139,9 @@ pub trait Device: Any + Send + Sync {
     /// Waits for all earlier work.
     fn synchronize(&self) -> Result<()>;
 
-    /// The default suits a device whose launches have finished when they return.
-    fn stopwatch(&self) -> Box<dyn Stopwatch> {
-        Box::new(HostStopwatch::default())
+    /// A device whose launches have finished when they return needs none.
+    fn stopwatch(&self) -> Option<Box<dyn Stopwatch>> {
+        None
     }
 
     /// Makes a program of each kernel, in order. They come together so that they can be compiled

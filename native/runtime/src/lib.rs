@@ -49,5 +49,5 @@ pub use rexla_compile::Target;
 pub use run::{Progress, Run, Signature};
 pub use run_history::SHORT_RUN;
 pub use stack::{on_large_stack, on_large_stack_ticking, on_large_stacks};
-pub use timeline::{Timeline, Timings};
+pub use timeline::{Recording, Site, TimedLaunch, Timeline, Timings};
 pub use watch::Watch;

@@ -343,7 +343,7 @@ impl Run {
         // in `receive`, and a written buffer is new or was just unshared.
         let launch = || unsafe { program.launch(&addresses) };
         let launched = match &self.timeline {
-            Some(timeline) => timeline.time(position, &launch),
+            Some(timeline) => timeline.time(position, slots, &launch),
             None => launch(),
         };
         // The program may have written some of its buffers, so it cannot be tried again.

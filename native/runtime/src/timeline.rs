@@ -1,12 +1,17 @@
-//! The times of a run's launches, by the device's own clock.
+//! The times of launches, by each device's own clock.
 //!
-//! Totals count every launch. Only the first spans are kept, so an endless loop takes no more memory.
+//! A [`Recording`] takes the launches of any number of runs, on any devices and at once. Totals count
+//! every launch. Only the first spans are kept, so an endless loop takes no more memory.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use rexla_ir::plan::Slot;
+use rustc_hash::FxHashMap;
 
+use crate::memory::Memory;
 use crate::{Executable, Result, Stopwatch};
 
 /// Guessed.
@@ -15,76 +20,149 @@ const MAX_SPANS: usize = 100_000;
 /// A GPU is waited for after this many launches, so that its events can be used again. Guessed.
 const MAX_UNREAD: usize = 1024;
 
-/// Positions are those of [`Plan::launches`](rexla_ir::Plan::launches): kernels, then routines.
+/// A step of a plan that launches something.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Site {
+    /// The caller's number for the executable.
+    pub program: u64,
+    /// As in [`Plan::launches`](rexla_ir::Plan::launches): kernels, then routines.
+    pub position: usize,
+    /// The last slot that it writes, which tells apart the steps that share a kernel.
+    pub slot: Option<Slot>,
+}
+
+/// One launch.
 #[derive(Clone)]
+pub struct TimedLaunch {
+    pub site: Site,
+    /// The caller's number for whoever started the run.
+    pub track: u64,
+    /// From the start of the recording.
+    pub time: Range<Duration>,
+}
+
+#[derive(Clone, Default)]
 pub struct Timings {
-    /// By position, the number of launches and their time together.
-    pub totals: Vec<(u64, Duration)>,
-    /// In order, each launch's position and when it ran.
-    pub spans: Vec<(usize, Range<Duration>)>,
+    /// The number of launches and their time together.
+    pub totals: FxHashMap<Site, (u64, Duration)>,
+    pub spans: Vec<TimedLaunch>,
 }
 
-/// It is locked during each launch, so it should serve one run at a time.
-pub struct Timeline(Mutex<State>);
+impl Timings {
+    fn add(&mut self, span: TimedLaunch) {
+        let (launches, time) = self.totals.entry(span.site).or_default();
+        (*launches, *time) = (*launches + 1, *time + (span.time.end - span.time.start));
+        if self.spans.len() < MAX_SPANS {
+            self.spans.push(span);
+        }
+    }
+}
 
-struct State {
+pub struct Recording {
+    began: Instant,
+    timings: Mutex<Timings>,
+    gpus: Mutex<Vec<Arc<Gpu>>>,
+}
+
+/// A device whose launches go on after they return.
+struct Gpu {
+    memory: Arc<Memory>,
+    /// Locked during each launch. All runs share a stream, so another's kernel could otherwise come
+    /// between the two events of a lap.
+    laps: Mutex<Laps>,
+}
+
+struct Laps {
     stopwatch: Box<dyn Stopwatch>,
-    /// The position of each lap that the stopwatch has.
-    unread: Vec<usize>,
-    timings: Timings,
+    /// The site and the track of each lap that the stopwatch has.
+    unread: Vec<(Site, u64)>,
+    /// When the stopwatch's clock began, by the recording's.
+    offset: Option<Duration>,
 }
 
-impl Timeline {
-    pub fn new(code: &Executable) -> Self {
-        let totals = vec![(0, Duration::ZERO); code.programs.len() + code.routines.len()];
-        let (stopwatch, timings) =
-            (code.memory.device.stopwatch(), Timings { totals, spans: Vec::new() });
-        Self(Mutex::new(State { stopwatch, unread: Vec::new(), timings }))
+impl Default for Recording {
+    fn default() -> Self {
+        Self { began: Instant::now(), timings: Mutex::default(), gpus: Mutex::default() }
     }
+}
 
-    pub(crate) fn time(&self, position: usize, launch: &dyn Fn() -> Result<()>) -> Result<()> {
-        let mut state = self.0.lock();
-        state.stopwatch.lap(launch)?;
-        state.unread.push(position);
-        if state.unread.len() < MAX_UNREAD { Ok(()) } else { state.read() }
-    }
-
-    /// Waits for the launches so far.
+impl Recording {
+    /// Waits for the launches so far. The spans are in the order of their starts.
     pub fn timings(&self) -> Result<Timings> {
-        let mut state = self.0.lock();
-        state.read().map(|()| state.timings.clone())
+        let gpus = self.gpus.lock().clone();
+        gpus.iter().try_for_each(|gpu| self.read(&mut gpu.laps.lock()))?;
+        let mut timings = self.timings.lock().clone();
+        timings.spans.sort_by_key(|span| span.time.start);
+        Ok(timings)
     }
-}
 
-impl State {
-    fn read(&mut self) -> Result<()> {
-        let laps = self.stopwatch.take_laps()?;
-        for (position, lap) in self.unread.drain(..).zip(laps) {
-            let (launches, time) = &mut self.timings.totals[position];
-            (*launches, *time) = (*launches + 1, *time + (lap.end - lap.start));
-            if self.timings.spans.len() < MAX_SPANS {
-                self.timings.spans.push((position, lap));
-            }
+    fn gpu(&self, memory: &Arc<Memory>) -> Option<Arc<Gpu>> {
+        let mut gpus = self.gpus.lock();
+        gpus.iter().find(|gpu| Arc::ptr_eq(&gpu.memory, memory)).cloned().or_else(|| {
+            let stopwatch = memory.device.stopwatch()?;
+            let laps = Mutex::new(Laps { stopwatch, unread: Vec::new(), offset: None });
+            gpus.push(Arc::new(Gpu { memory: memory.clone(), laps }));
+            gpus.last().cloned()
+        })
+    }
+
+    fn read(&self, laps: &mut Laps) -> Result<()> {
+        let (taken, offset) = (laps.stopwatch.take_laps()?, laps.offset.unwrap_or_default());
+        let mut timings = self.timings.lock();
+        for ((site, track), lap) in laps.unread.drain(..).zip(taken) {
+            timings.add(TimedLaunch { site, track, time: offset + lap.start..offset + lap.end });
         }
         Ok(())
     }
 }
 
-/// For a device whose launches have finished when they return.
-#[derive(Default)]
-pub(crate) struct HostStopwatch {
-    origin: Option<Instant>,
-    laps: Vec<Range<Duration>>,
+/// The recordings that the runs of one executable go to.
+#[derive(Clone, Default)]
+pub struct Timeline(Vec<Sink>);
+
+#[derive(Clone)]
+struct Sink {
+    recording: Arc<Recording>,
+    gpu: Option<Arc<Gpu>>,
+    program: u64,
+    track: u64,
 }
 
-impl Stopwatch for HostStopwatch {
-    fn lap(&mut self, launch: &dyn Fn() -> Result<()>) -> Result<()> {
-        let origin = *self.origin.get_or_insert_with(Instant::now);
-        let start = origin.elapsed();
-        launch().map(|()| self.laps.push(start..origin.elapsed()))
+impl Timeline {
+    /// Adds a recording. Timelines that share several must add them in one order, since their locks
+    /// nest.
+    pub fn add(&mut self, recording: Arc<Recording>, code: &Executable, program: u64, track: u64) {
+        self.0.push(Sink { gpu: recording.gpu(&code.memory), recording, program, track });
     }
 
-    fn take_laps(&mut self) -> Result<Vec<Range<Duration>>> {
-        Ok(std::mem::take(&mut self.laps))
+    pub(crate) fn time(
+        &self,
+        position: usize,
+        slots: &[Slot],
+        launch: &dyn Fn() -> Result<()>,
+    ) -> Result<()> {
+        time_for(&self.0, position, slots.last().copied(), launch)
     }
+}
+
+fn time_for(
+    sinks: &[Sink],
+    position: usize,
+    slot: Option<Slot>,
+    launch: &dyn Fn() -> Result<()>,
+) -> Result<()> {
+    let [Sink { recording, gpu, program, track }, others @ ..] = sinks else { return launch() };
+    let launch = || time_for(others, position, slot, launch);
+    let (site, start) = (Site { program: *program, position, slot }, recording.began.elapsed());
+    let Some(gpu) = gpu else {
+        launch()?;
+        let span = TimedLaunch { site, track: *track, time: start..recording.began.elapsed() };
+        recording.timings.lock().add(span);
+        return Ok(());
+    };
+    let mut laps = gpu.laps.lock();
+    laps.stopwatch.lap(&launch)?;
+    laps.offset.get_or_insert(start);
+    laps.unread.push((site, *track));
+    if laps.unread.len() < MAX_UNREAD { Ok(()) } else { recording.read(&mut laps) }
 }

@@ -41,12 +41,18 @@ pub(crate) fn merge(parts: Vec<Vec<Member>>) -> Result<Launch, Error> {
     let mut merged =
         Kernel { skeleton: Skeleton::Map, axes, buffers, values, stores, recurrence: None };
     let (mut sources, mut ops): (Vec<Option<Input>>, _) = (Vec::new(), Vec::new());
+    let mut origins = Vec::new();
     let mut positions: FxHashMap<(Input, Buffer), usize> = FxHashMap::default();
     let mut computed: FxHashMap<Input, ValueId> = FxHashMap::default();
     for (axis, part) in parts.into_iter().enumerate() {
         merged.axes.push(part[0].launch.kernel.axes[0]);
         let position = Index::axis(axis, merged.axes[axis].extent);
-        for Member { launch: Launch { kernel, inputs, ops: own }, result, is_stored } in part {
+        for Member {
+            launch: Launch { kernel, inputs, ops: own, origins: from },
+            result,
+            is_stored,
+        } in part
+        {
             let first = merged.values.len() as u32;
             let moved = |id: ValueId| ValueId(first + id.0);
             for mut value in kernel.values.iter().cloned() {
@@ -80,10 +86,11 @@ pub(crate) fn merge(parts: Vec<Vec<Member>>) -> Result<Launch, Error> {
                 sources.push(None);
             }
             ops.extend(own);
+            origins.extend(from);
         }
     }
     renumber_values(&mut merged);
     let inputs = renumber_buffers(&mut merged).into_iter().filter_map(|old| sources[old]).collect();
     merged.skeleton = merged.derive_skeleton()?;
-    Ok(Launch { kernel: Arc::new(merged), inputs, ops })
+    Ok(Launch { kernel: Arc::new(merged), inputs, ops, origins })
 }

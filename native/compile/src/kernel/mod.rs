@@ -9,6 +9,7 @@ mod unroll;
 
 use std::sync::Arc;
 
+use rexla_ir::graph::Origin;
 use rexla_ir::kernel::{Buffer, Scalar, Skeleton, Store, ValueId};
 use rexla_ir::{Atom, DType, Error, Graph, Index, Kernel, Node, NodeId, Op};
 use rustc_hash::FxHashMap;
@@ -35,6 +36,8 @@ pub(crate) struct Launch {
     pub inputs: Vec<Input>,
     /// The names of the ops that it computes, views aside.
     pub ops: Vec<&'static str>,
+    /// Where those ops came from, with repeats.
+    pub origins: Vec<Origin>,
 }
 
 /// `storage` gives, for each node, the node whose buffer it shares.
@@ -47,7 +50,7 @@ pub(crate) fn build(graph: &Graph, storage: &[NodeId], group: &Group) -> Result<
         values: FxHashMap::default(),
         inputs: Vec::new(),
     };
-    let mut ops = Vec::new();
+    let (mut ops, mut origins) = (Vec::new(), Vec::new());
     for member in group.members.iter().rev() {
         let (id, access) = member.element;
         let (node, access) = (graph.node(id), &group.accesses[access]);
@@ -58,11 +61,14 @@ pub(crate) fn build(graph: &Graph, storage: &[NodeId], group: &Group) -> Result<
         emitter.values.insert(member.element, value);
         if member.operands.is_some() && !matches!(node.op, Op::Broadcast { .. } | Op::Reshape(_)) {
             ops.push(node.op.name());
+            // All layers share an iota, which has the origin of the first.
+            origins.extend(graph.origin(id).filter(|_| !node.args.is_empty()));
         }
     }
     let root = graph.node(group.root);
     if !matches!(group.destination, Destination::Whole) || ops.is_empty() {
         ops.push(root.op.name());
+        origins.extend(graph.origin(group.root));
     }
 
     let (index, value) = (emitter.destination(root), emitter.value(group.value));
@@ -82,7 +88,7 @@ pub(crate) fn build(graph: &Graph, storage: &[NodeId], group: &Group) -> Result<
     };
     let kept = normalize::normalize(&mut kernel)?;
     let inputs = kept.into_iter().filter_map(|old| inputs.get(old).copied()).collect();
-    Ok(Launch { kernel: Arc::new(kernel), inputs, ops })
+    Ok(Launch { kernel: Arc::new(kernel), inputs, ops, origins })
 }
 
 struct Emitter<'a> {

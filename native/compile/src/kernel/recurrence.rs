@@ -111,5 +111,5 @@ pub(crate) fn launch(body: &Graph, stored: &[usize], iterations: u64) -> Launch 
     renumber_values(&mut kernel);
     let kept = renumber_buffers(&mut kernel);
     let inputs = kept.into_iter().filter_map(|old| inputs.get(old).copied()).collect();
-    Launch { kernel: kernel.into(), inputs, ops }
+    Launch { kernel: kernel.into(), inputs, ops, origins: Vec::new() }
 }

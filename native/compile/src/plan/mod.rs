@@ -15,6 +15,7 @@ mod tasks;
 use std::sync::Arc;
 
 use rexla_ir::formula::Register;
+use rexla_ir::graph::Origin;
 use rexla_ir::plan::{BlockId, FusedKernel, Slot, Step, Tensor};
 use rexla_ir::routine::Call;
 use rexla_ir::{Graph, Kernel, Module, Node, NodeId, Op, Plan, Routine, TensorType};
@@ -281,6 +282,7 @@ impl Block<'_, '_> {
             call.results.iter().map(|ty| self.output(&mut task, &reads, ty)).collect();
         let mut slots: Vec<Slot> = reads.iter().map(|&id| self.slot_of(id)).collect();
         slots.extend(&outputs);
+        self.note_origins(&outputs, self.graph.origin(task.node));
         self.steps.push(Step::Routine { routine: self.planner.routine(call), slots });
         task.needs.iter().for_each(|&buffer| self.satisfy(buffer));
         self.define_results(task.node, outputs);
@@ -298,7 +300,15 @@ impl Block<'_, '_> {
         Ok(())
     }
 
-    fn launch(&mut self, Launch { kernel, inputs, ops }: Launch, outputs: &[Slot]) -> Result<()> {
+    fn note_origins(&mut self, outputs: &[Slot], origins: impl IntoIterator<Item = Origin>) {
+        let slot = outputs[outputs.len() - 1];
+        self.planner.plan.origins.extend(origins.into_iter().map(|origin| (slot, origin)));
+    }
+
+    fn launch(&mut self, launch: Launch, outputs: &[Slot]) -> Result<()> {
+        let Launch { kernel, inputs, ops, mut origins } = launch;
+        origins.dedup();
+        self.note_origins(outputs, origins);
         let (mut slots, mut offsets) = (Vec::new(), Vec::new());
         for input in inputs {
             slots.push(match input {

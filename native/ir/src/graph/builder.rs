@@ -7,7 +7,7 @@ use std::hash::BuildHasher;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use smallvec::SmallVec;
 
-use super::{Graph, GraphId, Module, Node, NodeId, Op, Size, infer};
+use super::{Graph, GraphId, Module, Node, NodeId, Op, Origin, Size, infer};
 use crate::error::{Result, bail, ensure};
 use crate::limits::MAX_NESTING;
 use crate::{DType, TensorType};
@@ -22,6 +22,7 @@ pub struct Builder {
     known: FxHashMap<u64, NodeId>,
     /// Of all graphs, open and closed, used or not.
     total: Size,
+    origin: Option<Origin>,
 }
 
 impl Builder {
@@ -46,6 +47,11 @@ impl Builder {
 
     pub fn ty(&self, id: NodeId) -> &TensorType {
         self.graph.ty(id)
+    }
+
+    /// Sets the origin of the nodes that are added from now on.
+    pub fn set_origin(&mut self, origin: Option<Origin>) {
+        self.origin = origin;
     }
 
     /// Adds the next parameter.
@@ -129,6 +135,7 @@ impl Builder {
     fn push(&mut self, node: Node) -> Result<NodeId> {
         self.count(Size::of_node(&node, node.args.iter().map(|&id| self.ty(id))))?;
         self.graph.nodes.push(node);
+        self.graph.origins.push(self.origin);
         Ok(NodeId(self.graph.nodes.len() as u32 - 1))
     }
 

@@ -31,6 +31,11 @@ impl NodeId {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct GraphId(pub u32);
 
+/// The caller's number for the part of its program that a node came from, such as a layer. It is
+/// only for people: no pass decides anything by it, and equal nodes merge whatever their origins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Origin(pub u32);
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Node {
     pub op: Op,
@@ -54,6 +59,7 @@ impl Node {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Graph {
     nodes: Vec<Node>,
+    origins: Vec<Option<Origin>>,
     parameters: Vec<NodeId>,
     outputs: Vec<NodeId>,
     /// Of the graph's own nodes and outputs.
@@ -71,6 +77,10 @@ impl Graph {
 
     pub fn ty(&self, id: NodeId) -> &TensorType {
         &self.node(id).ty
+    }
+
+    pub fn origin(&self, id: NodeId) -> Option<Origin> {
+        self.origins[id.index()]
     }
 
     pub fn node_count(&self) -> usize {

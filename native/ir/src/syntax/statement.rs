@@ -3,7 +3,7 @@
 use super::attributes::Attributes;
 use super::{Attribute, Statement, composite};
 use crate::error::{Result, bail, ensure};
-use crate::graph::{Builder, Conv, Dot};
+use crate::graph::{Builder, Conv, Dot, Origin};
 use crate::{BinaryOp, CompareOp, GraphId, Literal, NodeId, Op, ReduceOp, Routine, UnaryOp};
 
 pub(super) fn add(
@@ -18,6 +18,7 @@ pub(super) fn add(
     }
     let rank = args.first().map_or(0, |&id| builder.ty(id).rank());
     let mut attributes = Attributes::new(statement, graphs);
+    builder.set_origin(attributes.optional_int("origin")?.map(Origin));
     let id = match (name, args) {
         ("parameter", []) => builder.parameter(attributes.declared_type()?.clone())?,
         ("const", []) => constant(builder, &mut attributes)?,
