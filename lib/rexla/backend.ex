@@ -9,6 +9,9 @@ defmodule Rexla.Backend do
   runs on the GPU if any of its operands is there. Operands on the host, on another backend or on
   another node are copied to it, and those on another GPU raise. Nothing falls back to another backend.
 
+  As the default backend it also takes `:checks`, which
+  [finds the first NaN](troubleshooting.md#finding-the-first-nan) or index out of range.
+
   Inspecting a tensor shows its device, unless `config :rexla, add_backend_on_inspect: false`.
   """
 
@@ -22,7 +25,9 @@ defmodule Rexla.Backend do
   alias Rexla.Backend.Printing
   alias Rexla.{Buffer, Compat, Eager, Jit, Native, Options, Packing, Placement, Pointer, Remote}
   alias Rexla.Idioms.LinearAlgebra.Signs
-  alias Rexla.{Stepwise, Value}
+  alias Rexla.{Checks, Stepwise, Value}
+
+  @options [:client, :device_id, :checks]
 
   @enforce_keys [:buffer]
   defstruct [:buffer, :literal]
@@ -36,7 +41,9 @@ defmodule Rexla.Backend do
 
   @impl true
   def init(opts) do
-    client!(opts)
+    Options.only!(opts, @options, "Rexla.Backend")
+    Remote.client!(opts)
+    Checks.init(opts)
     opts
   end
 
@@ -145,15 +152,18 @@ defmodule Rexla.Backend do
 
   @impl true
   def slice(out, tensor, starts, lengths, strides) do
-    starts = run_time_starts(tensor, starts, lengths)
-    Eager.run(:slice, out, [tensor, starts, lengths, strides])
+    :slice
+    |> Eager.run(out, [tensor, run_time_starts(tensor, starts, lengths), lengths, strides])
+    |> Checks.after_op(:slice, [tensor, starts, lengths, strides])
   end
 
   @impl true
   def put_slice(out, tensor, starts, update) do
     {_, shape} = Value.spec(update)
-    starts = run_time_starts(tensor, starts, Tuple.to_list(shape))
-    Eager.run(:put_slice, out, [tensor, starts, update])
+
+    :put_slice
+    |> Eager.run(out, [tensor, run_time_starts(tensor, starts, Tuple.to_list(shape)), update])
+    |> Checks.after_op(:put_slice, [tensor, starts, update])
   end
 
   @impl true
@@ -180,8 +190,10 @@ defmodule Rexla.Backend do
     [out | args] = Macro.generate_arguments(arity, __MODULE__)
 
     @impl true
-    def unquote(op)(unquote(out), unquote_splicing(args)),
-      do: Eager.run(unquote(op), unquote(out), unquote(args))
+    def unquote(op)(unquote(out), unquote_splicing(args)) do
+      args = unquote(args)
+      unquote(op) |> Eager.run(unquote(out), args) |> Checks.after_op(unquote(op), args)
+    end
   end
 
   # Nx calls one of these first when it is given this module as a compiler.
@@ -197,7 +209,8 @@ defmodule Rexla.Backend do
 
   # Nx does not call `init/1` for the option `:backend`.
   defp client!(opts) do
-    Options.only!(opts, [:client, :device_id, :checks], "Rexla.Backend")
+    Options.only!(opts, @options, "Rexla.Backend")
+    Checks.require_default!(opts)
     Remote.client!(opts)
   end
 

@@ -1,14 +1,16 @@
 defmodule Rexla.Callback do
   @moduledoc false
-  # What a host call does: a hook, an `Nx.runtime_call`, or the lazy transfer of an argument. It is
-  # kept in the jit cache, so it holds templates and no expression.
+  # What a host call does: a hook, an `Nx.runtime_call`, the lazy transfer of an argument, or the
+  # report of a check that failed. It is kept in the jit cache, so it holds no expression.
 
   alias Rexla.{Buffer, Placement, Run, Template, Tree}
+  alias Rexla.Checks.Report
 
   @opaque t ::
             {:hook, term(), atom(), function() | nil}
             | {:runtime_call, term(), function(), term(), term()}
             | {:argument, non_neg_integer()}
+            | {:check, Report.t()}
 
   @typedoc "What one run was given: callbacks by name, and its arguments by position."
   @type call :: %{hooks: map(), argument: (non_neg_integer() -> Run.source())}
@@ -23,8 +25,14 @@ defmodule Rexla.Callback do
   @spec argument(non_neg_integer()) :: t()
   def argument(position), do: {:argument, position}
 
+  @spec check(Report.t()) :: t()
+  def check(report), do: {:check, report}
+
   @spec invoke(t(), [Buffer.t()], call()) :: [Run.source()]
   def invoke({:argument, position}, [], call), do: [call.argument.(position)]
+
+  def invoke({:check, report}, [position | shown], _call),
+    do: Report.raise!(report, Report.position(position), shown)
 
   def invoke({:hook, template, name, default}, buffers, call) do
     (call.hooks[name] || default).(Template.fill(template, buffers))

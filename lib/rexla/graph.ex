@@ -7,7 +7,11 @@ defmodule Rexla.Graph do
 
   defstruct statements: [], count: 0, origin: nil
 
-  @type t :: %__MODULE__{statements: [Executable.statement()], count: non_neg_integer(), origin: non_neg_integer() | nil}
+  @type t :: %__MODULE__{
+          statements: [Executable.statement()],
+          count: non_neg_integer(),
+          origin: non_neg_integer() | nil
+        }
 
   @doc "Adds whatever part of `value` is not in the graph yet, and returns it with its `id`."
   @spec add(Value.t(), t()) :: {Value.t(), t()}

@@ -7,6 +7,7 @@ defmodule Rexla.Jit do
   require Logger
   alias Nx.Defn.Composite
   alias Rexla.{Cache, Client, CodeVersion, Compat, Compilation, Executable, Format}
+  alias Rexla.Checks.Scope
   alias Rexla.Jit.{Closure, Compiled, Recompilation, Settings, Wrapped}
   alias Rexla.{Explanation, Program, Recent, Value}
 
@@ -167,8 +168,12 @@ defmodule Rexla.Jit do
   end
 
   defp build(key, vars, fun, settings) do
-    {compiled, times} =
+    measure = fn ->
       Compilation.measure(key, fn -> fun.(vars) end, &Compiled.new(&1, vars, settings))
+    end
+
+    {compiled, times} =
+      if settings.program[:checks] == [], do: measure.(), else: Scope.in_order(measure)
 
     # Tracing loads modules on demand. They must be seen now for their replacement to be noticed.
     CodeVersion.current()

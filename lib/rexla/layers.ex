@@ -143,9 +143,13 @@ defmodule Rexla.Layers do
   end
 
   # `keys` are innermost first, and `nil` outside a model's state.
-  defp parameters(%T{data: %Expr{id: id}}, [_own | [_ | _] = keys]), do: [{id, Enum.reverse(keys)}]
+  defp parameters(%T{data: %Expr{id: id}}, [_own | [_ | _] = keys]),
+    do: [{id, Enum.reverse(keys)}]
+
   defp parameters(%T{}, _keys), do: []
-  defp parameters(%{__struct__: Axon.ModelState, data: data}, keys), do: parameters(data, keys || [])
+
+  defp parameters(%{__struct__: Axon.ModelState, data: data}, keys),
+    do: parameters(data, keys || [])
 
   defp parameters(%{} = map, keys) do
     Enum.flat_map(Map.to_list(map), fn {key, value} ->

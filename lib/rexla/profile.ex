@@ -80,8 +80,12 @@ defmodule Rexla.Profile do
     rows =
       for kernel <- shown do
         rates = Enum.map([kernel.gb_per_s, kernel.gflop_per_s], &Format.rate/1)
-        name = if devices?, do: "#{Format.client(kernel.client)} #{name(kernel)}", else: name(kernel)
-        [kernel.position | times([kernel], profile)] ++ rates ++ [name, Format.layers(kernel.layers)]
+
+        name =
+          if devices?, do: "#{Format.client(kernel.client)} #{name(kernel)}", else: name(kernel)
+
+        [kernel.position | times([kernel], profile)] ++
+          rates ++ [name, Format.layers(kernel.layers)]
       end
 
     rest = rest(others, &(["" | times(others, profile)] ++ ["", "", &1, ""]))
@@ -108,7 +112,8 @@ defmodule Rexla.Profile do
   end
 
   defimpl String.Chars do
-    def to_string(profile), do: Rexla.Profile.text(profile, length(profile.kernels) + length(profile.layers))
+    def to_string(profile),
+      do: Rexla.Profile.text(profile, length(profile.kernels) + length(profile.layers))
   end
 
   defimpl Inspect do

@@ -11,7 +11,7 @@ defmodule Rexla.Program do
   alias Nx.Tensor, as: T
   alias Rexla.{Backend, Callback, Compat, CustomCall, Executable, Graph, Lacking, Lowering}
   alias Rexla.{Idioms, Layers, Placement, Tree, Value}
-  alias Rexla.Program.Clauses
+  alias Rexla.Program.{Checked, Clauses}
 
   # A longer `cond` is not written as one branch inside another. Guessed.
   @max_nested_clauses 4
@@ -32,7 +32,8 @@ defmodule Rexla.Program do
 
   @doc """
   `opts` has the `:client`, the `:precision`, the names of the `:hooks` that the caller gives a
-  callback, and whether arguments come by `:lazy_transfers`. The traced `:arguments` name layers.
+  callback, the `:checks`, and whether arguments come by `:lazy_transfers`. The traced `:arguments`
+  name layers.
   """
   @spec new(term(), keyword()) :: t()
   def new(container, opts) do
@@ -51,6 +52,7 @@ defmodule Rexla.Program do
       layers: Layers.new(nodes, opts[:arguments] || []),
       hooks?: Enum.any?(nodes, &calls_hook?(&1.data, opts)),
       # Of the graph or scope that is being written:
+      checks: opts[:checks] || [],
       graph: graph,
       known: Map.new(Enum.zip_with(captured, values, &{Tree.key(&1), [&2]})),
       depths: {:of, roots},
@@ -58,7 +60,7 @@ defmodule Rexla.Program do
       nesting: 0
     }
 
-    {outputs, state} = walk_all(roots, state)
+    {outputs, state} = walk_scope(roots, state)
 
     %__MODULE__{
       graphs: Enum.reverse([Graph.finish(state.graph, outputs) | state.graphs]),
@@ -70,6 +72,10 @@ defmodule Rexla.Program do
 
   defp leaves(container), do: container |> Tree.leaves() |> Enum.map(&Expr.tensor/1)
   defp walk_all(nodes, state), do: Enum.flat_map_reduce(nodes, state, &walk/2)
+
+  # As `walk_all/2`, for the results of a scope or what a branch needs of one.
+  defp walk_scope(roots, %{checks: []} = state), do: walk_all(roots, state)
+  defp walk_scope(roots, state), do: walk_all(roots, Checked.write(roots, state, &walk/2))
 
   defp walk_one(node, state) do
     {[value], state} = walk(node, state)
@@ -91,7 +97,9 @@ defmodule Rexla.Program do
         {values, state} = write(op, args, node, state)
         graph = %{state.graph | origin: Layers.number(state.layers, node)}
         {values, graph} = Enum.map_reduce(values, graph, &Graph.add/2)
-        {values, %{state | graph: %{graph | origin: nil}, known: Map.put(state.known, key, values)}}
+
+        {values,
+         %{state | graph: %{graph | origin: nil}, known: Map.put(state.known, key, values)}}
     end
   end
 
@@ -113,7 +121,7 @@ defmodule Rexla.Program do
 
   # Nx nests a `cond` with vectorized predicates once for each clause, however it was written.
   defp write(:cond, [clauses, last], node, state) do
-    if state.nesting >= @max_branch_nesting and pure?(node, state),
+    if state.nesting >= @max_branch_nesting and state.checks == [] and pure?(node, state),
       do: select(clauses, last, state),
       else: branch(clauses, last, state)
   end
@@ -137,8 +145,8 @@ defmodule Rexla.Program do
     else
       known = Map.new(bindings(args, outer))
       inner = %{outer | known: known, depths: {:of, roots}, depth: 0}
-      {values, inner} = walk_all(roots, inner)
-      {values, Map.merge(inner, Map.take(outer, [:known, :depths, :depth]))}
+      {values, inner} = walk_scope(roots, Checked.enter(inner, block))
+      {values, Map.merge(inner, Map.take(outer, [:checks, :known, :depths, :depth]))}
     end
   end
 
@@ -149,13 +157,13 @@ defmodule Rexla.Program do
 
     {test, _, state} =
       subgraph(state, bindings, {:of, [condition]}, 0, fn inner ->
-        {flag, inner} = walk_one(condition, inner)
+        {[flag], inner} = walk_scope([condition], inner)
         {[Value.truth(flag)], inner}
       end)
 
     {body, specs, state} =
       subgraph(state, bindings, {:of, body}, 0, fn inner ->
-        {next, inner} = walk_all(body, inner)
+        {next, inner} = walk_scope(body, inner)
         {next ++ values(captured(inner)), inner}
       end)
 
@@ -186,7 +194,7 @@ defmodule Rexla.Program do
 
     {function, _, state} =
       subgraph(state, bindings(parameters, state), {:of, [body]}, 0, fn inner ->
-        {result, inner} = walk_one(body, inner)
+        {result, inner} = walk_one(body, %{inner | checks: []})
         {[Value.convert(result, type)], inner}
       end)
 
@@ -197,7 +205,7 @@ defmodule Rexla.Program do
 
   ## Control flow
 
-  defp branch([], last, state), do: walk_all(leaves(last), state)
+  defp branch([], last, state), do: walk_scope(leaves(last), state)
 
   # Most scopes have no branch, so the depths are only worked out at the first.
   defp branch(clauses, last, %{depths: {:of, roots}} = state),
@@ -207,7 +215,7 @@ defmodule Rexla.Program do
     {predicates, bodies} = Enum.unzip(clauses)
     bodies = Enum.map(bodies ++ [last], &leaves/1)
     {before, tests, bodies} = Clauses.divide(predicates, bodies, state.depths, state.depth)
-    {_, state} = walk_all(before, state)
+    {_, state} = walk_scope(before, state)
     none = Clauses.position(length(tests))
 
     {chosen, state} =
@@ -222,7 +230,7 @@ defmodule Rexla.Program do
   end
 
   defp branch([{condition, body} | clauses], last, %{depths: depths, depth: depth} = state) do
-    {flag, state} = walk_one(condition, state)
+    {[flag], state} = walk_scope([condition], state)
     outside? = &(&1.data.op == :parameter or depths[Tree.key(&1)] <= depth)
 
     used =
@@ -230,7 +238,7 @@ defmodule Rexla.Program do
           node.data.op != :constant and outside?.(node),
           do: node
 
-    {_, state} = walk_all(Enum.reverse(used), state)
+    {_, state} = walk_scope(Enum.reverse(used), state)
     bindings = needed(used, [], state)
 
     {yes, specs, state} = subgraph(state, bindings, depths, depth + 1, &branch([], body, &1))
@@ -256,7 +264,9 @@ defmodule Rexla.Program do
     end)
   end
 
-  defp run_test(%{harmless?: true} = test, _decided, state) do
+  # A check would tell that a test has run. The first always does.
+  defp run_test(%{harmless?: true} = test, _decided, state)
+       when state.checks == [] or test.depth == state.depth do
     {[flag | _], state} = walk_all([test.predicate | test.shares], state)
     {Value.truth(flag), state}
   end
@@ -267,7 +277,7 @@ defmodule Rexla.Program do
 
     {run, specs, state} =
       subgraph(state, bindings, depths, test.depth, fn inner ->
-        {[flag | shared], inner} = walk_all([test.predicate | test.shares], inner)
+        {[flag | shared], inner} = walk_scope([test.predicate | test.shares], inner)
         {[Value.truth(flag) | shared], inner}
       end)
 
@@ -281,7 +291,7 @@ defmodule Rexla.Program do
   end
 
   # Runs the body whose position is known as `:chosen`. The first of `bodies` has the position `from`.
-  defp search([body], _from, state), do: walk_all(body.roots, %{state | depth: body.depth})
+  defp search([body], _from, state), do: walk_scope(body.roots, %{state | depth: body.depth})
 
   defp search(bodies, from, %{depths: depths, depth: depth} = state) do
     {low, high} = Enum.split(bodies, div(length(bodies), 2))

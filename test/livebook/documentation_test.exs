@@ -4,7 +4,15 @@ defmodule Rexla.DocumentationTest do
   @moduletag :mix
 
   # A module that is added here can never be taken back.
-  @public [Mix.Tasks.Rexla.Doctor, Rexla, Rexla.Backend, Rexla.Buffer, Rexla.Client, Rexla.Doctor] ++
+  @public [
+            Mix.Tasks.Rexla.Doctor,
+            Rexla,
+            Rexla.Backend,
+            Rexla.Buffer,
+            Rexla.CheckError,
+            Rexla.Client,
+            Rexla.Doctor
+          ] ++
             [Rexla.Doctor.Table, Rexla.Error, Rexla.Executable, Rexla.Explanation] ++
             [Rexla.MemoryMap, Rexla.OutOfMemoryError, Rexla.Profile, Rexla.Telemetry]
 

@@ -32,7 +32,8 @@ defmodule Rexla.ViewsTest do
   end
 
   test "every view escapes text and attributes, and gives valid UTF-8", context do
-    odd_kernels = &for(kernel <- &1, do: %{kernel | ops: [@odd], layers: [@odd], text: @odd, skeleton: @odd})
+    odd_kernels =
+      &for(kernel <- &1, do: %{kernel | ops: [@odd], layers: [@odd], text: @odd, skeleton: @odd})
 
     for value <- [
           put_in(context.doctor.report.environment, %{"LD_LIBRARY_PATH" => @odd}).doctor,

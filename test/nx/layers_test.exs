@@ -8,12 +8,12 @@ defmodule Rexla.LayersTest do
 
   defp model(prefix \\ "") do
     Axon.input("x")
-    |> Axon.dense(8, name: prefix <> "first", activation: :relu)
-    |> Axon.dense(8, name: prefix <> "second", activation: :relu)
-    |> Axon.dense(3, name: prefix <> "head")
+    |> Axon.dense(64, name: prefix <> "first", use_bias: false)
+    |> Axon.dense(64, name: prefix <> "second", use_bias: false)
+    |> Axon.dense(32, name: prefix <> "head", activation: :tanh)
   end
 
-  defp build(model, x \\ sample({4, 8}, :f32)) do
+  defp build(model, x \\ sample({32, 64}, :f32)) do
     {init, predict} = Axon.build(model, compiler: Rexla, seed: 1)
     {predict, [init.(x, Axon.ModelState.empty()), x]}
   end
@@ -29,22 +29,22 @@ defmodule Rexla.LayersTest do
     explanation = Rexla.explain(predict, args)
 
     assert Enum.map(explanation.kernels, &{&1.launches, &1.layers}) ==
-             [{2, ~w(first relu second)}, {1, ~w(head)}]
+             [{2, ~w(first second)}, {1, ~w(head tanh)}]
 
-    assert to_string(explanation) =~ "first, relu +1"
-    assert Rexla.Kino.html(explanation) =~ ">second, relu<"
+    assert to_string(explanation) =~ "first, second"
+    assert Rexla.Kino.html(explanation) =~ ">second<"
 
     path = Path.join(folder, "trace.json")
     profile = Rexla.profile(predict, args, trace: path)
-    names = [~w(first relu), ~w(head), ~w(second relu)]
+    names = [~w(first), ~w(head tanh), ~w(second)]
     assert profile.layers |> Enum.map(& &1.names) |> Enum.sort() == names
     assert_in_delta Enum.sum_by(profile.layers, & &1.time), profile.kernel_time, 0.01
-    assert to_string(profile) =~ ~r/% +1  second, relu$/m
-    assert Rexla.Kino.html(profile) =~ ">second, relu<"
+    assert to_string(profile) =~ ~r/% +1  second$/m
+    assert Rexla.Kino.html(profile) =~ ">second<"
 
     %{"traceEvents" => events} = JSON.decode!(File.read!(path))
     slices = for %{"ph" => "X", "name" => name} <- events, do: hd(String.split(name, " ("))
-    assert slices == ["first, relu", "second, relu", "head"]
+    assert slices == ["first", "second", "head, tanh"]
   end
 
   test "models that differ only in their names have one program" do
@@ -54,11 +54,11 @@ defmodule Rexla.LayersTest do
 
     {predict, args} = other
     compiled = Rexla.compile(predict, args)
-    assert List.last(Rexla.explain(compiled, args).kernels).layers == ["b.head"]
+    assert List.last(Rexla.explain(compiled, args).kernels).layers == ["b.head", "tanh"]
   end
 
   test "a layer is named inside a loop, and by its kind if its weights are not arguments" do
-    {predict, [state, x]} = build(Axon.dense(Axon.input("x"), 8, name: "step"))
+    {predict, [state, x]} = build(Axon.dense(Axon.input("x"), 64, name: "step"))
     layers = &Enum.flat_map(Rexla.explain(&1, &2).kernels, fn kernel -> kernel.layers end)
     assert layers.(&repeated(predict, &1, &2), [state, x]) == ["step"]
 
@@ -67,7 +67,7 @@ defmodule Rexla.LayersTest do
   end
 
   test "a block sees the steps of an Axon.Loop, with the gradient of each layer" do
-    data = List.duplicate({sample({4, 8}, :f32), sample({4, 3}, :f32)}, 3)
+    data = List.duplicate({sample({32, 64}, :f32), sample({32, 32}, :f32)}, 3)
     loop = Axon.Loop.trainer(model(), :mean_squared_error, :sgd, log: 0)
     train = fn -> Axon.Loop.run(loop, data, Axon.ModelState.empty(), compiler: Rexla) end
     assert {%{__struct__: Axon.ModelState}, profile} = Rexla.profile_block(train)
@@ -88,7 +88,7 @@ defmodule Rexla.LayersTest do
   end
 
   test "a check names the layer, and what it comes after" do
-    {predict, [state, x]} = build(Axon.activation(model(), :exp))
+    {predict, [state, x]} = build(Axon.input("x") |> Axon.dense(2, name: "head") |> Axon.exp())
     huge = update_in(state.data["head"]["bias"], &Nx.add(&1, 100))
     error = catch_error(Rexla.jit_apply(predict, [huge, x], checks: [:nan]))
     assert %Rexla.CheckError{op: :exp, layer: "exp"} = error

@@ -125,7 +125,11 @@ defmodule Rexla.ProfileTest do
 
   test "a compiled function refuses other arguments and options, and runs as before afterwards" do
     compiled = Rexla.compile(&Nx.negate/1, [Nx.template({2}, :s32)])
-    assert_raise ArgumentError, ~r/not compatible/, fn -> Rexla.explain(compiled, [Nx.iota({3})]) end
+
+    assert_raise ArgumentError, ~r/not compatible/, fn ->
+      Rexla.explain(compiled, [Nx.iota({3})])
+    end
+
     assert Nx.to_list(compiled.(Nx.iota({2}))) == [0, -1]
 
     assert_raise ArgumentError, ~r/keeps the options/, fn ->

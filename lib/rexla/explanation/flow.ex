@@ -40,7 +40,14 @@ defmodule Rexla.Explanation.Flow do
   @doc "A step for each input, then those of the entry, then one that reads the outputs."
   @spec steps(plan()) :: [step()]
   def steps(plan) do
-    state = %{blocks: List.to_tuple(plan.blocks), types: Map.new(plan.results), layers: plan.layers, slots: %{}, id: 0}
+    state = %{
+      blocks: List.to_tuple(plan.blocks),
+      types: Map.new(plan.results),
+      layers: plan.layers,
+      slots: %{},
+      id: 0
+    }
+
     {inputs, state} = Enum.map_reduce(plan.inputs, state, &new(:input, [], [&1], &2))
     {steps, state} = block(length(plan.blocks) - 1, state)
     {slots, results} = Enum.unzip(plan.outputs)

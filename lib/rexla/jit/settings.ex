@@ -39,7 +39,8 @@ defmodule Rexla.Jit.Settings do
       program: [
         precision: precision(opts),
         hooks: Enum.sort(for {name, callback} <- Map.to_list(hooks), callback, do: name),
-        lazy_transfers: lazy == :always
+        lazy_transfers: lazy == :always,
+        checks: Rexla.Checks.for_compiler(opts)
       ],
       cache: Options.cache!(Keyword.get(opts, :cache, true) || false),
       hooks: hooks,

@@ -32,7 +32,8 @@ defmodule Rexla.Kino.Kernels do
     columns =
       [
         {"kernel", "", &chip(&1, &1.position)},
-        {"ops", "wide", &{:details, [], [{:summary, [], [layers(&1.layers), ops(&1)]}, {:pre, [], &1.text}]}},
+        {"ops", "wide",
+         &{:details, [], [{:summary, [], [layers(&1.layers), ops(&1)]}, {:pre, [], &1.text}]}},
         {"result", "shape", &Format.tensors(&1.results)}
       ] ++ columns
 

@@ -67,7 +67,9 @@ defmodule Rexla.Kino.Profile do
       end
 
     headings = [{"layers", "wide"}, {"runs", "number"}, {"time", "number"}, {"", "share"}]
-    {:details, [class: "more"], [{:summary, [], "Time by layer"}, HTML.table(headings, rows), more]}
+
+    {:details, [class: "more"],
+     [{:summary, [], "Time by layer"}, HTML.table(headings, rows), more]}
   end
 
   defp table(%{kernels: [slowest | _] = kernels}) do

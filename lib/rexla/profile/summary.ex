@@ -13,18 +13,26 @@ defmodule Rexla.Profile.Summary do
     sites =
       for {{program, position, slot} = site, runs, time} <- Enum.sort(contents.totals) do
         {kernels, layers} = programs[program]
-        {site, %{kernel: elem(kernels, position), layers: layers[slot] || [], runs: runs, time: time}}
+
+        {site,
+         %{kernel: elem(kernels, position), layers: layers[slot] || [], runs: runs, time: time}}
       end
 
     kernels = sites |> ranked(& &1.kernel.position) |> Enum.map(&kernel/1)
-    layers = for {[%{layers: [_ | _] = names} | _], sums} <- ranked(sites, & &1.layers), do: Map.put(sums, :names, names)
+
+    layers =
+      for {[%{layers: [_ | _] = names} | _], sums} <- ranked(sites, & &1.layers),
+          do: Map.put(sums, :names, names)
+
     sites = Map.new(sites)
 
     {spans, origins} =
       Enum.unzip(
         for {site, process, start, time} <- contents.spans do
           %{kernel: kernel, layers: layers} = sites[site]
-          {{kernel.position, start, time}, %{layers: layers, process: contents.processes[process]}}
+
+          {{kernel.position, start, time},
+           %{layers: layers, process: contents.processes[process]}}
         end
       )
 

@@ -12,14 +12,19 @@ defmodule Rexla.Profile.Trace do
     launches =
       Enum.zip_with(profile.spans, profile.origins, fn {position, start, time}, origin ->
         {client, fields} = kernels[position]
-        {{client, origin.process}, fields |> named(origin.layers) |> Map.merge(%{ts: start, dur: time})}
+
+        {{client, origin.process},
+         fields |> named(origin.layers) |> Map.merge(%{ts: start, dur: time})}
       end)
 
     tracks = tracks(launches |> Enum.map(&elem(&1, 0)) |> Enum.uniq())
 
     names =
       for {{client, process}, track} <- tracks,
-          {kind, name} <- [process_name: "#{Format.client(client)}, #{client.description}", thread_name: process],
+          {kind, name} <- [
+            process_name: "#{Format.client(client)}, #{client.description}",
+            thread_name: process
+          ],
           do: Map.merge(track, %{ph: "M", name: kind, args: %{name: name}})
 
     events = for {track, event} <- launches, do: Map.merge(event, tracks[track])
@@ -46,5 +51,9 @@ defmodule Rexla.Profile.Trace do
   defp named(event, []), do: event
 
   defp named(%{name: name, args: args} = event, layers),
-    do: %{event | name: "#{Format.layers(layers)} (#{name})", args: Map.put(args, :layers, layers)}
+    do: %{
+      event
+      | name: "#{Format.layers(layers)} (#{name})",
+        args: Map.put(args, :layers, layers)
+    }
 end

@@ -55,7 +55,10 @@ defmodule Rexla.Idioms.LinearAlgebra.Inverse do
     epsilon = Nx.Constants.epsilon(scales.type)
     singular? = Nx.logical_or(lost_pivot?(a, epsilon), lost_determinant?(a, inverse, epsilon))
     everywhere = Nx.broadcast(singular?, a.shape, axes: Nx.axes(singular?))
-    {Nx.select(everywhere, :nan, Nx.divide(inverse, Nx.LinAlg.adjoint(scales))), singular?}
+    result = Nx.select(everywhere, :nan, Nx.divide(inverse, Nx.LinAlg.adjoint(scales)))
+
+    # The mark tells the check for NaN that this constant is no mask.
+    {Expr.metadata(result, %{rexla_op: :invert}), singular?}
   end
 
   # Whether a pivot is no larger than the rounding error of the terms that cancelled to leave it.
