@@ -2,8 +2,9 @@
 //!
 //! Page faults on fresh memory can cost a factorisation half as much again as its arithmetic, so no
 //! launch should start from fresh pages. A [`Scratch`] therefore comes from a cache of blocks that
-//! each thread keeps, and returns there when it is dropped. A device may lend memory instead, where
-//! the size follows a tensor's and is known beforehand, so that its allocator accounts for it.
+//! each thread keeps, and returns there when it is dropped. [`Scratch::trim_caches`] frees the large
+//! blocks that fall idle. A device may lend memory instead, where the size follows a tensor's and is
+//! known beforehand, so that its allocator accounts for it.
 //!
 //! The memory starts on a cache line and is always initialised, though with leftovers. Failing to
 //! get it is an error, never an abort.
@@ -12,6 +13,7 @@ use std::alloc::{self, Layout};
 use std::cell::RefCell;
 use std::marker::PhantomData;
 use std::ptr::NonNull;
+use std::sync::{Arc, Weak};
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use parking_lot::Mutex;
@@ -20,12 +22,16 @@ use crate::error::shortage;
 use crate::view::CACHE_LINE;
 use crate::{Result, pages};
 
-/// The most that a thread keeps. Derived: it holds the largest block of a CPU GEMM, or the matrices
-/// of an `f64` SVD of 256 rows.
+/// The most that a thread keeps in large blocks. Derived: it holds the largest block of a CPU GEMM,
+/// or the matrices of an `f64` SVD of 256 rows.
 const MAX_CACHED_BYTES: usize = 8 << 20;
 
 /// Bounds the search for a block. Guessed.
 const MAX_CACHED_BLOCKS: usize = 32;
+
+/// Smaller blocks are cached apart and never trimmed, as a batch of tiny matrices would feel the
+/// lock that trimming needs. Guessed.
+const MIN_LARGE_BYTES: usize = 32 << 10;
 
 /// From this size a block is mapped, so that pages cost nothing until they are touched. Guessed.
 const MIN_MAPPED_BYTES: usize = 1 << 20;
@@ -37,7 +43,12 @@ struct Block {
     start: NonNull<u8>,
     bytes: usize,
     is_mapped: bool,
+    /// Whether it has stayed in its cache since the last trim.
+    is_stale: bool,
 }
+
+// SAFETY: it owns its memory.
+unsafe impl Send for Block {}
 
 impl Block {
     fn zeroed(bytes: usize, is_mapped: bool) -> Result<Self> {
@@ -47,7 +58,8 @@ impl Block {
             // SAFETY: the size is not 0.
             layout(bytes).and_then(|layout| NonNull::new(unsafe { alloc::alloc_zeroed(layout) }))
         };
-        Ok(Self { start: start.ok_or_else(|| shortage::<u8>(bytes))?, bytes, is_mapped })
+        let start = start.ok_or_else(|| shortage::<u8>(bytes))?;
+        Ok(Self { start, bytes, is_mapped, is_stale: false })
     }
 }
 
@@ -75,10 +87,38 @@ struct Cache {
 }
 
 thread_local! {
-    static CACHE: RefCell<Cache> = const { RefCell::new(Cache { blocks: Vec::new(), bytes: 0 }) };
+    static SMALL: RefCell<Cache> = const { RefCell::new(Cache::EMPTY) };
+    static LARGE: Arc<Mutex<Cache>> = {
+        let (cache, mut all) = (Arc::new(Mutex::new(Cache::EMPTY)), LARGE_CACHES.lock());
+        all.retain(|cache| cache.strong_count() > 0);
+        all.push(Arc::downgrade(&cache));
+        cache
+    };
 }
 
+/// Those of all threads. A thread that sleeps, such as one of the VM's, cannot trim its own.
+static LARGE_CACHES: Mutex<Vec<Weak<Mutex<Cache>>>> = Mutex::new(Vec::new());
+
 impl Cache {
+    const EMPTY: Self = Self { blocks: Vec::new(), bytes: 0 };
+
+    /// Uses the thread's cache for blocks of this size. A thread that is ending has none.
+    #[inline]
+    fn with<T>(bytes: usize, body: impl FnOnce(&mut Self) -> T) -> Option<T> {
+        match bytes < MIN_LARGE_BYTES {
+            true => SMALL.try_with(|cache| body(&mut cache.borrow_mut())).ok(),
+            false => LARGE.try_with(|cache| body(&mut cache.lock())).ok(),
+        }
+    }
+
+    /// Takes out every block, or those that have not been used since the call before.
+    fn take_idle(&mut self, only_stale: bool) -> Vec<Block> {
+        let goes = |block: &mut Block| std::mem::replace(&mut block.is_stale, true) || !only_stale;
+        let idle: Vec<_> = self.blocks.extract_if(.., goes).collect();
+        self.bytes -= idle.iter().map(|block| block.bytes).sum::<usize>();
+        idle
+    }
+
     /// The most recently used block that fits, and wastes no more than half of itself.
     #[inline]
     fn take(&mut self, bytes: usize) -> Option<Block> {
@@ -97,7 +137,8 @@ impl Cache {
         }
     }
 
-    fn put(&mut self, block: Block) {
+    fn put(&mut self, mut block: Block) {
+        block.is_stale = false;
         let Some(limit) = MAX_CACHED_BYTES.checked_sub(block.bytes) else { return };
         while self.bytes > limit {
             self.remove(0);
@@ -138,9 +179,20 @@ impl<'a> Scratch<'a> {
         Self::cached_or_fresh(length.saturating_mul(size_of::<T>()), true)
     }
 
+    /// Frees the large blocks that all threads have cached: if `only_stale`, only those that have not
+    /// been used since the call before.
+    pub fn trim_caches(only_stale: bool) {
+        let caches: Vec<_> = LARGE_CACHES.lock().iter().filter_map(Weak::upgrade).collect();
+        for cache in caches {
+            // The blocks are freed with the lock released.
+            let idle = cache.lock().take_idle(only_stale);
+            drop(idle);
+        }
+    }
+
     #[inline]
     fn cached_or_fresh(bytes: usize, clears: bool) -> Result<Self> {
-        let Some(block) = CACHE.with_borrow_mut(|cache| cache.take(bytes)) else {
+        let Some(block) = Cache::with(bytes, |cache| cache.take(bytes)).flatten() else {
             return Ok(Self::owning(Block::zeroed(bytes, bytes >= MIN_MAPPED_BYTES)?, bytes));
         };
         let mut scratch = Self::owning(block, bytes);
@@ -205,8 +257,7 @@ impl Drop for Scratch<'_> {
     #[inline]
     fn drop(&mut self) {
         if let Some(block) = self.block.take().filter(|_| !self.is_poisoned) {
-            // A thread that is ending has no cache, and the block is freed.
-            _ = CACHE.try_with(|cache| cache.borrow_mut().put(block));
+            Cache::with(block.bytes, |cache| cache.put(block));
         }
     }
 }
@@ -242,13 +293,36 @@ mod tests {
     use crate::Error;
     use crate::vector::CacheLine;
 
+    /// Held by the tests that look at a cache, since a trim reaches those of all threads.
+    static ALONE: Mutex<()> = Mutex::new(());
+
+    /// The sizes of the thread's large blocks, and then of its small ones.
     fn cached() -> Vec<usize> {
-        CACHE.with_borrow(|cache| cache.blocks.iter().map(|block| block.bytes).collect())
+        let sizes = |cache: &mut Cache| Vec::from_iter(cache.blocks.iter().map(|it| it.bytes));
+        [MIN_LARGE_BYTES, 0]
+            .into_iter()
+            .flat_map(|kind| Cache::with(kind, sizes).unwrap())
+            .collect()
+    }
+
+    #[test]
+    fn another_thread_frees_the_large_blocks_that_stay_idle() {
+        let _alone = ALONE.lock();
+        let trim = |only_stale| std::thread::spawn(move || Scratch::trim_caches(only_stale)).join();
+        drop(Scratch::new::<u8>(4 * MIN_MAPPED_BYTES).unwrap());
+        for _ in 0..2 {
+            drop(Scratch::new::<u8>(MIN_MAPPED_BYTES).unwrap());
+            trim(true).unwrap();
+        }
+        assert_eq!(cached(), [MIN_MAPPED_BYTES]);
+        drop(Scratch::new::<u8>(MIN_MAPPED_BYTES).unwrap());
+        trim(false).unwrap();
+        assert_eq!(cached(), []);
     }
 
     #[test]
     fn a_thread_keeps_a_modest_amount_and_clears_what_it_reuses() {
-        let half = MAX_CACHED_BYTES / 2;
+        let (_alone, half) = (ALONE.lock(), MAX_CACHED_BYTES / 2);
         for bytes in [half, half - 64, half + 64, MAX_CACHED_BYTES + 1, 192] {
             let mut scratch = Scratch::zeros::<u8>(bytes).unwrap();
             assert!(scratch.elements::<u8>().iter().all(|&byte| byte == 0));
@@ -256,13 +330,15 @@ mod tests {
         }
         assert_eq!(cached(), [half + 64, 192]);
         drop(Scratch::new::<u8>(MAX_CACHED_BYTES).unwrap());
-        assert_eq!(cached(), [MAX_CACHED_BYTES]);
+        assert_eq!(cached(), [MAX_CACHED_BYTES, 192]);
     }
 
     #[test]
     fn small_blocks_do_not_push_out_a_large_one() {
+        let _alone = ALONE.lock();
         drop(Scratch::new::<u8>(MIN_MAPPED_BYTES).unwrap());
-        drop(Vec::from_iter((0..2 * MAX_CACHED_BLOCKS).map(Scratch::new::<u64>)));
+        let small = |extra| Scratch::new::<u8>(MIN_LARGE_BYTES + extra);
+        drop(Vec::from_iter((0..2 * MAX_CACHED_BLOCKS).map(small)));
         assert_eq!((cached().len(), cached()[0]), (MAX_CACHED_BLOCKS, MIN_MAPPED_BYTES));
     }
 
