@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::RwLock;
 use rexla_ir::Module;
 use rexla_ir::plan::Tensor;
 use rexla_runtime::{Client, CodeCache, Executable, Timeline, Watch, on_large_stack_ticking};
@@ -16,6 +17,9 @@ use crate::{reaper, terms};
 
 /// The time between two reports of a compilation's progress. Guessed.
 const REPORT_PERIOD: Duration = Duration::from_secs(5);
+
+/// Shared by compilations, unless one has found no room for its thread beside the others.
+static COMPILING: RwLock<()> = RwLock::new(());
 
 pub struct ExecutableResource {
     /// Taken only by the destructor.
@@ -119,8 +123,16 @@ fn compile_anew(
         tracing::info!("{seconds:.1} s into compiling {nodes} ops for {platform}: {state}");
     };
     let compile = || client.compile_watched(module, cache, &watch);
-    let executable =
-        on_large_stack_ticking(compile, [report_after, REPORT_PERIOD], || report(&watch))??;
+    let on_thread =
+        || on_large_stack_ticking(compile, [report_after, REPORT_PERIOD], || report(&watch));
+    let beside_others = COMPILING.read();
+    let outcome = on_thread();
+    drop(beside_others);
+    let executable = outcome.or_else(|_no_thread| {
+        let _alone = COMPILING.write();
+        client.release_idle_memory();
+        on_thread()
+    })??;
     if started.elapsed() >= report_after {
         let plan = executable.plan();
         report(&format_args!("done, in {} kernels", plan.kernels.len() + plan.routines.len()));

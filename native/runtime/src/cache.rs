@@ -78,6 +78,12 @@ impl<K: Hash + Eq, V: Clone> Cache<K, V> {
         outcome
     }
 
+    /// How many entries there are, and the bytes that their values hold.
+    pub fn size(&self) -> (usize, u64) {
+        let state = self.state.lock();
+        (state.entries.len(), state.entries.values().map(|entry| entry.bytes).sum())
+    }
+
     /// Evicts each value that holds at least `bytes`.
     pub fn evict_from(&self, bytes: u64) {
         self.evict(|entry| entry.bytes >= bytes);

@@ -150,6 +150,16 @@ impl Client {
         self.executables.evict_from(bytes);
     }
 
+    /// How many executables are cached, and the bytes that they hold.
+    pub fn cache_size(&self) -> (usize, u64) {
+        self.executables.size()
+    }
+
+    /// Gives back all regions that are idle now. May wait for the device.
+    pub fn release_idle_memory(&self) {
+        self.memory.release_idle_regions();
+    }
+
     pub fn memory_statistics(&self) -> MemoryStatistics {
         self.memory.statistics()
     }

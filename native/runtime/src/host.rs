@@ -1,7 +1,8 @@
 //! How much memory this machine can really give.
 //!
 //! An operating system may grant any mapping and kill the process when its pages are touched. So
-//! large host allocations ask here first, where physical memory and control groups are the bounds.
+//! large host allocations ask here first, where physical memory, control groups and the process's
+//! resource limits are the bounds.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -12,6 +13,14 @@ use crate::{Error, MemoryInfo, Result};
 
 /// Less than this is not worth reading files for. Guessed.
 const UNCHECKED_BYTES: u64 = 1 << 20;
+
+/// What large allocations leave of a resource limit. At the limit itself no thread can start, and a
+/// failure of the heap ends the VM. Derived: the compiler's stack, and as much again for the heaps.
+const HEADROOM_BYTES: u64 = 128 << 20;
+
+/// Allocations of up to this size may take all of that but the last part. Guessed.
+const SMALL_BYTES: u64 = 64 << 10;
+const MIN_HEADROOM_BYTES: u64 = 16 << 20;
 
 /// The files of one version of control groups, and the line of `memory.stat` that can be reclaimed.
 struct Hierarchy {
@@ -78,8 +87,33 @@ impl Machine {
             info.total = info.total.min(limit);
             info.free = info.free.min(limit.saturating_sub(used));
         }
+        for (limit, usage) in resource_limits() {
+            let status = text(&self.root.join("proc/self/status"));
+            let left = limit.saturating_sub(field(&status, usage).unwrap_or(0) << 10);
+            let small = left.saturating_sub(MIN_HEADROOM_BYTES).min(SMALL_BYTES);
+            info.total = info.total.min(limit);
+            info.free = info.free.min(left.saturating_sub(HEADROOM_BYTES).max(small));
+        }
         info
     }
+}
+
+/// The limits of `ulimit -d` and `ulimit -v` that are set, each with the line of the process's status
+/// that it bounds.
+#[cfg(target_os = "linux")]
+fn resource_limits() -> impl Iterator<Item = (u64, &'static str)> {
+    let resources = [(libc::RLIMIT_DATA, "VmData:"), (libc::RLIMIT_AS, "VmSize:")];
+    resources.into_iter().filter_map(|(resource, usage)| {
+        let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+        // SAFETY: the structure is writable.
+        let is_known = unsafe { libc::getrlimit(resource, &mut limit) } == 0;
+        (is_known && limit.rlim_cur != libc::RLIM_INFINITY).then_some((limit.rlim_cur, usage))
+    })
+}
+
+#[cfg(not(target_os = "linux"))]
+fn resource_limits() -> impl Iterator<Item = (u64, &'static str)> {
+    std::iter::empty()
 }
 
 fn text(path: &Path) -> String {

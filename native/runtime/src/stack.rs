@@ -65,7 +65,11 @@ fn spawn<'scope, T: Send + 'scope>(
 ) -> Result<ScopedJoinHandle<'scope, T>> {
     let builder = thread::Builder::new().name("rexla-compile".into()).stack_size(STACK_BYTES);
     let spawned = builder.spawn_scoped(scope, body);
-    spawned.map_err(|error| Error::Device(format!("cannot start a thread: {error}")))
+    // The system gives the same error for too many threads and for no room for the stack.
+    spawned.map_err(|error| match crate::host::admit(STACK_BYTES as u64) {
+        Ok(()) => Error::Device(format!("cannot start a thread: {error}")),
+        Err(shortage) => shortage,
+    })
 }
 
 fn join<T>(thread: ScopedJoinHandle<T>) -> T {
