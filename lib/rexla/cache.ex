@@ -51,6 +51,15 @@ defmodule Rexla.Cache do
     Enum.each(Device.opened(), &Native.ok!(Native.memory_forget(&1, bytes)))
   end
 
+  @doc "The number of entries of each table, and about the bytes that they hold."
+  @spec sizes() :: [{table(), non_neg_integer(), non_neg_integer()}]
+  def sizes do
+    for {table, _} <- @capacities do
+      bytes = :ets.select(table, [{{:_, :_, :"$1"}, [], [:"$1"]}])
+      {table, length(bytes), Enum.sum(bytes)}
+    end
+  end
+
   @doc "About the bytes that a term keeps alive, on the heap and on devices."
   @spec weigh(term()) :: non_neg_integer()
   def weigh(term), do: weigh(term, 0)

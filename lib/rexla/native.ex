@@ -4,8 +4,14 @@ defmodule Rexla.Native do
   #
   # Those that can be either quick or slow come in a form for each kind of scheduler. The plain
   # form does the work only if it is brief, and else answers with the scheduler that it needs.
+  #
+  # A library cannot be loaded again over itself, and purging its module would orphan every buffer
+  # and client. So the NIFs belong to `:rexla_nif`, which this module makes and which is part of no
+  # application. Whatever reloads or purges Rexla's modules leaves that one alone.
 
   @compile {:autoload, false}
+  @compile {:no_warn_undefined, :rexla_nif}
+  @dialyzer :no_unknown
   @on_load :load
   @version Mix.Project.config()[:version]
 
@@ -20,6 +26,7 @@ defmodule Rexla.Native do
     cuda_open: 3,
     client_synchronize: 1,
     client_stop: 1,
+    client_cache_size: 1,
     memory_statistics: 1,
     memory_regions: 1,
     memory_reset_peak: 1,
@@ -49,16 +56,41 @@ defmodule Rexla.Native do
     advance_dirty_cpu: 2,
     advance_dirty_io: 2,
     advance_apart: 2,
+    long_runs: 0,
     abandon: 1
   ]
 
   @type result :: {:ok, term()} | {:error, term()}
 
   for {name, arity} <- nifs do
-    args = List.duplicate(Macro.var(:_, nil), arity)
+    args = Macro.generate_arguments(arity, __MODULE__)
     @spec unquote(name)(unquote_splicing(List.duplicate(quote(do: term()), arity))) :: result()
-    def unquote(name)(unquote_splicing(args)), do: :erlang.nif_error(not_loaded())
+    def unquote(name)(unquote_splicing(args)),
+      do: :rexla_nif.unquote(name)(unquote_splicing(args))
   end
+
+  stubs =
+    for {name, arity} <- nifs do
+      args = Enum.map_join(1..arity//1, ", ", fn _ -> "_" end)
+      "#{name}(#{args}) -> erlang:nif_error('#{__MODULE__}':not_loaded())."
+    end
+
+  head = [
+    "-module(rexla_nif).",
+    "-compile([export_all, nowarn_export_all]).",
+    "load(Path, Version) -> erlang:load_nif(Path, Version)."
+  ]
+
+  forms =
+    for text <- head ++ stubs do
+      {:ok, tokens, _} = :erl_scan.string(to_charlist(text))
+      {:ok, form} = :erl_parse.parse_form(tokens)
+      form
+    end
+
+  {:ok, :rexla_nif, bytecode} = :compile.forms(forms, [:deterministic])
+  @bytecode bytecode
+  @loaded {:loaded, @version, :erlang.md5(bytecode)}
 
   @spec ok!(result()) :: term()
   def ok!({:ok, value}), do: value
@@ -75,19 +107,34 @@ defmodule Rexla.Native do
   # If this failed, the VM would only say that the module is not available. So the module loads
   # without its library, and then each NIF raises with the reason.
   defp load do
-    path = :rexla |> :code.priv_dir() |> :filename.join(~c"librexla_nif")
-
-    case :erlang.load_nif(path, @version) do
-      :ok -> :ok
-      # The module that is already loaded works, and stays.
-      {:error, {reason, _}} = error when reason in [:reload, :upgrade, :old_code] -> error
-      {:error, failure} -> :persistent_term.put(__MODULE__, {path, failure})
-    end
+    if :erlang.module_loaded(:rexla_nif) and :persistent_term.get(__MODULE__, nil) == @loaded,
+      do: :ok,
+      else: load_library()
   end
 
-  defp not_loaded do
+  defp load_library do
+    path = :rexla |> :code.priv_dir() |> :filename.join(~c"librexla_nif")
+    Enum.each([:purge, :delete, :purge], &apply(:code, &1, [:rexla_nif]))
+    {:module, _} = :code.load_binary(:rexla_nif, ~c"", @bytecode)
+
+    case :rexla_nif.load(path, @version) do
+      :ok -> :persistent_term.put(__MODULE__, @loaded)
+      {:error, failure} -> :persistent_term.put(__MODULE__, {path, failure})
+    end
+
+    # What the library of another version had opened is of no use to this one.
+    for {key, _} <- :persistent_term.get(),
+        is_tuple(key) and key != {} and elem(key, 0) in [Rexla.Client, Rexla.Device],
+        do: :persistent_term.erase(key)
+
+    :ok
+  end
+
+  @spec not_loaded() :: Exception.t()
+  def not_loaded do
     {path, {reason, detail}} =
-      :persistent_term.get(__MODULE__, {"librexla_nif", {:bad_lib, "it lacks a function"}})
+      with @loaded <- :persistent_term.get(__MODULE__),
+           do: {"librexla_nif", {:bad_lib, "it lacks a function"}}
 
     problem =
       case reason do

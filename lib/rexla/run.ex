@@ -1,7 +1,8 @@
 defmodule Rexla.Run do
   @moduledoc false
   # Drives the resumable executor from the calling process. The native side comes back at each
-  # host call and every few tens of milliseconds, so a process that is killed stops its run.
+  # host call. Meanwhile it monitors the process, or comes back every few milliseconds, so a process
+  # that is killed stops its run.
 
   alias Rexla.{Buffer, Collector, Executable, Hooks, Native, Recording, Telemetry}
 

@@ -142,7 +142,7 @@ defmodule Rexla.Sweeper do
         count = reductions(pid),
         count != swept[pid],
         info = Process.info(pid, [:total_heap_size, :current_function]) do
-      native? = match?({Native, _, _}, info[:current_function])
+      native? = match?({:rexla_nif, _, _}, info[:current_function])
       %{pid: pid, words: info[:total_heap_size], native?: native?}
     end
   end

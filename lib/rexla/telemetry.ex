@@ -23,11 +23,71 @@ defmodule Rexla.Telemetry do
   microseconds. The metadata's `:key` is the function, or the name of an eager op.
   """
 
-  alias Rexla.Executable
+  alias Rexla.{Cache, Device, Executable, Native}
 
   # The core builds without any dependency.
   @compile {:no_warn_undefined, :telemetry}
   @available Code.ensure_loaded?(:telemetry)
+
+  @cache_names %{rexla_eager: :eager, rexla_jit: :functions}
+
+  @doc """
+  Emits the state of memory, the caches and long runs. It is meant for `:telemetry_poller`:
+
+      {:telemetry_poller, measurements: [{Rexla.Telemetry, :measure, []}], period: 10_000}
+
+  | event | measurements | metadata |
+  | --- | --- | --- |
+  | `[:rexla, :memory]`, for each open device | `:allocated`, `:peak`, `:reserved` and `:largest_free_block`, in bytes | `:platform`, `:device_id` |
+  | `[:rexla, :cache]` | `:entries`, `:bytes` | `:cache`, which is `:eager`, `:functions`, or for each open device `:executables` with its `:platform` and `:device_id` |
+  | `[:rexla, :long_runs]` | `:running` and `:waiting` for a core, on the host | |
+
+  It opens no device and waits for none. While the application is stopped it emits nothing.
+  """
+  @spec measure() :: :ok
+  def measure do
+    if Rexla.Application.running?() do
+      for {name, measurements, metadata} <- [long_runs() | caches()] ++ devices(),
+          do: :telemetry.execute([:rexla, name], measurements, metadata)
+    end
+
+    :ok
+  end
+
+  defp long_runs do
+    {running, waiting} = Native.ok!(Native.long_runs())
+    {:long_runs, %{running: running, waiting: waiting}, %{}}
+  end
+
+  defp caches do
+    for {table, entries, bytes} <- Cache.sizes(), name = @cache_names[table] do
+      {:cache, %{entries: entries, bytes: bytes}, %{cache: name}}
+    end
+  end
+
+  defp devices do
+    for platform <- [:host, :cuda],
+        {id, ref} <- Device.opened(platform),
+        event <- device(ref, %{platform: platform, device_id: id}),
+        do: event
+  end
+
+  defp device(ref, metadata) do
+    statistics = Device.statistics(ref)
+    {entries, bytes} = Native.ok!(Native.client_cache_size(ref))
+
+    memory = %{
+      allocated: statistics.in_use,
+      peak: statistics.peak_in_use,
+      reserved: statistics.reserved,
+      largest_free_block: statistics.largest_free_block
+    }
+
+    [
+      {:memory, memory, metadata},
+      {:cache, %{entries: entries, bytes: bytes}, Map.put(metadata, :cache, :executables)}
+    ]
+  end
 
   @doc false
   @spec available?() :: boolean()

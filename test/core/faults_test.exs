@@ -27,6 +27,7 @@ defmodule Rexla.FaultsTest do
       selftest_measure: [0, measurement, true],
       client_synchronize: [client],
       client_stop: [client],
+      client_cache_size: [client],
       memory_collect_with: [Process.whereis(Rexla.Sweeper)],
       memory_statistics: [client],
       memory_regions: [client],

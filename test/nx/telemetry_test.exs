@@ -44,6 +44,25 @@ defmodule Rexla.TelemetryTest do
     assert_received {_, ^ref, %{duration: _}, %{kind: :error, reason: %{message: "refused"}}}
   end
 
+  test "the poller's function reports memory, caches and long runs" do
+    ref = attach([[:rexla, :memory], [:rexla, :cache], [:rexla, :long_runs]])
+    %{platform: platform} = Client.fetch!()
+    x = Rexla.jit(&Nx.cos/1).(Nx.iota({1001}, type: :f32))
+    assert Rexla.Telemetry.measure() == :ok
+    assert_received {[:rexla, :memory], ^ref, memory, %{platform: ^platform, device_id: 0}}
+    assert memory.allocated >= Nx.byte_size(x) and memory.peak >= memory.allocated
+    assert_received {[:rexla, :long_runs], ^ref, %{running: _, waiting: _}, _}
+
+    for cache <- [:eager, :functions] do
+      assert_received {[:rexla, :cache], ^ref, size, %{cache: ^cache}}
+      assert size.entries > 0 and size.bytes > 0
+    end
+
+    assert_received {_, ^ref, size, %{cache: :executables, platform: ^platform, device_id: 0}}
+    assert size.entries > 1 and size.bytes > 0
+    assert Nx.to_number(x[0]) == 1
+  end
+
   test "runs leave their fast path only while something needs them to" do
     attach([[:another, :library]])
     assert quiet?()

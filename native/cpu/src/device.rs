@@ -6,6 +6,7 @@ use std::time::Duration;
 use std::{ptr, thread};
 
 use parking_lot::Mutex;
+use rexla_host::interrupt::paced;
 use rexla_host::pages;
 use rexla_ir::Kernel;
 use rexla_ir::routine::Call;
@@ -19,6 +20,12 @@ use crate::stress::{self, StressedProgram};
 
 /// A larger request is taken for a mistake. Guessed: more than any machine has cores.
 const MAX_THREADS: usize = 4096;
+
+/// The most [`Kernel::work`] that a thread claims at once. Guessed: some milliseconds of a GEMM.
+const MAX_CLAIMED_WORK: u64 = 1 << 28;
+
+/// The most that is copied between two checkpoints. Guessed: enough for `memcpy` to bypass the caches.
+const MAX_COPIED_BYTES: usize = 64 << 20;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Options {
@@ -133,8 +140,11 @@ impl Device for CpuDevice {
     }
 
     unsafe fn copy(&self, from: Address, to: Address, bytes: u64) -> Result<()> {
-        // SAFETY: both ranges are reserved, and they do not overlap.
-        unsafe { ptr::copy_nonoverlapping(pointer(from), pointer(to), bytes as usize) };
+        for at in paced((0..bytes).step_by(MAX_COPIED_BYTES), MAX_COPIED_BYTES) {
+            let count = MAX_COPIED_BYTES.min((bytes - at) as usize);
+            // SAFETY: both ranges are reserved, and they do not overlap.
+            unsafe { ptr::copy_nonoverlapping(pointer(from + at), pointer(to + at), count) };
+        }
         Ok(())
     }
 
@@ -159,6 +169,7 @@ impl Device for CpuDevice {
                 schedule: Schedule::new(kernel, Config { level: self.level, threads, shrink: 1 })?,
                 buffers: kernel.buffers.len(),
                 threads,
+                min_claims: kernel.work().div_ceil(MAX_CLAIMED_WORK).max(1) as usize,
                 pool: self.pool.clone(),
             }) as Box<dyn Program>)
         };
@@ -170,6 +181,7 @@ struct CpuProgram {
     schedule: Schedule,
     buffers: usize,
     threads: usize,
+    min_claims: usize,
     pool: Arc<Pool>,
 }
 
@@ -180,8 +192,8 @@ impl Program for CpuProgram {
             // SAFETY: the caller vouches for the buffers, and `CpuDevice::new` has checked the level.
             return unsafe { self.schedule.run(buffers, Tasks::all(self.schedule.tasks())) };
         }
-        let outcome = Mutex::new(Ok(()));
-        self.pool.run(self.threads, self.schedule.tasks(), &|tasks| {
+        let (outcome, count) = (Mutex::new(Ok(())), self.schedule.tasks());
+        self.pool.run_in_claims(self.threads, count, count.div_ceil(self.min_claims), &|tasks| {
             // SAFETY: the caller vouches for the buffers, the pool hands out each task once, and
             // `CpuDevice::new` has checked the level.
             if let Err(error) = unsafe { self.schedule.run(buffers, tasks) } {

@@ -8,6 +8,7 @@
 //! - `emit` is the JIT, which turns runs of that list into machine code where it can.
 //! - `skeleton` has the schedules, which cut a kernel into tiles and tasks for the threads of
 //!   `pool`.
+//! - `cores` makes long runs take turns.
 //! - `stress` runs the same schedules in the ways that are likeliest to show a fault.
 //!
 //! Elementwise results are the same bits at every level, NaN payloads aside. No result depends on
@@ -19,6 +20,7 @@ extern crate rexla_host;
 mod address;
 mod affinity;
 mod arena;
+mod cores;
 mod device;
 mod emit;
 mod pool;
@@ -29,5 +31,6 @@ mod skeleton;
 mod stress;
 mod tile;
 
+pub use cores::Cores;
 pub use device::{CpuDevice, Options};
-pub use rexla_host::Level;
+pub use rexla_host::{Level, interrupt};

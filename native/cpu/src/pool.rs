@@ -4,6 +4,9 @@
 //! job, so a short call never waits for another caller's long one. Idle workers spin before they
 //! sleep, since waking a thread takes longer than many kernels. The one lock guards the queue of
 //! open jobs, and is never held while a task runs.
+//!
+//! While several jobs are open, a worker stays with one only for a visit, and then goes to that with
+//! the fewest. It shares the [cancellation](interrupt) of the caller that it helps.
 
 use std::any::Any;
 use std::cell::Cell;
@@ -17,6 +20,7 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
+use rexla_host::interrupt::{self, Cancellation, checkpoint};
 
 use crate::affinity;
 
@@ -26,6 +30,13 @@ pub(crate) const WORK_PER_THREAD: u64 = 1 << 17;
 /// How long a thread spins before it sleeps. Guessed: enough to span the gap between the kernels of
 /// one plan.
 const SPIN_TIMEOUT: Duration = Duration::from_micros(200);
+
+/// How long a worker stays with a job while another is open. Guessed: setting up again for a GEMM
+/// takes under a hundredth of it.
+const VISIT: Duration = Duration::from_millis(5);
+
+/// The tasks from one checkpoint to the next. A task that can be long has its own. Guessed.
+const TASKS_PER_CHECKPOINT: usize = 16;
 
 thread_local! {
     static HELP: Cell<Duration> = const { Cell::new(Duration::ZERO) };
@@ -46,7 +57,8 @@ pub(crate) struct Tasks<'a> {
 }
 
 enum Source<'a> {
-    Job(&'a Job),
+    /// The job's caller makes no visit, and stays to the end.
+    Job(&'a Job, Option<&'a Visit<'a>>),
     List(&'a [usize]),
 }
 
@@ -59,6 +71,11 @@ impl<'a> Tasks<'a> {
     pub fn listed(tasks: &'a [usize]) -> Self {
         Self { claimed: 0..0, more: Source::List(tasks) }
     }
+
+    /// Whether the thread is to take more work. A body that has its own list of tasks asks this.
+    pub fn goes_on(&self) -> bool {
+        !matches!(self.more, Source::Job(_, Some(visit)) if visit.is_over())
+    }
 }
 
 impl Iterator for Tasks<'_> {
@@ -68,11 +85,32 @@ impl Iterator for Tasks<'_> {
     fn next(&mut self) -> Option<usize> {
         if self.claimed.is_empty() {
             match &mut self.more {
-                Source::Job(job) => self.claimed = job.claim()?,
+                Source::Job(_, Some(visit)) if visit.is_over() => return None,
+                Source::Job(job, _) => self.claimed = job.claim()?,
                 Source::List(tasks) => return tasks.split_off_first().copied(),
             }
         }
-        self.claimed.next()
+        let task = self.claimed.next()?;
+        if (task + 1).is_multiple_of(TASKS_PER_CHECKPOINT) {
+            checkpoint();
+        }
+        Some(task)
+    }
+}
+
+/// A worker's stay with a job.
+struct Visit<'a> {
+    start: Instant,
+    open_jobs: &'a AtomicUsize,
+    has_ended: Cell<bool>,
+}
+
+impl Visit<'_> {
+    fn is_over(&self) -> bool {
+        if self.open_jobs.load(Relaxed) > 1 && self.start.elapsed() >= VISIT {
+            self.has_ended.set(true);
+        }
+        self.has_ended.get()
     }
 }
 
@@ -81,6 +119,9 @@ struct Job {
     body: &'static Body<'static>,
     tasks: usize,
     threads: usize,
+    max_claim: usize,
+    opened: Instant,
+    cancellation: Option<Cancellation>,
     next: AtomicUsize,
     helpers: AtomicUsize,
     /// Nanoseconds of the helpers that have left.
@@ -95,7 +136,8 @@ impl Job {
     /// Claims the next tasks. Shares shrink as the work runs out, which gives long sequential reads
     /// at first and an even finish.
     fn claim(&self) -> Option<Range<usize>> {
-        let end = |start: usize| start + (self.tasks - start).div_ceil(2 * self.threads);
+        let share = |start: usize| (self.tasks - start).div_ceil(2 * self.threads);
+        let end = |start: usize| start + share(start).min(self.max_claim);
         let advance = |start: usize| (start < self.tasks).then(|| end(start));
         self.next.fetch_update(Relaxed, Relaxed, advance).ok().map(|start| start..end(start))
     }
@@ -104,11 +146,16 @@ impl Job {
         self.next.load(Relaxed) < self.tasks && self.helpers.load(Relaxed) + 1 < self.threads
     }
 
-    fn work(&self) {
-        let tasks = Tasks { claimed: 0..0, more: Source::Job(self) };
-        let outcome = panic::catch_unwind(AssertUnwindSafe(|| (self.body)(tasks)));
-        // However the body ended, no thread is to join again or to start another task.
-        self.next.store(self.tasks, Relaxed);
+    fn work(&self, visit: Option<&Visit>) {
+        let body = || (self.body)(Tasks { claimed: 0..0, more: Source::Job(self, visit) });
+        let outcome = panic::catch_unwind(AssertUnwindSafe(|| match visit {
+            Some(_) => interrupt::assist(self.cancellation.clone(), body),
+            None => body(),
+        }));
+        // However else the body ended, no thread is to join again or to start another task.
+        if !visit.is_some_and(|visit| visit.has_ended.get()) {
+            self.next.store(self.tasks, Relaxed);
+        }
         if let Err(payload) = outcome {
             self.panic.lock().get_or_insert(payload);
         }
@@ -123,11 +170,22 @@ struct Queue {
     closed: bool,
 }
 
+impl Queue {
+    /// The position of the job with the fewest helpers. Among equals, new jobs come first, and the
+    /// others take turns.
+    fn neediest(&self) -> Option<usize> {
+        let wanting = (0..self.open.len()).filter(|&at| self.open[at].wants_help());
+        wanting.min_by_key(|&at| self.open[at].helpers.load(Relaxed))
+    }
+}
+
 #[derive(Default)]
 struct Shared {
     queue: Mutex<Queue>,
     /// Counts changes to the queue, so that workers can poll without the lock.
     version: AtomicUsize,
+    /// The length of the queue, for the same reason.
+    open_jobs: AtomicUsize,
     changed: Condvar,
 }
 
@@ -135,6 +193,7 @@ impl Shared {
     fn update(&self, change: impl FnOnce(&mut Queue)) {
         let mut queue = self.queue.lock();
         change(&mut queue);
+        self.open_jobs.store(queue.open.len(), Relaxed);
         self.version.fetch_add(1, Relaxed);
     }
 
@@ -142,21 +201,24 @@ impl Shared {
         let mut queue = self.queue.lock();
         let number = queue.cores.len();
         queue.cores.push(None);
+        // The end of the last visit to a long job, and whether a short job has been helped just now.
+        let (mut left_long_job, mut expects_more) = (Instant::now(), false);
         while !queue.closed {
-            if let Some(job) = queue.open.iter().find(|job| job.wants_help()).cloned() {
+            let neediest = queue.neediest();
+            let is_long = neediest.is_some_and(|at| queue.open[at].opened.elapsed() >= VISIT);
+            // A run of many short kernels is worth a whole visit too, with the gaps between them.
+            let lingers = is_long && expects_more && left_long_job.elapsed() < VISIT;
+            if let Some(at) = neediest.filter(|_| !lingers) {
+                let job = queue.open.remove(at);
+                queue.open.push(job.clone());
                 job.helpers.fetch_add(1, Relaxed);
                 queue.cores[number] = None;
                 drop(queue);
-                let joined = Instant::now();
-                job.core
-                    .filter(|_| job.core == affinity::current_core())
-                    .into_iter()
-                    .for_each(affinity::leave_core);
-                job.work();
-                job.help.fetch_add(joined.elapsed().as_nanos() as u64, Relaxed);
-                if job.helpers.fetch_sub(1, Release) == 1 {
-                    job.caller.unpark();
+                self.help(&job);
+                if is_long {
+                    left_long_job = Instant::now();
                 }
+                expects_more = !is_long;
                 queue = self.queue.lock();
             } else {
                 let seen = self.version.load(Relaxed);
@@ -164,10 +226,26 @@ impl Shared {
                 drop(queue);
                 spin_until(|| self.version.load(Relaxed) != seen);
                 queue = self.queue.lock();
-                if self.version.load(Relaxed) == seen {
+                expects_more = false;
+                // A job may want help again, with no change to the queue, once a worker has left it.
+                if self.version.load(Relaxed) == seen && queue.neediest().is_none() {
                     self.changed.wait(&mut queue);
                 }
             }
+        }
+    }
+
+    /// Visits a job that has counted this thread among its helpers.
+    fn help(&self, job: &Job) {
+        let (start, open_jobs) = (Instant::now(), &self.open_jobs);
+        job.core
+            .filter(|_| job.core == affinity::current_core())
+            .into_iter()
+            .for_each(affinity::leave_core);
+        job.work(Some(&Visit { start, open_jobs, has_ended: Cell::new(false) }));
+        job.help.fetch_add(start.elapsed().as_nanos() as u64, Relaxed);
+        if job.helpers.fetch_sub(1, Release) == 1 {
+            job.caller.unpark();
         }
     }
 }
@@ -214,6 +292,12 @@ impl Pool {
     /// Runs the tasks `0..tasks`, each once, on at most `threads` threads. A panic in any of them
     /// resumes here, after the others have stopped.
     pub fn run(&self, threads: usize, tasks: usize, body: &Body<'_>) {
+        self.run_in_claims(threads, tasks, usize::MAX, body);
+    }
+
+    /// As [`Pool::run`], for a job that may be long. A thread claims at most `max_claim` tasks at a
+    /// time, since a worker can leave only when it has done those.
+    pub fn run_in_claims(&self, threads: usize, tasks: usize, max_claim: usize, body: &Body<'_>) {
         let threads = threads.min(tasks).min(self.threads);
         if threads <= 1 {
             return body(Tasks::all(tasks));
@@ -224,6 +308,9 @@ impl Pool {
             body: unsafe { std::mem::transmute::<&Body<'_>, &'static Body<'static>>(body) },
             tasks,
             threads,
+            max_claim,
+            opened: Instant::now(),
+            cancellation: Cancellation::current(),
             next: AtomicUsize::new(0),
             helpers: AtomicUsize::new(0),
             help: AtomicU64::new(0),
@@ -233,7 +320,7 @@ impl Pool {
         });
         let mut shares_core = false;
         self.shared.update(|queue| {
-            queue.open.push(job.clone());
+            queue.open.insert(0, job.clone());
             shares_core = job.core.is_some() && queue.cores.contains(&job.core);
         });
         for _ in 1..threads {
@@ -245,17 +332,23 @@ impl Pool {
         if shares_core {
             thread::yield_now();
         }
-        job.work();
-        self.shared.queue.lock().open.retain(|open| !Arc::ptr_eq(open, &job));
+        job.work(None);
+        let mut queue = self.shared.queue.lock();
+        queue.open.retain(|open| !Arc::ptr_eq(open, &job));
+        self.shared.open_jobs.store(queue.open.len(), Relaxed);
+        drop(queue);
         let is_finished = || job.helpers.load(Acquire) == 0;
         spin_until(is_finished);
         while !is_finished() {
-            thread::park();
+            thread::park_timeout(VISIT);
+            interrupt::preemption_point();
         }
         HELP.set(HELP.get() + Duration::from_nanos(job.help.load(Relaxed)));
         if let Some(payload) = job.panic.lock().take() {
             panic::resume_unwind(payload);
         }
+        // A worker that was cancelled has left its tasks undone.
+        checkpoint();
     }
 }
 
@@ -317,6 +410,26 @@ mod tests {
             }));
             assert_eq!(outcome.unwrap_err().downcast_ref(), Some(&"from the worker"));
         }
+    }
+
+    #[test]
+    fn a_worker_leaves_a_long_job_to_help_another() {
+        let (pool, cancellation) = (pool(2), Cancellation::default());
+        let (inside, both) = (AtomicUsize::new(0), Barrier::new(2));
+        let endless = |tasks: Tasks| {
+            inside.fetch_add(1, Relaxed);
+            tasks.for_each(|_| thread::yield_now());
+        };
+        thread::scope(|scope| {
+            let long = || cancellation.run(None, || pool.run_in_claims(2, 1 << 60, 1, &endless));
+            let long = scope.spawn(long);
+            while inside.load(Relaxed) < 2 {
+                thread::yield_now();
+            }
+            pool.run(2, 2, &|_| _ = both.wait());
+            cancellation.cancel();
+            assert_eq!(long.join().unwrap(), None);
+        });
     }
 
     #[test]

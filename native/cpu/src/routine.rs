@@ -3,15 +3,13 @@
 use std::slice;
 use std::sync::Arc;
 
-use fastrand::Rng;
 use rexla_ir::routine::Call;
-use rexla_routines::{Level, Prepared, Workers};
+use rexla_routines::{Drain, Level, Prepared, Workers};
 use rexla_runtime::{Address, Error, Program, Result, host};
 use smallvec::SmallVec;
 
 use crate::address::pointer;
 use crate::pool::{Pool, WORK_PER_THREAD};
-use crate::stress;
 
 /// Threads that share a matrix pass cache lines between their cores, so each needs more work than
 /// in a kernel. Guessed.
@@ -68,17 +66,11 @@ impl Program for CpuRoutine {
             // start zeroed or poisoned, so even bytes that were never written have a value.
             .map(|(&at, bytes)| unsafe { slice::from_raw_parts_mut(pointer(at), bytes) })
             .collect();
-        let run = |tasks, body: &(dyn Fn(usize) + Sync)| {
-            self.pool.run(self.threads, tasks, &|tasks| tasks.for_each(body));
+        let run = |count, drain: &Drain| {
+            self.pool.run(count, count, &|tasks| drain(&|| tasks.goes_on()));
         };
-        let run_shuffled = |tasks, body: &(dyn Fn(usize) + Sync)| {
-            let order = stress::shuffled(tasks, &mut Rng::with_seed(tasks as u64));
-            run(tasks, &|task| body(order[task]));
-        };
-        let workers = match self.is_stressed {
-            true => Workers { threads: self.threads, run: &run_shuffled, grain: 1 },
-            false => Workers { threads: self.threads, run: &run, grain: GRAIN },
-        };
+        let grain = if self.is_stressed { 1 } else { GRAIN };
+        let workers = Workers { threads: self.threads, run: &run, grain };
         self.prepared.run_in(&inputs, &mut results, scratch, workers).map_err(failure)
     }
 }

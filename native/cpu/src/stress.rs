@@ -46,7 +46,7 @@ fn layout(bytes: usize) -> Option<Layout> {
 }
 
 /// `0..tasks` in an order that depends on `rng` alone.
-pub(crate) fn shuffled(tasks: usize, rng: &mut Rng) -> Vec<usize> {
+fn shuffled(tasks: usize, rng: &mut Rng) -> Vec<usize> {
     let mut order: Vec<usize> = (0..tasks).collect();
     rng.shuffle(&mut order);
     order

@@ -1,11 +1,10 @@
 //! The FFT of each row, in O(n log n) for any length.
 //!
 //! `rustfft` transforms one row at a time (`single_row`). Where a SIMD lane for each row is much
-//! faster, `batched` does that instead.
+//! faster, `batched` does that instead. `long_row` cuts a very long row into short transforms.
 //!
-//! A plan's tables are as long as a row or longer, and a program can name any length in a few
-//! bytes. So only a short plan is made on loading, and a very long one lasts no longer than its
-//! launch.
+//! A plan's tables can be as long as a row or longer, and a program can name any length in a few
+//! bytes. So only a short plan is made on loading.
 //!
 //! Nothing public is generic, so `rustfft` is instantiated here and nowhere else. `rexla-routines`
 //! has the tests.
@@ -14,26 +13,26 @@
 
 mod batched;
 mod complex;
+mod long_row;
 mod mixed_radix;
 mod problem;
 mod real;
 mod single_row;
 
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
 
 use bytemuck::{cast_slice, cast_slice_mut};
+use rexla_host::interrupt::pieces_mut;
 use rexla_host::vector::{CacheLine, MAX_LANES, Real};
 use rexla_host::{Result, ScratchSize, Workers, probe_heap, rows_per_task, vectorized};
 use rustfft::FftNum;
 
+use long_row::MAX_WHOLE_LENGTH;
 pub use problem::Problem;
 
 /// Up to this length the plan is made on loading, since a launch may be brief enough to run on a
 /// thread that has no time to plan. Guessed.
 const MAX_PLANNED_ON_LOAD: usize = 1 << 11;
-
-/// The longest plan that is kept between launches. Guessed: its tables are some tens of MiB.
-const MAX_CACHED_LENGTH: usize = 1 << 20;
 
 /// Upper bounds on memory.
 struct Memory {
@@ -58,6 +57,11 @@ impl Problem {
     }
 
     fn memory_bytes(self) -> Memory {
+        let number = if self.is_f32 { 8 } else { 16 };
+        if self.length > MAX_WHOLE_LENGTH {
+            let Memory { plan, thread } = long_row::memory(self.length);
+            return Memory { plan: plan * number, thread: thread * number };
+        }
         let rough = [2, 3, 5, 7, 11].into_iter().fold(self.length, |mut rest, factor| {
             while rest.is_multiple_of(factor) {
                 rest /= factor;
@@ -65,7 +69,7 @@ impl Problem {
             rest
         });
         let rows = if rough == 1 { SMOOTH_LENGTH } else { ANY_LENGTH };
-        let row = self.length * if self.is_f32 { 8 } else { 16 };
+        let row = self.length * number;
         let lines = batched::lines(self).map(|lines| lines * size_of::<CacheLine>());
         Memory { plan: rows.plan * row, thread: lines.unwrap_or(rows.thread * row) }
     }
@@ -79,12 +83,16 @@ impl Problem {
 enum Method<R> {
     Batched(batched::Plan<R>),
     SingleRow(single_row::Plan<R>),
+    LongRow(long_row::Plan<R>),
 }
 
 impl<R: Real + FftNum> Method<R> {
     fn new(problem: Problem) -> Self {
         match batched::lines(problem) {
             Some(_) => Self::Batched(batched::Plan::new(problem)),
+            None if problem.length > MAX_WHOLE_LENGTH => {
+                Self::LongRow(long_row::Plan::new(problem))
+            }
             None => Self::SingleRow(single_row::Plan::new(problem)),
         }
     }
@@ -104,10 +112,13 @@ impl<R: Real + FftNum> Method<R> {
             match self {
                 Self::Batched(plan) => plan.run(from, to, scratch)?,
                 Self::SingleRow(plan) => plan.run(from, to, scratch)?,
+                Self::LongRow(plan) => plan.run(from, to, scratch)?,
             }
             if problem.inverse {
                 let length = R::rounded(problem.length as f64);
-                vectorized!(problem.level, _ => to.iter_mut().for_each(|part| *part /= length));
+                for to in pieces_mut(to) {
+                    vectorized!(problem.level, _ => to.iter_mut().for_each(|part| *part /= length));
+                }
             }
             Ok(())
         })
@@ -121,7 +132,7 @@ enum Plan {
 
 pub struct Transform {
     problem: Problem,
-    cached: OnceLock<Arc<Plan>>,
+    cached: OnceLock<Plan>,
 }
 
 impl Transform {
@@ -154,26 +165,22 @@ impl Transform {
         lent: &mut [u8],
         workers: Workers,
     ) -> Result<()> {
-        match &*self.plan()? {
+        match self.plan()? {
             Plan::F32(method) => method.run(self.problem, input, output, lent, workers),
             Plan::F64(method) => method.run(self.problem, input, output, lent, workers),
         }
     }
 
     /// Launches that start together may each plan: none waits for another.
-    fn plan(&self) -> Result<Arc<Plan>> {
+    fn plan(&self) -> Result<&Plan> {
         if let Some(plan) = self.cached.get() {
-            return Ok(plan.clone());
+            return Ok(plan);
         }
         probe_heap(self.plan_bytes())?;
-        let plan = Arc::new(match self.problem.is_f32 {
+        let plan = match self.problem.is_f32 {
             true => Plan::F32(Method::new(self.problem)),
             false => Plan::F64(Method::new(self.problem)),
-        });
-        Ok(if self.problem.length <= MAX_CACHED_LENGTH {
-            self.cached.get_or_init(|| plan).clone()
-        } else {
-            plan
-        })
+        };
+        Ok(self.cached.get_or_init(|| plan))
     }
 }

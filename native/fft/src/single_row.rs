@@ -21,6 +21,19 @@ pub(crate) struct Plan<R> {
     runs: Vec<(usize, CacheLine)>,
 }
 
+pub(crate) fn plan_fft<R: FftNum>(
+    level: Level,
+    points: usize,
+    direction: FftDirection,
+) -> Arc<dyn Fft<R>> {
+    // The usual planner takes AVX wherever the processor has it.
+    if cfg!(target_arch = "x86_64") && level == Level::Baseline {
+        FftPlannerScalar::new().plan_fft(points, direction)
+    } else {
+        FftPlanner::new().plan_fft(points, direction)
+    }
+}
+
 impl<R: Real + FftNum> Plan<R> {
     pub fn new(problem: Problem) -> Self {
         let direction = match problem.inverse && !problem.uses_real_fft() {
@@ -37,12 +50,7 @@ impl<R: Real + FftNum> Plan<R> {
             }
             (first, roots)
         };
-        // The usual planner takes AVX wherever the processor has it.
-        let fft = if cfg!(target_arch = "x86_64") && problem.level == Level::Baseline {
-            FftPlannerScalar::new().plan_fft(problem.points(), direction)
-        } else {
-            FftPlanner::new().plan_fft(problem.points(), direction)
-        };
+        let fft = plan_fft(problem.level, problem.points(), direction);
         Self { problem, fft, runs: (0..quarter).step_by(R::LANES).map(run).collect() }
     }
 

@@ -3,12 +3,13 @@
 //! - [`level`] is the SIMD dispatcher, and [`vector`] has fixed-width vectors for the routines.
 //! - [`gemm`] is the packed GEMM microkernel, over the strided memory of [`view`].
 //! - [`Scratch`] is temporary memory, whose large blocks come from [`pages`].
-//! - [`Workers`] is the interface to a device's threads.
+//! - [`Workers`] is the interface to a device's threads, and [`interrupt`] stops or pauses long work.
 //!
 //! The crate does not depend on `rexla-ir`, so an edit to the compiler does not rebuild it.
 
 mod error;
 pub mod gemm;
+pub mod interrupt;
 pub mod level;
 pub mod pages;
 mod scratch;
@@ -19,4 +20,4 @@ mod workers;
 pub use error::{Error, Result, collect, probe_heap, zeros};
 pub use level::Level;
 pub use scratch::{Scratch, ScratchSize};
-pub use workers::{TASK_ELEMENTS, Workers, rows_per_task};
+pub use workers::{Drain, TASK_ELEMENTS, Workers, rows_per_task};

@@ -9,6 +9,7 @@ use std::thread;
 use parking_lot::Mutex;
 
 use crate::Result;
+use crate::interrupt::{self, Cancellation, checkpoint};
 
 /// The elements in a task. Guessed: enough to dwarf the cost of handing it out, and few enough for
 /// L2.
@@ -21,14 +22,18 @@ pub fn rows_per_task(cost: usize) -> usize {
 
 type Job<'a> = dyn FnMut(Workers) -> Result<()> + Send + 'a;
 
-type Run<'a> = dyn Fn(usize, &(dyn Fn(usize) + Sync)) + Sync + 'a;
+/// One thread's share of some tasks. Between two of them it asks its argument whether to go on.
+pub type Drain<'a> = dyn Fn(&dyn Fn() -> bool) + Sync + 'a;
+
+type Run<'a> = dyn Fn(usize, &Drain) + Sync + 'a;
 
 /// The threads that a routine may use.
 #[derive(Clone, Copy)]
 pub struct Workers<'a> {
     /// How many, the caller included.
     pub threads: usize,
-    /// `run(count, body)` calls `body` once with each of `0..count`, on any threads, and waits.
+    /// `run(count, drain)` calls `drain` on up to `count` threads at a time, and waits. One of them is
+    /// the caller's, which is always told to go on.
     pub run: &'a Run<'a>,
     /// The fewest multiply-adds that are worth handing to one more thread.
     pub grain: usize,
@@ -37,7 +42,7 @@ pub struct Workers<'a> {
 impl Workers<'_> {
     /// The calling thread alone.
     pub const SERIAL: Workers<'static> =
-        Workers { threads: 1, run: &|count, body| (0..count).for_each(body), grain: usize::MAX };
+        Workers { threads: 1, run: &|_, drain| drain(&|| true), grain: usize::MAX };
 
     /// Threads that are spawned for each call. The caller does the work of any that cannot start.
     /// The grain is guessed, to cover the cost of a spawn.
@@ -62,24 +67,37 @@ impl Workers<'_> {
     }
 
     /// Calls `body` on each task, with a state that lasts for one thread's share of them.
-    pub fn each_with<State, Task>(
+    /// There is a [`checkpoint`] between two tasks.
+    pub fn each_with<State: Send, Task>(
         self,
-        mut tasks: impl Iterator<Item = Task> + Send,
+        tasks: impl Iterator<Item = Task> + Send,
         init: impl Fn() -> State + Sync,
         body: impl Fn(&mut State, Task) -> Result<()> + Sync,
     ) -> Result<()> {
         let count = self.threads.min(tasks.size_hint().1.unwrap_or(usize::MAX));
         if count <= 1 {
             let mut state = init();
-            return tasks.try_for_each(|task| body(&mut state, task));
+            return tasks.enumerate().try_for_each(|(number, task)| {
+                if number > 0 {
+                    checkpoint();
+                }
+                body(&mut state, task)
+            });
         }
         let (tasks, outcome) = (Mutex::new(tasks), Mutex::new(Ok(())));
-        let next = || tasks.lock().next();
-        let drain = |_| {
-            let mut state = init();
-            if let Err(error) = std::iter::from_fn(next).try_for_each(|it| body(&mut state, it)) {
-                *outcome.lock() = Err(error);
+        // A thread that is called away leaves its state to the next, since that may be a loan.
+        let spare = Mutex::new(Vec::new());
+        let drain = |goes_on: &dyn Fn() -> bool| {
+            let mut state = spare.lock().pop().unwrap_or_else(&init);
+            while goes_on() {
+                let Some(task) = tasks.lock().next() else { return };
+                if let Err(error) = body(&mut state, task) {
+                    *outcome.lock() = Err(error);
+                    return;
+                }
+                checkpoint();
             }
+            spare.lock().push(state);
         };
         (self.run)(count, &drain);
         outcome.into_inner()
@@ -104,13 +122,14 @@ impl Workers<'_> {
     }
 }
 
-fn spawn(count: usize, body: &(dyn Fn(usize) + Sync)) {
+fn spawn(count: usize, drain: &Drain) {
     thread::scope(|scope| {
-        for number in (0..count).rev() {
-            let builder = thread::Builder::new().name("rexla-routine".into());
-            if number == 0 || builder.spawn_scoped(scope, move || body(number)).is_err() {
-                body(number);
-            }
+        for _ in 1..count {
+            let cancellation = Cancellation::current();
+            let assist = || interrupt::assist(cancellation, || drain(&|| true));
+            _ = thread::Builder::new().name("rexla-routine".into()).spawn_scoped(scope, assist);
         }
+        drain(&|| true);
     });
+    checkpoint();
 }

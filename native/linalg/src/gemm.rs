@@ -6,6 +6,7 @@
 //! on K alone, so threads may split C anywhere and change no bits.
 
 use rexla_host::gemm::{self, BAND_ROWS, ElementType, GemmArgs, GemmMicrokernel, MR};
+use rexla_host::interrupt::Pacer;
 use rexla_host::vector::*;
 use rexla_host::view::Prefetcher;
 use rexla_host::{Result, Scratch, vectorized};
@@ -68,6 +69,7 @@ pub(crate) fn gemm<T: Scalar>(
         let packed = block_k * T::PARTS * b.columns().next_multiple_of(panel);
         let mut scratch = Scratch::new::<T>(packed + BAND_ROWS * panel / 2)?;
         let (packed, edge) = scratch.elements_mut::<T>().split_at_mut(packed);
+        let mut pacer = Pacer::default();
         for start in (0..k.max(1)).step_by(block_k) {
             let terms = start..k.min(start + block_k);
             let (a, b) = (a.submatrix(.., terms.clone()), b.submatrix(terms, ..));
@@ -80,6 +82,7 @@ pub(crate) fn gemm<T: Scalar>(
                 Update::Subtract | Update::SubtractLower => gemm::Update::Subtract,
             };
             for (first, mut c) in c.reborrow().row_blocks(BAND_ROWS) {
+                pacer.step(c.rows() * columns * b.rows() / MAX_LANES + b.rows());
                 let end = first + c.rows();
                 let (a, c) = (a.submatrix(first..end, ..), c.submatrix(.., ..needed(end)));
                 multiply_band(microkernel, c, update, a, packed, edge);

@@ -5,6 +5,7 @@
 //! `i` has zeros before column `i`. A block of them is applied in WY form, as two GEMMs.
 
 use rexla_host::gemm::MR;
+use rexla_host::interrupt::Pacer;
 use rexla_host::vector::Real;
 use rexla_host::{Level, Result, vectorized};
 
@@ -87,9 +88,11 @@ pub(crate) fn apply_reflectors<T: Scalar>(
     let height = rows.div_ceil(cx.threads).max(1);
     if count == 1 || rows.min(b.columns()) < MIN_BLOCKED_ORDER {
         cx.each(b.row_blocks(height), |(_, mut b)| {
+            let mut pacer = Pacer::default();
             vectorized!(cx.level, simd => for step in 0..count {
                 let v = v.row(if order == Order::FirstToLast { step } else { count - 1 - step });
                 for i in 0..b.rows() {
+                    pacer.step(v.len());
                     let row = b.row(i);
                     axpy(simd, row, -dot(simd, row, v), v);
                 }

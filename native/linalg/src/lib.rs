@@ -30,6 +30,7 @@ mod view;
 use arrayvec::ArrayVec;
 use bytemuck::{cast_slice, cast_slice_mut};
 use num_complex::Complex64;
+use rexla_host::interrupt::zip_paced;
 use rexla_host::view::CACHE_LINE;
 use rexla_host::{Level, Result, Scratch, Workers};
 
@@ -162,5 +163,5 @@ impl Problem {
 }
 
 fn convert<From: Copy, To>(to: &mut [To], from: &[From], convert: impl Fn(From) -> To) {
-    to.iter_mut().zip(from).for_each(|(to, &from)| *to = convert(from));
+    zip_paced(to, from, |to, &from| *to = convert(from));
 }

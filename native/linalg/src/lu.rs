@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 
+use rexla_host::interrupt::paced;
 use rexla_host::{Result, vectorized};
 
 use crate::context::Context;
@@ -31,7 +32,7 @@ pub(crate) fn lu<T: Scalar>(
     copy(u.reborrow(), a);
     let panel = Matrix::zeros(MAX_UNBLOCKED_COLUMNS.min(n), n)?;
     Factorisation { a: u.reborrow(), permutation, panel, cx }.recursive(0..n)?;
-    for i in 0..n {
+    for i in paced(0..n, n) {
         let (l, u) = (l.row(i), u.row(i));
         l.fill(T::from_real(0.0));
         l[..i].swap_with_slice(&mut u[..i]);

@@ -4,6 +4,7 @@
 use std::marker::PhantomData;
 
 use bytemuck::{cast_slice, cast_slice_mut};
+use rexla_host::interrupt::{Pacer, paced};
 use rexla_host::vector::*;
 use rexla_host::{Level, Result, Scratch, vectorized};
 
@@ -66,15 +67,16 @@ impl<T: Scalar> Matrix<T> {
 
 /// Puts ones on the diagonal, from a row on.
 pub(crate) fn set_diagonal<T: Scalar>(mut a: MatMut<T>, from: usize) {
-    (from..a.rows()).for_each(|i| a.row(i)[i] = T::from_real(1.0));
+    // Each element may be on a page that is new.
+    paced(from..a.rows(), a.columns()).for_each(|i| a.row(i)[i] = T::from_real(1.0));
 }
 
 pub(crate) fn fill<T: Scalar>(mut a: MatMut<T>, value: f64) {
-    (0..a.rows()).for_each(|i| a.row(i).fill(T::from_real(value)));
+    paced(0..a.rows(), a.columns()).for_each(|i| a.row(i).fill(T::from_real(value)));
 }
 
 pub(crate) fn copy<T: Scalar>(mut to: MatMut<T>, from: MatRef<T>) {
-    (0..to.rows()).for_each(|i| to.row(i).copy_from_slice(from.row(i)));
+    paced(0..to.rows(), to.columns()).for_each(|i| to.row(i).copy_from_slice(from.row(i)));
 }
 
 /// Writes the conjugate transpose, by cache blocking and tiles that are transposed in registers.
@@ -82,14 +84,16 @@ pub(crate) fn adjoint<T: Scalar>(level: Level, mut to: MatMut<T>, from: MatRef<T
     let (rows, columns, side) = (from.rows(), from.columns(), T::WIDTH);
     assert!((to.rows(), to.columns()) == (columns, rows));
     if T::IS_COMPLEX || rows.min(columns) < side {
-        for j in 0..columns {
+        for j in paced(0..columns, rows) {
             to.row(j).iter_mut().enumerate().for_each(|(i, to)| *to = from.row(i)[j].conjugated());
         }
         return;
     }
+    let mut pacer = Pacer::default();
     vectorized!(level, simd => for band in (0..rows).step_by(TRANSPOSE_BLOCK_ROWS) {
         // The last tile of each row and column overlaps the one before it.
         for j in (0..columns).step_by(side).map(|j| j.min(columns - side)) {
+            pacer.step(side * TRANSPOSE_BLOCK_ROWS);
             let mut to = to.submatrix(j..j + side, ..);
             for i in (band..rows.min(band + TRANSPOSE_BLOCK_ROWS)).step_by(side) {
                 let i = i.min(rows - side);
@@ -118,7 +122,7 @@ pub(crate) fn normalize<T: Scalar>(level: Level, mut a: MatMut<T>) -> Option<f64
     vectorized!(level, _ => {
         // The upper half of a magnitude's bits rises with it, and is greatest for NaN.
         let mut largest = 0;
-        for i in 0..a.rows() {
+        for i in paced(0..a.rows(), a.columns()) {
             for part in cast_slice::<T, T::Part>(a.row(i)) {
                 largest = largest.max((part.real().abs().to_bits() >> 32) as u32);
             }
@@ -128,7 +132,7 @@ pub(crate) fn normalize<T: Scalar>(level: Level, mut a: MatMut<T>) -> Option<f64
             return None;
         }
         let factor = T::Part::rounded(scale.recip());
-        for i in 0..a.rows() {
+        for i in paced(0..a.rows(), a.columns()) {
             for part in cast_slice_mut::<T, T::Part>(a.row(i)) {
                 *part *= factor;
             }

@@ -2,6 +2,7 @@
 //! reflector is a contiguous row.
 
 use rexla_host::Result;
+use rexla_host::interrupt::paced;
 
 use crate::context::Context;
 use crate::householder::{Order, apply_q, apply_reflectors, block_size, make_reflector};
@@ -18,7 +19,7 @@ pub(crate) fn lq<T: Scalar>(mut a: MatMut<T>, cx: Context) -> Result<Matrix<T>> 
     let mut lower = l.view_mut();
     for start in (0..k).step_by(block_size(rows)) {
         let end = k.min(start + block_size(rows));
-        for i in start..end {
+        for i in paced(start..end, a.columns()) {
             let (before, rest) = a.row(i).split_at_mut(i);
             lower.row(i)[..i].swap_with_slice(before);
             lower.row(i)[i] = make_reflector(cx.level, rest).head;
@@ -51,7 +52,7 @@ pub(crate) fn qr<T: Scalar>(
     fill(r.submatrix(k.., ..), 0.0);
     let mut qh = Matrix::zeros(q.columns(), q.rows())?;
     set_diagonal(qh.view_mut(), k);
-    for i in 0..k {
+    for i in paced(0..k, r.columns()) {
         let diagonal = r.row(i)[i];
         let correction = diagonal.phase().conjugated();
         qh.view_mut().row(i)[i] = correction;

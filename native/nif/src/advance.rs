@@ -5,22 +5,26 @@
 use std::time::{Duration, Instant};
 
 use rexla_runtime::{Buffer, Length, Run, SHORT_RUN};
-use rustler::{Encoder, Env, OwnedEnv, ResourceArc, Term};
+use rustler::{Encoder, Env, Term};
 use smallvec::SmallVec;
 
 use crate::buffer_resource::BufferResource;
+use crate::caller::{self, Caller};
 use crate::compile::ExecutableResource;
 use crate::failure::Result;
 use crate::reply::reply;
 use crate::run::{RunResource, Target, done, proceed};
 use crate::source::Source;
-use crate::{atoms, terms, thread_pool};
+use crate::{atoms, terms};
 
 /// How long a run goes on before its process can be killed or others get a turn. Guessed.
 const SLICE: Duration = Duration::from_millis(25);
 
 /// The same on a dirty CPU scheduler, for which short runs wait. Guessed.
 const SHORT_SLICE: Duration = Duration::from_millis(5);
+
+/// A run on a dirty scheduler that cannot take longer is not worth a monitor on its process. Guessed.
+const MAX_UNMONITORED: Duration = Duration::from_millis(10);
 
 /// A hundredth of a process's time slice.
 const PERCENT: Duration = Duration::from_micros(10);
@@ -118,27 +122,6 @@ fn advance_dirty_io<'a>(env: Env<'a>, target: Term<'a>, sources: Term<'a>) -> Te
     reply(env, || perform(Target::new(target)?, env, decode_sources(sources)?, SLICE))
 }
 
-/// Advances a run on a thread of the pool, which sends `{tag, reply}` to the caller.
-#[rustler::nif]
-fn advance_apart<'a>(env: Env<'a>, run: Term<'a>, tag: Term<'a>) -> Term<'a> {
-    reply(env, || {
-        let suspended: ResourceArc<RunResource> = terms::resource(run, "a run")?;
-        if !tag.is_ref() {
-            return Err(terms::refuse(tag, "a reference"));
-        }
-        let (caller, mut message) = (env.pid(), OwnedEnv::new());
-        let tag = message.save(tag);
-        thread_pool::submit(move || {
-            // If the caller has died, the run goes with the message.
-            let _ = message.send_and_clear(&caller, |env| {
-                let slice = || proceed(env, suspended.code.clone(), suspended.take()?, SLICE);
-                (tag.load(env), reply(env, slice))
-            });
-        })?;
-        Ok(atoms::ok())
-    })
-}
-
 /// The outputs of a run that is left to its GPU's thread, if that needs no waiting.
 fn enqueue(target: &Target, sources: Term) -> Result<Option<Vec<Buffer>>> {
     let (executable, client) = (target.code.executable(), &target.code.client.0);
@@ -159,10 +142,20 @@ fn perform<'a>(
     slice: Duration,
 ) -> Result<Term<'a>> {
     let run = target.prepare(sources)?;
-    if target.code.is_on_host() && target.code.executable().length() == Length::Long {
+    let (executable, is_on_host) = (target.code.executable(), target.code.is_on_host());
+    if is_on_host && executable.length() == Length::Long {
         return Ok((atoms::long(), RunResource::wrap(target.code, run)).encode(env));
     }
-    proceed(env, target.code, run, slice)
+    // A GPU leaves some routines to the host.
+    let computes_here = is_on_host || !executable.plan().routines.is_empty();
+    if !computes_here || executable.estimate() <= MAX_UNMONITORED {
+        return proceed(env, target.code, run, slice);
+    }
+    let caller = Caller::monitor(env, None);
+    caller
+        .cancellation
+        .run(None, || proceed(env, target.code, run, slice))
+        .ok_or_else(caller::gone)?
 }
 
 /// `nil` resumes a run that needs nothing.

@@ -124,3 +124,9 @@ fn client_stop<'a>(env: Env<'a>, owner: Term<'a>) -> Term<'a> {
         Ok(atoms::ok())
     })
 }
+
+/// Gives the number of cached executables, and the bytes that they hold.
+#[rustler::nif]
+fn client_cache_size<'a>(env: Env<'a>, owner: Term<'a>) -> Term<'a> {
+    reply(env, || Ok(client(owner)?.0.cache_size()))
+}

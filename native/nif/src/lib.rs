@@ -11,6 +11,7 @@
 mod advance;
 mod buffer;
 mod buffer_resource;
+mod caller;
 mod client;
 mod collection;
 mod compile;
@@ -19,6 +20,7 @@ mod explain;
 mod failure;
 mod flops;
 mod log;
+mod long_run;
 mod memory;
 mod packing;
 mod pointer;
@@ -47,4 +49,4 @@ fn load(_env: rustler::Env, version: rustler::Term) -> bool {
     version.decode::<&str>().is_ok_and(|version| version == env!("CARGO_PKG_VERSION"))
 }
 
-rustler::init!("Elixir.Rexla.Native", load = load);
+rustler::init!("rexla_nif", load = load);

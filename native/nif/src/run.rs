@@ -92,10 +92,24 @@ pub fn done(env: Env, outputs: Vec<Buffer>) -> Term {
 }
 
 pub fn proceed(env: Env, code: Code, mut run: Run, slice: Duration) -> Result<Term> {
-    let progress = match run.has_begun() {
+    let progress = step(&code, &mut run, slice);
+    report(env, code, run, progress)
+}
+
+pub fn step(code: &Code, run: &mut Run, slice: Duration) -> rexla_runtime::Result<Progress> {
+    match run.has_begun() {
         true => run.advance_or_stall(slice),
         false => code.executable().note_run(|| run.advance_or_stall(slice)),
-    };
+    }
+}
+
+/// The term that tells a run's process how far it has come.
+pub fn report(
+    env: Env,
+    code: Code,
+    run: Run,
+    progress: rexla_runtime::Result<Progress>,
+) -> Result<Term> {
     Ok(match progress {
         Ok(Progress::Done(outputs)) => done(env, outputs),
         Ok(Progress::Yield) => {

@@ -1,7 +1,8 @@
 //! A thread pool for long runs on the host. One kernel can take minutes and the VM has only a dirty
 //! scheduler for each core, so there a few long runs would hold up every short one.
 //!
-//! A thread starts when a job finds none idle, and ends after a while without work.
+//! A run that waits for a core in the middle of a kernel keeps its thread, so there can be many. A
+//! thread starts when a job finds none idle, and ends after a while without work.
 
 use std::collections::VecDeque;
 use std::thread;
@@ -16,9 +17,12 @@ use crate::failure::{Result, surviving};
 /// Guessed.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Past this many at once, jobs take turns: more threads would only crowd out the schedulers.
-static MAX_THREADS: Lazy<usize> =
-    Lazy::new(|| (2 * thread::available_parallelism().map_or(1, usize::from)).max(16));
+/// Past this many at once, jobs wait for a thread. Short ones may have as many again, so that long
+/// ones never keep them waiting. Guessed: well within a container's usual limit on threads.
+const MAX_THREADS: usize = 256;
+
+pub static CORE_COUNT: Lazy<usize> =
+    Lazy::new(|| thread::available_parallelism().map_or(1, usize::from));
 
 struct Pool {
     jobs: VecDeque<Box<dyn FnOnce() + Send>>,
@@ -30,19 +34,27 @@ static POOL: Mutex<Pool> = Mutex::new(Pool { jobs: VecDeque::new(), threads: 0, 
 static POSTED: Condvar = Condvar::new();
 
 /// Runs `job` on another thread, and does not wait.
-pub fn submit(job: impl FnOnce() + Send + 'static) -> Result<()> {
+pub fn submit(is_short: bool, job: impl FnOnce() + Send + 'static) -> Result<()> {
+    let max = MAX_THREADS.max(2 * *CORE_COUNT) * if is_short { 2 } else { 1 };
     let mut pool = POOL.lock();
-    if pool.threads <= pool.busy + pool.jobs.len() && pool.threads < *MAX_THREADS {
+    let mut position = pool.jobs.len();
+    if pool.threads <= pool.busy + pool.jobs.len() && pool.threads < max {
         match thread::Builder::new().name("rexla-run".into()).spawn(serve) {
-            Ok(_) => pool.threads += 1,
+            Ok(_) => (pool.threads, position) = (pool.threads + 1, 0),
             Err(_) if pool.threads > 0 => {}
             Err(cause) => Err(Error::Device(format!("cannot start a thread: {cause}")))?,
         }
     }
-    pool.jobs.push_back(Box::new(job));
+    pool.jobs.insert(position, Box::new(job));
     drop(pool);
     POSTED.notify_one();
     Ok(())
+}
+
+/// The jobs for which there is no thread.
+pub fn backlog() -> usize {
+    let pool = POOL.lock();
+    (pool.busy + pool.jobs.len()).saturating_sub(pool.threads)
 }
 
 fn serve() {
@@ -52,7 +64,9 @@ fn serve() {
             pool.busy += 1;
             MutexGuard::unlocked(&mut pool, || surviving(job));
             pool.busy -= 1;
-        } else if POSTED.wait_for(&mut pool, IDLE_TIMEOUT).timed_out() && pool.jobs.is_empty() {
+        } else if pool.threads - pool.busy > 2 * *CORE_COUNT
+            || (POSTED.wait_for(&mut pool, IDLE_TIMEOUT).timed_out() && pool.jobs.is_empty())
+        {
             pool.threads -= 1;
             return;
         }

@@ -16,7 +16,7 @@ use rexla_ir::routine::{Call, Routine};
 use rexla_ir::{DType, ReduceOp, TensorType};
 use rexla_linalg::Operation;
 
-pub use rexla_host::{Error, Level, Workers, zeros};
+pub use rexla_host::{Drain, Error, Level, Workers, zeros};
 
 /// A checked call, with whatever can be worked out before its operands are known.
 pub struct Prepared {

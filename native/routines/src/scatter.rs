@@ -3,6 +3,7 @@
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use rexla_host::Workers;
+use rexla_host::interrupt::{CHECKPOINT_ELEMENTS, paced};
 use rexla_ir::{DType, TensorType};
 
 use crate::{last_extent, unsupported};
@@ -63,12 +64,16 @@ impl Scatter<'_> {
         let share = (target.len() / width).div_ceil(parts);
         workers.each(target.chunks_mut(share * width).enumerate(), |(part, target)| {
             let (first, rows) = ((part * share) as u64, (target.len() / width) as u64);
-            for (&position, update) in positions.iter().zip(updates.chunks_exact(width)) {
-                // A position before this part, or a negative one, wraps to far beyond it.
-                let row = (position as u64).wrapping_sub(first);
-                if row < rows {
-                    let row = &mut target[row as usize * width..][..width];
-                    row.iter_mut().zip(update).for_each(|(old, &new)| *old = join(*old, new));
+            let count = (CHECKPOINT_ELEMENTS / width).max(1);
+            let pieces = positions.chunks(count).zip(updates.chunks(count * width));
+            for (positions, updates) in paced(pieces, CHECKPOINT_ELEMENTS) {
+                for (&position, update) in positions.iter().zip(updates.chunks_exact(width)) {
+                    // A position before this part, or a negative one, wraps to far beyond it.
+                    let row = (position as u64).wrapping_sub(first);
+                    if row < rows {
+                        let row = &mut target[row as usize * width..][..width];
+                        row.iter_mut().zip(update).for_each(|(old, &new)| *old = join(*old, new));
+                    }
                 }
             }
         })

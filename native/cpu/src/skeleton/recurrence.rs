@@ -4,6 +4,7 @@
 //! Each load is copied to a register of the task's own first, and the stores are copied from those
 //! last. In between, one generated loop runs the iterations where it can, and else the interpreter.
 
+use rexla_host::interrupt::checkpoint;
 use rexla_ir::Kernel;
 use rexla_ir::kernel::{Role, Scalar, ValueId};
 use rexla_runtime::{Address, Result};
@@ -112,6 +113,7 @@ impl Loop {
             }
         };
         for first in tasks.map(|task| task * self.task_points) {
+            checkpoint();
             let lanes = self.task_points.min(self.points - first);
             let padded = lanes.next_multiple_of(CHUNK);
             // SAFETY: the points are this task's, and registers hold whole chunks of them. The kernel

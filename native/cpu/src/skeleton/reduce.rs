@@ -5,6 +5,7 @@
 //! and then stores what belongs to whole rows. Arithmetic that a later pass needs again is kept in
 //! scratch memory, if the rows are short enough for that to stay in cache.
 
+use rexla_host::interrupt::Pacer;
 use rexla_ir::index::AxisSet;
 use rexla_ir::kernel::{Role, Scalar, Store, ValueId};
 use rexla_ir::{Kernel, ReduceOp};
@@ -112,11 +113,13 @@ impl Reduce {
         }
         let kept = scratch.take(self.kept_bytes * inner.count)?;
         let mut point = Point::from_elem(0, self.axes);
+        let (mut pacer, tile_elements) = (Pacer::default(), outer_side.length * inner_side.length);
         for task in tasks {
             outer.place(task, &mut point);
             let results = outer.covered(*outer_side, &point);
             for (number, (pass, frame)) in self.passes.iter().zip(&mut frames).enumerate() {
                 for tile in 0..inner.count {
+                    pacer.step(tile_elements);
                     inner.place(tile, &mut point);
                     let (rows, lanes) = match (direction, inner.covered(*inner_side, &point)) {
                         (Direction::Across, terms) => (results, terms),

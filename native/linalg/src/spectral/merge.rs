@@ -8,6 +8,7 @@
 //! The new vectors come from the `z` for which the computed roots are exact (Gu and Eisenstat), so
 //! they are orthogonal however close the roots are. All but the final GEMM is in `f64`.
 
+use rexla_host::interrupt::paced;
 use rexla_host::vector::Real;
 use rexla_host::{Level, Result, collect, vectorized, zeros};
 
@@ -90,7 +91,7 @@ impl<R: Real + Scalar> Merge<'_, R> {
         self.poles[arrows..]
             .sort_unstable_by(|a, b| a.value.total_cmp(&b.value).then(a.row.cmp(&b.row)));
         let mut kept = arrows;
-        for at in arrows..self.poles.len() {
+        for at in paced(arrows..self.poles.len(), self.vectors.columns()) {
             let pole = self.poles[at];
             if pole.weight * self.rho_bound <= R::EPSILON * R::EPSILON {
                 continue;
@@ -130,7 +131,7 @@ impl<'a> VectorUpdate<'a> {
         let poles = collect(by_side.iter().map(|pole| pole.value))?;
         // Löwner's formula, with each root set against the pole that it came from.
         let mut z = collect(by_side.iter().map(|_| 1.0))?;
-        vectorized!(level, _ => for (root, from) in roots.iter().zip(sorted) {
+        vectorized!(level, _ => for (root, from) in paced(roots.iter().zip(sorted), poles.len()) {
             let from = root.moved_to(from.value);
             for (z, &pole) in z.iter_mut().zip(&poles) {
                 *z *= root.gap(pole) / if pole == from.origin { -1.0 } else { from.gap(pole) };
@@ -151,7 +152,7 @@ impl<'a> VectorUpdate<'a> {
         let (mut old, rest) = scratch.view_mut().split_columns(width);
         let (mut new, mut coefficients) = rest.split_columns(width);
         let (mut exact, arrow) = (zeros(count)?, self.poles.iter().position(|&pole| pole == 0.0));
-        vectorized!(cx.level, simd => for (at, (root, pole)) in self.roots.iter().zip(&self.by_side).enumerate() {
+        vectorized!(cx.level, simd => for (at, (root, pole)) in paced(self.roots.iter().zip(&self.by_side).enumerate(), width) {
             old.row(at).copy_from_slice(vectors.row(pole.row));
             for ((to, &z), &pole) in exact.iter_mut().zip(&self.z).zip(&self.poles) {
                 *to = if is_left { pole * z } else { z } / root.gap(pole);
@@ -175,7 +176,7 @@ impl<'a> VectorUpdate<'a> {
             );
             gemm(new.submatrix(.., columns), Update::Assign, a, b, cx)?;
         }
-        for (at, pole) in self.sorted.iter().enumerate() {
+        for (at, pole) in paced(self.sorted.iter().enumerate(), width) {
             vectors.row(pole.row).copy_from_slice(new.row(at));
         }
         Ok(())

@@ -13,6 +13,7 @@ mod merge;
 mod secular;
 mod sweep;
 
+use rexla_host::interrupt::paced;
 use rexla_host::vector::Real;
 use rexla_host::{Result, collect};
 
@@ -57,7 +58,7 @@ fn write_with_phases<T: Scalar>(
     order: &[usize],
     phases: &[T],
 ) {
-    for (row, &from) in order.iter().enumerate() {
+    for (row, &from) in paced(order.iter().enumerate(), phases.len()) {
         for ((to, x), phase) in to.row(row).iter_mut().zip(vectors.row(from)).zip(phases) {
             *to = *phase * T::from_parts(*x, T::Part::default());
         }
@@ -75,7 +76,7 @@ pub(crate) fn eigh<T: Scalar>(
     let mut reflectors = Matrix::zeros(n, padded(n))?;
     let mut full = reflectors.view_mut();
     adjoint(cx.level, full.submatrix(.., ..n), a);
-    for i in 0..n {
+    for i in paced(0..n, n) {
         full.row(i)[..i].copy_from_slice(&a.row(i)[..i]);
         full.row(i)[i] = T::from_real(a.row(i)[i].real());
     }
@@ -95,7 +96,7 @@ pub(crate) fn eigh<T: Scalar>(
     let mut rows = rows.view_mut();
     write_with_phases(rows.reborrow(), real.view(), &order, &phases);
     apply_q(reflectors.view().submatrix(..n - 1, 1..n), rows.submatrix(.., 1..), false, cx)?;
-    for i in 0..n {
+    for i in paced(0..n, n) {
         let correction = sign_correction(rows.row(i));
         scale_row(cx.level, rows.row(i), correction);
     }
@@ -143,7 +144,7 @@ pub(crate) fn svd<T: Scalar>(
         wide_svd(wide.view_mut(), short, long, cx)?
     };
     values.iter_mut().zip(found).for_each(|(to, value)| *to = T::Part::rounded(value * scale));
-    for i in 0..uh.rows() {
+    for i in paced(0..uh.rows(), longer) {
         let correction = sign_correction(uh.row(i));
         scale_row(cx.level, uh.row(i), correction);
         if i < k {

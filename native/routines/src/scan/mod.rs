@@ -10,6 +10,7 @@ mod sums;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use num_complex::{Complex32, Complex64};
+use rexla_host::interrupt::{CHECKPOINT_ELEMENTS, checkpoint, paced};
 use rexla_host::{Level, Result, TASK_ELEMENTS, Workers, rows_per_task, vectorized, zeros};
 use rexla_ir::{DType, ReduceOp, TensorType};
 
@@ -119,7 +120,7 @@ impl<T: Pod + Send + Sync, Join: Fn(T, T) -> T + Sync> Scan<T, Join> {
             .flat_map(|(from, to)| from.chunks(block).zip(to.chunks_mut(block)));
         workers.each(blocks, |(from, to)| self.block(from, to));
         let ends = output.chunks(series).flat_map(|series| series.chunks(block).take(carried));
-        for (total, end) in totals.chunks_mut(width).zip(ends) {
+        for (total, end) in paced(totals.chunks_mut(width).zip(ends), width) {
             total.copy_from_slice(&end[block - width..]);
         }
         self.all(carried, &totals, &mut carries, workers)?;
@@ -163,11 +164,22 @@ impl<T: Pod + Send + Sync, Join: Fn(T, T) -> T + Sync> Scan<T, Join> {
         }
         let (mut before, rest) = to.split_at_mut(self.width);
         before.copy_from_slice(&from[..self.width]);
-        for (to, from) in rest.chunks_mut(self.width).zip(from[self.width..].chunks(self.width)) {
+        let steps = rest.chunks_mut(self.width).zip(from[self.width..].chunks(self.width));
+        for (to, from) in steps {
+            self.pace();
             for ((to, &before), &from) in to.iter_mut().zip(&*before).zip(from) {
                 *to = (self.join)(before, from);
             }
             before = to;
+        }
+    }
+
+    /// Comes before a step. A block of narrow steps is short, and needs no checkpoint.
+    #[inline(always)]
+    fn pace(&self) {
+        if self.width >= CHECKPOINT_ELEMENTS / FAN_OUT {
+            std::hint::cold_path();
+            checkpoint();
         }
     }
 
@@ -177,6 +189,7 @@ impl<T: Pod + Send + Sync, Join: Fn(T, T) -> T + Sync> Scan<T, Join> {
             return vectorized!(self.level, _ => steps.iter_mut().for_each(|to| *to = (self.join)(carry, *to)));
         }
         for step in steps.chunks_mut(self.width) {
+            self.pace();
             step.iter_mut().zip(carry).for_each(|(to, &carry)| *to = (self.join)(carry, *to));
         }
     }

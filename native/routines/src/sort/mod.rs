@@ -6,6 +6,7 @@ mod radix;
 mod select;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use rexla_host::interrupt::{checkpoint, zip_paced};
 use rexla_host::{Level, Result, ScratchSize, TASK_ELEMENTS, Workers, rows_per_task};
 use rexla_ir::{DType, TensorType};
 
@@ -16,6 +17,9 @@ use select::select_part;
 
 /// Selection is used when a row is at least this many times as long as the count. Guessed.
 const MIN_SELECTION_RATIO: usize = 16;
+
+/// The most entries that are sorted with no checkpoint. Guessed: some tens of milliseconds.
+const MAX_UNINTERRUPTED_SORT: usize = 1 << 20;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Sort {
@@ -106,10 +110,7 @@ impl Sort {
                     }
                     None => sort(keys, scratch, within)?,
                 };
-                output
-                    .iter_mut()
-                    .zip(smallest)
-                    .for_each(|(to, from)| *to = position(from.position()));
+                zip_paced(output, smallest, |to, from| *to = position(from.position()));
             }
             Ok(())
         })
@@ -136,7 +137,19 @@ impl Sort {
         if parts > 1 {
             candidates[..parts * count].select_nth_unstable(count - 1);
         }
-        candidates[..count].sort_unstable();
+        quicksort(&mut candidates[..count]);
         &candidates[..count]
+    }
+}
+
+/// Halves a long list at its median, so that there is a place for checkpoints.
+fn quicksort<E: Entry>(entries: &mut [E]) {
+    if entries.len() <= MAX_UNINTERRUPTED_SORT {
+        return entries.sort_unstable();
+    }
+    let (low, _, high) = entries.select_nth_unstable(entries.len() / 2);
+    for half in [low, high] {
+        checkpoint();
+        quicksort(half);
     }
 }

@@ -2,6 +2,7 @@
 //! linear, and threads can share a pass through per-thread histograms. Short rows use a comparison
 //! sort.
 
+use rexla_host::interrupt::{CHECKPOINT_ELEMENTS, pieces, pieces_mut};
 use rexla_host::{Result, Scratch, Workers};
 
 use super::entry::{Entry, Key};
@@ -20,7 +21,12 @@ pub(super) fn sort<'a, K: Key, E: Entry>(
 ) -> Result<&'a [E]> {
     let length = keys.len();
     // A byte in which all keys agree needs no pass.
-    let varying = keys.iter().fold(0, |bits, &key| bits | (key.into() ^ keys[0].into()));
+    let differing =
+        |part: &[K]| part.iter().fold(0, |bits, &key| bits | (key.into() ^ keys[0].into()));
+    let varying = match length {
+        ..=CHECKPOINT_ELEMENTS => differing(keys),
+        _ => pieces(keys).fold(0, |bits, piece| bits | differing(piece)),
+    };
     let shifts = (0..u64::BITS).step_by(8).filter(|shift| (varying >> shift) as u8 != 0);
     if length < KEYS_PER_PASS * shifts.clone().count() {
         let entries: &mut [E] = scratch.resize(length)?;
@@ -31,7 +37,15 @@ pub(super) fn sort<'a, K: Key, E: Entry>(
     let (mut from, mut to) = scratch.resize(2 * length)?.split_at_mut(length);
     let share = length.div_ceil(workers.threads);
     let parts = keys.chunks(share).zip(from.chunks_mut(share)).enumerate();
-    workers.each(parts, |(part, (keys, entries))| fill(keys, part * share, entries));
+    workers.each(parts, |(part, (keys, entries))| {
+        for (number, entries) in pieces_mut(entries).enumerate() {
+            let start = number * CHECKPOINT_ELEMENTS;
+            fill(&keys[start..], part * share + start, entries);
+        }
+    });
+    // The first pass writes in 256 places, so it could fault in as many huge pages between two
+    // checkpoints.
+    workers.each(to.chunks_mut(CHECKPOINT_ELEMENTS), |piece| piece[0] = E::new(0, 0));
     for shift in shifts {
         radix_pass(from, to, shift, workers);
         (from, to) = (to, from);
@@ -45,7 +59,9 @@ fn radix_pass<E: Entry>(from: &[E], mut to: &mut [E], shift: u32, workers: Worke
     let parts = from.chunks(from.len().div_ceil(workers.threads));
     let mut counts = vec![[0; DIGITS]; parts.len()];
     workers.each(parts.clone().zip(&mut counts), |(part, counts)| {
-        part.iter().for_each(|&entry| counts[digit(entry)] += 1);
+        for piece in pieces(part) {
+            piece.iter().for_each(|&entry| counts[digit(entry)] += 1);
+        }
     });
     // Each part gets a range of its own for each digit, so no two threads write the same place.
     let mut places: Vec<[_; DIGITS]> =
@@ -56,7 +72,9 @@ fn radix_pass<E: Entry>(from: &[E], mut to: &mut [E], shift: u32, workers: Worke
         }
     }
     workers.each(parts.zip(&mut places), |(part, places)| {
-        part.iter().for_each(|&entry| *places[digit(entry)].next().expect("counted") = entry);
+        for piece in pieces(part) {
+            piece.iter().for_each(|&entry| *places[digit(entry)].next().expect("counted") = entry);
+        }
     })
 }
 

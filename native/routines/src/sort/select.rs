@@ -1,6 +1,7 @@
 //! Top-k in one pass, by threshold filtering: SIMD comparisons discard nearly all keys, and
 //! quickselect prunes the few that pass.
 
+use rexla_host::interrupt::paced;
 use rexla_host::{Level, vectorized};
 
 use super::entry::{BLOCK, Entry, Key};
@@ -26,7 +27,7 @@ pub(super) fn select_part<K: Key, E: Entry>(
         let (mut bound, mut held) = (first_bound(keys, count), 0);
         let ((blocks, rest), mut last) = (keys.as_chunks(), [K::MAX; BLOCK]);
         last[..rest.len()].copy_from_slice(rest);
-        for number in 0..keys.len().div_ceil(BLOCK) {
+        for number in paced(0..keys.len().div_ceil(BLOCK), BLOCK) {
             let (block, real) = blocks.get(number).map_or((&last, rest.len()), |it| (it, BLOCK));
             let mut hits = K::at_most(simd, block, bound) & ((1 << real) - 1);
             while hits != 0 {

@@ -42,6 +42,27 @@ fn every_length_agrees_with_the_sum() {
 }
 
 #[test]
+fn a_very_long_row_agrees_with_the_sum() {
+    let mut rng = fastrand::Rng::with_seed(5);
+    // Two odd factors, a large prime factor, and a prime.
+    for (length, dtype, inverse) in [
+        (1023 * 1027, DType::F32, false),
+        (9 * 116_531, DType::C128, true),
+        (1_048_583, DType::C64, true),
+        (1_048_583, DType::F64, false),
+    ] {
+        let input = Tensor::rounded(dtype, &[1, length], &random(&mut rng, length));
+        let (row, got) = (input.numbers(), run(Routine::Fft { inverse }, &[&input])[0].numbers());
+        let typical = (length as f64).powf(if inverse { -0.5 } else { 0.5 });
+        let bound = typical * (16.0 * epsilon(dtype) + (length as f64).sqrt() * f64::EPSILON);
+        for bin in [0, 1, 1030, length / 2, length - 1] {
+            let error = (got[bin] - plain(&row, bin, inverse)).norm();
+            assert!(error < bound, "{} at {bin}: {error}", input.ty);
+        }
+    }
+}
+
+#[test]
 fn a_row_keeps_its_nan_and_its_scale_to_itself() {
     for (rows, length) in [(3, 64), (9, 64), (9, 100), (9, 17)] {
         let mut data = random(&mut fastrand::Rng::with_seed(6), rows * length);
@@ -56,8 +77,9 @@ fn a_row_keeps_its_nan_and_its_scale_to_itself() {
 }
 
 #[test]
-fn a_plan_that_cannot_fit_in_memory_is_only_announced() {
-    let call = call(Routine::Fft { inverse: false }, &[&TensorType::new(DType::C128, &[1 << 40])]);
-    // Planning holds four rows, of 2^44 bytes each.
-    assert!(Prepared::new(&call, Level::best()).unwrap().heap_bytes(1) >= 4 << 44);
+fn work_that_cannot_fit_in_memory_is_only_announced() {
+    let ty = TensorType::new(DType::C128, &[(1 << 40) + 15]);
+    let prepared = Prepared::new(&call(Routine::Fft { inverse: false }, &[&ty]), Level::best());
+    // The length is a prime, whose convolution holds four rows, of 2^44 bytes each.
+    assert!(prepared.unwrap().scratch_bytes(1) >= 4 << 44);
 }

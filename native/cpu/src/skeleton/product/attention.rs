@@ -6,6 +6,7 @@
 //! with a KV cache, both products are GEMVs and nothing is packed. Only the slicing of the keys
 //! affects rounding, and it depends on the kernel alone.
 
+use rexla_host::interrupt::Pacer;
 use rexla_ir::Kernel;
 use rexla_ir::kernel::Role;
 use rexla_runtime::{Address, Result};
@@ -123,6 +124,7 @@ impl Attention {
         let mut epilogue = Tiler::new(&self.epilogue, buffers, scratch)?;
         let point = &mut Point::from_elem(0, self.axes)[..];
         let down = query_count.div_ceil(self.height);
+        let mut pacer = Pacer::default();
         for task in tasks {
             let (entry, rows) = (task / down, piece(task % down, self.height, query_count));
             self.batch.place(entry, point);
@@ -133,6 +135,7 @@ impl Attention {
                     keys.pack(entry, &all_depth, &slice, point);
                     values.pack(entry, &slice, &all_features, point);
                     for band in pieces(rows.clone(), BAND_ROWS) {
+                        pacer.step(slice.len() * (depth + features));
                         let factors = (queries.read(&band, &all_depth, point), band.len());
                         keys.multiply(factors, scores, false, point);
                         logits.fill([&band, &slice], scores, point);

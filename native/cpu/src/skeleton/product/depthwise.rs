@@ -5,6 +5,7 @@
 //! the input with a halo. A task keeps those planes of the one before it that it needs again. Each
 //! result is one chain of multiply-adds over the taps.
 
+use rexla_host::interrupt::Pacer;
 use rexla_ir::Kernel;
 use rexla_ir::index::AxisSet;
 use rexla_ir::kernel::Role;
@@ -203,7 +204,9 @@ impl Depthwise {
         // For each plane, its first row in `input`, and the place and size of what is there.
         let mut slots: Vec<_> = (0..planes.len()).map(|at| (at * pitch, None)).collect();
         let (mut runs, mut held) = (Vec::with_capacity(self.runs.len()), None);
+        let mut pacer = Pacer::default();
         for task in tasks {
+            pacer.step(height * width * self.runs.len());
             let (tile, other) = divide(task, self.others.count);
             let (column, row) = divide(tile, down);
             let (rows, lanes) =

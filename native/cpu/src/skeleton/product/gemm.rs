@@ -6,6 +6,7 @@
 //!
 //! Threads share nothing. Only the slicing of K affects rounding, and it depends on the kernel alone.
 
+use rexla_host::interrupt::Pacer;
 use rexla_ir::Kernel;
 use rexla_ir::index::AxisSet;
 use rexla_ir::kernel::ValueId;
@@ -154,6 +155,7 @@ impl BlockedGemm {
         let mut epilogue = Tiler::new(&self.epilogue, buffers, scratch)?;
         let point = &mut Point::from_elem(0, self.axes)[..];
         let (down, across) = self.blocks();
+        let mut pacer = Pacer::default();
         for task in tasks {
             let (entry, number) = divide(task, down * across);
             let (column, row) = divide(number, down);
@@ -177,6 +179,7 @@ impl BlockedGemm {
                         b.prefetch(&(0..self.slice), &next, point);
                     }
                     for band in pieces(rows.clone(), BAND_ROWS) {
+                        pacer.step(block.len() * slice.len());
                         let stored = output.and_then(|it| {
                             self.epilogue.locate(it, buffers, [&band, &block], point)
                         });
