@@ -23,9 +23,9 @@ defmodule Rexla.Backend do
   alias Nx.Defn.Expr
   alias Nx.Tensor, as: T
   alias Rexla.Backend.Printing
-  alias Rexla.{Buffer, Compat, Eager, Jit, Native, Options, Packing, Placement, Pointer, Remote}
+  alias Rexla.{Buffer, Checks, Compat, Eager, Jit, Native, Options, Packing, Placement, Pointer}
   alias Rexla.Idioms.LinearAlgebra.Signs
-  alias Rexla.{Checks, Stepwise, Value}
+  alias Rexla.{Remote, Stepwise, Value}
 
   @options [:client, :device_id, :checks]
 

@@ -6,10 +6,10 @@ defmodule Rexla.Jit do
 
   require Logger
   alias Nx.Defn.Composite
-  alias Rexla.{Cache, Client, CodeVersion, Compat, Compilation, Executable, Format}
+  alias Rexla.{Cache, Client, CodeVersion, Compat, Compilation, Executable, Explanation, Format}
   alias Rexla.Checks.Scope
   alias Rexla.Jit.{Closure, Compiled, Recompilation, Settings, Wrapped}
-  alias Rexla.{Explanation, Program, Recent, Value}
+  alias Rexla.{Program, Recent, Value}
 
   # In the process dictionary, what the next call of a compiled function does instead of running.
   @instead __MODULE__.Instead

@@ -53,6 +53,7 @@ defmodule Rexla.Program do
       hooks?: Enum.any?(nodes, &calls_hook?(&1.data, opts)),
       # Of the graph or scope that is being written:
       checks: opts[:checks] || [],
+      masks: [],
       graph: graph,
       known: Map.new(Enum.zip_with(captured, values, &{Tree.key(&1), [&2]})),
       depths: {:of, roots},
@@ -74,8 +75,11 @@ defmodule Rexla.Program do
   defp walk_all(nodes, state), do: Enum.flat_map_reduce(nodes, state, &walk/2)
 
   # As `walk_all/2`, for the results of a scope or what a branch needs of one.
-  defp walk_scope(roots, %{checks: []} = state), do: walk_all(roots, state)
-  defp walk_scope(roots, state), do: walk_all(roots, Checked.write(roots, state, &walk/2))
+  defp walk_scope(roots, masks \\ [], state)
+  defp walk_scope(roots, _masks, %{checks: []} = state), do: walk_all(roots, state)
+
+  defp walk_scope(roots, masks, state),
+    do: walk_all(roots, Checked.write(roots, masks, state, &walk/2))
 
   defp walk_one(node, state) do
     {[value], state} = walk(node, state)
@@ -205,7 +209,7 @@ defmodule Rexla.Program do
 
   ## Control flow
 
-  defp branch([], last, state), do: walk_scope(leaves(last), state)
+  defp branch([], last, state), do: walk_scope(leaves(last), state.masks, state)
 
   # Most scopes have no branch, so the depths are only worked out at the first.
   defp branch(clauses, last, %{depths: {:of, roots}} = state),
@@ -291,7 +295,8 @@ defmodule Rexla.Program do
   end
 
   # Runs the body whose position is known as `:chosen`. The first of `bodies` has the position `from`.
-  defp search([body], _from, state), do: walk_scope(body.roots, %{state | depth: body.depth})
+  defp search([body], _from, state),
+    do: walk_scope(body.roots, state.masks, %{state | depth: body.depth})
 
   defp search(bodies, from, %{depths: depths, depth: depth} = state) do
     {low, high} = Enum.split(bodies, div(length(bodies), 2))

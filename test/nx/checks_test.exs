@@ -42,7 +42,7 @@ defmodule Rexla.ChecksTest do
                """
                divide made Inf from 2.0 and 0
                  operands: f32[2][2], s32[2]
-                 position: [0, 1] of the result\
+                 position: [0, 1] of the result, f32[2][2]\
                """
     end
 
@@ -124,7 +124,9 @@ defmodule Rexla.ChecksTest do
     defn mended(x), do: x |> Nx.sqrt() |> then(&Nx.select(Nx.is_nan(&1), 0, &1))
     defn leaking(x), do: x |> Nx.log() |> then(&{Nx.select(x > 0, &1, 0), Nx.sum(&1)})
     defn spread(x, mask), do: Nx.select(mask, 0, Nx.new_axis(Nx.log(x), 1))
-    defn labelled(x, at), do: Nx.select(Nx.new_axis(at >= 0, 1) + x[0] * 0, Nx.take(x, at), 0)
+
+    defn labelled(x, at),
+      do: Nx.select(Nx.tile(Nx.new_axis(at >= 0, 1), [1, 2]), Nx.take(x, at), 0)
 
     test "excuses only the elements that it does not choose" do
       x = plain([1.0, -1.0, 0.0])
@@ -232,6 +234,38 @@ defmodule Rexla.ChecksTest do
       assert Nx.to_number(compiled(&graded/1, [0.0])) == 0.0
       assert compiled_fault(&graded/1, [100.0]) == {:exp, [], :infinity}
       assert compiled_fault(&graded/1, [-1.0]) == {:sqrt, [], :nan}
+    end
+
+    test "a vectorized branch is checked only where it is taken" do
+      x = Nx.vectorize(plain([1.0, -1.0]), :batch)
+      flags = &Nx.vectorize(plain(&1), :batch)
+      assert Nx.to_flat_list(compiled(&branched/2, [x, flags.([1, 0])])) == [0.0, -1.0]
+      assert Nx.to_flat_list(compiled(&branched/2, [x, flags.([0, 0])])) == [1.0, -1.0]
+      assert compiled_fault(&branched/2, [x, flags.([0, 1])]) == {:log, [1], :nan}
+      assert compiled_fault(&branched/2, [x, flags.([1, 1])]) == {:log, [1], :nan}
+    end
+
+    defn paired(x) do
+      cond do
+        x > 0 -> {Nx.log(x), x}
+        x > -5 -> {x, Nx.sqrt(-x - 2)}
+        true -> {x, x}
+      end
+    end
+
+    test "so is each result of each clause of a vectorized cond" do
+      rows = &[Nx.vectorize(plain(&1), :batch)]
+      {logs, roots} = compiled(&paired/1, rows.([1.0, -3.0, -9.0]))
+
+      assert {Nx.to_flat_list(logs), Nx.to_flat_list(roots)} ==
+               {[0.0, -3.0, -9.0], [1.0, 1.0, -9.0]}
+
+      assert compiled_fault(&paired/1, rows.([1.0, -3.0, -1.0])) == {:sqrt, [2], :nan}
+    end
+
+    test "the ops inside a block of the user's are checked" do
+      block = &Nx.block(%URI{}, [&1], &1, fn _, x -> Nx.log(x) end)
+      assert fault(block, [plain([-1.0])]) == {:log, [0], :nan}
     end
 
     test "hooks before the fault run, and none after it" do

@@ -96,5 +96,6 @@ defmodule Rexla.ProfileBlockTest do
     assert_raise ArgumentError, ~r/no arguments/, fn -> Rexla.profile_block(& &1) end
     assert_raise ArgumentError, ~r/:runs/, fn -> Rexla.profile_block(block, runs: 2) end
     assert_raise ArgumentError, ~r/:trace/, fn -> Rexla.profile_block(block, trace: 1) end
+    assert_raise File.Error, fn -> Rexla.profile_block(block, trace: "no/such/folder.json") end
   end
 end

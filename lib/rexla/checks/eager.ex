@@ -3,8 +3,8 @@ defmodule Rexla.Checks.Eager do
   # Checks an eager op after it has run, with a second graph over its operands and its result.
 
   alias Nx.Tensor, as: T
-  alias Rexla.Checks.{Probe, Report}
   alias Rexla.{Cache, Executable, Graph, Placement, Run, Value}
+  alias Rexla.Checks.{Probe, Report}
 
   @spec verify!(Rexla.Checks.t(), atom(), [term()], Value.tensor()) :: :ok
   def verify!(checks, op, args, result) do

@@ -33,13 +33,8 @@ defmodule Rexla.Checks.Floats do
     operands = for %Value{} = value <- args, do: as_read(value, op)
 
     for %{shape: shape} = result <- results, can_fail?(op, operands, result) do
-      found = fn test ->
-        flags = for operand <- operands, may_fail?(operand), do: test.(operand)
-        flags |> Enum.map(&reach(&1, site, shape)) |> Flags.either(shape)
-      end
-
-      nan = Flags.except(nan(result), found.(&nan/1))
-      infinite = Flags.except(infinite(result), found.(&not_finite/1))
+      nan = Flags.except(nan(result), excused(operands, &nan/1, site, shape))
+      infinite = Flags.except(infinite(result), excused(operands, &not_finite/1, site, shape))
       flags = Flags.only(Flags.either([nan, infinite], shape), kept)
 
       # A number is not worth a tensor, and its type may not hold it.
@@ -63,7 +58,12 @@ defmodule Rexla.Checks.Floats do
 
   defp may_fail?(operand), do: Nx.Type.float?(operand.type) and Value.number(operand) == nil
 
-  # The elements of the result that an operand's flags excuse.
+  # The elements of the result that have an operand for which `test` holds.
+  defp excused(operands, test, site, shape) do
+    each = for operand <- operands, may_fail?(operand), do: reach(test.(operand), site, shape)
+    Flags.either(each, shape)
+  end
+
   defp reach(flags, %{op: op}, _shape) when op in @elementwise, do: flags
 
   defp reach(flags, %{op: op, args: [_, opts]}, shape) when op in @reductions,

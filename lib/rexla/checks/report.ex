@@ -32,39 +32,40 @@ defmodule Rexla.Checks.Report do
   def raise!(%{fault: fault, op: op, layer: layer} = report, flat, shown) do
     position = unravel(flat, report.shape)
     [value | others] = Enum.map(shown, &element(&1, position))
-    {what, details} = explain(fault, value, others, position)
+    {what, position, where} = explain(fault, value, others, position, hd(shown))
     operands = Enum.map_join(report.operands, ", ", &Format.tensor/1)
-    lines = ["#{op} #{what}", "operands: #{operands}"] ++ details ++ layer_line(layer)
+    lines = ["#{op} #{what}", "operands: #{operands}", "position: #{text(position)} of #{where}"]
 
     raise CheckError,
-      message: Enum.join(lines, "\n  "),
+      message: Enum.join(lines ++ layer_line(layer), "\n  "),
       check: if(elem(fault, 0) == :nan, do: :nan, else: :bounds),
       op: op,
       operands: report.operands,
       layer: layer[:name],
-      position: with({:start, axis, _, _} <- fault, do: [axis], else: (_ -> position)),
+      position: position,
       value: value
   end
 
-  defp explain({:nan, quoted}, value, shown, position) do
+  defp explain({:nan, quoted}, value, shown, position, result) do
     {values, []} =
       Enum.map_reduce(quoted, shown, &if(&1, do: {&1, &2}, else: {hd(&2), tl(&2)}))
 
     from = if values == [], do: "", else: " from " <> Enum.map_join(values, " and ", &text/1)
-    {"made #{text(value)}#{from}", ["position: #{text(position)} of the result"]}
+
+    {"made #{text(value)}#{from}", position,
+     "the result, #{Format.tensor({result.type, result.shape})}"}
   end
 
-  defp explain({:index, axes}, index, [], position) do
+  defp explain({:index, axes}, index, [], position, _indices) do
     {axis, extent} = if match?([_], axes), do: hd(axes), else: Enum.at(axes, List.last(position))
 
-    {"used the index #{index} along axis #{axis}, whose range is 0..#{extent - 1}",
-     ["position: #{text(position)} of the indices"]}
+    {"used the index #{index} along axis #{axis}, whose range is 0..#{extent - 1}", position,
+     "the indices"}
   end
 
-  defp explain({:start, axis, length, extent}, start, [], _position) do
+  defp explain({:start, axis, length, extent}, start, [], _position, _start) do
     {"used the start #{start} along axis #{axis}, whose range is 0..#{extent - length} " <>
-       "for #{length} of #{Format.plural(extent, "element")}",
-     ["position: #{text([axis])} of the starts"]}
+       "for #{length} of #{Format.plural(extent, "element")}", [axis], "the starts"}
   end
 
   defp layer_line(nil), do: []

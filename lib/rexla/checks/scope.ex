@@ -15,9 +15,15 @@ defmodule Rexla.Checks.Scope do
 
   @typedoc """
   How a user passes on each element of an operand: to the same place or places, to its place in
-  another shape, or only where a condition has this truth.
+  another shape, only where a condition has this truth, or as one result of a `cond`. A root may be
+  `:given` the key of its mask.
   """
-  @type use :: {Value.tensor(), :same | :reshaped | {Value.tensor(), boolean()}}
+  @type role ::
+          :same
+          | :reshaped
+          | {:where, Value.tensor(), boolean()}
+          | {:element, non_neg_integer()}
+          | {:given, term()}
 
   @typedoc """
   Only nodes of which some elements may go unused are in `:uses`. `:divided` has those that nothing
@@ -25,7 +31,7 @@ defmodule Rexla.Checks.Scope do
   """
   @type t :: %__MODULE__{
           steps: [{:write | :check, Value.tensor()}],
-          uses: %{term() => [use()]},
+          uses: %{term() => [{Value.tensor(), role()}]},
           divided: %{term() => boolean()}
         }
 
@@ -47,9 +53,12 @@ defmodule Rexla.Checks.Scope do
     end
   end
 
-  @doc "The nodes in `known` are written already. What only a `cond` needs is left to it."
-  @spec new([Value.tensor()], %{term() => term()}) :: t()
-  def new(roots, known) do
+  @doc """
+  The nodes in `known` are written already. What only a `cond` needs is left to it. `masks` has a key
+  or `nil` for each of the first roots.
+  """
+  @spec new([Value.tensor()], [term()], %{term() => term()}) :: t()
+  def new(roots, masks, known) do
     given? = &(&1.data.op in [:parameter, :constant] or is_map_key(known, Tree.key(&1)))
 
     edges =
@@ -59,7 +68,7 @@ defmodule Rexla.Checks.Scope do
 
     own = own(edges, roots)
     ranks = ranks(edges)
-    uses = Enum.reduce(edges, Map.new(roots, &{id(&1), :all}), &add_uses(&1, &2, own))
+    uses = Enum.reduce(edges, root_uses(roots, masks), &add_uses(&1, &2, own))
     uses = for {id, [_ | _] = some} <- uses, into: %{}, do: {id, some}
     due = due(edges, uses, ranks)
 
@@ -102,16 +111,23 @@ defmodule Rexla.Checks.Scope do
     end)
   end
 
+  defp root_uses(roots, masks) do
+    for {root, key} <- Enum.zip(roots, Stream.concat(masks, Stream.cycle([nil]))), reduce: %{} do
+      uses -> put_use(uses, root, root, if(key, do: {:given, key}, else: :all))
+    end
+  end
+
   defp add_uses({node, operands}, uses, own) do
     roles =
       if is_map_key(own, id(node)),
         do: roles(node.data, operands, match?([_ | _], uses[id(node)])),
         else: Enum.map(operands, &{&1, :all})
 
-    Enum.reduce(roles, uses, fn {operand, role}, uses ->
-      Map.update(uses, id(operand), add_use([], node, role), &add_use(&1, node, role))
-    end)
+    Enum.reduce(roles, uses, fn {operand, role}, uses -> put_use(uses, operand, node, role) end)
   end
+
+  defp put_use(uses, operand, user, role),
+    do: Map.update(uses, id(operand), add_use([], user, role), &add_use(&1, user, role))
 
   defp add_use(uses, _node, role) when uses == :all or role == :all, do: :all
   defp add_use(uses, node, role), do: [{node, role} | uses]
@@ -120,9 +136,16 @@ defmodule Rexla.Checks.Scope do
   defp roles(%Expr{op: :select, args: [condition, yes, no]}, _operands, partly?),
     do: [
       {condition, if(partly?, do: :same, else: :all)},
-      {yes, {condition, true}},
-      {no, {condition, false}}
+      {yes, {:where, condition, true}},
+      {no, {:where, condition, false}}
     ]
+
+  defp roles(
+         %Expr{op: :elem, args: [%{data: %{op: :cond}} = tuple, position]},
+         _operands,
+         _partly?
+       ),
+       do: [{tuple, {:element, position}}]
 
   # A program that asks for these expects them.
   defp roles(%Expr{op: op}, _operands, _partly?) when op in [:is_nan, :is_infinity], do: []
@@ -141,7 +164,7 @@ defmodule Rexla.Checks.Scope do
 
   defp due(edges, uses, ranks) do
     Enum.reduce(edges, %{}, fn {%{data: %{id: id}}, _}, due ->
-      users = for {user, _role} <- Map.get(uses, id, []), do: due[id(user)]
+      users = for {user, _role} <- Map.get(uses, id, []), rank = due[id(user)], do: rank
       Map.put(due, id, Enum.max([ranks[id] | users]))
     end)
   end

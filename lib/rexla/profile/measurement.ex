@@ -26,6 +26,8 @@ defmodule Rexla.Profile.Measurement do
 
     path = Keyword.validate!(opts, [:trace])[:trace]
     check_path!(path)
+    # A wrong path should not cost the result of a long block.
+    if path, do: File.write!(path, "", [:append])
     {result, time, contents} = record(&Recording.while_open(&1, block))
     {result, contents |> Summary.profile(time) |> save(path)}
   end

@@ -6,22 +6,27 @@ defmodule Rexla.Program.Checked do
 
   alias Nx.Defn.Expr
   alias Nx.Tensor, as: T
-  alias Rexla.Checks.{Flags, Probe, Scope}
   alias Rexla.{Callback, Graph, Layers, Tree, Value}
+  alias Rexla.Checks.{Flags, Probe, Scope}
+  alias Rexla.Program.Masks
 
   @typedoc "That of `Rexla.Program`."
   @type state :: map()
 
-  @doc "Writes what `roots` need, each node by `walk`."
-  @spec write([Value.tensor()], state(), (Value.tensor(), state() -> {[Value.t()], state()})) ::
-          state()
-  def write(roots, state, walk) do
-    scope = Scope.new(roots, state.known)
+  @doc """
+  Writes what `roots` need, each node by `walk`. `masks` has, for the first roots, the key under which
+  `state` knows which of their elements are used, or `nil`.
+  """
+  @spec write([Value.tensor()], [term()], state(), walk) :: state()
+        when walk: (Value.tensor(), state() -> {[Value.t()], state()})
+  def write(roots, masks, state, walk) do
+    scope = Scope.new(roots, masks, state.known)
 
-    {state, _kept} =
-      Enum.reduce(scope.steps, {state, %{}}, fn
-        {:write, node}, {state, kept} -> {elem(walk.(node, state), 1), kept}
-        {:check, node}, {state, kept} -> check(node, state, kept, {scope, walk})
+    {state, _masks} =
+      Enum.reduce(scope.steps, {state, Masks.new(scope, walk)}, fn
+        {:write, %{data: %{op: :cond}} = node}, acc -> branch(node, acc, walk)
+        {:write, node}, {state, masks} -> {elem(walk.(node, state), 1), masks}
+        {:check, node}, acc -> check(node, acc, scope, walk)
       end)
 
     state
@@ -36,22 +41,28 @@ defmodule Rexla.Program.Checked do
         else: state
       )
 
-  # `kept` has the flags of `used/4` that are written so far.
-  defp check(node, %{checks: checks} = state, kept, {scope, walk} = context) do
+  # Nx writes an `if` on a vectorized predicate as a select between the results of two branches. So the
+  # masks of a branch's results go into it, the way that captured tensors do.
+  defp branch(node, acc, walk) do
+    {each, {outer, masks}} = Masks.of_results(node, acc)
+    keys = Enum.with_index(each, &(&1 && {:mask, node.data.id, &2}))
+    known = for {key, mask} <- Enum.zip(keys, each), key, into: %{}, do: {key, [mask]}
+    inner = %{outer | masks: keys, captured: Map.keys(known) ++ outer.captured}
+    {_, state} = walk.(node, %{inner | known: Map.merge(outer.known, known)})
+    {%{state | masks: outer.masks, captured: outer.captured}, masks}
+  end
+
+  defp check(node, {%{checks: checks}, _masks} = acc, scope, walk) do
     {op, args} = op(node)
 
     if Probe.concerns?(checks, op) do
-      {flags, {graph, kept}} =
-        if whole?(op, node),
-          do: {nil, {state.graph, kept}},
-          else: used(node, {state.graph, kept}, state, context)
-
+      {kept, {state, masks}} = if whole?(op, node), do: {nil, acc}, else: Masks.of(node, acc)
       results = for value <- elem(walk.(node, state), 0), do: as_read(value, node, scope)
-      site = %{op: op, args: values(args, state, walk), results: results, kept: flags}
+      site = %{op: op, args: values(args, state, walk), results: results, kept: kept}
       layer = Layers.of(state.layers, node)
-      {Enum.reduce(Probe.all(checks, site), %{state | graph: graph}, &guard(&1, layer, &2)), kept}
+      {Enum.reduce(Probe.all(checks, site), state, &guard(&1, layer, &2)), masks}
     else
-      {state, kept}
+      acc
     end
   end
 
@@ -76,46 +87,6 @@ defmodule Rexla.Program.Checked do
   defp values(%T{} = node, state, walk), do: node |> walk.(state) |> elem(0) |> hd()
   defp values(list, state, walk) when is_list(list), do: Enum.map(list, &values(&1, state, walk))
   defp values(other, _state, _walk), do: other
-
-  # Flags for the elements of the node that reach an output, or `nil` if all may.
-  defp used(node, {_graph, kept} = acc, state, {scope, walk} = context) do
-    key = Tree.key(node)
-
-    case {kept, scope.uses} do
-      {%{^key => flags}, _} ->
-        {flags, acc}
-
-      {_, %{^key => uses}} ->
-        %{shape: shape} = values(node, state, walk)
-
-        {each, {graph, kept}} =
-          Enum.map_reduce(uses, acc, &through(&1, shape, &2, state, context))
-
-        {flags, graph} = each |> Flags.either(shape) |> Graph.add(graph)
-        {flags, {graph, Map.put(kept, key, flags)}}
-
-      _ ->
-        {nil, acc}
-    end
-  end
-
-  defp through({user, role}, shape, acc, state, {_scope, walk} = context) do
-    {flags, acc} = used(user, acc, state, context)
-
-    case role do
-      :reshaped ->
-        {Value.reshape(flags, shape), acc}
-
-      :same ->
-        {Flags.unbroadcast(flags, shape), acc}
-
-      {condition, side} ->
-        truth = Value.truth(values(condition, state, walk))
-        chosen = if side, do: truth, else: Flags.negation(truth)
-        chosen = Flags.broadcast(chosen, values(user, state, walk).shape)
-        {chosen |> Flags.only(flags) |> Flags.unbroadcast(shape), acc}
-    end
-  end
 
   defp guard(%{report: report} = probe, layer, %{callbacks: callbacks} = state) do
     {position, graph} = Graph.add(Probe.position(probe), state.graph)
