@@ -73,6 +73,13 @@ defmodule Rexla.ChecksTest do
       assert fault(softmax, [plain([1.0, 2.0]), plain([0, 0])]) == {:subtract, [0], :nan}
     end
 
+    test "lets a masked row through a compiled logsumexp, but not one that underflows" do
+      x = plain([[:neg_infinity, :neg_infinity], [-200.0, :neg_infinity]])
+      assert Nx.to_list(compiled(&Nx.logsumexp(&1, axes: [1]), [x])) == [:neg_infinity, -200.0]
+      naive = &Nx.log(Nx.sum(Nx.exp(&1), axes: [1]))
+      assert compiled_fault(naive, [x]) == {:log, [1], :neg_infinity}
+    end
+
     test "covers every kind of op and float" do
       big = plain([[1.0, 1.0], [3.0e38, 3.0e38]])
       singular = plain([[1.0, 2.0], [2.0, 4.0]])

@@ -58,7 +58,14 @@ defmodule Rexla.Program.Checked do
     if Probe.concerns?(checks, op) do
       {kept, {state, masks}} = if whole?(op, node), do: {nil, acc}, else: Masks.of(node, acc)
       results = for value <- elem(walk.(node, state), 0), do: as_read(value, node, scope)
-      site = %{op: op, args: values(args, state, walk), results: results, kept: kept}
+
+      site = %{
+        op: op,
+        args: values(args, state, walk),
+        results: results,
+        kept: unmasked(kept, node, state)
+      }
+
       layer = Layers.of(state.layers, node)
       {Enum.reduce(Probe.all(checks, site), state, &guard(&1, layer, &2)), masks}
     else
@@ -78,6 +85,19 @@ defmodule Rexla.Program.Checked do
   # Nx puts NaN in place of what a failed solve gives, which does not make that any less a fault.
   defp whole?(op, node),
     do: is_struct(op, Nx.Block.LinAlg.Solve) or match?({:tuple, _}, node.type)
+
+  # `Nx.logsumexp/2` of a row that is all `-Inf` takes the `log` of 0, and only passes the mask on.
+  defp unmasked(kept, %T{data: %Expr{op: :log, args: [sum]}} = node, state) do
+    with %Expr{op: :sum, args: [%{data: %Expr{op: :exp, args: [x]}}, opts]} <- sum.data,
+         [%Value{shape: shape} = x] <- state.known[Tree.key(x)] do
+      finite = Flags.negation(Flags.test(:is_infinity, [x], shape))
+      finite |> Flags.any(opts[:axes], elem(Value.spec(node), 1)) |> Flags.only(kept)
+    else
+      _ -> kept
+    end
+  end
+
+  defp unmasked(kept, _node, _state), do: kept
 
   # A sum of narrow floats cannot overflow on its way into a mean.
   defp as_read(value, node, scope),
