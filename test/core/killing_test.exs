@@ -57,6 +57,35 @@ defmodule Rexla.KillingTest do
     kill(pids)
   end
 
+  @tag :tmp_dir
+  @tag skip: !System.find_executable("mkfifo")
+  test "a killed caller's compilation goes on, and those that waited for it free their schedulers",
+       %{tmp_dir: folder} do
+    in_new_vm [{"REXLA_DUMP", folder}, {"ELIXIR_ERL_OPTIONS", "+SDio 2"}] do
+      text = "graph main() {\n%y = iota : u8[3]\nreturn %y\n}"
+      %{client: client} = Executable.compile(text, client: :host, cache: false)
+      # The next compilation stands still until its dump is read.
+      [pipe] = Path.wildcard(System.fetch_env!("REXLA_DUMP") <> "/*/program.graph")
+      File.rm!(pipe)
+      {_, 0} = System.cmd("mkfifo", [pipe])
+      cached = fn -> Rexla.Native.ok!(Rexla.Native.client_cache_size(client.ref)) end
+      :timer.apply_after(60_000, :erlang, :halt, [1, [flush: false]])
+      assert cached.() == {0, 0}
+
+      for _ <- 1..3 do
+        pid = spawn(fn -> Executable.compile(text, client: :host) end)
+        compiling = {:current_function, {:rexla_nif, :compile, 4}}
+        assert eventually(fn -> Process.info(pid, :current_function) == compiling end)
+        assert eventually(fn -> cached.() == {1, 0} end)
+        Process.exit(pid, :kill)
+      end
+
+      # This takes a dirty I/O scheduler.
+      assert File.read!(pipe) =~ "iota"
+      assert eventually(fn -> match?({1, bytes} when bytes > 0, cached.()) end)
+    end
+  end
+
   test "a killed loop that updates its argument leaves it as it was, and others' results right" do
     text = """
     graph test(%x: u8[100000]) {

@@ -40,7 +40,7 @@ impl Caller {
     }
 }
 
-/// The reply of a cancelled run, which no process reads.
+/// The reply to a process that has died, which nobody reads.
 pub fn gone() -> Failure {
-    invalid("the run's process has died")
+    invalid("the calling process has died")
 }

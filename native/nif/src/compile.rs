@@ -12,6 +12,7 @@ use rustler::{Binary, Env, Resource, ResourceArc, Term};
 
 use crate::client::{self, ClientRef};
 use crate::failure::Result;
+use crate::in_flight::InFlight;
 use crate::reply::reply;
 use crate::{reaper, terms};
 
@@ -87,8 +88,10 @@ fn compile<'a>(
         let (report_after, dumps): (u32, Option<&str>) =
             terms::decode(watching, "a time and a folder")?;
         let module = Arc::new(terms::module(program)?);
-        let cached = (cache == CodeCache::Shared).then(|| client.0.cached(&module));
-        let executable = match cached.flatten() {
+        let in_flight =
+            (cache == CodeCache::Shared).then(|| InFlight::begin(env, &client.0, &module));
+        let in_flight = in_flight.transpose()?;
+        let executable = match in_flight.as_ref().and_then(|_| client.0.cached(&module)) {
             Some(executable) => executable,
             None => compile_anew(
                 &client.0,

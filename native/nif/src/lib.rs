@@ -19,6 +19,7 @@ mod doctor;
 mod explain;
 mod failure;
 mod flops;
+mod in_flight;
 mod log;
 mod long_run;
 mod memory;
