@@ -1,6 +1,6 @@
 defmodule Rexla.Trimmer do
   @moduledoc false
-  # Gives back each region that stays idle from one tick to the next. Freeing GPU memory waits for
+  # Gives back the memory that stays idle from one tick to the next. Freeing GPU memory waits for
   # the card, so this is a process that nobody calls.
 
   use GenServer

@@ -18,6 +18,17 @@ defmodule Rexla.CoreSupport do
     allocated(client)
   end
 
+  @doc "The bytes of this VM that are in physical memory."
+  def resident do
+    text =
+      case File.read("/proc/self/status") do
+        {:ok, status} -> status |> String.split("VmRSS:") |> List.last()
+        {:error, _} -> elem(System.cmd("ps", ["-o", "rss=", "-p", System.pid()]), 0)
+      end
+
+    1024 * elem(Integer.parse(String.trim_leading(text)), 0)
+  end
+
   def buffer(data, opts \\ []), do: Buffer.from_binary(data, {:u, 8}, {byte_size(data)}, opts)
   def mebibytes(count), do: :binary.copy(:binary.copy(<<7>>, 1024), count * 1024)
 

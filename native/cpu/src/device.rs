@@ -12,11 +12,11 @@ use rexla_ir::Kernel;
 use rexla_ir::routine::Call;
 use rexla_runtime::{Address, CodeCache, Device, Error, Program, Result, Target};
 
-use crate::Level;
 use crate::address::{check_buffers, pointer};
 use crate::pool::{self, Pool, Tasks, WORK_PER_THREAD};
 use crate::skeleton::{Config, Schedule};
 use crate::stress::{self, StressedProgram};
+use crate::{Level, regions};
 
 /// A larger request is taken for a mistake. Guessed: more than any machine has cores.
 const MAX_THREADS: usize = 4096;
@@ -121,9 +121,13 @@ impl Device for CpuDevice {
         Ok(start.map(|start| start.as_ptr().expose_provenance() as Address))
     }
 
+    fn page_bytes(&self) -> Option<u64> {
+        regions::page_bytes().filter(|_| !self.is_stressed)
+    }
+
     unsafe fn release(&self, start: Address, bytes: u64) {
-        let free = if self.is_stressed { stress::free } else { pages::unmap };
-        // SAFETY: the caller returns a region of `reserve`, with its size.
+        let free = if self.is_stressed { stress::free } else { regions::unmap };
+        // SAFETY: the caller returns a region of `reserve` with its size, or pages of one.
         unsafe { free(pointer(start), bytes as usize) }
     }
 

@@ -24,6 +24,7 @@ mod cores;
 mod device;
 mod emit;
 mod pool;
+mod regions;
 mod routine;
 #[macro_use]
 mod simd;

@@ -74,7 +74,7 @@ fn memory_grant<'a>(env: Env<'a>, owner: Term<'a>, bytes: Term<'a>, now: Term<'a
     })
 }
 
-/// Gives back the regions that have been idle since the call before.
+/// Gives back the memory that has been idle since the call before.
 #[rustler::nif(schedule = "DirtyIo")]
 fn memory_trim<'a>(env: Env<'a>, owner: Term<'a>) -> Term<'a> {
     reply(env, || {

@@ -4,20 +4,36 @@
 //! blocks sit in bins by their size's power of two, each bin ordered by size and then address.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 use crate::Address;
+
+/// A smaller free range is not worth a call to the system and one more mapping. Guessed.
+const MIN_CUT_BYTES: u64 = 64 << 10;
+
+/// That size doubles with each of this many regions. Derived: it keeps their number far below the
+/// 65,530 mappings that Linux allows a process.
+const REGIONS_PER_DOUBLING: usize = 1024;
+
+/// A cut leaves whole the huge page that recent blocks end in.
+const HUGE_PAGE_BYTES: u64 = 2 << 20;
 
 #[derive(Clone, Copy)]
 struct Block {
     bytes: u64,
-    /// The start of the block's region. Regions may touch, but their blocks never merge.
-    region: Address,
+    /// Regions may touch, but their blocks never merge.
+    starts_region: bool,
     free: bool,
-    /// Set on a free block by [`Bfc::take_stale_regions`], and lost when any part of it is used.
-    stale: bool,
+    /// How many of its last bytes have been free ever since [`Bfc::mark_stale`]. Allocation takes a
+    /// block's start, so the end that a steady loop never reaches stays stale.
+    stale: u64,
 }
 
 impl Block {
+    fn free(bytes: u64, starts_region: bool) -> Self {
+        Self { bytes, starts_region, free: true, stale: 0 }
+    }
+
     /// Whether this is free and as large as a region of `bytes`.
     fn frees(&self, bytes: u64) -> bool {
         self.free && self.bytes == bytes
@@ -50,20 +66,28 @@ impl Bfc {
     pub fn add_region(&mut self, start: Address, bytes: u64, used: u64) {
         self.regions.insert(start, bytes);
         match used {
-            0 => self.insert_free(start, bytes, start),
-            _ => self.take(start, bytes, start, used),
+            0 => self.insert_free(start, Block::free(bytes, true)),
+            _ => self.take(start, Block::free(bytes, true), used),
         }
     }
 
     /// Takes the start of the smallest free block that holds `bytes`, which is not 0.
     pub fn allocate(&mut self, bytes: u64) -> Option<Address> {
+        self.allocate_within(bytes, None)
+    }
+
+    /// As [`Bfc::allocate`], among the regions of at most `max_region` bytes.
+    pub fn allocate_within(&mut self, bytes: u64, max_region: Option<u64>) -> Option<Address> {
         if self.regions.is_empty() {
             return None;
         }
-        let bins = &self.bins[bytes.ilog2() as usize..];
-        let &(_, start) = bins.iter().find_map(|bin| bin.range((bytes, 0)..).next())?;
+        let (_, start) = match max_region {
+            None => self.free_from(bytes).next(),
+            Some(most) => (self.free_from(bytes).take_while(|&(free, _)| free <= most))
+                .find(|&(_, start)| self.region_of(start).1 <= most),
+        }?;
         let block = self.remove_free(start);
-        self.take(start, block.bytes, block.region, bytes);
+        self.take(start, block, bytes);
         Some(start)
     }
 
@@ -71,28 +95,32 @@ impl Bfc {
     pub fn allocate_last(&mut self, bytes: u64) -> Option<Address> {
         let &(free, start) = self.bins.iter().rev().find_map(|bin| bin.last())?;
         let before = free.checked_sub(bytes)?;
-        let region = self.remove_free(start).region;
+        let starts_region = self.remove_free(start).starts_region;
         if before > 0 {
-            self.insert_free(start, before, region);
+            self.insert_free(start, Block::free(before, starts_region));
         }
-        self.take(start + before, bytes, region, bytes);
+        self.take(start + before, Block::free(bytes, starts_region && before == 0), bytes);
         Some(start + before)
     }
 
     /// Frees the block at `start`, and merges it with its free neighbours.
     pub fn free(&mut self, mut start: Address) {
-        let Some(Block { mut bytes, region, .. }) = self.blocks.remove(&start) else { return };
-        let joins = |block: &Block| block.free && block.region == region;
-        if self.blocks.get(&(start + bytes)).is_some_and(joins) {
-            bytes += self.remove_free(start + bytes).bytes;
+        let Some(used) = self.blocks.remove(&start) else { return };
+        let mut merged = Block::free(used.bytes, used.starts_region);
+        let end = start + used.bytes;
+        if self.blocks.get(&end).is_some_and(|next| next.free && !next.starts_region) {
+            let next = self.remove_free(end);
+            (merged.bytes, merged.stale) = (merged.bytes + next.bytes, next.stale);
         }
-        if let Some((&before, block)) = self.blocks.range(..start).next_back()
-            && joins(block)
+        if !used.starts_region
+            && let Some((&before, Block { free: true, .. })) =
+                self.blocks.range(..start).next_back()
         {
-            bytes += self.remove_free(before).bytes;
-            start = before;
+            let previous = self.remove_free(before);
+            merged.bytes += previous.bytes;
+            (start, merged.starts_region) = (before, previous.starts_region);
         }
-        self.insert_free(start, bytes, region);
+        self.insert_free(start, merged);
     }
 
     /// Forgets the regions that have no block in use, and returns them with their sizes.
@@ -100,14 +128,19 @@ impl Bfc {
         self.take_regions(|_| true)
     }
 
-    /// As [`Bfc::take_idle_regions`], for those that have stayed idle since the call before.
-    pub fn take_stale_regions(&mut self) -> Vec<(Address, u64)> {
-        self.take_regions(|block| std::mem::replace(&mut block.stale, true))
+    /// As [`Bfc::take_idle_regions`], for those of less than `bytes`.
+    pub fn take_idle_regions_below(&mut self, bytes: u64) -> Vec<(Address, u64)> {
+        self.take_regions(|block| block.bytes < bytes)
     }
 
-    fn take_regions(&mut self, wanted: impl Fn(&mut Block) -> bool) -> Vec<(Address, u64)> {
+    /// As [`Bfc::take_idle_regions`], for those that have stayed idle since [`Bfc::mark_stale`].
+    pub fn take_stale_regions(&mut self) -> Vec<(Address, u64)> {
+        self.take_regions(|block| block.stale == block.bytes)
+    }
+
+    fn take_regions(&mut self, wanted: impl Fn(&Block) -> bool) -> Vec<(Address, u64)> {
         let goes = |start: &Address, bytes: &mut u64| {
-            self.blocks.get_mut(start).is_some_and(|block| block.frees(*bytes) && wanted(block))
+            self.blocks.get(start).is_some_and(|block| block.frees(*bytes) && wanted(block))
         };
         let idle: Vec<_> = self.regions.extract_if(.., goes).collect();
         for &(start, _) in &idle {
@@ -116,8 +149,65 @@ impl Bfc {
         idle
     }
 
+    /// Starts a period of watching for the free bytes that nothing uses during it.
+    pub fn mark_stale(&mut self) {
+        let large = self.free_from(MIN_CUT_BYTES).map(|(_, start)| start);
+        for start in Vec::from_iter(large.chain(self.regions.keys().copied())) {
+            if let Some(block) = self.blocks.get_mut(&start).filter(|block| block.free) {
+                block.stale = block.bytes;
+            }
+        }
+    }
+
+    /// About how much [`Bfc::take_free_pages`] would find that is stale.
+    pub fn stale_bytes(&self) -> u64 {
+        self.free_from(MIN_CUT_BYTES).map(|(_, start)| self.blocks[&start].stale).sum()
+    }
+
+    /// Cuts the whole pages of free blocks out of their regions, the largest first, and returns
+    /// those ranges. What lies on either side of one becomes a region. Regions start on pages.
+    pub fn take_free_pages(&mut self, page: u64, only_stale: bool) -> Vec<(Address, u64)> {
+        let mut cuts = Vec::new();
+        for (bytes, start) in Vec::from_iter(self.free_from(MIN_CUT_BYTES)).into_iter().rev() {
+            let (end, (region, region_bytes)) = (start + bytes, self.region_of(start));
+            let from = match self.blocks[&start].stale {
+                stale if only_stale && stale < bytes => {
+                    (end - stale).next_multiple_of(HUGE_PAGE_BYTES.max(page))
+                }
+                _ => start.next_multiple_of(page),
+            };
+            let to = if end == region + region_bytes { end } else { end / page * page };
+            let doublings = (self.regions.len() / REGIONS_PER_DOUBLING).min(32);
+            if to.saturating_sub(from) >= MIN_CUT_BYTES << doublings {
+                self.cut(start, from..to);
+                cuts.push((from, to - from));
+            }
+        }
+        cuts
+    }
+
+    /// Forgets `range`, which lies in the free block at `start`.
+    fn cut(&mut self, start: Address, range: Range<Address>) {
+        let (block, (region, region_bytes)) = (self.remove_free(start), self.region_of(start));
+        let (end, region_end) = (start + block.bytes, region + region_bytes);
+        self.regions.remove(&region);
+        if range.start > region {
+            self.regions.insert(region, range.start - region);
+        }
+        if range.start > start {
+            self.insert_free(start, Block::free(range.start - start, block.starts_region));
+        }
+        if range.end < region_end {
+            self.regions.insert(range.end, region_end - range.end);
+            match self.blocks.get_mut(&range.end) {
+                Some(next) => next.starts_region = true,
+                None => self.insert_free(range.end, Block::free(end - range.end, true)),
+            }
+        }
+    }
+
     /// Whether a region has any of these addresses.
-    pub fn overlaps(&self, span: &std::ops::Range<Address>) -> bool {
+    pub fn overlaps(&self, span: &Range<Address>) -> bool {
         let last = self.regions.range(..span.end).next_back();
         last.is_some_and(|(start, bytes)| start + bytes > span.start)
     }
@@ -138,8 +228,8 @@ impl Bfc {
         })
     }
 
-    pub fn has_idle_region(&self) -> bool {
-        self.regions.iter().any(|(start, &bytes)| self.blocks[start].frees(bytes))
+    pub fn has_idle_region_below(&self, size: u64) -> bool {
+        self.regions.iter().any(|(start, &bytes)| bytes < size && self.blocks[start].frees(bytes))
     }
 
     pub fn region_bytes(&self) -> u64 {
@@ -150,17 +240,30 @@ impl Bfc {
         self.bins.iter().rev().find_map(|bin| bin.last()).map_or(0, |&(bytes, _)| bytes)
     }
 
+    /// The size and the start of each free block of at least `bytes`, the smallest first.
+    fn free_from(&self, bytes: u64) -> impl Iterator<Item = (u64, Address)> {
+        let bins = self.bins[bytes.ilog2() as usize..].iter();
+        bins.flat_map(move |bin| bin.range((bytes, 0)..)).copied()
+    }
+
+    /// The start and the size of a block's region.
+    fn region_of(&self, block: Address) -> (Address, u64) {
+        let (&start, &bytes) = self.regions.range(..=block).next_back().expect("it has a region");
+        (start, bytes)
+    }
+
     /// Marks the first `used` bytes of a block as used, and frees the rest.
-    fn take(&mut self, start: Address, bytes: u64, region: Address, used: u64) {
-        self.blocks.insert(start, Block { bytes: used, region, free: false, stale: false });
-        if bytes > used {
-            self.insert_free(start + used, bytes - used, region);
+    fn take(&mut self, start: Address, block: Block, used: u64) {
+        self.blocks.insert(start, Block { bytes: used, free: false, stale: 0, ..block });
+        if let rest @ 1.. = block.bytes - used {
+            let stale = block.stale.min(rest);
+            self.insert_free(start + used, Block { stale, ..Block::free(rest, false) });
         }
     }
 
-    fn insert_free(&mut self, start: Address, bytes: u64, region: Address) {
-        self.blocks.insert(start, Block { bytes, region, free: true, stale: false });
-        self.bins[bytes.ilog2() as usize].insert((bytes, start));
+    fn insert_free(&mut self, start: Address, block: Block) {
+        self.blocks.insert(start, block);
+        self.bins[block.bytes.ilog2() as usize].insert((block.bytes, start));
     }
 
     fn remove_free(&mut self, start: Address) -> Block {

@@ -180,7 +180,7 @@ impl Client {
         self.memory.grant(bytes, preallocate)
     }
 
-    /// Gives back the regions that have been idle since the call before. May wait for the device.
+    /// Gives back the memory that has been idle since the call before. May wait for the device.
     pub fn release_stale_memory(&self) {
         self.memory.release_stale_regions();
     }

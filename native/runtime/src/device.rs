@@ -81,17 +81,24 @@ pub trait Device: Any + Send + Sync {
         self.reserve(bytes)
     }
 
+    /// The size of the pages in which `release` takes back part of a region, if it can. Regions then
+    /// start on a page.
+    fn page_bytes(&self) -> Option<u64> {
+        None
+    }
+
     /// Names an allocator that can give memory back when the device's driver runs out.
     fn reclaim_from(&self, _allocator: Weak<dyn Reclaim>) {}
 
-    /// Frees the memory that the device holds for its own transfers: if `only_stale`, only what has
-    /// been idle since the call before. May block.
+    /// Frees the memory that the device holds for its own transfers and temporaries: if
+    /// `only_stale`, only what has been idle since the call before. May block.
     fn trim(&self, _only_stale: bool) {}
 
     /// Gives a region back, once queued work is done with it. May block.
     ///
     /// # Safety
-    /// The region came from `reserve` with this size, and no later call uses it.
+    /// The region came from `reserve` with this size, and no later call uses it. With `page_bytes`
+    /// it may be a part of one that starts on a page, and ends on one or with the region.
     unsafe fn release(&self, region: Address, bytes: u64);
 
     /// `data` may be reused as soon as this returns.

@@ -14,6 +14,7 @@ mod device;
 mod direct;
 mod error;
 mod executable;
+mod heap;
 pub mod host;
 mod listing;
 mod loans;

@@ -12,7 +12,11 @@ use crate::bfc::{Bfc, Span};
 use crate::loans::Loans;
 use crate::pools::{Block, MemoryStatistics, Pool, Pools, block_size};
 use crate::queue::Queue;
-use crate::{ALIGNMENT, Address, Device, Error, MemoryInfo, Result};
+use crate::{ALIGNMENT, Address, Device, Error, MemoryInfo, Result, heap};
+
+/// A pool keeps up to this many stale bytes inside regions that are in use, so that a light load is
+/// left alone. Guessed.
+const MAX_STALE_BYTES: u64 = 8 << 20;
 
 pub(crate) struct Memory {
     pub device: Arc<dyn Device>,
@@ -27,7 +31,8 @@ pub(crate) struct Memory {
 
 impl Memory {
     pub fn new(device: Arc<dyn Device>) -> Self {
-        let (loans, queue, state, releasing) = Default::default();
+        let (loans, queue, releasing) = Default::default();
+        let state = Mutex::new(Pools::new(device.page_bytes().is_some()));
         Self { device, loans, queue, state, releasing }
     }
 
@@ -70,18 +75,17 @@ impl Memory {
     #[cold]
     fn make_room(&self, bytes: u64, pool: Pool) -> Result<Block> {
         let (size, mut state) = (block_size(bytes), self.state.lock());
-        let roomy = pool.next_region(state.pool(pool).region_bytes());
-        let outgrown = state.pool(pool).has_idle_region();
+        let (roomy, outgrown) = (state.next_region(pool, size), state.is_outgrown(pool, size));
         drop(state);
         if outgrown {
-            self.release(&[pool]);
+            self.release(&[pool], |pool| pool.take_idle_regions_below(size));
         }
         for region in (roomy > size).then_some(roomy).into_iter().chain([size]) {
             if let Some(block) = self.grow(pool, region, bytes)? {
                 return Ok(block);
             }
         }
-        if let Some(block) = self.state.lock().take(bytes, &Pool::ON_DEMAND) {
+        if let Some(block) = self.state.lock().take_anywhere(bytes) {
             return Ok(block);
         }
         self.release_idle_regions();
@@ -134,16 +138,30 @@ impl Memory {
         Ok(())
     }
 
+    /// Gives back all that is free now.
     pub fn release_idle_regions(&self) {
         self.loans.close_retired(self);
         self.device.trim(false);
-        self.release(&Pool::GIVEN_BACK);
+        self.release(&Pool::GIVEN_BACK, Bfc::take_idle_regions);
+        if let Some(page) = self.device.page_bytes() {
+            self.release(&Pool::ON_DEMAND, |pool| pool.take_free_pages(page, false));
+        }
     }
 
+    /// Gives back what has been free ever since the call before.
     pub fn release_stale_regions(&self) {
         self.loans.close_retired(self);
         self.device.trim(true);
-        self.release_unqueued(&Pool::GIVEN_BACK, Bfc::take_stale_regions);
+        let page = self.device.page_bytes();
+        self.release_unqueued(&Pool::GIVEN_BACK, |pool| {
+            let mut stale = pool.take_stale_regions();
+            if let Some(page) = page.filter(|_| pool.stale_bytes() > MAX_STALE_BYTES) {
+                stale.extend(pool.take_free_pages(page, true));
+            }
+            pool.mark_stale();
+            stale
+        });
+        heap::trim();
     }
 
     pub fn explain(&self, error: Error) -> Error {
@@ -173,11 +191,11 @@ impl Memory {
         Ok(Some(state.count(Block { address, bytes, pool })))
     }
 
-    /// Gives back the regions that are idle now.
-    fn release(&self, pools: &[Pool]) {
-        if !self.release_unqueued(pools, Bfc::take_idle_regions) {
+    /// Gives back all that `take` picks.
+    fn release(&self, pools: &[Pool], take: impl Fn(&mut Bfc) -> Vec<(Address, u64)>) {
+        if !self.release_unqueued(pools, &take) {
             self.drain();
-            self.release_unqueued(pools, Bfc::take_idle_regions);
+            self.release_unqueued(pools, &take);
         }
     }
 
@@ -186,7 +204,7 @@ impl Memory {
     pub fn release_unqueued(
         &self,
         pools: &[Pool],
-        take: fn(&mut Bfc) -> Vec<(Address, u64)>,
+        take: impl Fn(&mut Bfc) -> Vec<(Address, u64)>,
     ) -> bool {
         let (_releasing, mut all) = (self.releasing.lock(), true);
         for &pool in pools {
@@ -200,9 +218,12 @@ impl Memory {
                     all = false;
                     continue;
                 }
-                // SAFETY: the region came from `reserve`, has no block in use and has been forgotten.
+                // SAFETY: the range came from `reserve`, whole or as pages that the device takes
+                // back. It has no block in use and has been forgotten.
                 unsafe { self.device.release(start, bytes) };
                 self.state.lock().reserved -= bytes;
+                // The records of its buffers were on the heap.
+                heap::note_use();
             }
         }
         all
@@ -230,6 +251,6 @@ impl Drop for Memory {
         self.queue.stop(Duration::ZERO);
         self.drain();
         self.release_idle_regions();
-        self.release(&[Pool::Kept]);
+        self.release(&[Pool::Kept], Bfc::take_idle_regions);
     }
 }

@@ -13,6 +13,7 @@ use crate::{ALIGNMENT, Address, CodeCache, Device, Error, MemoryInfo, Program, R
 
 const MIB: u64 = 1 << 20;
 const TOTAL: u64 = 1024 * MIB;
+const PAGE: u64 = 4096;
 
 #[derive(Default)]
 struct Books {
@@ -21,7 +22,7 @@ struct Books {
     broken: bool,
 }
 
-/// As a host it grants anything, as a system that overcommits does.
+/// As a host it grants anything, as a system that overcommits does, and takes back single pages.
 #[derive(Default)]
 pub(crate) struct Ledger {
     books: Mutex<Books>,
@@ -55,11 +56,20 @@ impl Device for Ledger {
             return Err(Error::Device("broken".into()));
         }
         let start = books.next;
-        books.next += bytes;
+        books.next += bytes.next_multiple_of(PAGE);
         Ok(fits.then_some(start).inspect(|&start| _ = books.regions.insert(start, bytes)))
     }
-    unsafe fn release(&self, region: Address, bytes: u64) {
-        assert_eq!(self.books.lock().regions.remove(&region), Some(bytes));
+    fn page_bytes(&self) -> Option<u64> {
+        self.host.then_some(PAGE)
+    }
+    unsafe fn release(&self, from: Address, bytes: u64) {
+        let regions = &mut self.books.lock().regions;
+        let (&start, &whole) = regions.range(..=from).next_back().unwrap();
+        let (to, end) = (from + bytes, start + whole);
+        assert!(from.is_multiple_of(PAGE) && (to == end || to < end && to.is_multiple_of(PAGE)));
+        assert!(self.host || bytes == whole);
+        regions.remove(&start);
+        regions.extend([(start, from - start), (to, end - to)].into_iter().filter(|it| it.1 > 0));
     }
     unsafe fn write(&self, _: Address, _: &[u8]) -> Result<()> {
         unused()
@@ -203,15 +213,94 @@ fn a_small_block_does_not_pin_a_large_region() {
 
 #[test]
 fn a_steady_mix_of_sizes_stops_calling_the_device() {
-    let (ledger, memory) = open(false);
-    let round = || {
-        for bytes in [100, 3 * MIB, 200 * MIB, 40 * MIB, 70 * MIB] {
-            memory.free(memory.allocate(bytes).unwrap());
+    for seed in 0..200 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let (ledger, memory) = open(random.bool());
+        let mut size = || {
+            let most = 1 << random.u32(8..=28);
+            random.u64(1..=most)
+        };
+        let sizes: Vec<_> = (0..8).map(|_| [size(), size()]).collect();
+        let round = |_| {
+            for pair in &sizes {
+                let blocks = pair.map(|bytes| memory.allocate(bytes).unwrap());
+                blocks.into_iter().for_each(|block| memory.free(block));
+            }
+            memory.release_stale_regions();
+            ledger.books.lock().next
+        };
+        let taken: Vec<_> = (0..12).map(round).collect();
+        assert_eq!(taken[7], taken[11], "seed {seed}");
+    }
+}
+
+/// Fills most of the device with blocks of `bytes`, and frees all but each `step`th. Gives those.
+fn thin_out(memory: &Memory, bytes: u64, step: usize) -> Vec<Block> {
+    let count = (700 * MIB / bytes).min(20_000);
+    let blocks: Vec<_> = (0..count).map(|_| memory.allocate(bytes).unwrap()).collect();
+    let (kept, dead): (Vec<_>, _) = blocks.into_iter().enumerate().partition(|it| it.0 % step == 0);
+    dead.into_iter().for_each(|(_, block)| memory.free(block));
+    kept.into_iter().map(|it| it.1).collect()
+}
+
+#[test]
+fn survivors_pin_only_their_pages_on_a_host_and_small_regions_on_a_card() {
+    for host in [false, true] {
+        for bytes in [4000, 100_000, 1_000_000, 2_000_000, 5_000_000, 20_000_000] {
+            let (ledger, memory) = open(host);
+            let mut kept = thin_out(&memory, bytes, 60);
+            (0..2).for_each(|_| memory.release_stale_regions());
+            survey(&ledger, &mut kept);
+            let each = match (host, bytes <= MIB) {
+                (true, _) => bytes + (128 << 10),
+                (false, true) => 2 * MIB,
+                (false, false) => (bytes + 2 * MIB).max(16 * MIB),
+            };
+            assert!(ledger.reserved() <= kept.len() as u64 * each, "{bytes} on a host: {host}");
         }
+    }
+}
+
+#[test]
+fn a_survivor_does_not_pin_the_region_of_a_far_larger_block() {
+    for host in [false, true] {
+        for (dead, kept) in [(900 * MIB, 70 * MIB), (60 * MIB, 2 * MIB)] {
+            let (ledger, memory) = open(host);
+            memory.free(memory.allocate(dead).unwrap());
+            memory.allocate(kept).unwrap();
+            (0..2).for_each(|_| memory.release_stale_regions());
+            assert_eq!(ledger.reserved(), if host { kept } else { kept.max(8 * MIB) });
+        }
+    }
+}
+
+#[test]
+fn a_loop_keeps_the_pages_that_it_uses_and_no_others() {
+    let (ledger, memory) = open(true);
+    memory.free(memory.allocate(900 * MIB).unwrap());
+    for _ in 0..5 {
         memory.release_stale_regions();
-        ledger.books.lock().next
-    };
-    assert_eq!(round(), round());
+        memory.free(memory.allocate(99 * MIB).unwrap());
+    }
+    assert_eq!((ledger.reserved(), ledger.books.lock().next), (100 * MIB, 900 * MIB));
+}
+
+#[test]
+fn a_full_host_gives_up_the_pages_between_survivors_at_once() {
+    let (ledger, memory) = open(true);
+    let mut live = thin_out(&memory, 2_000_000, 10);
+    live.push(memory.allocate(900 * MIB).unwrap());
+    survey(&ledger, &mut live);
+}
+
+#[test]
+fn very_many_survivors_do_not_use_up_the_mappings() {
+    let mut pool = crate::bfc::Bfc::default();
+    let (pairs, bytes) = (100_000, 256 << 10);
+    pool.add_region(0, 2 * pairs * bytes, 0);
+    let blocks: Vec<_> = (0..2 * pairs).map(|_| pool.allocate(bytes).unwrap()).collect();
+    blocks.into_iter().step_by(2).for_each(|block| pool.free(block));
+    assert!((1000..4000).contains(&pool.take_free_pages(PAGE, false).len()));
 }
 
 #[test]

@@ -1,7 +1,8 @@
 //! The books of a device's memory: its regions by pool, and the blocks in them. No device is called.
 //!
-//! Only an idle region can go back, so blocks of very different sizes get regions apart: a scalar
-//! must not pin a gigabyte.
+//! Blocks of very different sizes get regions apart, so that regions fall idle as a whole. On a GPU
+//! only such a region can go back, so there a block is also kept out of regions that are far larger
+//! than it: a few survivors must not pin the card.
 //!
 //! A small block that is freed is first kept as a spare for the next of its size, which costs a
 //! tenth of merging it and splitting it off again. Whatever could tell the difference, a search that
@@ -17,6 +18,17 @@ const SPARE_SIZES: usize = 64;
 
 /// Merging so many takes about 100 µs. Guessed.
 const MAX_SPARES: usize = 1024;
+
+/// NVIDIA's driver hands out large allocations in multiples of this.
+const GRANULE: u64 = 2 * MIB;
+
+/// A region for medium blocks has at least this. Derived: rounding it up to the [`GRANULE`] then
+/// wastes at most a fifth.
+const MIN_MEDIUM_REGION: u64 = 8 * MIB;
+
+/// Where regions go back only whole, one block pins at most this many times its size, or else twice
+/// [`MIN_MEDIUM_REGION`]. Guessed: a lower ratio would have each size keep regions of its own.
+const MAX_PIN_RATIO: u64 = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pool {
@@ -44,15 +56,6 @@ impl Pool {
             ..=1 => Self::Small,
             2..=64 => Self::Medium,
             _ => Self::Large,
-        }
-    }
-
-    /// A new region is as large as the pool's others together, within bounds.
-    pub(crate) fn next_region(self, reserved: u64) -> u64 {
-        match self {
-            Self::Small | Self::Arenas => reserved.clamp(2 * MIB, 16 * MIB),
-            Self::Medium => reserved.clamp(8 * MIB, 256 * MIB),
-            Self::Large | Self::Kept | Self::Apart => 0,
         }
     }
 }
@@ -84,27 +87,60 @@ pub(crate) struct Pools {
     /// Counts a region from before the device is asked for it until the device has it back.
     pub reserved: u64,
     pub limit: Option<u64>,
-}
-
-impl Default for Pools {
-    fn default() -> Self {
-        let (pools, spares) = (Default::default(), [const { Vec::new() }; SPARE_SIZES]);
-        Self { pools, spares, spare_count: 0, in_use: 0, peak_in_use: 0, reserved: 0, limit: None }
-    }
+    /// Whether the device takes back the free pages of a region that is in use.
+    frees_pages: bool,
 }
 
 impl Pools {
+    pub fn new(frees_pages: bool) -> Self {
+        let (pools, spares) = (Default::default(), [const { Vec::new() }; SPARE_SIZES]);
+        let (spare_count, in_use, peak_in_use, reserved, limit) = Default::default();
+        Self { pools, spares, spare_count, in_use, peak_in_use, reserved, limit, frees_pages }
+    }
+
+    /// The size to try for a new region of `pool`, whose first block has `size`. Where that pins
+    /// nothing, it is as large as the pool's others together, within bounds.
+    pub fn next_region(&mut self, pool: Pool, size: u64) -> u64 {
+        match (pool, self.frees_pages) {
+            (Pool::Small, true) | (Pool::Arenas, _) => {
+                self.pool(pool).region_bytes().clamp(GRANULE, 16 * MIB)
+            }
+            (Pool::Medium, true) => {
+                self.pool(pool).region_bytes().clamp(MIN_MEDIUM_REGION, 256 * MIB)
+            }
+            (Pool::Small, false) => GRANULE,
+            (Pool::Medium, false) => {
+                MIN_MEDIUM_REGION.next_multiple_of(size).next_multiple_of(GRANULE)
+            }
+            (Pool::Large | Pool::Kept | Pool::Apart, _) => 0,
+        }
+    }
+
+    /// Whether `pool` has idle regions that a new one for `size` replaces. Medium regions that are
+    /// kept small do not stand in for one another.
+    pub fn is_outgrown(&mut self, pool: Pool, size: u64) -> bool {
+        (self.frees_pages || pool != Pool::Medium) && self.pool(pool).has_idle_region_below(size)
+    }
+
     /// A pool in which all that is free is merged.
     pub fn pool(&mut self, pool: Pool) -> &mut Bfc {
         self.merge_spares();
         &mut self.pools[pool as usize]
     }
 
-    /// The best fit in the first of `pools` that has one.
-    pub fn take(&mut self, bytes: u64, pools: &[Pool]) -> Option<Block> {
+    /// A block in any region that was taken on demand, for a device that is full.
+    pub fn take_anywhere(&mut self, bytes: u64) -> Option<Block> {
+        self.take(bytes, &Pool::ON_DEMAND, None)
+    }
+
+    /// The best fit in the first of `pools` that has one. `max_region` does not apply to what is
+    /// preallocated, nor to small regions, which are all below it.
+    fn take(&mut self, bytes: u64, pools: &[Pool], max_region: Option<u64>) -> Option<Block> {
         loop {
-            let fit =
-                |&pool: &Pool| Some((pool, self.pools[pool as usize].allocate(block_size(bytes))?));
+            let fit = |&pool: &Pool| {
+                let most = max_region.filter(|_| matches!(pool, Pool::Medium | Pool::Large));
+                Some((pool, self.pools[pool as usize].allocate_within(block_size(bytes), most)?))
+            };
             match pools.iter().find_map(fit) {
                 Some((pool, address)) => return Some(self.count(Block { address, bytes, pool })),
                 None if self.spare_count == 0 => return None,
@@ -119,11 +155,12 @@ impl Pools {
         if pool == Pool::Arenas {
             return match self.pools[Pool::Kept as usize].allocate_last(block_size(bytes)) {
                 Some(address) => Some(self.count(Block { address, bytes, pool: Pool::Kept })),
-                None => self.take(bytes, &[pool]),
+                None => self.take(bytes, &[pool], None),
             };
         }
         let Some(address) = self.spares_of(bytes).and_then(Vec::pop) else {
-            return self.take(bytes, &[Pool::Kept, pool]);
+            let most = bytes.saturating_mul(MAX_PIN_RATIO).max(2 * MIN_MEDIUM_REGION);
+            return self.take(bytes, &[Pool::Kept, pool], (!self.frees_pages).then_some(most));
         };
         self.spare_count -= 1;
         Some(self.count(Block { address, bytes, pool: Pool::Small }))

@@ -73,5 +73,7 @@ fn spawn<'scope, T: Send + 'scope>(
 }
 
 fn join<T>(thread: ScopedJoinHandle<T>) -> T {
-    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    let outcome = thread.join();
+    crate::heap::note_use();
+    outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
