@@ -88,8 +88,8 @@ defmodule Rexla.MixProject do
 
   # The modules that build without Nx, each with the modules under it.
   @core ~w(application buffer cache client code_version collector config control_word device
-           disk_cache doctor error executable format hooks lock log memory_map native options
-           out_of_memory_error packing recent recording run sweeper telemetry trimmer)
+           disk_cache doctor error executable format freed hooks lock log memory_map native
+           options out_of_memory_error packing recent recording run sweeper telemetry trimmer)
 
   defp elixirc_paths(env) do
     cond do

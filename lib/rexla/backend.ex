@@ -23,9 +23,9 @@ defmodule Rexla.Backend do
   alias Nx.Defn.Expr
   alias Nx.Tensor, as: T
   alias Rexla.Backend.Printing
-  alias Rexla.{Buffer, Checks, Compat, Eager, Jit, Native, Options, Packing, Placement, Pointer}
+  alias Rexla.{Buffer, Checks, Compat, Eager, Freed, Jit, Native, Options, Packing, Placement}
   alias Rexla.Idioms.LinearAlgebra.Signs
-  alias Rexla.{Remote, Stepwise, Value}
+  alias Rexla.{Pointer, Remote, Stepwise, Value}
 
   @options [:client, :device_id, :checks]
 
@@ -83,23 +83,30 @@ defmodule Rexla.Backend do
   defdelegate inspect(tensor, opts), to: Printing, as: :document
 
   @impl true
-  def backend_copy(tensor, __MODULE__, opts),
+  def backend_copy(tensor, backend, opts) do
+    name = if backend == Expr, do: "the tensor that is captured", else: "the tensor to copy"
+    Freed.check!([{name, tensor}])
+    copy(tensor, backend, opts)
+  end
+
+  defp copy(tensor, __MODULE__, opts),
     do: place(tensor, Placement.source(tensor), client!(opts))
 
-  def backend_copy(tensor, Nx.Tensor, opts), do: backend_copy(tensor, Nx.BinaryBackend, opts)
+  defp copy(tensor, Nx.Tensor, opts), do: copy(tensor, Nx.BinaryBackend, opts)
 
   # The expression keeps the tensor on its device, and the compiler passes it as an argument.
-  def backend_copy(%T{shape: shape} = tensor, Expr, _opts) when shape != {} do
-    args = [view(tensor, tensor)]
+  defp copy(%T{shape: shape} = tensor, Expr, _opts) when shape != {} do
+    args = [view(:backend_copy, tensor, tensor)]
     %{tensor | data: %Expr{id: make_ref(), op: :tensor, args: args, context: nil}}
   end
 
-  def backend_copy(tensor, backend, opts),
+  defp copy(tensor, backend, opts),
     do: backend.from_binary(tensor, Remote.to_binary(tensor.data.buffer), opts)
 
   @impl true
   def backend_transfer(tensor, backend, opts) do
     if backend == __MODULE__ and client!(opts) == client(tensor) do
+      Freed.check!([{"the tensor to transfer", tensor}])
       tensor
     else
       copy = backend_copy(tensor, backend, opts)
@@ -138,17 +145,17 @@ defmodule Rexla.Backend do
   ## Ops
 
   @impl true
-  def reshape(out, tensor), do: out |> view(tensor) |> keep_literal(tensor)
+  def reshape(out, tensor), do: keep_literal(view(:reshape, out, tensor), tensor)
 
   @impl true
   def broadcast(out, tensor, shape, axes),
     do: :broadcast |> Eager.run(out, [tensor, shape, axes]) |> keep_literal(tensor)
 
   @impl true
-  def squeeze(out, tensor, _axes), do: view(out, tensor)
+  def squeeze(out, tensor, _axes), do: view(:squeeze, out, tensor)
 
   @impl true
-  def bitcast(out, tensor), do: view(out, tensor)
+  def bitcast(out, tensor), do: view(:bitcast, out, tensor)
 
   @impl true
   def slice(out, tensor, starts, lengths, strides) do
@@ -174,6 +181,9 @@ defmodule Rexla.Backend do
     if expression?(out) and Signs.free?(struct),
       do: jit(tensors, &Signs.evaluated(struct, hd(&1), body)),
       else: jit(tensors, &Expr.block(struct, nil, &1 ++ rest, body))
+  rescue
+    error in ArgumentError ->
+      Freed.reraise!(error, __STACKTRACE__, fn -> Freed.operands(block_name(struct), args) end)
   end
 
   @impl true
@@ -214,10 +224,13 @@ defmodule Rexla.Backend do
     Remote.client!(opts)
   end
 
+  defp block_name(%module{}), do: module |> Module.split() |> List.last() |> Macro.underscore()
+
   defp expression?(out) when tuple_size(out) > 0, do: expression?(elem(out, 0))
   defp expression?(out), do: match?(%T{data: %Expr{}}, out)
 
   defp fold(op, out, tensors, rest) do
+    Freed.check!(Freed.operands(op, tensors))
     out = Compat.kept(out)
 
     Stepwise.unless_traceable(op, out, tensors, rest, fn ->
@@ -241,8 +254,12 @@ defmodule Rexla.Backend do
   defp place(out, source, client), do: wrap(out, Buffer.place(source, Value.spec(out), client))
 
   # Shares the memory, under a handle that can be deallocated on its own.
-  defp view(out, tensor),
-    do: place(Compat.kept(out), Placement.source(tensor), Placement.client_of([tensor]))
+  defp view(op, out, tensor) do
+    place(Compat.kept(out), Placement.source(tensor), Placement.client_of([tensor]))
+  rescue
+    error in ArgumentError ->
+      Freed.reraise!(error, __STACKTRACE__, fn -> Freed.operands(op, [tensor]) end)
+  end
 
   # Nx reshapes and broadcasts a number before it meets a vectorized tensor.
   defp keep_literal(result, tensor) do

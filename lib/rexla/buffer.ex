@@ -14,7 +14,7 @@ defmodule Rexla.Buffer do
 
   """
 
-  alias Rexla.{Client, Collector, Native, Options, Packing}
+  alias Rexla.{Client, Collector, Freed, Native, Options, Packing}
 
   @derive {Inspect, only: [:type, :shape, :client]}
   @enforce_keys [:type, :shape, :client, :ref]
@@ -42,14 +42,14 @@ defmodule Rexla.Buffer do
 
   @doc """
   Returns the bytes, once the device has computed them. On the host this makes no copy, unless
-  the elements must be packed.
+  the elements must be packed, or a limit leaves out so many that the binary should not keep them alive.
 
   ## Options
 
     * `:limit` - the most elements to read
   """
   @spec to_binary(t(), keyword()) :: bitstring()
-  def to_binary(%__MODULE__{ref: ref, type: type, shape: shape}, opts \\ []) do
+  def to_binary(%__MODULE__{ref: ref, type: type, shape: shape} = buffer, opts \\ []) do
     elements =
       case opts[:limit] do
         nil -> Tuple.product(shape)
@@ -58,6 +58,9 @@ defmodule Rexla.Buffer do
       end
 
     ref |> read(elements * Packing.element_bytes(type)) |> Packing.from_device(type)
+  rescue
+    error in ArgumentError ->
+      Freed.reraise!(error, __STACKTRACE__, fn -> [{"the tensor to read", buffer}] end)
   end
 
   @doc """
@@ -68,6 +71,9 @@ defmodule Rexla.Buffer do
   @spec copy(t(), keyword()) :: t()
   def copy(%__MODULE__{} = buffer, opts \\ []) do
     place(buffer.ref, {buffer.type, buffer.shape}, Client.fetch!(opts))
+  rescue
+    error in ArgumentError ->
+      Freed.reraise!(error, __STACKTRACE__, fn -> [{"the tensor to copy", buffer}] end)
   end
 
   @doc """

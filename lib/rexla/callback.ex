@@ -3,7 +3,7 @@ defmodule Rexla.Callback do
   # What a host call does: a hook, an `Nx.runtime_call`, the lazy transfer of an argument, or the
   # report of a check that failed. It is kept in the jit cache, so it holds no expression.
 
-  alias Rexla.{Buffer, Placement, Run, Template, Tree}
+  alias Rexla.{Buffer, Freed, Placement, Run, Template, Tree}
   alias Rexla.Checks.Report
 
   @opaque t ::
@@ -48,6 +48,8 @@ defmodule Rexla.Callback do
               "#{inspect(expected)}, got: #{inspect(result)}"
     end
 
-    for leaf <- Tree.leaves(result), do: Placement.source(Nx.to_tensor(leaf))
+    leaves = Tree.leaves(result)
+    Freed.check!(for leaf <- leaves, do: {"a result of a runtime_call", leaf})
+    for leaf <- leaves, do: Placement.source(Nx.to_tensor(leaf))
   end
 end

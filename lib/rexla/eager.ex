@@ -7,7 +7,7 @@ defmodule Rexla.Eager do
   # Its key in `Rexla.Recent` also has the operands' clients, so a hit there needs no placement.
 
   alias Nx.Tensor, as: T
-  alias Rexla.{Backend, Cache, Client, Compat, Compilation, Executable, Graph, Lowering}
+  alias Rexla.{Backend, Cache, Client, Compat, Compilation, Executable, Freed, Graph, Lowering}
   alias Rexla.Jit.Settings
   alias Rexla.{Placement, Recent, Run, Value}
 
@@ -21,6 +21,9 @@ defmodule Rexla.Eager do
     executable = Recent.get(op, key) || prepare(op, out, args, client, key)
     [buffer] = Run.run(executable, :lists.reverse(reversed), nil)
     Backend.wrap(Compat.kept(out), buffer)
+  rescue
+    error in ArgumentError ->
+      Freed.reraise!(error, __STACKTRACE__, fn -> Freed.operands(op, args) end)
   end
 
   @doc "The number that fills a tensor whose type cannot hold it, or `nil`."

@@ -20,7 +20,7 @@ defmodule Rexla.Executable do
 
   '''
 
-  alias Rexla.{Buffer, Client, Collector, Config, Native, Options, Packing, Run}
+  alias Rexla.{Buffer, Client, Collector, Config, Freed, Native, Options, Packing, Run}
 
   # A compilation that takes longer logs its progress. Guessed.
   @progress_after_ms 3000
@@ -115,8 +115,13 @@ defmodule Rexla.Executable do
 
     Run.run(executable, sources, fn id, buffers, specs ->
       results = callback!(callbacks, id).(buffers)
-      if specs == [], do: [], else: sources!(results, specs, "result")
+      if specs == [], do: [], else: results!(results, specs, id)
     end)
+  rescue
+    error in ArgumentError ->
+      Freed.reraise!(error, __STACKTRACE__, fn ->
+        Enum.with_index(args, &{"argument #{&2}", &1})
+      end)
   end
 
   # EXLA has these two, so code that was renamed may call them.
@@ -155,6 +160,12 @@ defmodule Rexla.Executable do
       %{^id => callback} when is_function(callback, 1) -> callback
       %{} -> raise ArgumentError, ":callbacks has no function of one argument for host call #{id}"
     end
+  end
+
+  defp results!(results, specs, id) do
+    sources = sources!(results, specs, "result")
+    Freed.check!(Enum.with_index(results, &{"result #{&2} of host call #{id}", &1}))
+    sources
   end
 
   defp sources!(values, specs, kind) when length(values) == length(specs) do

@@ -8,7 +8,7 @@ defmodule Rexla.Jit do
   alias Nx.Defn.Composite
   alias Rexla.{Cache, Client, CodeVersion, Compat, Compilation, Executable, Explanation, Format}
   alias Rexla.Checks.Scope
-  alias Rexla.Jit.{Closure, Compiled, Recompilation, Settings, Wrapped}
+  alias Rexla.Jit.{ArgumentNames, Closure, Compiled, Recompilation, Settings, Wrapped}
   alias Rexla.{Program, Recent, Value}
 
   # In the process dictionary, what the next call of a compiled function does instead of running.
@@ -46,7 +46,8 @@ defmodule Rexla.Jit do
 
       :rexla_eager
       |> Cache.fetch(cache_key(key, signature(vars), settings), fn ->
-        build(key, vars, fun, settings)
+        # The caller names the operands of its op.
+        %{build(key, vars, fun, settings) | names: nil}
       end)
       |> Compiled.run(args, %{})
     end)
@@ -185,7 +186,7 @@ defmodule Rexla.Jit do
       )
     end
 
-    compiled
+    %{compiled | names: ArgumentNames.new(key, vars)}
   end
 
   defp cache_key(key, signature, %{client: client} = settings) do

@@ -43,6 +43,7 @@ defmodule Rexla.Native do
     buffer_read: 2,
     buffer_read_dirty: 2,
     buffer_deallocate: 1,
+    buffer_fate: 1,
     buffer_to_pointer: 2,
     buffer_from_pointer: 3,
     compile: 4,

@@ -3,7 +3,7 @@ defmodule Rexla.Pointer do
   # Buffers to and from `Nx.Pointer`, in EXLA's forms. docs/internals/pointers.md says who owns the memory.
 
   import Rexla.Remote, only: [is_remote: 1]
-  alias Rexla.{Buffer, Client, Collector, Native, Options}
+  alias Rexla.{Buffer, Client, Collector, Freed, Native, Options}
 
   @spec from_buffer(Buffer.t(), keyword()) :: Nx.Pointer.t()
   def from_buffer(buffer, _opts) when is_remote(buffer) do
@@ -21,6 +21,7 @@ defmodule Rexla.Pointer do
             ":permissions must be an integer from 0 to 0o7777, got: #{inspect(permissions)}"
     end
 
+    Freed.check!([{"the tensor to point to", buffer}])
     pointer = %Nx.Pointer{kind: opts[:mode], data_size: bytes!({buffer.type, buffer.shape})}
 
     case Options.choice!(opts[:mode], :mode, [:local, :ipc]) do

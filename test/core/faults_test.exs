@@ -43,6 +43,7 @@ defmodule Rexla.FaultsTest do
       buffer_read: [buffer, 1],
       buffer_read_dirty: [buffer, 1],
       buffer_deallocate: [buffer],
+      buffer_fate: [buffer],
       buffer_to_pointer: [buffer, nil],
       buffer_from_pointer: [client, 0, @u8],
       compile: [client, @text, true, {3000, nil}],

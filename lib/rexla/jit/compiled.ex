@@ -7,11 +7,11 @@ defmodule Rexla.Jit.Compiled do
 
   import Rexla.Remote, only: [is_remote: 1]
   alias Rexla.{Backend, Cache, Callback, Client, Compat, Compilation, Executable, Placement}
-  alias Rexla.Jit.Settings
-  alias Rexla.{Program, Remote, Run, Template, Value}
+  alias Rexla.Jit.{ArgumentNames, Settings}
+  alias Rexla.{Freed, Program, Remote, Run, Template, Value}
 
   @enforce_keys [:id, :executable, :encoded, :inputs, :callbacks, :template]
-  defstruct @enforce_keys
+  defstruct [:names | @enforce_keys]
 
   @type t :: %__MODULE__{
           id: reference(),
@@ -19,7 +19,8 @@ defmodule Rexla.Jit.Compiled do
           encoded: [binary()],
           inputs: [non_neg_integer() | Value.tensor()],
           callbacks: %{non_neg_integer() => Callback.t()},
-          template: term()
+          template: term(),
+          names: ArgumentNames.t() | nil
         }
 
   @doc "Compiles `result`, a container of expressions of the parameters in `arguments`."
@@ -65,9 +66,28 @@ defmodule Rexla.Jit.Compiled do
         captured -> Placement.source(captured)
       end)
 
-    call = %{hooks: hooks, argument: &Placement.operand(elem(args, &1).(), client)}
+    call = %{hooks: hooks, argument: &lazy_argument(compiled, &1, elem(args, &1).())}
     on_call = fn id, buffers, _specs -> Callback.invoke(compiled.callbacks[id], buffers, call) end
     Template.fill(compiled.template, Run.run(executable, sources, on_call))
+  rescue
+    error in ArgumentError ->
+      Freed.reraise!(error, __STACKTRACE__, fn ->
+        used = compiled.inputs |> Enum.filter(&is_integer/1) |> Enum.sort()
+        args = List.to_tuple(args)
+        named(compiled, Stream.map(used, &{&1, elem(args, &1).()}))
+      end)
+  end
+
+  defp lazy_argument(compiled, position, tensor) do
+    if Freed.freed?(tensor), do: Freed.check!(named(compiled, [{position, tensor}]))
+    Placement.operand(tensor, compiled.executable.client)
+  end
+
+  defp named(%{names: nil}, _tensors), do: []
+
+  defp named(compiled, tensors) do
+    names = ArgumentNames.all(compiled.names)
+    Stream.map(tensors, fn {at, tensor} -> {Map.get(names, at, "an argument"), tensor} end)
   end
 
   # Of a tensor that is elsewhere only a copy is used, and the original is left alone.

@@ -3,14 +3,14 @@
 use rexla_runtime::Buffer;
 use rustler::{Encoder, Env, NewBinary, Resource, ResourceArc, Term};
 
-use crate::buffer_resource::BufferResource;
+use crate::buffer_resource::{BufferResource, Fate};
 use crate::client::client;
 use crate::failure::{Failure, Result, invalid};
 use crate::reply::reply;
-use crate::source::Source;
+use crate::source::{BRIEF_COPY, Source};
 use crate::{atoms, memory, terms};
 
-/// A read of up to this many bytes is a copy, so that it does not keep a large buffer alive. Guessed.
+/// The VM keeps a binary of up to this many bytes on the process's heap, which costs less than a view.
 const SMALL_READ: usize = 64;
 
 /// The share behind a binary that points into host memory.
@@ -45,15 +45,19 @@ fn checked<'a>(source: Term<'a>, ty: Term) -> Result<Source<'a>> {
     Ok(source)
 }
 
-/// The first `bytes` of a host buffer.
+/// The first `bytes` of a host buffer. A view keeps the whole buffer alive, so a read that leaves out
+/// more than an eighth of it is a copy.
 #[rustler::nif]
 fn buffer_read<'a>(env: Env<'a>, buffer: Term<'a>, bytes: Term<'a>) -> Term<'a> {
     reply(env, || {
         let (buffer, bytes) = (BufferResource::decode(buffer)?.share()?, terms::size(bytes)?);
         let Some(all) = buffer.host_bytes() else { return Ok(atoms::dirty_io().encode(env)) };
         let part = all.get(..bytes).ok_or_else(|| past_the_end(&buffer, bytes))?;
-        if bytes <= SMALL_READ {
-            return Ok(NewBinary::from_slice(env, part).into());
+        if bytes <= SMALL_READ || all.len() - bytes > all.len() / 8 {
+            return Ok(match bytes <= BRIEF_COPY {
+                true => NewBinary::from_slice(env, part).into(),
+                false => atoms::dirty_io().encode(env),
+            });
         }
         let view = ResourceArc::new(ViewResource(buffer));
         Ok(view.make_binary(env, |view| &view.0.host_bytes().unwrap_or_default()[..bytes]).into())
@@ -77,10 +81,16 @@ fn past_the_end(buffer: &Buffer, bytes: usize) -> Failure {
     invalid(format!("cannot read {bytes} bytes of {}", buffer.bytes()))
 }
 
+/// `nil` for a buffer that still has its bytes.
+#[rustler::nif]
+fn buffer_fate<'a>(env: Env<'a>, buffer: Term<'a>) -> Term<'a> {
+    reply(env, || Ok(BufferResource::decode(buffer)?.fate()))
+}
+
 #[rustler::nif]
 fn buffer_deallocate<'a>(env: Env<'a>, buffer: Term<'a>) -> Term<'a> {
     reply(env, || {
-        let held = BufferResource::decode(buffer)?.deallocate();
+        let held = BufferResource::decode(buffer)?.give_up(Fate::Deallocated);
         Ok(if held { atoms::ok() } else { atoms::already_deallocated() })
     })
 }

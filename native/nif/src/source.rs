@@ -5,12 +5,12 @@
 use rexla_runtime::{Buffer, Client};
 use rustler::{Binary, Term};
 
-use crate::buffer_resource::BufferResource;
+use crate::buffer_resource::{BufferResource, Fate};
 use crate::failure::Result;
 use crate::{atoms, terms};
 
 /// The most bytes that a normal scheduler copies: about 200 µs when the pages are new. Guessed.
-const BRIEF_COPY: usize = 256 << 10;
+pub const BRIEF_COPY: usize = 256 << 10;
 
 /// Queueing a copy takes about as long as copying this much. Guessed.
 const BYTES_OF_A_JOB: u64 = 2 << 10;
@@ -45,7 +45,9 @@ impl<'a> Source<'a> {
     /// Deallocates a donated buffer. Returns whether nobody needs the placed bytes after the run.
     pub fn give_up(self) -> bool {
         match self {
-            Self::Buffer(_, donated) => donated.inspect(|buffer| _ = buffer.deallocate()).is_some(),
+            Self::Buffer(_, donated) => {
+                donated.inspect(|it| _ = it.give_up(Fate::Donated)).is_some()
+            }
             Self::Bytes(_) => true,
         }
     }
