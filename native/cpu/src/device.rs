@@ -125,6 +125,10 @@ impl Device for CpuDevice {
         regions::page_bytes().filter(|_| !self.is_stressed)
     }
 
+    fn trim(&self, only_stale: bool) {
+        rexla_host::Scratch::trim_caches(only_stale);
+    }
+
     unsafe fn release(&self, start: Address, bytes: u64) {
         let free = if self.is_stressed { stress::free } else { regions::unmap };
         // SAFETY: the caller returns a region of `reserve` with its size, or pages of one.
