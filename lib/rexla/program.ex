@@ -192,8 +192,14 @@ defmodule Rexla.Program do
     {[Lowering.lower(op, args, Value.spec(node), state.opts)], state}
   end
 
+  defp operand(%T{data: %Expr{op: :fun}} = fun, state) do
+    if operator = Lowering.General.operator(fun), do: {operator, state}, else: reducer(fun, state)
+  end
+
+  defp operand(node, state), do: walk_one(node, state)
+
   # The function of a reduction is a graph, which is given the captured tensors too.
-  defp operand(%T{data: %Expr{op: :fun, args: [parameters, body, _]}, type: type}, state) do
+  defp reducer(%T{data: %Expr{args: [parameters, body, _]}, type: type}, state) do
     parameters = Enum.map(parameters, &Value.new(:parameter, [], Value.spec(&1)))
 
     {function, _, state} =
@@ -204,8 +210,6 @@ defmodule Rexla.Program do
 
     {{function, values(captured(state))}, state}
   end
-
-  defp operand(node, state), do: walk_one(node, state)
 
   ## Control flow
 

@@ -47,6 +47,36 @@ defmodule Rexla.FoldTest do
     end
   end
 
+  test "a function that is one operator is an ordinary reduction" do
+    pool = [strides: [2, 1], window_dilations: [1, 2], padding: [{1, 0}, {0, 1}]]
+
+    for fun <- [&Nx.add/2, &Nx.multiply(&2, &1), &Nx.min/2, &Nx.max/2],
+        fold <- [
+          &Nx.reduce(&1, &2, fun),
+          &Nx.reduce(&1, &2, [axes: [0], keep_axes: true], fun),
+          &Nx.window_reduce(&1, &2, {2, 2}, pool, fun)
+        ],
+        type <- [:s32, :f32] do
+      args = [sample({3, 4}, type), plain(3, type)]
+      assert_agrees(fold, args)
+      assert Enum.all?(Rexla.explain(fold, args).kernels, &(&1.launches_in_loops == 0))
+    end
+
+    bytes = [plain([200, 100, 7], :u8), plain(1, :u8)]
+    add = &Nx.add/2
+    assert_gives(&Nx.reduce(&1, &2, add), bytes, plain(52, :u8))
+    assert_gives(&Nx.window_reduce(&1, &2, {2}, add), bytes, plain([45, 108], :u8))
+  end
+
+  test "an operator on anything but both arguments is still applied step by step" do
+    for fun <- [
+          &Nx.add(Nx.negate(&2), &1),
+          fn x, _ -> Nx.add(x, x) end,
+          fn _, acc -> Nx.add(acc, 1) end
+        ],
+        do: assert_agrees(&Nx.reduce(&1, 3, fun), [sample({5}, :s32)])
+  end
+
   test "a function with control flow" do
     for fun <- [&branching/2, &looping/2] do
       assert_agrees(&Nx.reduce(&1, 1, [axes: [0]], fun), [sample({3, 2}, :s32)])

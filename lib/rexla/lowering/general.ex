@@ -4,8 +4,17 @@ defmodule Rexla.Lowering.General do
   # user's function. Their statements take any axis and type, so little but the names changes here.
 
   import Rexla.Value
-  alias Rexla.Lowering.{Contraction, Movement, Narrow}
+  alias Nx.Defn.Expr
+  alias Rexla.Lowering.{Contraction, Elementwise, Movement, Narrow}
   alias Rexla.Value
+
+  # The operators that have a reduction and a window op of their own.
+  @operators %{
+    add: {:sum, :window_sum},
+    multiply: {:product, :window_product},
+    min: {:reduce_min, :window_min},
+    max: {:reduce_max, :window_max}
+  }
 
   @spec ops() :: [atom()]
   def ops do
@@ -14,8 +23,22 @@ defmodule Rexla.Lowering.General do
   end
 
   @doc """
+  The operator that the function of a reduction applies to its two arguments, if that is all it does.
+  Nx lets a reduction take its elements in any order, so such a one need not take them one by one.
+  """
+  @spec operator(Value.tensor()) :: atom() | nil
+  def operator(%{data: %Expr{op: :fun, args: [parameters, %{data: body, type: type}, _]}} = fun) do
+    ids = &(&1 |> Enum.map(fn node -> node.data.id end) |> Enum.sort())
+
+    if is_map_key(@operators, body.op) and type == fun.type and
+         ids.(body.args) == ids.(parameters),
+       do: body.op
+  end
+
+  @doc """
   The function of a reduction arrives as `{position, extra}`: its graph, which computes in the
-  result's type, and the values that it takes after the element and the accumulator.
+  result's type, and the values that it takes after the element and the accumulator. One that
+  `operator/1` knows arrives as that operator's name.
   """
   @spec lower(atom(), [term()], Value.spec(), keyword()) :: Value.t()
   def lower(op, [a, opts], out, _opts) when op in [:sort, :argsort],
@@ -53,6 +76,22 @@ defmodule Rexla.Lowering.General do
     ]
 
     Narrow.compute([a, b], out, &new(:triangular_solve, &1, attributes, &2))
+  end
+
+  def lower(:reduce, [a, initial, reduce, operator], {type, _} = out, opts)
+      when is_atom(operator) do
+    {reduction, _} = @operators[operator]
+    total = Contraction.lower(reduction, [convert(a, type), reduce], out, opts)
+    Elementwise.lower(operator, [convert(initial, type), total], out, opts)
+  end
+
+  def lower(:window_reduce, [a, initial, window, pool, operator], {type, _} = out, opts)
+      when is_atom(operator) do
+    {{_, reduction}, initial} = {@operators[operator], convert(initial, type)}
+    padded = Movement.pad_edges(convert(a, type), initial, pool[:padding])
+    pool = Keyword.update!(pool, :padding, &Enum.map(&1, fn _ -> {0, 0} end))
+    total = Contraction.lower(reduction, [padded, window, pool], out, opts)
+    Elementwise.lower(operator, [initial, total], out, opts)
   end
 
   def lower(:reduce, [a, initial, opts, {function, extra}], {type, _} = out, _opts) do
