@@ -107,7 +107,12 @@ impl<T: Pod + Send + Sync, Join: Fn(T, T) -> T + Sync> Scan<T, Join> {
             let task = rows_per_task(series) * series;
             workers.each(input.chunks(task).zip(output.chunks_mut(task)), |(from, to)| {
                 let pairs = from.chunks(series).zip(to.chunks_mut(series));
-                pairs.for_each(|(from, to)| self.block(from, to));
+                // One run each, whose scan is too short to pay for choosing a method.
+                if steps <= FAN_OUT {
+                    pairs.for_each(|(from, to)| self.sequential(from, to));
+                } else {
+                    pairs.for_each(|(from, to)| self.block(from, to));
+                }
             });
             return Ok(());
         }
@@ -152,6 +157,7 @@ impl<T: Pod + Send + Sync, Join: Fn(T, T) -> T + Sync> Scan<T, Join> {
         }
     }
 
+    #[inline(always)]
     fn sequential(&self, from: &[T], to: &mut [T]) {
         if self.width == 1 {
             let mut total = from[0];

@@ -4,7 +4,7 @@
 //! right answer, whichever method finds it and however the row is shared among threads.
 
 use bytemuck::Pod;
-use rexla_host::vector::{Simd, SimdBase, SimdMask};
+use rexla_host::vector::{Select, Simd, SimdBase, SimdMask};
 
 /// Keys that selection rules out with one test of a mask. Derived: a cache line of 32-bit keys, and
 /// whole vectors at every level.
@@ -16,6 +16,13 @@ pub(super) trait Key: Pod + Ord + Into<u64> + Send + Sync {
     fn predecessor(self) -> Option<Self>;
     /// A bit for each key that does not exceed the bound.
     fn at_most<S: Simd>(simd: S, keys: &[Self; BLOCK], bound: Self) -> u64;
+    /// For each lane, how many keys come before that of `keys` in a stable sort.
+    fn ranks<S: Simd>(
+        simd: S,
+        earlier: &[[Self; BLOCK]],
+        keys: &[Self; BLOCK],
+        later: &[[Self; BLOCK]],
+    ) -> [Self; BLOCK];
 }
 
 macro_rules! key {
@@ -35,6 +42,32 @@ macro_rules! key {
                     bits |= hits.to_bitmask() << (at * keys.len());
                 }
                 bits
+            }
+
+            #[inline(always)]
+            fn ranks<S: Simd>(
+                simd: S,
+                earlier: &[[Self; BLOCK]],
+                keys: &[Self; BLOCK],
+                later: &[[Self; BLOCK]],
+            ) -> [Self; BLOCK] {
+                let mut ranks = [0; BLOCK];
+                for first in (0..BLOCK).step_by(S::$vector::LEN) {
+                    let lanes = first..first + S::$vector::LEN;
+                    let keys = S::$vector::from_slice(simd, &keys[lanes.clone()]);
+                    let [zero, one] = [S::$vector::splat(simd, 0), S::$vector::splat(simd, 1)];
+                    let mut count = zero;
+                    for others in earlier {
+                        let others = S::$vector::from_slice(simd, &others[lanes.clone()]);
+                        count += others.simd_le(keys).select(one, zero);
+                    }
+                    for others in later {
+                        let others = S::$vector::from_slice(simd, &others[lanes.clone()]);
+                        count += others.simd_lt(keys).select(one, zero);
+                    }
+                    ranks[lanes].copy_from_slice(count.as_slice());
+                }
+                ranks
             }
         }
     };

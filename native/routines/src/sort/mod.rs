@@ -1,8 +1,9 @@
-//! Stable argsort and top-k: chooses between a full sort and a selection, and how threads share the
-//! rows.
+//! Stable argsort and top-k: chooses among a full sort, a rank sort and a selection, and how threads
+//! share the rows.
 
 mod entry;
 mod radix;
+mod rank;
 mod select;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
@@ -14,6 +15,9 @@ use crate::last_extent;
 use entry::{BLOCK, Entry, Key};
 use radix::sort;
 use select::select_part;
+
+/// Shorter rows are faster to rank than to select from, however few keys are wanted. Guessed.
+const MIN_SELECTED_LENGTH: usize = 48;
 
 /// Selection is used when a row is at least this many times as long as the count. Guessed.
 const MIN_SELECTION_RATIO: usize = 16;
@@ -103,6 +107,11 @@ impl Sort {
         let rows = rows_per_task(length);
         let tasks = keys.chunks(rows * length).zip(output.chunks_mut(rows * count));
         across.each_with(tasks, share, |scratch, (keys, output)| {
+            let selects = length >= MIN_SELECTED_LENGTH && self.selection(1).is_some();
+            if !selects && rank::suits::<K>(keys.len() / length, length) {
+                rank::sort_rows(self.level, keys, [length, count], output, &position);
+                return Ok(());
+            }
             for (keys, output) in keys.chunks(length).zip(output.chunks_mut(count)) {
                 let smallest: &[E] = match self.selection(within.threads) {
                     Some((parts, capacity)) => {

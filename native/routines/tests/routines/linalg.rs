@@ -153,7 +153,8 @@ fn check_eigh(a: &[Matrix], results: &[Matrix], tolerance: f64) {
 
 #[test]
 fn eigenvalues_descend_in_magnitude() {
-    each(Routine::Eigh, &SQUARES, |a| vec![triangle(&a, true)], check_eigh);
+    let shapes = [&SQUARES[..], &[(4, 4), (6, 6), (7, 7)]].concat();
+    each(Routine::Eigh, &shapes, |a| vec![triangle(&a, true)], check_eigh);
 }
 
 fn check_svd(a: &[Matrix], results: &[Matrix], tolerance: f64) {

@@ -6,7 +6,8 @@ use crate::{Tensor, run};
 
 fn check<T: Pod + PartialEq>(dtype: DType, element: fn(i64) -> T, add: Option<fn(T, T) -> T>) {
     let mut rng = fastrand::Rng::with_seed(3);
-    for (rows, width, count) in [(1, 1, 1), (1, 200, 9), (31, 1, 257), (7, 3, 40), (10, 129, 60)] {
+    let few = [(1, 1, 1), (1, 200, 9), (31, 1, 257), (7, 3, 40), (10, 129, 60)];
+    for (rows, width, count) in few.into_iter().chain([(50, 1, 100_001), (9, 3, 40_000)]) {
         let mut positions: Vec<i64> = (0..count).map(|_| rng.i64(-2..rows as i64 + 2)).collect();
         positions.extend([i64::MIN, i64::MAX, 0]);
         let mut fill = |rows| (0..rows * width).map(|_| element(rng.i64(..))).collect::<Vec<T>>();

@@ -31,7 +31,8 @@ fn positions_are_those_of_a_stable_sort() {
         |_, at| at / 3,
         |_, at| u64::MAX - at / 3,
     ];
-    for (rows, length) in [(1, 1), (3, 2), (2, 16), (700, 33), (3, 257), (9, 2500), (2, 50_257)] {
+    let short = [(1, 1), (40, 1), (3, 2), (2, 16), (700, 33), (17, 64), (35, 128), (16, 129)];
+    for (rows, length) in short.into_iter().chain([(3, 257), (9, 2500), (2, 50_257)]) {
         for pattern in patterns {
             let keys: Vec<u64> = (0..rows * length).map(|at| pattern(rng.u64(..), at)).collect();
             check(DType::U64, &keys, length as usize);
