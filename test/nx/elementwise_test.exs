@@ -104,4 +104,18 @@ defmodule Rexla.ElementwiseTest do
   test "a result is as large as Nx says, whatever it has folded away" do
     assert_agrees(&Nx.multiply(&1, Nx.divide(Nx.broadcast(1.0, {2, 2}), &1)), [plain([2.0, 4.0])])
   end
+
+  test "32-bit quotients and remainders are exact on both sides of a large multiple" do
+    for {type, top} <- [s32: 2 ** 31 - 1, u32: 2 ** 32 - 1] do
+      pairs =
+        for y <- [1, 3, 7, 641, 65_537, 2 ** 24 + 1, div(top, 2), top - 1, top],
+            x <- [top, top - rem(top, y), top - rem(top, y) - 1],
+            sign <- if(type == :s32, do: [1, -1], else: [1]),
+            do: {sign * x, y}
+
+      args = pairs |> Enum.unzip() |> Tuple.to_list() |> Enum.map(&plain(&1, type))
+      assert_gives(&Nx.quotient/2, args, plain(for({x, y} <- pairs, do: div(x, y)), type))
+      assert_gives(&Nx.remainder/2, args, plain(for({x, y} <- pairs, do: rem(x, y)), type))
+    end
+  end
 end

@@ -1,11 +1,9 @@
 //! Elementwise operations whose operands and result differ in type: conversions, comparisons and
 //! selection.
 
-use fearless_simd::prelude::*;
-use fearless_simd::{f32x16, i32x16};
 use rexla_ir::{CompareOp, DType};
 
-use super::{ElementwiseFn, each_chunk, load, store};
+use super::ElementwiseFn;
 use rexla_host::level::Isa;
 
 /// `if`, as arithmetic: a branch would keep the lanes from becoming a vector.
@@ -36,18 +34,15 @@ pub(super) fn select<S: Isa>(dtype: DType) -> ElementwiseFn {
 /// Rust's `as` has the semantics of [`rexla_ir::Literal::new`] for every pair of native types.
 #[allow(clippy::unnecessary_cast, reason = "the table's diagonal casts a type to itself")]
 pub(super) fn convert<S: Isa>(from: DType, to: DType) -> ElementwiseFn {
-    // The compiler leaves a saturating `as` scalar, so types that fit go by way of an `i32` vector.
+    // The compiler leaves a saturating `as` scalar, and vectorizes this. A NaN passes no test.
     macro_rules! truncate {
-        ($type:ty) => {
-            compiled!(S, |_, call| each_chunk(
-                call,
-                #[inline(always)]
-                |out, [x]| {
-                    let whole: i32x16<S> = load::<f32x16<S>>(x, 0).to_int_precise();
-                    let whole = whole.max(<$type>::MIN as i32).min(<$type>::MAX as i32);
-                    store(out, 0, whole.to_array().map(|lane| lane as $type));
-                }
-            ))
+        ($float:ty) => {
+            for_integer!(to, T => lanewise!(S, |x: $float| -> T {
+                let (least, greatest) = (T::MIN as $float, T::MAX as $float);
+                let inside = if (x > least) & (x < greatest) { x } else { 0.0 };
+                let whole = inside.to_int_unchecked::<T>();
+                choose!(T, x >= greatest, T::MAX, choose!(T, x <= least, T::MIN, whole))
+            }))
         };
     }
     match (from, to) {
@@ -59,15 +54,8 @@ pub(super) fn convert<S: Isa>(from: DType, to: DType) -> ElementwiseFn {
         (_, DType::BF16) => lanewise!(S, |x: f32| -> u16 { narrow_bf16(x) }),
         (_, DType::F32) => for_number!(from, T => lanewise!(S, |x: T| -> f32 { x as f32 })),
         (_, DType::F64) => for_number!(from, T => lanewise!(S, |x: T| -> f64 { x as f64 })),
-        (DType::F32, DType::U32 | DType::S64 | DType::U64) => for_type!(
-            to, T => lanewise!(S, |x: f32| -> T { x as T }),
-            DType::U32 => u32, DType::S64 => i64, DType::U64 => u64
-        ),
-        (DType::F32, _) => for_type!(
-            to, T => truncate!(T),
-            DType::S8 => i8, DType::S16 => i16, DType::S32 => i32, DType::U8 => u8, DType::U16 => u16
-        ),
-        (DType::F64, _) => for_integer!(to, T => lanewise!(S, |x: f64| -> T { x as T })),
+        (DType::F32, _) => truncate!(f32),
+        (DType::F64, _) => truncate!(f64),
         _ => for_integer!(from, T => {
             for_width!(to.bytes(), U => lanewise!(S, |x: T| -> U { x as U }))
         }),
@@ -79,7 +67,7 @@ pub(super) fn convert<S: Isa>(from: DType, to: DType) -> ElementwiseFn {
 fn f16c(from: DType) -> ElementwiseFn {
     use std::arch::x86_64::{_MM_FROUND_TO_NEAREST_INT, _mm256_cvtph_ps, _mm256_cvtps_ph};
 
-    use super::CHUNK;
+    use super::{CHUNK, each_chunk, load, store};
 
     macro_rules! by_eights {
         ($convert:expr) => {

@@ -1,6 +1,6 @@
 //! Copies a block of elements between any two strided layouts, with a fast path for contiguous
-//! rows, broadcasts, a stride of 2 and transposes. Unlike arithmetic, it writes exactly the
-//! elements that it is asked to, and reads nothing past the ends of a row.
+//! and reversed rows, broadcasts, a stride of 2 and transposes. Unlike arithmetic, it writes exactly
+//! the elements that it is asked to, and reads nothing past the ends of a row.
 
 use super::transpose::transpose;
 use super::{CACHE_LINE, CHUNK, CopyArgs, View, load, store};
@@ -42,6 +42,8 @@ unsafe fn copy<S: Isa, T: Copy>(args: &CopyArgs) {
             } else {
                 copy_rows::<T, 4>(to, from, rows, lanes);
             }
+        } else if to.lane_stride == size && from.lane_stride == -size && lanes >= CHUNK {
+            copy_reversed::<T>(to, from, rows, lanes);
         } else if to.lane_stride == size
             && from.lane_stride == 2 * size
             && from.row_stride != size
@@ -91,6 +93,25 @@ unsafe fn copy_rows<T: Copy, const N: usize>(to: View, from: View, rows: usize, 
                     store(to, at, load::<[T; N]>(source, at));
                 }
                 store(to.add(last), 0, load::<[T; N]>(source.add(last), 0));
+            }
+        }
+    }
+}
+
+/// Copies rows of at least a chunk. The last piece overlaps the one before it.
+///
+/// # Safety
+/// As for [`CopyFn`]; the lanes of `to` are contiguous, and those of `from` contiguous backwards.
+#[inline(always)]
+unsafe fn copy_reversed<T: Copy>(to: View, from: View, rows: usize, lanes: usize) {
+    for row in 0..rows {
+        for piece in 0..lanes.div_ceil(CHUNK) {
+            let lane = (piece * CHUNK).min(lanes - CHUNK);
+            // SAFETY: the piece lies inside the row, and its last lane has the lowest address.
+            unsafe {
+                let mut elements = load::<[T; CHUNK]>(from.at(row, lane + CHUNK - 1), 0);
+                elements.reverse();
+                store(to.at(row, lane), 0, elements);
             }
         }
     }
