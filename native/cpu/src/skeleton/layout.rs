@@ -19,6 +19,13 @@ const TRANSPOSE_COLUMNS: usize = 32;
 /// Shorter rows are packed end to end, if padding them to chunks would waste lanes. Guessed.
 const MAX_DENSE_COLUMNS: usize = 64;
 
+/// A map's tile is badly filled with less than one part in this many of its elements. Guessed.
+const MIN_FILL: usize = 8;
+
+/// Roughly the cycles that the interpreter spends on one instruction of a tile, whatever its size.
+/// Guessed.
+const DISPATCH_CYCLES: f64 = 50.0;
+
 /// Rows of a large tile that is reduced down its columns. Derived: more streams than an L1's 8 ways
 /// can cause conflict misses.
 const REDUCED_ROWS: usize = 8;
@@ -112,11 +119,57 @@ impl<'a> Traffic<'a> {
         Shape::new(rows, Side { axis: Some(columns), length: width })
     }
 
+    /// Whether short axes leave most of a map's tile of `elements` unused, so that dispatch takes
+    /// longer than the work.
+    pub fn is_badly_filled(&self, shape: Shape, elements: usize) -> bool {
+        let filled = shape.rows.length * shape.columns.length;
+        filled * MIN_FILL < elements.min(TILE_ELEMENTS)
+            && filled < self.kernel.extent(Role::Outer) as usize
+    }
+
+    /// A tile of about `elements` over these axes, which is square if both are long.
+    fn tile(&self, rows: usize, columns: usize, elements: usize) -> Shape {
+        let widest = (elements / self.extent(rows)).max(TRANSPOSE_COLUMNS);
+        let width = even_piece(self.extent(columns), widest, CHUNK);
+        let height = even_piece(self.extent(rows), elements / width, 1);
+        Shape::new(
+            Side { axis: Some(rows), length: height },
+            Side { axis: Some(columns), length: width },
+        )
+    }
+
+    /// Roughly the cycles for each point of a map with this tile. The weights are guessed.
+    fn tile_cost(&self, Shape { rows, columns, .. }: Shape) -> f64 {
+        let stride = |index, side: Side| side.axis.map_or(Some(0), |axis| self.stride(index, axis));
+        let moves = self.indices.iter().map(|(index, _)| {
+            match (stride(index, columns), stride(index, rows)) {
+                // Each row is then a copy of its own.
+                (Some(_), None) => 1.0 + DISPATCH_CYCLES / columns.length as f64,
+                (Some(0), _) | (_, Some(0)) => 0.25,
+                (Some(1), _) => (4.0 / columns.length as f64).min(1.0),
+                (Some(..16), _) | (Some(_), Some(..16)) => 1.0,
+                _ => 3.0,
+            }
+        });
+        let instructions = (self.kernel.values.len() + self.kernel.stores.len()) as f64;
+        moves.sum::<f64>() + DISPATCH_CYCLES * instructions / (rows.length * columns.length) as f64
+    }
+
     pub fn map_shape(&self, elements: usize) -> Shape {
         let axes = self.kernel.axes_with(Role::Outer);
         let Some(last) = axes.iter().next_back() else { return Shape::new(Side::NONE, Side::NONE) };
         let mut shape = self.shape(last, axes.without(AxisSet::of(last)), elements, elements);
-        let width = self.extent(last);
+        if self.is_badly_filled(shape, elements) {
+            let pairs = axes.iter().flat_map(|columns| {
+                axes.without(AxisSet::of(columns)).iter().map(move |rows| (rows, columns))
+            });
+            let others = pairs.map(|(rows, columns)| self.tile(rows, columns, elements));
+            let shapes = std::iter::once(shape).chain(others);
+            shape = shapes
+                .min_by(|&a, &b| self.tile_cost(a).total_cmp(&self.tile_cost(b)))
+                .unwrap_or(shape);
+        }
+        let width = self.extent(shape.columns.axis.unwrap_or(last));
         shape.dense = shape.columns.length == width
             && width < MAX_DENSE_COLUMNS
             && !width.is_multiple_of(CHUNK);

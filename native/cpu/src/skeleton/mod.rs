@@ -6,6 +6,7 @@ mod config;
 mod grid;
 mod layout;
 mod map;
+mod map_axes;
 mod matrix;
 mod partials;
 mod passes;

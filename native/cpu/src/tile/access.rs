@@ -7,7 +7,7 @@
 
 use smallvec::SmallVec;
 
-use super::gather::{copy_lanes, gather, gather_short_rows};
+use super::gather::{copy_lanes, gather, gather_narrow, gather_short_rows};
 use super::position::{Buffer, Limit, Position, narrow, rectangle};
 use super::{Access, Frame, Load, SlotId, Span};
 use crate::address::pointer;
@@ -159,6 +159,9 @@ impl Frame<'_> {
                     self.copy(slot, to.from(row, 0), from, (1, lanes));
                 }
                 return;
+            }
+            if bounds.is_empty() && lanes < CHUNK {
+                return for_width!(bytes, T => gather_narrow::<T>(to, buffer, at, extent));
             }
             let tests_lanes = bounds.iter().any(|bound| bound.by_lane);
             for row in 0..rows {

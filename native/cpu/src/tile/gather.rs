@@ -63,6 +63,29 @@ pub(super) unsafe fn gather<T: Copy>(
     (whole..lanes.end).for_each(fetch);
 }
 
+/// Fetches a block whose rows are too short to pay for a call of [`gather`] each.
+///
+/// # Safety
+/// The buffer is readable and of `T`, the block is in the tile, and `to` can hold it.
+#[inline(never)]
+pub(super) unsafe fn gather_narrow<T: Copy>(
+    to: View,
+    from: Buffer,
+    at: Position,
+    (rows, lanes): (usize, usize),
+) {
+    let from = Buffer { elements: View::new(from.elements.start, 0, size_of::<T>()), ..from };
+    for lane in 0..lanes {
+        for row in 0..rows {
+            // SAFETY: the caller's promise.
+            unsafe {
+                let element = from.element(at.at(at.row_start(row), row, lane));
+                to.at(row, lane).cast::<T>().write(element.cast::<T>().read());
+            }
+        }
+    }
+}
+
 /// Copies `rows` rows of up to two cache lines, each as two pieces that may overlap. The loop is
 /// so short that many misses are outstanding at once.
 ///
