@@ -156,9 +156,7 @@ defmodule Bench.Serving do
     start(0, fn -> Load.work(owner) end)
     for seed <- 1..@callers, do: start(seed, fn -> Load.call(owner, references) end)
 
-    IO.puts(
-      "#{Rexla.Client.fetch!().description}, #{seconds} s. Memory is each interval's median."
-    )
+    IO.puts("#{Rexla.Client.fetch!().description}, #{seconds} s. Memory is each interval's mean.")
 
     line(Keyword.values(@columns))
     length = div(seconds * 1000, @intervals)
@@ -228,7 +226,7 @@ defmodule Bench.Serving do
 
     zeros
     |> Map.merge(Enum.frequencies(all.(:count)))
-    |> Map.merge(Map.new([:resident, :reserved, :vm], &{&1, percentile(all.(&1), 50)}))
+    |> Map.merge(Map.new([:resident, :reserved, :vm], &{&1, mean(all.(&1))}))
     |> Map.merge(%{
       requests: length(all.(:latency)),
       p50: percentile(all.(:latency), 50),
@@ -237,6 +235,9 @@ defmodule Bench.Serving do
       peak: List.last(all.(:resident))
     })
   end
+
+  # Memory has one level during a large job and another between them, and a median jumps between the two.
+  defp mean(values), do: div(Enum.sum(values), length(values))
 
   defp percentile(sorted, rank), do: Enum.at(sorted, div(length(sorted) * rank, 100), "none")
   defp line(cells), do: IO.puts(Enum.map(cells, &String.pad_leading(to_string(&1), 9)))

@@ -35,8 +35,9 @@ defmodule Rexla.Jit.ArgumentNames do
   defp paths(%{} = map, path), do: each(Map.to_list(map), :key, path)
   defp paths(tuple, path) when is_tuple(tuple), do: paths(Tuple.to_list(tuple), path)
 
-  defp paths(list, path) when length(list) > 0,
-    do: list |> Enum.with_index(&{&2, &1}) |> each(:key, path)
+  defp paths([_ | _] = list, path) do
+    if List.improper?(list), do: [], else: each(Enum.with_index(list, &{&2, &1}), :key, path)
+  end
 
   defp paths(_other, _path), do: []
 

@@ -6,9 +6,9 @@ defmodule Rexla.Jit.Compiled do
   # with no tracing and no help from this one. It holds no expression and is cheap to copy.
 
   import Rexla.Remote, only: [is_remote: 1]
-  alias Rexla.{Backend, Cache, Callback, Client, Compat, Compilation, Executable, Placement}
+  alias Rexla.{Backend, Cache, Callback, Client, Compat, Compilation, Executable, Freed}
   alias Rexla.Jit.{ArgumentNames, Settings}
-  alias Rexla.{Freed, Program, Remote, Run, Template, Value}
+  alias Rexla.{Placement, Program, Remote, Run, Template, Value}
 
   @enforce_keys [:id, :executable, :encoded, :inputs, :callbacks, :template]
   defstruct [:names | @enforce_keys]
