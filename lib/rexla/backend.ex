@@ -20,12 +20,12 @@ defmodule Rexla.Backend do
   # No backend can meet the callbacks' types: they allow only tensor data that has no fields.
   @dialyzer :no_behaviours
 
-  alias Nx.Defn.Expr
+  alias Nx.Defn.{Compiler, Expr}
   alias Nx.Tensor, as: T
   alias Rexla.Backend.Printing
-  alias Rexla.{Buffer, Checks, Compat, Eager, Freed, Jit, Native, Options, Packing, Placement}
+  alias Rexla.{Buffer, Checks, Compat, Eager, Evaluated, Freed}
   alias Rexla.Idioms.LinearAlgebra.Signs
-  alias Rexla.{Pointer, Remote, Stepwise, Value}
+  alias Rexla.{Jit, Native, Options, Packing, Placement, Pointer, Remote, Stepwise, Value}
 
   @options [:client, :device_id, :checks]
 
@@ -64,15 +64,15 @@ defmodule Rexla.Backend do
           else: tensor
 
       {type, shape} ->
-        Eager.run(:broadcast, out, [scalar(type, number), shape, []], client!(opts))
+        run(:broadcast, out, [scalar(type, number), shape, []], client!(opts))
     end
   end
 
   @impl true
-  def iota(out, axis, opts), do: Eager.run(:iota, out, [axis], client!(opts))
+  def iota(out, axis, opts), do: run(:iota, out, [axis], client!(opts))
 
   @impl true
-  def eye(out, opts), do: Eager.run(:eye, out, [], client!(opts))
+  def eye(out, opts), do: run(:eye, out, [], client!(opts))
 
   ## Reading, moving and freeing them
 
@@ -140,27 +140,34 @@ defmodule Rexla.Backend do
   end
 
   @impl true
-  def to_pointer(tensor, opts), do: Pointer.from_buffer(tensor.data.buffer, opts)
+  def to_pointer(tensor, opts), do: Pointer.from_buffer(Buffer.stored(tensor.data.buffer), opts)
 
   ## Ops
 
   @impl true
-  def reshape(out, tensor), do: keep_literal(view(:reshape, out, tensor), tensor)
+  def reshape(out, tensor) do
+    if number = Eager.literal(tensor),
+      do: :reshape |> view(out, tensor) |> put_literal(number),
+      else: reinterpret(:reshape, out, tensor)
+  end
 
   @impl true
-  def broadcast(out, tensor, shape, axes),
-    do: :broadcast |> Eager.run(out, [tensor, shape, axes]) |> keep_literal(tensor)
+  def broadcast(out, tensor, shape, axes) do
+    if number = Eager.literal(tensor),
+      do: :broadcast |> Eager.run(out, [tensor, shape, axes]) |> put_literal(number),
+      else: run(:broadcast, out, [tensor, shape, axes])
+  end
 
   @impl true
-  def squeeze(out, tensor, _axes), do: view(:squeeze, out, tensor)
+  def squeeze(out, tensor, _axes), do: reinterpret(:squeeze, out, tensor)
 
   @impl true
-  def bitcast(out, tensor), do: view(:bitcast, out, tensor)
+  def bitcast(out, tensor), do: reinterpret(:bitcast, out, tensor)
 
   @impl true
   def slice(out, tensor, starts, lengths, strides) do
     :slice
-    |> Eager.run(out, [tensor, run_time_starts(tensor, starts, lengths), lengths, strides])
+    |> run(out, [tensor, run_time_starts(tensor, starts, lengths), lengths, strides])
     |> Checks.after_op(:slice, [tensor, starts, lengths, strides])
   end
 
@@ -169,13 +176,14 @@ defmodule Rexla.Backend do
     {_, shape} = Value.spec(update)
 
     :put_slice
-    |> Eager.run(out, [tensor, run_time_starts(tensor, starts, Tuple.to_list(shape)), update])
+    |> run(out, [tensor, run_time_starts(tensor, starts, Tuple.to_list(shape)), update])
     |> Checks.after_op(:put_slice, [tensor, starts, update])
   end
 
   @impl true
   def block(struct, out, args, body) do
     {tensors, rest} = Enum.split_while(args, &(not is_list(&1)))
+    if expression?(out), do: Evaluated.Hint.count()
 
     # Only `Nx.Defn.Evaluator` passes expressions as `out`, and it may be running a gradient.
     if expression?(out) and Signs.free?(struct),
@@ -202,12 +210,12 @@ defmodule Rexla.Backend do
     @impl true
     def unquote(op)(unquote(out), unquote_splicing(args)) do
       args = unquote(args)
-      unquote(op) |> Eager.run(unquote(out), args) |> Checks.after_op(unquote(op), args)
+      unquote(op) |> run(unquote(out), args) |> Checks.after_op(unquote(op), args)
     end
   end
 
   # Nx calls one of these first when it is given this module as a compiler.
-  for {name, arity} <- Nx.Defn.Compiler.behaviour_info(:callbacks) do
+  for {name, arity} <- Compiler.behaviour_info(:callbacks) do
     @doc false
     @spec unquote(name)(unquote_splicing(List.duplicate(quote(do: term()), arity))) :: no_return()
     def unquote(name)(unquote_splicing(List.duplicate(Macro.var(:_, nil), arity))) do
@@ -225,6 +233,20 @@ defmodule Rexla.Backend do
   end
 
   defp block_name(%module{}), do: module |> Module.split() |> List.last() |> Macro.underscore()
+
+  @compile {:inline, run: 3, run: 4}
+  defp run(op, out, args, client \\ nil)
+  defp run(op, %T{data: %Expr{}} = out, args, client), do: Evaluated.run(op, out, args, client)
+  defp run(op, out, args, client), do: Eager.run(op, out, args, client)
+
+  # A stored tensor needs only a new handle.
+  defp reinterpret(op, %T{data: %Expr{}} = out, %T{data: %{buffer: %{deferred: {_, _}}}} = a),
+    do: Evaluated.run(op, out, [a], nil)
+
+  defp reinterpret(op, out, tensor) do
+    if expression?(out), do: Evaluated.Hint.count()
+    view(op, out, tensor)
+  end
 
   defp expression?(out) when tuple_size(out) > 0, do: expression?(elem(out, 0))
   defp expression?(out), do: match?(%T{data: %Expr{}}, out)
@@ -262,9 +284,7 @@ defmodule Rexla.Backend do
   end
 
   # Nx reshapes and broadcasts a number before it meets a vectorized tensor.
-  defp keep_literal(result, tensor) do
-    if number = Eager.literal(tensor), do: put_in(result.data.literal, number), else: result
-  end
+  defp put_literal(result, number), do: put_in(result.data.literal, number)
 
   defp scalar(type, number), do: plain(type, Packing.from_device(element(type, number), type))
 

@@ -18,7 +18,7 @@ defmodule Rexla.Buffer do
 
   @derive {Inspect, only: [:type, :shape, :client]}
   @enforce_keys [:type, :shape, :client, :ref]
-  defstruct @enforce_keys
+  defstruct [:deferred | @enforce_keys]
 
   @typedoc "An element's kind and its bits."
   @type type ::
@@ -29,7 +29,13 @@ defmodule Rexla.Buffer do
           | {:c, 64 | 128}
   @typedoc "The length of each axis."
   @type shape :: tuple()
-  @type t :: %__MODULE__{type: type(), shape: shape(), client: Client.t(), ref: reference()}
+  @type t :: %__MODULE__{
+          type: type(),
+          shape: shape(),
+          client: Client.t(),
+          ref: reference(),
+          deferred: {module(), term()} | nil
+        }
 
   @doc """
   Copies `binary` to the device that `opts` name. See `Rexla.Client` for them.
@@ -49,7 +55,9 @@ defmodule Rexla.Buffer do
     * `:limit` - the most elements to read
   """
   @spec to_binary(t(), keyword()) :: bitstring()
-  def to_binary(%__MODULE__{ref: ref, type: type, shape: shape} = buffer, opts \\ []) do
+  def to_binary(%__MODULE__{} = buffer, opts \\ []) do
+    %{ref: ref, type: type, shape: shape} = stored(buffer)
+
     elements =
       case opts[:limit] do
         nil -> Tuple.product(shape)
@@ -70,7 +78,7 @@ defmodule Rexla.Buffer do
   """
   @spec copy(t(), keyword()) :: t()
   def copy(%__MODULE__{} = buffer, opts \\ []) do
-    place(buffer.ref, {buffer.type, buffer.shape}, Client.fetch!(opts))
+    place(stored(buffer).ref, {buffer.type, buffer.shape}, Client.fetch!(opts))
   rescue
     error in ArgumentError ->
       Freed.reraise!(error, __STACKTRACE__, fn -> [{"the tensor to copy", buffer}] end)
@@ -89,7 +97,19 @@ defmodule Rexla.Buffer do
 
   """
   @spec deallocate(t()) :: :ok | :already_deallocated
+  def deallocate(%__MODULE__{deferred: {module, _}} = buffer),
+    do: deallocate(module.abandon(buffer))
+
   def deallocate(%__MODULE__{ref: ref}), do: Native.ok!(Native.buffer_deallocate(ref))
+
+  # The backend may put off computing a buffer. Then `:deferred` has the module that will, with a
+  # note of its own, and only the `:ref` of what this returns is one that native code takes.
+  @doc false
+  @spec stored(t()) :: t()
+  def stored(%__MODULE__{deferred: {module, _}, ref: ref} = buffer) when node(ref) == node(),
+    do: module.store(buffer)
+
+  def stored(%__MODULE__{} = buffer), do: buffer
 
   @doc false
   @spec place(bitstring() | reference(), {type(), shape()}, Client.t()) :: t()

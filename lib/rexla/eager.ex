@@ -37,11 +37,13 @@ defmodule Rexla.Eager do
          sources
        ) do
     case data do
-      %{buffer: %{ref: ref, client: client}, literal: nil} when node(ref) == node() ->
+      %{buffer: %{ref: ref, client: client, deferred: nil}, literal: nil}
+      when node(ref) == node() ->
         describe(args, [{shape, type, axes, client} | key], [ref | sources])
 
       %{buffer: %{ref: ref, client: client}, literal: number} when node(ref) == node() ->
-        describe(args, [{shape, type, axes, client, number} | key], [ref | sources])
+        key = [{shape, type, axes, client, number} | key]
+        describe(args, key, [Placement.source(tensor) | sources])
 
       _ ->
         key = [{shape, type, axes, nil, literal(tensor)} | key]
@@ -87,11 +89,12 @@ defmodule Rexla.Eager do
     Graph.finish(graph, [result])
   end
 
-  # As in EXLA, the default options of `Nx.Defn` set the precision of eager products too.
-  defp options(op) when op in [:dot, :conv],
+  @doc "As in EXLA, the default options of `Nx.Defn` set the precision of eager products too."
+  @spec options(atom()) :: keyword()
+  def options(op) when op in [:dot, :conv],
     do: [precision: Settings.precision(Nx.Defn.default_options())]
 
-  defp options(_op), do: []
+  def options(_op), do: []
 
   defp parameterize(%T{} = tensor, {tensors, count}) do
     {type, shape} = spec = Value.spec(tensor)

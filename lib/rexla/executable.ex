@@ -171,8 +171,8 @@ defmodule Rexla.Executable do
   defp sources!(values, specs, kind) when length(values) == length(specs) do
     for {{value, {type, shape}}, position} <- Enum.with_index(Enum.zip(values, specs)) do
       case value do
-        %Buffer{type: ^type, shape: ^shape, ref: ref} ->
-          ref
+        %Buffer{type: ^type, shape: ^shape} ->
+          Buffer.stored(value).ref
 
         data when is_bitstring(data) ->
           Packing.to_device(data, {type, shape})

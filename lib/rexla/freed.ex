@@ -61,6 +61,9 @@ defmodule Rexla.Freed do
     end)
   end
 
+  defp fate(%Buffer{deferred: {module, _}, ref: ref} = buffer) when node(ref) == node(),
+    do: fate(module.peek(buffer))
+
   defp fate(%Buffer{ref: ref}) when node(ref) == node(), do: Native.ok!(Native.buffer_fate(ref))
   defp fate(_other), do: nil
 

@@ -24,7 +24,8 @@ defmodule Rexla.Placement do
 
   @doc "What the core takes for a tensor of any backend or node, to be copied wherever it is used."
   @spec source(Value.tensor()) :: Run.source()
-  def source(%T{data: %{buffer: %Buffer{} = buffer}}) when not is_remote(buffer), do: buffer.ref
+  def source(%T{data: %{buffer: %Buffer{} = buffer}}) when not is_remote(buffer),
+    do: Buffer.stored(buffer).ref
 
   def source(%T{data: %{buffer: %Buffer{} = buffer}}),
     do: Packing.to_device(Remote.to_binary(buffer), {buffer.type, buffer.shape})
@@ -33,7 +34,8 @@ defmodule Rexla.Placement do
 
   @doc "As `source/1`, for an operand of work on `client`. Raises if it must not move there."
   @spec operand(Value.tensor(), Client.t()) :: Run.source()
-  def operand(%T{data: %{buffer: %Buffer{client: client, ref: ref}}}, client), do: ref
+  def operand(%T{data: %{buffer: %Buffer{client: client, ref: ref, deferred: nil}}}, client),
+    do: ref
 
   def operand(tensor, client) do
     admit!(tensor, client)

@@ -16,6 +16,8 @@ defmodule Rexla.FaultsTest do
     executable = Executable.compile(@text).ref
     {:ok, {:call, run, _, _, _, _}} = Native.advance_dirty_io(executable, [buffer])
     {[family | _], [{measurement, _} | _]} = Native.ok!(Native.selftest_names(true))
+    deferred = Native.ok!(Native.defer("op", [buffer], nil))
+    {batch, _, _, _} = Native.ok!(Native.deferred_gather([buffer]))
 
     [
       log_to: [Process.whereis(Rexla.Log), :info],
@@ -46,6 +48,10 @@ defmodule Rexla.FaultsTest do
       buffer_fate: [buffer],
       buffer_to_pointer: [buffer, nil],
       buffer_from_pointer: [client, 0, @u8],
+      defer: ["op", [buffer], 1],
+      deferred_gather: [[deferred]],
+      deferred_finish: [batch, []],
+      deferred_settle: [deferred, nil],
       compile: [client, @text, true, {3000, nil}],
       explain: [client, @text],
       explain_compiled: [executable],

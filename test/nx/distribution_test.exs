@@ -38,6 +38,23 @@ defmodule Rexla.DistributionTest do
     if members == [], do: assert_receive({^ref, :join, ^name, _}, 60_000)
   end
 
+  test "another node's deferred tensor is computed there", %{home: home, away: away} do
+    {_, deferred} =
+      held(home, fn ->
+        fun = &then(Nx.negate(&1), fn y -> {Nx.sum(y), y} end)
+        Nx.Defn.jit_apply(fun, [Nx.iota({20_000})], compiler: Nx.Defn.Evaluator)
+      end)
+
+    assert deferred.data.buffer.deferred
+
+    on(away, fn ->
+      least =
+        Nx.Defn.jit_apply(&Nx.reduce_min(Nx.add(&1, 1)), [deferred], compiler: Nx.Defn.Evaluator)
+
+      assert {Nx.to_number(least), Nx.backend_deallocate(deferred)} == {-19_998, :ok}
+    end)
+  end
+
   test "another node's tensors work in eager ops and compiled functions", %{
     home: home,
     away: away

@@ -15,6 +15,7 @@ mod caller;
 mod client;
 mod collection;
 mod compile;
+mod deferred;
 mod doctor;
 mod explain;
 mod failure;

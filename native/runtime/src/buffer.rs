@@ -212,8 +212,13 @@ impl Buffer {
     }
 
     /// The same for all shares of a buffer, and for no other live buffer.
-    pub(crate) fn identity(&self) -> usize {
+    pub fn identity(&self) -> usize {
         Arc::as_ptr(&self.0).addr()
+    }
+
+    /// Whether the memory is someone else's, who may change or free it between computations.
+    pub fn is_foreign(&self) -> bool {
+        matches!(self.0.origin, Origin::Foreign(_))
     }
 
     /// Marks the buffer as one whose loan must be ended when it is freed.
