@@ -4,6 +4,8 @@ defmodule Rexla.Explanation do
   and Livebook draws it as [a diagram](livebook.md#the-diagram-of-a-function).
 
     * `:kernels` - the distinct kernels, each a `t:kernel/0`
+    * `:regions` - the loops that run as [one piece of code](regions.md), with their `:ops` and
+      `:text`. The kernels inside them are listed under `:kernels` too
     * `:launches` - the launches of all kernels. One inside a loop counts once
     * `:peak_bytes` - the most memory that a run holds at once, beyond its arguments and constants
     * `:bytes_copied_in_loops` - what updates copy in each later iteration of the loops, because they
@@ -24,7 +26,7 @@ defmodule Rexla.Explanation do
 
   alias Rexla.{Client, Executable, Format, Layers, Native, Program}
 
-  @enforce_keys [:kernels, :launches, :peak_bytes, :bytes_copied_in_loops]
+  @enforce_keys [:kernels, :regions, :launches, :peak_bytes, :bytes_copied_in_loops]
   defstruct @enforce_keys ++ [:plan]
 
   @typedoc """
@@ -53,6 +55,7 @@ defmodule Rexla.Explanation do
         }
   @type t :: %__MODULE__{
           kernels: [kernel()],
+          regions: [kernel()],
           launches: non_neg_integer(),
           peak_bytes: non_neg_integer(),
           bytes_copied_in_loops: non_neg_integer(),
@@ -87,8 +90,11 @@ defmodule Rexla.Explanation do
         })
       end)
 
+    {regions, kernels} = Enum.split_with(kernels, &(&1.skeleton == "region"))
+
     %__MODULE__{
       kernels: kernels,
+      regions: regions,
       launches: Enum.sum_by(kernels, & &1.launches),
       peak_bytes: peak_bytes,
       bytes_copied_in_loops: copied,
@@ -109,9 +115,10 @@ defmodule Rexla.Explanation do
     Enum.join([summary(explanation), heading | Format.first(lines, limit)], "\n")
   end
 
-  defp summary(%{bytes_copied_in_loops: copied} = explanation) do
+  defp summary(%{bytes_copied_in_loops: copied, regions: regions} = explanation) do
     "#{Format.plural(length(explanation.kernels), "kernel")}, " <>
       "#{Format.plural(explanation.launches, "launch")}, " <>
+      if(regions == [], do: "", else: "#{Format.plural(length(regions), "region")}, ") <>
       "peak #{Format.bytes(explanation.peak_bytes)}" <>
       if(copied > 0, do: ", loops copy #{Format.bytes(copied)} an iteration", else: "")
   end

@@ -49,11 +49,11 @@ defmodule Rexla.Profile.Summary do
 
   # Gives each kernel of a program its position in the profile.
   defp number({program, %{client: client} = executable}, {known, count}) do
-    %{kernels: kernels, plan: plan} = Explanation.of(executable)
+    %{kernels: kernels, regions: regions, plan: plan} = Explanation.of(executable)
     identity = &{client.ref, &1.ops, &1.text}
 
     {kernels, count} =
-      Enum.map_reduce(kernels, count, fn kernel, count ->
+      Enum.map_reduce(kernels ++ regions, count, fn kernel, count ->
         position = Map.get(known, identity.(kernel), count)
         {Map.merge(kernel, %{position: position, client: client}), max(count, position + 1)}
       end)

@@ -3,7 +3,8 @@
 //! `expand` writes out the routines that the device lacks, `complex` splits complex numbers into
 //! their parts, and `simplify` tidies up. Then, for each graph, `fuse` partitions it into groups,
 //! `kernel` turns each group into a [`rexla_ir::Kernel`], and `plan` orders the launches and gives
-//! them buffers. Every pass is a loop over nodes; only the nesting of loops and branches recurses.
+//! them buffers. Last, `region` writes each loop of small steps as one function. Every pass is a loop
+//! over nodes; only the nesting of loops and branches recurses.
 
 #![forbid(unsafe_code)]
 
@@ -12,6 +13,7 @@ mod expand;
 mod fuse;
 mod kernel;
 mod plan;
+mod region;
 mod rewrite;
 mod scope;
 mod simplify;
@@ -21,7 +23,7 @@ mod trip_count;
 use rexla_ir::{Error, Module, Plan};
 
 pub use plan::{bytes_copied_in_loops, peak_bytes};
-pub use target::Target;
+pub use target::{RegionBudget, Target};
 
 /// Plans `module` for a device with the limits `target`. The same input gives the same plan.
 pub fn compile(module: &Module, target: &Target) -> Result<Plan, Error> {
@@ -29,5 +31,7 @@ pub fn compile(module: &Module, target: &Target) -> Result<Plan, Error> {
     let module = expanded.as_ref().unwrap_or(module);
     let split = complex::split(module)?;
     let module = split.as_ref().unwrap_or(module);
-    plan::plan(&simplify::simplify(module, target)?, target)
+    let plan = plan::plan(&simplify::simplify(module, target)?, target)?;
+    let loops = target.regions.map(|budget| region::find(&plan, &budget)).unwrap_or_default();
+    Ok(Plan { loops, ..plan })
 }

@@ -24,15 +24,29 @@ pub struct Target {
     pub has_attention: bool,
     /// Independent flat maps of up to this many points share a launch, as a `Bundle` kernel.
     pub bundled_map: i64,
-    /// A counted elementwise loop runs inside `Loop` kernels of about this much work, between which
-    /// a run can be stopped. At 0 the device has no such kernel.
-    pub loop_work: u64,
     /// Whether the host computes the scalars that decide loops and branches, where it can. That pays
     /// if reading one waits for the device.
     pub has_host_scalars: bool,
     /// A branch whose flag would have to be read computes both sides and selects, if that takes fewer
     /// cheap ops than this.
     pub select_work: u64,
+    /// `None` if the device has no regions.
+    pub regions: Option<RegionBudget>,
+}
+
+/// Which loops become regions. Work is counted as by [`Kernel::work`](rexla_ir::Kernel::work).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RegionBudget {
+    /// A kernel of up to this much work is inlined.
+    pub inlined_work: u64,
+    /// Whether a region can call any other kernel, and routines.
+    pub has_calls: bool,
+    /// A loop whose launches average more work than this gains nothing.
+    pub launch_work: u64,
+    /// The points of an inlined kernel that are done at once.
+    pub lanes: u64,
+    /// About the instructions in a time slice.
+    pub fuel: u64,
 }
 
 impl Target {
@@ -47,9 +61,15 @@ impl Target {
         has_routines: true,
         has_attention: true,
         bundled_map: 0,
-        loop_work: 1 << 26,
         has_host_scalars: false,
         select_work: 0,
+        regions: Some(RegionBudget {
+            inlined_work: 1 << 13,
+            has_calls: true,
+            launch_work: 1 << 18,
+            lanes: 4,
+            fuel: 1 << 20,
+        }),
     };
 
     pub const GPU: Self = Self {
@@ -62,14 +82,28 @@ impl Target {
         has_routines: false,
         has_attention: true,
         bundled_map: 1 << 20,
-        loop_work: 0,
         has_host_scalars: true,
         // A guess: a few microseconds on a small card, which is less than a wait and a further launch.
         select_work: 1 << 20,
+        // One block does that work in about the time of a launch, and a slice in tens of milliseconds.
+        regions: Some(RegionBudget {
+            inlined_work: 1 << 15,
+            has_calls: false,
+            launch_work: 1 << 14,
+            lanes: 64,
+            fuel: 1 << 20,
+        }),
     };
+
+    /// The budgets inside a loop. A region's kernels cost nothing to launch, so there is no reason to
+    /// compute anything twice. Where a region can call the others, they cost little too.
+    pub(crate) fn in_loop(self) -> Self {
+        let is_cheap = self.regions.is_some_and(|budget| budget.has_calls);
+        Self { small_kernel: self.small_kernel.min(if is_cheap { 16 } else { i64::MAX }), ..self }
+    }
 
     /// The same device with a kernel for each op, to check fusion against.
     pub const fn unfused(self) -> Self {
-        Self { max_nodes: 1, has_attention: false, bundled_map: 0, loop_work: 0, ..self }
+        Self { max_nodes: 1, has_attention: false, bundled_map: 0, regions: None, ..self }
     }
 }

@@ -150,7 +150,7 @@ const TERMS: [&str; 2] = ["%t = add %w, %w", "%t = convert %i : f32[]"];
 #[test]
 fn a_long_counted_loop_of_elementwise_iterations_does_many_in_a_launch() {
     for term in TERMS {
-        let plan = counted(10_007, term, &Target::GPU);
+        let plan = counted(10_007, term, &Target { regions: None, ..Target::GPU });
         assert!(plan.steps().any(|step| matches!(step, Step::Repeat { iterations: 100..250, .. })));
         let launches: usize = plan.launches_in_loops().iter().sum();
         assert!(launches <= 3, "{term}: {launches}");
@@ -158,14 +158,13 @@ fn a_long_counted_loop_of_elementwise_iterations_does_many_in_a_launch() {
 }
 
 #[test]
-fn a_device_with_loop_kernels_does_all_iterations_in_one_unless_that_is_too_much_work() {
-    for term in TERMS {
-        let plan = counted(10_007, term, &Target::CPU);
-        let iterations = plan.kernels.iter().map(|fused| fused.kernel.iterations());
-        assert_eq!((plan.blocks.len(), iterations.max()), (1, Some(10_007)), "{term}");
-
-        let plan = counted(2_000_000_000, term, &Target::CPU);
-        assert!(plan.kernels.iter().all(|fused| fused.kernel.work() <= Target::CPU.loop_work));
+fn a_small_loop_is_one_region_that_is_suspended_only_if_it_is_long() {
+    for (term, target) in TERMS.into_iter().zip([Target::CPU, Target::GPU]) {
+        let is_bounded = |iterations| {
+            let plan = counted(iterations, term, &target);
+            Vec::from_iter(plan.loops.iter().map(|compiled| compiled.region.is_bounded))
+        };
+        assert_eq!((is_bounded(1_007), is_bounded(2_000_000_000)), (vec![true], vec![false]));
     }
 }
 

@@ -9,14 +9,16 @@ use parking_lot::Mutex;
 use rexla_host::interrupt::paced;
 use rexla_host::pages;
 use rexla_ir::Kernel;
+use rexla_ir::region::Region;
 use rexla_ir::routine::Call;
 use rexla_runtime::{Address, CodeCache, Device, Error, Program, Result, Target};
 
 use crate::address::{check_buffers, pointer};
 use crate::pool::{self, Pool, Tasks, WORK_PER_THREAD};
+use crate::region::{self, RegionCode};
 use crate::skeleton::{Config, Schedule};
 use crate::stress::{self, StressedProgram};
-use crate::{Level, regions};
+use crate::{Level, mapping};
 
 /// A larger request is taken for a mistake. Guessed: more than any machine has cores.
 const MAX_THREADS: usize = 4096;
@@ -98,7 +100,8 @@ fn start_pool(
 
 impl Device for CpuDevice {
     fn target(&self) -> Target {
-        Target::CPU
+        let regions = Target::CPU.regions.filter(|_| region::is_enabled(self.level));
+        Target { regions, ..Target::CPU }
     }
 
     fn is_host(&self) -> bool {
@@ -122,7 +125,7 @@ impl Device for CpuDevice {
     }
 
     fn page_bytes(&self) -> Option<u64> {
-        regions::page_bytes().filter(|_| !self.is_stressed)
+        mapping::page_bytes().filter(|_| !self.is_stressed)
     }
 
     fn trim(&self, only_stale: bool) {
@@ -130,7 +133,7 @@ impl Device for CpuDevice {
     }
 
     unsafe fn release(&self, start: Address, bytes: u64) {
-        let free = if self.is_stressed { stress::free } else { regions::unmap };
+        let free = if self.is_stressed { stress::free } else { mapping::unmap };
         // SAFETY: the caller returns a region of `reserve` with its size, or pages of one.
         unsafe { free(pointer(start), bytes as usize) }
     }
@@ -158,6 +161,11 @@ impl Device for CpuDevice {
 
     fn synchronize(&self) -> Result<()> {
         Ok(())
+    }
+
+    fn load_region(&self, region: &Arc<Region>) -> Result<Option<Box<dyn Program>>> {
+        let code = region::is_enabled(self.level).then(|| RegionCode::new(region)).transpose()?;
+        Ok(code.flatten().map(|code| Box::new(code) as _))
     }
 
     fn load_routine(&self, call: &Call, _: &CodeCache) -> Result<Box<dyn Program>> {

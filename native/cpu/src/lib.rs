@@ -9,6 +9,7 @@
 //! - `skeleton` has the schedules, which cut a kernel into tiles and tasks for the threads of
 //!   `pool`.
 //! - `cores` makes long runs take turns.
+//! - `region` compiles a whole loop of small kernels with Cranelift.
 //! - `stress` runs the same schedules in the ways that are likeliest to show a fault.
 //!
 //! Elementwise results are the same bits at every level, NaN payloads aside. No result depends on
@@ -23,8 +24,9 @@ mod arena;
 mod cores;
 mod device;
 mod emit;
+mod mapping;
 mod pool;
-mod regions;
+mod region;
 mod routine;
 #[macro_use]
 mod simd;

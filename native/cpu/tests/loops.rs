@@ -1,5 +1,6 @@
 //! Generated loops against the interpreter, which `baseline` always uses: random chains over every
-//! type that a loop holds give the same bits, and so do loops inside a kernel. And a small launch takes nothing from the heap.
+//! type that a loop holds give the same bits, and so do regions.
+//! And a small launch takes nothing from the heap.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
@@ -10,7 +11,7 @@ use rexla_cpu::{CpuDevice, Level, Options};
 use rexla_dev::data::Values;
 use rexla_dev::{Case, Interpreter, Subject};
 use rexla_ir::{Literal, Number};
-use rexla_runtime::{Client, CodeCache, Device, Target};
+use rexla_runtime::{Client, CodeCache, Device, RegionBudget, Target};
 
 const FLOAT_UNARY: &str = "negate abs floor ceil round sqrt rsqrt exp sigmoid tanh erf log";
 const FLOAT_BINARY: &str = "add subtract multiply divide min max";
@@ -162,9 +163,10 @@ fn random_chains_give_the_bits_of_the_interpreter() {
 }
 
 #[test]
-fn loop_kernels_give_the_bits_of_a_launch_for_each_op() {
+fn regions_and_unrolled_loops_give_the_bits_of_a_launch_for_each_op() {
     let plain = subject(Level::Baseline, 1, Target::CPU.unfused());
-    let in_rounds = Target { loop_work: 1, max_nodes: 64, ..Target::CPU };
+    let regions = Target::CPU.regions.map(|budget| RegionBudget { fuel: 1, ..budget });
+    let in_rounds = Target { regions, max_nodes: 64, ..Target::CPU };
     let client = Client::with_target(Target::CPU, Arc::new(Interpreter::default()));
     let checking = Subject { name: "interpreter".into(), client };
     let looping = [subject(fastest(), 2, Target::CPU), subject(fastest(), 1, in_rounds), checking];

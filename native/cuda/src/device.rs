@@ -4,12 +4,12 @@ use std::any::Any;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use rexla_ir::Kernel;
 use rexla_ir::routine::Call;
+use rexla_ir::{Kernel, Plan};
 use rexla_ptx::{Family, Gpu, Options};
 use rexla_runtime::{
-    Address, CodeCache, Device, Mapping, MemoryInfo, Program, Reclaim, Result, Stopwatch, Target,
-    Watch, on_large_stack,
+    Address, CodeCache, Device, Mapping, MemoryInfo, Program, Programs, Reclaim, Result, Stopwatch,
+    Target, Watch, on_large_stack,
 };
 
 use crate::cause::Problem;
@@ -206,7 +206,11 @@ impl Device for CudaDevice {
     }
 
     fn load(&self, kernels: &[Arc<Kernel>], cache: &CodeCache) -> Result<Vec<Box<dyn Program>>> {
-        self.load_plan(kernels, &[], cache, &Watch::default()).map(|[kernels, _]| kernels)
+        self.loader.load(
+            kernels.iter().cloned().map(Source::Kernel).collect(),
+            cache,
+            &Watch::default(),
+        )
     }
 
     fn sequence(&self, programs: &[(&dyn Program, usize)]) -> Option<Box<dyn Program>> {
@@ -220,18 +224,14 @@ impl Device for CudaDevice {
             .remove(0))
     }
 
-    fn load_plan(
-        &self,
-        kernels: &[Arc<Kernel>],
-        routines: &[Call],
-        cache: &CodeCache,
-        watch: &Watch,
-    ) -> Result<[Vec<Box<dyn Program>>; 2]> {
-        let sources = kernels.iter().cloned().map(Source::Kernel);
-        let sources: Vec<_> =
-            sources.chain(routines.iter().cloned().map(Source::Routine)).collect();
-        let mut programs = self.loader.load(sources, cache, watch)?;
-        let routines = programs.split_off(kernels.len());
-        Ok([programs, routines])
+    fn load_plan(&self, plan: &Plan, cache: &CodeCache, watch: &Watch) -> Result<Programs> {
+        let kernels = plan.kernels.iter().map(|fused| Source::Kernel(fused.kernel.clone()));
+        let routines = plan.routines.iter().cloned().map(Source::Routine);
+        let regions = plan.loops.iter().map(|compiled| Source::Region(compiled.region.clone()));
+        let mut kernels =
+            self.loader.load(kernels.chain(routines).chain(regions).collect(), cache, watch)?;
+        let mut routines = kernels.split_off(plan.kernels.len());
+        let regions = routines.drain(plan.routines.len()..).map(Some).collect();
+        Ok(Programs { kernels, routines, regions })
     }
 }

@@ -72,8 +72,7 @@ pub(crate) fn restore(
 /// Compiles an empty kernel, to find a compiler that is missing or turned off.
 pub(crate) fn check(context: &Arc<Context>) -> Result<(), Problem> {
     let (axes, buffers, values, stores) = Default::default();
-    let kernel =
-        Kernel { skeleton: Skeleton::Map, axes, buffers, values, stores, recurrence: None };
+    let kernel = Kernel { skeleton: Skeleton::Map, axes, buffers, values, stores };
     let emitted = rexla_ptx::emit(&kernel, &context.card.gpu)
         .map_err(|error| Problem::new(Cause::CodeRefused, error))?;
     emitted.launches.iter().try_for_each(|launch| compile(context, launch).map(drop))

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rexla_ir::TensorType;
-use rexla_runtime::{Buffer, Client, Device, Error, Executable, Progress, Result, Run, Target};
+use rexla_runtime::{
+    Buffer, Client, Device, Error, Executable, Progress, RegionBudget, Result, Run, Target,
+};
 
 use crate::case::host_results;
 use crate::evaluate::Element;
@@ -23,9 +25,9 @@ const TINY: Target = Target {
     has_routines: false,
     has_attention: false,
     bundled_map: 0,
-    loop_work: 0,
     has_host_scalars: true,
     select_work: 64,
+    regions: None,
 };
 
 /// After this, a run is taken to be in a loop that was compiled never to end.
@@ -50,7 +52,13 @@ pub fn subjects() -> Vec<Subject> {
     let mut subjects = Vec::new();
     for (name, device) in open() {
         let own = device.target();
-        let tiny = Target { loop_work: own.loop_work.min(256), ..TINY };
+        // Regions are suspended after nearly every iteration, and call most kernels if they can.
+        let regions = own.regions.map(|budget| RegionBudget {
+            inlined_work: if budget.has_calls { 32 } else { budget.inlined_work },
+            fuel: 64,
+            ..budget
+        });
+        let tiny = Target { regions, ..TINY };
         let mut targets = vec![("unfused", own.unfused()), ("fused", own), ("tiny budgets", tiny)];
         if name.starts_with("cpu") {
             targets.retain(|&(_, target)| (target == tiny) == name.ends_with("x1"));

@@ -8,7 +8,7 @@ use std::cmp::Ordering;
 use crate::{BinaryOp, CompareOp, DType, Literal, Number, Op, TensorType, UnaryOp};
 
 /// A scalar in the executor's own memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Register(pub u32);
 
 impl Register {

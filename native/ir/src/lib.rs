@@ -2,7 +2,8 @@
 //!
 //! - A [`Module`] of [`Graph`]s says what to compute, on whole tensors.
 //! - A [`Kernel`] says what one launch does to each element. It knows no threads or vectors.
-//! - A [`Plan`] says which kernels run on which buffers, in which order.
+//! - A [`Plan`] says which kernels run on which buffers, in which order. A loop of small steps
+//!   is also a [`region::Region`], which a device can run by itself.
 //!
 //! Nothing here does I/O, and nothing recurses over the nodes of a graph.
 
@@ -20,6 +21,7 @@ mod literal;
 mod minifloat;
 mod ops;
 pub mod plan;
+pub mod region;
 pub mod routine;
 pub mod syntax;
 

@@ -10,8 +10,11 @@
 
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use crate::formula::{Formula, Register};
 use crate::graph::Origin;
+use crate::region::Region;
 use crate::routine::Call;
 use crate::{DType, Kernel, TensorType};
 
@@ -57,6 +60,41 @@ pub enum Step {
     HostCall { id: u32, args: Vec<Tensor>, results: Vec<Tensor> },
 }
 
+impl Step {
+    /// The blocks that it runs. A loop's body is the last.
+    pub fn blocks(&self) -> SmallVec<[BlockId; 2]> {
+        match *self {
+            Self::While { test: a, body: b, .. } | Self::Cond { then: a, otherwise: b, .. } => {
+                [a, b].into()
+            }
+            Self::Repeat { body, .. } => SmallVec::from_slice(&[body]),
+            _ => SmallVec::new(),
+        }
+    }
+}
+
+/// A buffer of a region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operand {
+    /// One that is `written` is unshared first.
+    Slot { slot: Slot, written: bool },
+    /// One of [`Plan::constants`].
+    Constant(usize),
+}
+
+/// A loop that can be run as a region, in place of its steps.
+#[derive(Clone, Debug)]
+pub struct CompiledLoop {
+    /// The body of the `While` or `Repeat`.
+    pub body: BlockId,
+    pub region: Arc<Region>,
+    pub operands: Vec<Operand>,
+    /// What the region receives after its resume point.
+    pub registers: Vec<Register>,
+    /// The names of the graph ops in it, each once.
+    pub ops: Vec<&'static str>,
+}
+
 /// A slot whose bytes cross the plan's edge, with their type.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Tensor {
@@ -81,6 +119,8 @@ pub struct Plan {
     /// Lists of steps. A run is the last one; the others are loop bodies and branches, each
     /// before the block that runs it.
     pub blocks: Vec<Vec<Step>>,
+    /// None is inside another.
+    pub loops: Vec<CompiledLoop>,
     pub slots: usize,
     pub registers: usize,
     pub inputs: Vec<Tensor>,

@@ -1,10 +1,10 @@
 //! What a program would compile to: its kernels, its steps and its PTX. Nothing is loaded on a device.
 
 use rexla_ir::formula::Register;
-use rexla_ir::plan::{FusedKernel, Slot, Step, Tensor};
+use rexla_ir::plan::{CompiledLoop, FusedKernel, Slot, Step, Tensor};
 use rexla_ir::routine::Call;
 use rexla_ir::{Plan, TensorType};
-use rexla_ptx::{Gpu, Options, emit, emit_routine};
+use rexla_ptx::{Gpu, Options, emit, emit_region, emit_routine};
 use rexla_runtime::{Target, routine_text};
 use rustler::{Encoder, Env, NifMap, Term};
 
@@ -53,7 +53,21 @@ impl KernelSummary {
         }
     }
 
-    /// The kernels, and then the routines.
+    /// How much it moves and computes depends on its iterations.
+    fn of_region(compiled: &CompiledLoop) -> Self {
+        Self {
+            skeleton: "region".into(),
+            ops: compiled.ops.iter().map(|op| op.to_string()).collect(),
+            launches: 1,
+            launches_in_loops: 0,
+            bytes_read: 0,
+            bytes_written: 0,
+            flops: 0,
+            text: compiled.region.to_string(),
+        }
+    }
+
+    /// The kernels, then the routines, and then the regions.
     fn all(plan: &Plan) -> Vec<Self> {
         let kernels = plan.kernels.iter().map(Self::of_kernel);
         let all = kernels.chain(plan.routines.iter().map(Self::of_routine));
@@ -62,7 +76,10 @@ impl KernelSummary {
             launches_in_loops,
             ..summary
         };
-        all.zip(plan.launches().into_iter().zip(plan.launches_in_loops())).map(counted).collect()
+        all.zip(plan.launches().into_iter().zip(plan.launches_in_loops()))
+            .map(counted)
+            .chain(plan.loops.iter().map(Self::of_region))
+            .collect()
     }
 }
 
@@ -176,7 +193,12 @@ fn to_ptx<'a>(env: Env<'a>, program: Term<'a>, capability: Term<'a>, cuda: Term<
             let kernels = plan.kernels.iter().map(|fused| emit(&fused.kernel, &gpu).map(Some));
             let routines =
                 plan.routines.iter().map(|call| emit_routine(call, &gpu, Options::default()));
-            let emitted = kernels.chain(routines).collect::<std::result::Result<Vec<_>, _>>();
+            let regions = plan
+                .loops
+                .iter()
+                .map(|it| emit_region(&it.region, &gpu, Options::default()).map(Some));
+            let emitted =
+                kernels.chain(routines).chain(regions).collect::<std::result::Result<Vec<_>, _>>();
             let emitted = emitted.map_err(|error| invalid(error.to_string()))?;
             let launches = emitted.into_iter().flatten().flat_map(|one| one.launches);
             Ok(launches.map(|launch| launch.text).collect::<Vec<_>>())

@@ -29,6 +29,7 @@ mod launch;
 mod map;
 mod math;
 mod reduce;
+mod region;
 mod routine;
 mod scalar;
 mod tensor;
@@ -46,6 +47,7 @@ pub use builder::DEADLOCK_TIMEOUT;
 pub use family::Family;
 pub use gpu::Gpu;
 pub use launch::{Argument, Emitted, Launch, TensorMap};
+pub use region::emit_region;
 pub use routine::emit_routine;
 pub use variant::{Probe, Variant, variants};
 
@@ -95,7 +97,6 @@ pub fn emit_with(kernel: &Kernel, gpu: &Gpu, options: Options) -> Result<Emitted
             return reduce::emit(kernel, gpu, options);
         }
         Skeleton::Attention => return attention::emit(kernel, gpu, options),
-        Skeleton::Loop => return Err(Error("a GPU's target asks for no loop kernel".into())),
     };
     builder.finish(format!("rexla_{}", kernel.skeleton), grid).map(Emitted::from)
 }

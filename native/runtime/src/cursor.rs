@@ -72,6 +72,10 @@ impl Cursor {
         self.frame.entered = 0;
     }
 
+    pub fn get(&self, register: Register) -> Literal {
+        self.registers[register.index()]
+    }
+
     pub fn set(&mut self, register: Register, value: Literal) {
         self.registers[register.index()] = value;
     }

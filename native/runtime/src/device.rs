@@ -10,8 +10,9 @@ use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use rexla_ir::Kernel;
+use rexla_ir::region::Region;
 use rexla_ir::routine::Call;
+use rexla_ir::{Kernel, Plan};
 
 use crate::{Error, Reclaim, Result, Target, Watch};
 
@@ -164,27 +165,40 @@ pub trait Device: Any + Send + Sync {
         None
     }
 
-    /// The programs of all of a plan's kernels, and those of its routines.
-    fn load_plan(
-        &self,
-        kernels: &[Arc<Kernel>],
-        routines: &[Call],
-        cache: &CodeCache,
-        watch: &Watch,
-    ) -> Result<[Vec<Box<dyn Program>>; 2]> {
+    /// Makes a program of a region, or gives `None` to leave its loop to the executor.
+    fn load_region(&self, _region: &Arc<Region>) -> Result<Option<Box<dyn Program>>> {
+        Ok(None)
+    }
+
+    fn load_plan(&self, plan: &Plan, cache: &CodeCache, watch: &Watch) -> Result<Programs> {
         watch.begin("generating code", 0);
-        let kernels = self.load(kernels, cache)?;
-        let routines = routines.iter().map(|call| self.load_routine(call, cache));
-        Ok([kernels, routines.collect::<Result<_>>()?])
+        let kernels: Vec<_> = plan.kernels.iter().map(|fused| fused.kernel.clone()).collect();
+        let routines = plan.routines.iter().map(|call| self.load_routine(call, cache));
+        let regions = plan.loops.iter().map(|compiled| self.load_region(&compiled.region));
+        Ok(Programs {
+            kernels: self.load(&kernels, cache)?,
+            routines: routines.collect::<Result<_>>()?,
+            regions: regions.collect::<Result<_>>()?,
+        })
     }
 }
+
+/// The programs of a plan, in its order.
+pub struct Programs {
+    pub kernels: Vec<Box<dyn Program>>,
+    pub routines: Vec<Box<dyn Program>>,
+    pub regions: Vec<Option<Box<dyn Program>>>,
+}
+
+/// Launches one of a plan's programs for a region, on the addresses of its buffers.
+pub type Callee<'a> = dyn Fn(usize, &[Address]) -> Result<()> + 'a;
 
 fn unshared() -> Error {
     Error::Invalid("this device does not share its memory".into())
 }
 
-/// A kernel or a routine, ready to run. It may be launched from several threads at once. It may be
-/// dropped while launches are queued and on a thread that must not block.
+/// A kernel, a routine or a region, ready to run. It may be launched from several threads at once. It
+/// may be dropped while launches are queued and on a thread that must not block.
 pub trait Program: Any + Send + Sync {
     /// The scratch memory that each launch needs. Its contents are undefined at the start.
     fn scratch_bytes(&self) -> u64 {
@@ -204,6 +218,15 @@ pub trait Program: Any + Send + Sync {
     /// then one for the scratch memory if there is any. Nothing else is using those that the kernel
     /// writes.
     unsafe fn launch(&self, buffers: &[Address]) -> Result<()>;
+
+    /// Launches a region, which may call other programs before this returns.
+    ///
+    /// # Safety
+    /// The arguments are as [`rexla_ir::region`] says, and its buffers as for `launch`.
+    unsafe fn launch_calling(&self, arguments: &[Address], _callee: &Callee) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.launch(arguments) }
+    }
 }
 
 /// Times launches as the device runs them. Dropping it may block.

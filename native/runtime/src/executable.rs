@@ -11,7 +11,7 @@ use crate::memory::Memory;
 use crate::run_history::{BRIEF_WORK, RunHistory};
 use crate::segment::Segment;
 use crate::traces::Traces;
-use crate::{Buffer, CodeCache, Program, Result, Watch};
+use crate::{Buffer, CodeCache, Program, Programs, Result, Watch};
 
 /// What a step costs, in scalar operations. Guessed.
 const WORK_OF_A_STEP: u64 = 1 << 7;
@@ -46,6 +46,9 @@ pub struct Executable {
     pub(crate) memory: Arc<Memory>,
     pub(crate) programs: Vec<Box<dyn Program>>,
     pub(crate) routines: Vec<Box<dyn Program>>,
+    pub(crate) regions: Vec<Option<Box<dyn Program>>>,
+    /// For the body of each loop that runs as a region, its position among the plan's loops.
+    region_of: Vec<Option<usize>>,
     pub(crate) constants: Vec<Buffer>,
     /// There are none on the host, or where each buffer must be a region.
     pub(crate) traces: Option<Traces>,
@@ -64,9 +67,13 @@ impl Executable {
         cache: &CodeCache,
         watch: &Watch,
     ) -> Result<Self> {
-        let kernels: Vec<_> = plan.kernels.iter().map(|fused| fused.kernel.clone()).collect();
-        let [programs, routines] =
-            memory.device.load_plan(&kernels, &plan.routines, cache, watch)?;
+        let Programs { kernels: programs, routines, regions } =
+            memory.device.load_plan(&plan, cache, watch)?;
+        let mut region_of = vec![None; plan.blocks.len()];
+        for (at, compiled) in plan.loops.iter().enumerate().filter(|(at, _)| regions[*at].is_some())
+        {
+            region_of[compiled.body] = Some(at);
+        }
         watch.begin("placing constants", 0);
         let constants = plan.constants.iter().map(|data| Buffer::from_bytes(memory, data));
         let constants = constants.collect::<Result<_>>()?;
@@ -88,6 +95,8 @@ impl Executable {
             memory,
             programs,
             routines,
+            regions,
+            region_of,
             constants,
             traces,
             run_ahead,
@@ -108,6 +117,15 @@ impl Executable {
         match *step {
             Step::Launch { kernel, .. } => Some(&*self.programs[kernel]),
             Step::Routine { routine, .. } => Some(&*self.routines[routine]),
+            _ => None,
+        }
+    }
+
+    /// The region that runs in place of a step, if there is one.
+    #[inline]
+    pub(crate) fn region(&self, step: &Step) -> Option<usize> {
+        match *step {
+            Step::While { body, .. } | Step::Repeat { body, .. } => self.region_of[body],
             _ => None,
         }
     }

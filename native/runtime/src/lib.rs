@@ -40,13 +40,16 @@ pub use bfc::Span;
 pub use buffer::Buffer;
 pub use cache::Cache;
 pub use client::Client;
-pub use device::{ALIGNMENT, Address, CodeCache, Device, Mapping, MemoryInfo, Program, Stopwatch};
+pub use device::{
+    ALIGNMENT, Address, Callee, CodeCache, Device, Mapping, MemoryInfo, Program, Programs,
+    Stopwatch,
+};
 pub use error::{Error, Result};
 pub use executable::{Executable, Length};
 pub use listing::routine_text;
 pub use pools::{MemoryStatistics, Pool};
 pub use reclaim::{Effort, Reclaim, collect_with};
-pub use rexla_compile::Target;
+pub use rexla_compile::{RegionBudget, Target};
 pub use run::{Progress, Run, Signature};
 pub use run_history::SHORT_RUN;
 pub use stack::{on_large_stack, on_large_stack_ticking, on_large_stacks};

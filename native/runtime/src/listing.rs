@@ -1,5 +1,5 @@
-//! A plan as text, for people. Kernels and then routines are numbered in one series, as they are in
-//! a profile.
+//! A plan as text, for people. Kernels, routines and regions are numbered in one series, as they
+//! are in a profile.
 
 use std::fmt::{self, Display, Formatter};
 
@@ -24,6 +24,13 @@ impl Display for Listing<'_> {
         }
         for (at, call) in (plan.kernels.len()..).zip(&plan.routines) {
             writeln!(f, "\nkernel {at} ({})\n{}", call.routine.name(), routine_text(call))?;
+        }
+        for (at, compiled) in (plan.kernels.len() + plan.routines.len()..).zip(&plan.loops) {
+            writeln!(
+                f,
+                "\nkernel {at} (the loop over block {})\n{}",
+                compiled.body, compiled.region
+            )?;
         }
         Ok(())
     }

@@ -5,6 +5,7 @@
 //! dropping a run at any point stops its loops and frees its buffers.
 
 mod read;
+mod region;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -43,6 +44,8 @@ pub struct Run {
     cursor: Cursor,
     /// A segment that the cursor has passed, and how many of its steps have been done.
     segment: Option<(Arc<Segment>, usize)>,
+    /// The region that is due, if a time slice of it has run.
+    region: Option<region::Suspended>,
     is_over: bool,
     /// A share of each input, so that only a donated one can look like the run's own to write.
     inputs: Vec<Option<Buffer>>,
@@ -85,6 +88,7 @@ impl Run {
             slots: vec![None; plan.slots],
             cursor: Cursor::new(plan),
             segment: None,
+            region: None,
             is_over: false,
             executable: executable.clone(),
             inputs: inputs.iter().cloned().map(Some).collect(),
@@ -145,6 +149,7 @@ impl Run {
     fn end(&mut self) {
         self.is_over = true;
         self.segment = None;
+        self.region = None;
         self.slots.clear();
         self.inputs.clear();
         self.recorder = None;
@@ -198,6 +203,9 @@ impl Run {
                         return Ok(self.call(*id, args, results));
                     }
                     Some(&Step::Read { slot, dtype, to }) => self.read(code, slot, dtype, to)?,
+                    Some(step) if let Some(region) = code.region(step) => {
+                        self.run_region(code, region).map(|()| true)?
+                    }
                     Some(
                         step @ (Step::Compute { .. }
                         | Step::While { .. }

@@ -25,7 +25,7 @@ const MAX_UNREAD: usize = 1024;
 pub struct Site {
     /// The caller's number for the executable.
     pub program: u64,
-    /// As in [`Plan::launches`](rexla_ir::Plan::launches): kernels, then routines.
+    /// As in [`Plan::launches`](rexla_ir::Plan::launches): kernels, then routines. Regions follow.
     pub position: usize,
     /// The last slot that it writes, which tells apart the steps that share a kernel.
     pub slot: Option<Slot>,

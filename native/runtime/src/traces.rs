@@ -107,6 +107,7 @@ impl Traces {
                     budget -= steps;
                     continue;
                 }
+                _ if code.region(step).is_some() => break,
                 // Every iteration is then the same segment, the first and the last included.
                 _ if cursor.decides_loop(step) => {
                     if !trace.is_empty() || std::mem::replace(&mut has_looped, true) {

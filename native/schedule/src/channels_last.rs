@@ -80,7 +80,6 @@ fn transpose(buffers: &[Buffer], from: usize, channels: i64, plane: i64) -> Kern
     let index = (image * plane + pixel) * channels + channel;
     Kernel {
         skeleton: Skeleton::Map,
-        recurrence: None,
         axes,
         buffers,
         values: vec![Value { dtype, scalar: load(from, read) }],

@@ -10,6 +10,7 @@ mod elementwise;
 mod exponential;
 mod hyperbolic;
 mod inverse;
+mod loops;
 mod movement;
 mod power;
 mod real;
@@ -24,8 +25,11 @@ pub(crate) fn split(module: &Module) -> Result<Option<Module>> {
     if !module.nodes().any(|node| node.ty.dtype.is_complex()) {
         return Ok(None);
     }
-    rewrite(module, &|builder, op, args, ty| rule(builder, op, args, ty).map(Rewritten::Node))
-        .map(Some)
+    let rewritten = rewrite(module, &|builder, op, args, ty| match *op {
+        Op::While { test, body } => loops::planar(builder, [test, body], args),
+        _ => rule(builder, op, args, ty).map(Rewritten::Node),
+    });
+    rewritten.map(Some)
 }
 
 fn rule(builder: &mut Builder, op: &Op, args: &[NodeId], ty: &TensorType) -> Result<NodeId> {

@@ -13,6 +13,12 @@ use rustc_hash::FxHashSet;
 use super::access::{Access, Read, inner_dims, reads};
 use super::attention::Attention;
 
+/// A smaller factor stays in cache, where a product reads it faster than it computes it. Guessed.
+const MIN_STREAMED_FACTOR: i64 = 1 << 20;
+
+/// Derived: the narrowest panel of a GEMM on the CPU, which is no wider than a GPU's tiles.
+const MAX_THIN_SIDE: i64 = 16;
+
 /// A position in a group's list of distinct accesses.
 pub(crate) type AccessId = usize;
 
@@ -123,6 +129,17 @@ impl Group {
         };
         let elements = node.ty.elements() * if is_heavy { 1 } else { self.parts_in_step };
         self.points() / hoisted > elements + elements / 4
+    }
+
+    /// Whether `node` is a large factor of a product whose other side is thin. A device computes each
+    /// of its elements once for that whole side, so storing it would only cost a trip to memory.
+    pub fn streams(&self, node: &Node, access: AccessId) -> bool {
+        let elements = node.ty.elements();
+        self.form == Form::Contract
+            && self.attention.is_none()
+            && self.accesses[access].axes().intersects(self.with_role(Role::Inner))
+            && elements >= MIN_STREAMED_FACTOR
+            && self.points() / elements <= MAX_THIN_SIDE
     }
 
     pub fn has_rows(&self) -> bool {

@@ -139,6 +139,7 @@ impl Fuser<'_> {
             _ => {
                 let row_length = self.row_lengths[id.index()];
                 !group.repeats(node, access)
+                    || group.streams(node, access)
                     || row_length.is_some_and(|length| group.try_rows(node, access, length))
                     || node.ty.elements() == 1
                     || group.points() <= self.target.small_kernel

@@ -9,14 +9,20 @@ use rexla_ir::{
 };
 
 #[derive(Default)]
-pub(super) struct Body {
+pub(crate) struct Body {
     /// These may still have types that devices lack, where they only move the bits.
     values: Vec<Value>,
 }
 
 /// The native type that holds the bits of a real type.
-pub(super) fn stored_as(dtype: DType) -> DType {
+pub(crate) fn stored_as(dtype: DType) -> DType {
     if dtype.is_native() { dtype } else { DType::U8 }
+}
+
+/// Whether it is a power of two whose reciprocal is a normal `f32`.
+fn has_exact_reciprocal(divisor: f64) -> bool {
+    divisor.to_bits().trailing_zeros() >= f64::MANTISSA_DIGITS - 1
+        && (divisor.recip() as f32).is_normal()
 }
 
 impl Body {
@@ -109,6 +115,12 @@ impl Body {
             (BinaryOp::Pow, Some(Number::Int(3) | Number::Float(3.0))) => {
                 let square = self.binary(BinaryOp::Multiply, a, a);
                 self.binary(BinaryOp::Multiply, square, a)
+            }
+            // The reciprocal of a power of two is exact, and so the result has the same bits.
+            (BinaryOp::Divide, Some(Number::Float(divisor))) if has_exact_reciprocal(divisor) => {
+                let factor =
+                    self.constant(Literal::new(self.dtype(b), Number::Float(divisor.recip())));
+                self.binary(BinaryOp::Multiply, a, factor)
             }
             _ => self.push(self.dtype(a), Scalar::Binary(op, a, b)),
         };

@@ -38,8 +38,7 @@ pub(crate) fn reads_in_step(Launch { kernel, inputs, .. }: &Launch, node: NodeId
 /// reads those before it in its part in step, and no other member.
 pub(crate) fn merge(parts: Vec<Vec<Member>>) -> Result<Launch, Error> {
     let (axes, buffers, values, stores) = Default::default();
-    let mut merged =
-        Kernel { skeleton: Skeleton::Map, axes, buffers, values, stores, recurrence: None };
+    let mut merged = Kernel { skeleton: Skeleton::Map, axes, buffers, values, stores };
     let (mut sources, mut ops): (Vec<Option<Input>>, _) = (Vec::new(), Vec::new());
     let mut origins = Vec::new();
     let mut positions: FxHashMap<(Input, Buffer), usize> = FxHashMap::default();

@@ -4,7 +4,6 @@ mod body;
 mod convert;
 mod merge;
 mod normalize;
-pub(crate) mod recurrence;
 mod unroll;
 
 use std::sync::Arc;
@@ -15,7 +14,7 @@ use rexla_ir::{Atom, DType, Error, Graph, Index, Kernel, Node, NodeId, Op};
 use rustc_hash::FxHashMap;
 
 use crate::fuse::{Access, Destination, Element, Group, Operand, starts};
-use body::{Body, stored_as};
+pub(crate) use body::{Body, stored_as};
 pub(crate) use merge::{Member, merge, reads_in_step};
 
 /// A concatenation of more parts than this gives each part's start at run time, so that parts of
@@ -80,7 +79,6 @@ pub(crate) fn build(graph: &Graph, storage: &[NodeId], group: &Group) -> Result<
     });
     let mut kernel = Kernel {
         skeleton: Skeleton::Map,
-        recurrence: None,
         axes: group.axes.clone(),
         stores: vec![Store { buffer: inputs.len(), index, value }],
         buffers,

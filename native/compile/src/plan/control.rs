@@ -19,13 +19,10 @@ impl Block<'_, '_> {
         let mut registers = self.scalars(control.map_or(&[], |it| &it.operands), &task.needs);
         let outputs = match (&node.op, control) {
             (&Op::While { test, body }, Some(control)) => {
-                let is_wanted = |&at: &usize| {
-                    self.results.get(&(task.node, at)).is_some_and(|id| self.demand[id.index()] > 0)
-                };
-                let wanted: Vec<usize> = (0..args.len()).filter(is_wanted).collect();
-                let steps =
-                    self.planner.repeat([test, body], control, &args, registers, &wanted)?;
-                self.steps.extend(steps);
+                let outside = self.planner.target;
+                self.planner.target = outside.in_loop();
+                self.steps.extend(self.planner.repeat([test, body], control, &args, registers)?);
+                self.planner.target = outside;
                 args
             }
             (&Op::Cond { then, otherwise }, Some(control)) => {

@@ -31,7 +31,7 @@ use tasks::{Task, loaded};
 pub(crate) fn plan(module: &Module, target: &Target) -> Result<Plan> {
     let mut planner = Planner {
         module,
-        target,
+        target: *target,
         plan: Plan::default(),
         kernels: FxHashMap::default(),
         routines: FxHashMap::default(),
@@ -74,7 +74,7 @@ struct Arguments<'a> {
 /// What all graphs of a module share.
 struct Planner<'a> {
     module: &'a Module,
-    target: &'a Target,
+    target: Target,
     plan: Plan,
     kernels: FxHashMap<Arc<Kernel>, usize>,
     routines: FxHashMap<Call, usize>,
@@ -137,7 +137,7 @@ impl<'a> Planner<'a> {
         inputs: &[Slot],
         outputs: &[Slot],
     ) -> Result<Vec<Step>> {
-        let (entry, host) = (module.entry(), HostScalars::of_entry(module, self.target));
+        let (entry, host) = (module.entry(), HostScalars::of_entry(module, &self.target));
         let arguments = Arguments { slots: inputs, lent: &[], registers: &[] };
         Ok(self.lower(entry, &host, arguments, entry.outputs())?.finish(entry.outputs(), outputs))
     }
@@ -151,7 +151,7 @@ impl<'a> Planner<'a> {
         stored: &[NodeId],
     ) -> Result<Block<'p, 'a>> {
         let tasks::Tasks { ordered, storage, mut demand } =
-            tasks::tasks(graph, stored, host, self.target)?;
+            tasks::tasks(graph, stored, host, &self.target)?;
         arguments.lent.iter().for_each(|id| demand[id.index()] += 1);
         let mut results: FxHashMap<(NodeId, usize), NodeId> = FxHashMap::default();
         for (id, node) in graph.nodes() {

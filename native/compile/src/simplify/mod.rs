@@ -6,6 +6,7 @@
 //! the bits of an elementwise result.
 
 mod branches;
+mod guards;
 mod invariants;
 mod loops;
 mod reduction;
@@ -36,6 +37,9 @@ impl Simplifier<'_> {
         match *op {
             Op::While { test, body } => self.while_loop([test, body], args, site),
             Op::Cond { then, otherwise } => self.branch([then, otherwise], args, site),
+            Op::Select if let Some(found) = guards::recognize(self.builder.graph(), args, site) => {
+                self.guard_updates(found, &ty.dims).map(Rewritten::Node)
+            }
             _ => match self.fold(op, args, ty) {
                 Some(literal) => self.builder.splat(literal, &ty.dims),
                 None if slices::wastes_a_dot(site) => self.push_slice(op, args),

@@ -1,17 +1,19 @@
 //! Loop unrolling: writes the iterations of a counted loop one after another, so that they fuse:
-//! all of them if the loop is short, and otherwise as many at a time as fit a kernel, unless a
-//! kernel can loop by itself.
+//! all of them if the loop is short, and otherwise as many at a time as fit a kernel, unless its
+//! tensors are so small that it does as well as a region.
 
 use rexla_ir::{Graph, GraphId, NodeId, Op};
 
 use super::Simplifier;
 use crate::fuse::is_opaque;
-use crate::kernel::recurrence;
 use crate::rewrite::Result;
 
 /// A counted loop is unrolled whole up to this many iterations and nodes in all. Guessed.
 const MAX_UNROLLED_ITERATIONS: u64 = 8;
 const MAX_UNROLLED_NODES: usize = 1024;
+
+/// Up to this many of its vectors, a region needs no unrolling. Measured on the CPU.
+const MAX_VECTORS: u64 = 16;
 
 impl Simplifier<'_> {
     /// The final state of a loop of `iterations`, written out iteration by iteration if it is short.
@@ -40,7 +42,10 @@ impl Simplifier<'_> {
         args: &[NodeId],
     ) -> Result<Vec<NodeId>> {
         let graph = self.builder.closed(body)?;
-        let ops = elementwise_ops(graph).filter(|_| !recurrence::fits(graph, self.target));
+        let is_small = self.target.regions.is_some_and(|budget| {
+            graph.nodes().all(|(_, node)| node.ty.elements() as u64 <= MAX_VECTORS * budget.lanes)
+        });
+        let ops = elementwise_ops(graph).filter(|_| !is_small);
         let stride = ops.map_or(0, |ops| (self.target.max_nodes / ops.max(1)) as u64);
         let Some(iterations) =
             iterations.filter(|&iterations| stride > 1 && i64::try_from(iterations).is_ok())

@@ -13,10 +13,6 @@ use crate::simd::{CACHE_LINE, CHUNK};
 
 const REGISTERS: usize = 16;
 
-/// The most registers that hold carried state. The rest of it lives in the workspace. Guessed: half
-/// of them.
-const MAX_PINNED: usize = 8;
-
 /// The vectors in a step of a loop. Derived: four chains cover the latency of an FMA.
 const MAX_UNROLL: usize = 4;
 /// A body with more live values is unrolled half as far, to spill less. Guessed.
@@ -43,7 +39,6 @@ pub(super) fn function(assembler: &mut Assembler, nodes: &Nodes, body: &Body) ->
         for copies in [copies].into_iter().chain(rest) {
             let is_last = copies * lanes <= CHUNK;
             assembler.while_lanes((copies * lanes) as u8, is_last, |assembler| {
-                let carried = body.carried.len() * copies;
                 let mut step = Step {
                     assembler,
                     list,
@@ -51,11 +46,9 @@ pub(super) fn function(assembler: &mut Assembler, nodes: &Nodes, body: &Body) ->
                     body,
                     copies,
                     now: (0, 0),
-                    holders: SmallVec::from_elem(None, REGISTERS - carried.min(MAX_PINNED)),
+                    holders: [None; REGISTERS],
                     places: vec![[Place::default(); MAX_UNROLL]; list.len()],
-                    spills,
-                    workspace: spills + carried.saturating_sub(MAX_PINNED) * VECTOR_BYTES,
-                    iteration: 0,
+                    workspace: spills,
                 };
                 order.iter().for_each(|&id| step.node(id));
                 workspace = workspace.max(step.workspace);
@@ -83,10 +76,7 @@ fn live_nodes(list: &[Node]) -> (Vec<Id>, Readers) {
 
 /// Whether one vector of the node serves all copies.
 fn is_shared(node: &Node) -> bool {
-    matches!(
-        node.kind,
-        Kind::Constant(_) | Kind::Load { repeats: true, .. } | Kind::Begin | Kind::End
-    )
+    matches!(node.kind, Kind::Constant(_) | Kind::Load { repeats: true, .. })
 }
 
 fn max_live(list: &[Node], order: &[Id], readers: &Readers) -> usize {
@@ -118,14 +108,10 @@ struct Step<'a> {
     copies: usize,
     /// What the current instruction computes.
     now: Value,
-    /// For each register that is not pinned.
-    holders: SmallVec<[Option<Value>; REGISTERS]>,
+    holders: [Option<Value>; REGISTERS],
     places: Vec<[Place; MAX_UNROLL]>,
-    /// Where vectors start in the workspace, and where they end so far.
-    spills: usize,
+    /// Where the spilled vectors end so far.
     workspace: usize,
-    /// Where the code of an iteration starts.
-    iteration: usize,
 }
 
 impl Step<'_> {
@@ -188,26 +174,6 @@ impl Step<'_> {
                 self.assembler.code.push(mask << 4);
             }
             (Kind::Fma, &[x, y, z]) => self.fma(x, y, z),
-            (Kind::GetCarried(carry), _) => {
-                let (from, to) = (self.pinned(carry), self.result(&[]));
-                self.assembler.vector(Opcode::LOAD, to, 0, from);
-            }
-            (Kind::SetCarried(carry), &[x]) => {
-                match self.pinned(carry) {
-                    Operand::Register(to) => {
-                        self.assembler.vector(Opcode::LOAD, to, 0, self.operand(x))
-                    }
-                    to => {
-                        let from = self.register(x);
-                        self.assembler.store(to, from, VECTOR_BYTES);
-                    }
-                }
-                self.release(operands);
-            }
-            (Kind::Begin, _) => {
-                self.iteration = self.assembler.begin_iterations(self.body.iterations)
-            }
-            (Kind::End, _) => self.assembler.end_iteration(self.iteration),
             _ => unreachable!("{kind:?} with {} operands", operands.len()),
         }
     }
@@ -235,14 +201,6 @@ impl Step<'_> {
         self.assembler.vector(opcode, to, second, self.operand(last));
         self.release(&operands);
         self.hold(self.now, to);
-    }
-
-    /// The place of the current copy of some carried state.
-    fn pinned(&self, carry: usize) -> Operand {
-        match carry * self.copies + self.now.1 {
-            at @ ..MAX_PINNED => Operand::Register((REGISTERS - 1 - at) as Register),
-            at => Operand::Spilled(self.spills + (at - MAX_PINNED) * VECTOR_BYTES),
-        }
     }
 
     fn in_register(&self, (id, copy): Value) -> bool {

@@ -2,7 +2,7 @@
 //!
 //! A loop is a System V function that touches no stack and only registers that it need not save:
 //! `rdi` is the workspace, `rsi` the constants, `rdx` counts rows down, `rcx` is the lanes in a row,
-//! `r8` the current lane, `r9` counts iterations down, and `rax` a stream's address or a temporary.
+//! `r8` the current lane, and `rax` a stream's address or a temporary.
 
 use super::Stream;
 
@@ -163,19 +163,6 @@ impl Assembler {
         }
     }
 
-    /// Starts to repeat what follows, up to [`Assembler::end_iteration`], which needs the result.
-    pub fn begin_iterations(&mut self, iterations: u64) -> usize {
-        self.code.extend([0x49, 0xb9]); // mov r9, iterations
-        self.code.extend(iterations.to_le_bytes());
-        self.selected = None;
-        self.code.len()
-    }
-
-    pub fn end_iteration(&mut self, top: usize) {
-        self.code.extend([0x49, 0xff, 0xc9]); // dec r9
-        self.jump(0x85, top); // jnz
-    }
-
     fn jump(&mut self, condition: u8, target: usize) {
         self.code.extend([0x0f, condition]);
         let distance = target as i32 - (self.code.len() + 4) as i32;
@@ -204,8 +191,6 @@ mod tests {
                 code.store(Operand::Lanes { bytes: 2, ahead: 0 }, 7, 16);
                 code.store(Operand::Lanes { bytes: 1, ahead: 8 }, 8, 8);
                 code.prefetch(4, 16);
-                let top = code.begin_iterations(300);
-                code.end_iteration(top);
             })
         });
         let file = std::env::temp_dir().join(format!("rexla-code-{}", std::process::id()));
@@ -217,12 +202,12 @@ mod tests {
         let found = text.lines().filter_map(|line| line.split_once(":\t"));
         let found: Vec<_> =
             found.map(|(_, it)| Vec::from_iter(it.split_whitespace()).join(" ")).collect();
-        let meant = "endbr64; xor r8d,r8d; lea rax,[r8+0x10]; cmp rax,rcx; ja 0x73; \
+        let meant = "endbr64; xor r8d,r8d; lea rax,[r8+0x10]; cmp rax,rcx; ja 0x60; \
             mov rax,QWORD PTR [rdi+0x90]; vmovups ymm9,YMMWORD PTR [rax+r8*4+0x20]; \
             vpmovzxbd ymm1,QWORD PTR [rax+0x0]; vaddpd ymm2,ymm15,ymm8; \
             vfmadd213pd ymm12,ymm3,YMMWORD PTR [rsi+0x80]; vmovups YMMWORD PTR [rdi+0x60],ymm14; \
             vmovups XMMWORD PTR [rax+r8*2+0x0],xmm7; vmovq QWORD PTR [rax+r8*1+0x8],xmm8; \
-            prefetcht1 BYTE PTR [rax+r8*4+0x40]; movabs r9,0x12c; dec r9; jne 0x59; \
+            prefetcht1 BYTE PTR [rax+r8*4+0x40]; \
             add r8,0x10; lea rax,[r8+0x10]; cmp rax,rcx; jbe 0x14; \
             cmp r8,rcx; lea r8,[rcx-0x10]; jb 0x14; mov rax,QWORD PTR [rdi+0x8]; \
             add QWORD PTR [rdi+0x0],rax; dec rdx; jne 0x4; vzeroupper; ret";

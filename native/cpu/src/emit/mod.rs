@@ -24,13 +24,18 @@ use crate::Level;
 use crate::simd::Operation;
 use encode::Assembler;
 use nodes::Constant;
-use pages::Pages;
+pub(crate) use pages::Pages;
 
-/// Whether code may be generated for a level.
-pub(crate) fn is_enabled(level: Level) -> bool {
+/// Whether the user lets code be generated.
+pub(crate) fn is_wanted() -> bool {
     static WANTED: LazyLock<bool> =
         LazyLock::new(|| std::env::var_os("REXLA_CPU_INTERPRET").is_none_or(|value| value != "1"));
-    matches!(level, Level::Avx2 | Level::Avx512) && *WANTED
+    *WANTED
+}
+
+/// Whether loops are generated for a level.
+pub(crate) fn is_enabled(level: Level) -> bool {
+    matches!(level, Level::Avx2 | Level::Avx512) && is_wanted()
 }
 
 /// One value of a [`Body`].
@@ -58,24 +63,12 @@ pub(crate) struct Statement {
 }
 
 /// What a loop does to each lane.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub(crate) struct Body {
     /// The [`lane_bytes`] of all its operations.
     pub lane_bytes: usize,
     pub statements: Vec<Statement>,
     pub streams: usize,
-    /// If there are any, the statements run `iterations` times for each lane, with this state in
-    /// registers.
-    pub carried: Vec<Carry>,
-    pub iterations: u64,
-}
-
-/// A stream that is read before the first iteration and written after the last.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Carry {
-    pub stream: usize,
-    /// The statement that a [`Term::Read`] of the stream gives in the next iteration.
-    pub next: usize,
 }
 
 /// An operand or a result of a loop: contiguous rows in memory. Generated code knows this layout.
@@ -112,8 +105,7 @@ impl JitCode {
     /// Runs a loop over `rows` rows of `lanes`, and leaves the workspace undefined.
     ///
     /// # Safety
-    /// The processor has AVX2 and FMA. There is a row, and `lanes` is at least a chunk, and whole
-    /// chunks if state is carried. The workspace
+    /// The processor has AVX2 and FMA. There is a row, and `lanes` is at least a chunk. The workspace
     /// has its size and starts with the body's streams, which are valid for those lanes. One that is
     /// written is apart from all others.
     pub unsafe fn call(&self, number: usize, workspace: *mut Stream, rows: usize, lanes: usize) {

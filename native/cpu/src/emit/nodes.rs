@@ -55,26 +55,12 @@ pub(super) enum Kind {
     Fma,
     /// Takes a mask, then the lanes for where it is true, then the others.
     Blend(Opcode),
-    /// Copies from one of [`super::Body::carried`], which has a place of its own throughout.
-    GetCarried(usize),
-    /// Copies the operand to that place.
-    SetCarried(usize),
-    /// These two enclose an iteration. Nothing but carried state passes either.
-    Begin,
-    End,
 }
 
 impl Kind {
     /// Whether it is needed even though nothing reads it.
     pub fn has_effect(self) -> bool {
-        matches!(
-            self,
-            Self::Store { .. }
-                | Self::Prefetch { .. }
-                | Self::SetCarried(_)
-                | Self::Begin
-                | Self::End
-        )
+        matches!(self, Self::Store { .. } | Self::Prefetch { .. })
     }
 }
 

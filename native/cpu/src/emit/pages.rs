@@ -11,7 +11,13 @@ const MAX_MAPPINGS: usize = 16_384;
 
 static MAPPINGS: AtomicUsize = AtomicUsize::new(0);
 
-pub(super) struct Pages {
+#[cfg(all(target_arch = "aarch64", unix))]
+unsafe extern "C" {
+    /// An Arm core's instruction cache does not follow what is written.
+    fn __clear_cache(start: *mut u8, end: *mut u8);
+}
+
+pub(crate) struct Pages {
     start: NonNull<u8>,
     bytes: usize,
 }
@@ -33,6 +39,8 @@ impl Pages {
         // SAFETY: the mapping is new, writable and of this size.
         let executable = unsafe {
             start.copy_from_nonoverlapping(code.as_ptr(), code.len());
+            #[cfg(all(target_arch = "aarch64", unix))]
+            __clear_cache(start, start.add(code.len()));
             pages::make_executable(start, code.len())
         };
         executable.then_some(pages)

@@ -66,40 +66,13 @@ struct Value {
 
 impl<const DOUBLE: bool> Builder<'_, DOUBLE> {
     fn body(self, body: &Body) {
-        if body.carried.is_empty() {
-            return drop(self.statements(body));
-        }
-        let carried =
-            body.carried.iter().map(|it| (it.stream, body.statements[it.next].bytes)).enumerate();
-        for (at, (stream, bytes)) in carried.clone() {
-            self.push(
-                Kind::SetCarried(at),
-                &[self.push(Kind::Load { stream, bytes, repeats: false }, &[])],
-            );
-        }
-        self.push(Kind::Begin, &[]);
-        let values = self.statements(body);
-        for (at, carry) in body.carried.iter().enumerate() {
-            self.push(Kind::SetCarried(at), &[values[carry.next].lanes]);
-        }
-        self.push(Kind::End, &[]);
-        for (at, (stream, bytes)) in carried {
-            self.store(stream, bytes, self.push(Kind::GetCarried(at), &[]));
-        }
-    }
-
-    fn statements(self, body: &Body) -> Vec<Value> {
         let mut values: Vec<Value> = Vec::with_capacity(body.statements.len());
         for &Statement { ref term, bytes, written } in &body.statements {
             let plain = |lanes| Value { lanes, mask: None };
             let value = match *term {
                 Term::Const(bits) => plain(self.int(bits & u64::MAX >> (64 - 8 * bytes))),
                 Term::Read { stream, repeats } => {
-                    let carry = body.carried.iter().position(|it| it.stream == stream);
-                    plain(self.push(
-                        carry.map_or(Kind::Load { stream, bytes, repeats }, Kind::GetCarried),
-                        &[],
-                    ))
+                    plain(self.push(Kind::Load { stream, bytes, repeats }, &[]))
                 }
                 Term::Prefetch(stream) => plain(self.push(Kind::Prefetch { stream, bytes }, &[])),
                 Term::Apply(operation, ref operands) => {
@@ -115,7 +88,6 @@ impl<const DOUBLE: bool> Builder<'_, DOUBLE> {
             }
             values.push(value);
         }
-        values
     }
 
     fn store(self, stream: usize, bytes: usize, x: Id) {

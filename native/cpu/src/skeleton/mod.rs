@@ -11,7 +11,6 @@ mod matrix;
 mod partials;
 mod passes;
 mod product;
-mod recurrence;
 mod reduce;
 mod transpose;
 
@@ -39,7 +38,6 @@ pub(crate) enum Schedule {
     Map(Box<map::Map>),
     Transpose(Box<transpose::Transpose>),
     BatchedGemm(Box<product::BatchedGemm>),
-    Loop(Box<recurrence::Loop>),
     Reduce(Box<reduce::Reduce>),
     BlockedGemm(Box<product::BlockedGemm>),
     PhaseSplit(Box<product::PhaseSplit>),
@@ -59,7 +57,6 @@ impl Schedule {
                 Self::SingleOp(it.into())
             }
             Skeleton::Map => Self::Map(map::Map::new(kernel, config).into()),
-            Skeleton::Loop => Self::Loop(recurrence::Loop::new(kernel, config).into()),
             Skeleton::Contract if let Some(batched) = product::BatchedGemm::new(kernel, config) => {
                 Self::BatchedGemm(batched.into())
             }
@@ -91,7 +88,6 @@ impl Schedule {
             Self::Map(map) => map.tasks(),
             Self::Transpose(transpose) => transpose.tasks(),
             Self::BatchedGemm(batched) => batched.tasks(),
-            Self::Loop(recurrence) => recurrence.tasks(),
             Self::Reduce(reduce) => reduce.tasks(),
             Self::BlockedGemm(product) => product.tasks(),
             Self::PhaseSplit(phases) => phases.tasks(),
@@ -128,7 +124,6 @@ impl Schedule {
                 Self::Map(map) => map.run(buffers, tasks, scratch),
                 Self::Transpose(transpose) => transpose.run(buffers, tasks, scratch),
                 Self::BatchedGemm(batched) => batched.run(buffers, tasks, scratch),
-                Self::Loop(recurrence) => recurrence.run(buffers, tasks, scratch),
                 Self::Reduce(reduce) => reduce.run(buffers, tasks, scratch),
                 Self::BlockedGemm(product) => product.run(buffers, &mut { tasks }, scratch),
                 Self::PhaseSplit(phases) => phases.run(buffers, tasks, scratch),

@@ -1,12 +1,10 @@
 //! Loop fusion for the JIT: replaces each run of arithmetic by one instruction, and builds the body
 //! of its loop. Only the values that something outside the run reads are written to memory.
 
-use rexla_ir::Kernel;
-
 use super::runs::{self, Run};
-use super::{Instruction, JitOperand, Request, Shape, SlotId, Step, TileProgram, lower};
+use super::{Instruction, JitOperand, SlotId, Step, TileProgram};
 use crate::Level;
-use crate::emit::{self, Body, Carry, Statement, Term};
+use crate::emit::{Body, Statement, Term};
 
 /// Returns the body of each loop, by its number.
 pub(super) fn fuse(program: &mut TileProgram, level: Level) -> Vec<Body> {
@@ -28,7 +26,7 @@ pub(super) fn fuse(program: &mut TileProgram, level: Level) -> Vec<Body> {
         };
         run.instructions.iter().flat_map(Instruction::reads).for_each(|slot| readers[slot] -= 1);
         let (statements, streams) = statements(&run, program, &constants, &readers);
-        let body = Body { lane_bytes, statements, streams: streams.len(), ..Body::default() };
+        let body = Body { lane_bytes, statements, streams: streams.len() };
         let step = Step::Jit { number: bodies.len(), streams, is_exact: run.is_exact };
         fused.push(Instruction { step, ..run.instructions[0] });
         bodies.push(body);
@@ -73,43 +71,6 @@ fn statements(
         push(slot, Term::Prefetch(stream(slot, false)), None);
     }
     (statements, streams)
-}
-
-/// A whole iteration of a `Loop` kernel as the body of one loop, if that can hold it. Its streams are
-/// those of the values that `request` is given, and its results are the next state.
-pub(crate) fn recurrence(kernel: &Kernel, shape: Shape, request: &Request) -> Option<Body> {
-    let (program, recurrence) = (lower::lower(kernel, shape, request), kernel.recurrence.as_ref()?);
-    // Given values take the first slots, and each instruction then adds one.
-    let given = (0..request.given.len()).map(|stream| Some(Term::Read { stream, repeats: false }));
-    let mut widths: Vec<usize> = program.slots.iter().map(|slot| slot.bytes.max(4)).collect();
-    let mut terms: Vec<Option<Term>> = given.collect();
-    terms.resize(program.slots.len(), None);
-    for Instruction { step, slot, .. } in &program.instructions {
-        terms[*slot] = Some(match *step {
-            Step::Const(bits) => Term::Const(bits),
-            // Here a math function gains more from staying in registers than from wider ones.
-            Step::Apply(operation, ref operands) => {
-                widths.push(emit::lane_bytes(Level::Avx2, operation)?);
-                Term::Apply(operation, operands.clone())
-            }
-            _ => return None,
-        });
-    }
-    let terms = terms
-        .into_iter()
-        .zip(&program.slots)
-        .map(|(term, it)| Some(Statement { term: term?, bytes: it.bytes, written: None }));
-    let carried = recurrence.carried.iter().zip(&program.results);
-    let carried = carried
-        .map(|([load, _], &next)| Some(Carry { stream: program.values[load.index()]?, next }));
-    widths.dedup();
-    Some(Body {
-        lane_bytes: <[usize; 1]>::try_from(widths).ok()?[0],
-        statements: terms.collect::<Option<_>>()?,
-        streams: request.given.len(),
-        carried: carried.collect::<Option<_>>()?,
-        iterations: recurrence.iterations,
-    })
 }
 
 /// How often each slot is read, by instructions or by the caller.

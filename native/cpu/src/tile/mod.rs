@@ -27,7 +27,6 @@ use rexla_ir::index::AxisSet;
 use smallvec::SmallVec;
 
 pub(crate) use frame::{Code, Frame};
-pub(crate) use fuse::recurrence;
 pub(crate) use request::Request;
 pub(crate) use single::SingleOp;
 

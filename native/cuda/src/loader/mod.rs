@@ -17,6 +17,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use rexla_ir::Kernel;
+use rexla_ir::region::Region;
 use rexla_ir::routine::Call;
 use rexla_ptx::{Emitted, Gpu, Launch, Options};
 use rexla_runtime::{Cache, CodeCache, Error, Program, Result, Watch};
@@ -37,6 +38,7 @@ const CACHED_MODULES: usize = 4096;
 pub(crate) enum Source {
     Kernel(Arc<Kernel>),
     Routine(Call),
+    Region(Arc<Region>),
 }
 
 /// What a caller has asked for, and who is told how it goes.
@@ -101,7 +103,7 @@ impl Loader {
                 Ok(Box::new(WithFallback::new(self, source, cache, form)) as Box<dyn Program>)
             }
             (Source::Routine(call), None) => crate::routine::load(&call, &self.context),
-            (Source::Kernel(_), None) => unreachable!("every kernel has PTX"),
+            (Source::Kernel(_) | Source::Region(_), None) => unreachable!("every kernel has PTX"),
         };
         sources.into_iter().zip(forms).map(program).collect()
     }
@@ -164,6 +166,7 @@ impl Loader {
         let emitted = match source {
             Source::Kernel(kernel) => rexla_ptx::emit_with(kernel, gpu, options).map(Some),
             Source::Routine(call) => rexla_ptx::emit_routine(call, gpu, options),
+            Source::Region(region) => rexla_ptx::emit_region(region, gpu, options).map(Some),
         };
         emitted.map_err(|error| Error::Invalid(error.to_string()))
     }

@@ -16,7 +16,6 @@ pub fn gather_bytes(count: i64, stride: i64) -> Arc<Kernel> {
     let load = Scalar::Load { buffer: 0, index: at.clone() * stride, bounds: Vec::new() };
     Arc::new(Kernel {
         skeleton: Skeleton::Map,
-        recurrence: None,
         axes: vec![Axis { extent: count, role: Role::Outer }],
         buffers: vec![buffer((count - 1) * stride + 1, false), buffer(count, true)],
         values: vec![Value { dtype: DType::U8, scalar: load }],

@@ -62,11 +62,45 @@ fn start(subject: &Subject, case: &Case) -> Run {
     Run::new(code, subject.upload(&case.inputs).unwrap()).unwrap()
 }
 
-/// The same card, with plans that have neither scalars on the host nor selects for branches.
+/// The same card, with plans for another target and no regions.
+fn on_the_host(target: Target) -> Subject {
+    let device = Arc::new(CudaDevice::open(&Driver::load().unwrap(), 0).unwrap());
+    let client = Client::with_target(Target { regions: None, ..target }, device);
+    Subject { name: "no regions".into(), client }
+}
+
+/// Its plans have neither scalars on the host nor selects for branches.
 fn reading_each_flag() -> Subject {
-    let target = Target { has_host_scalars: false, select_work: 0, ..Target::GPU };
-    let device = CudaDevice::open(&Driver::load().unwrap(), 0).unwrap();
-    Subject { name: "reading".into(), client: Client::with_target(target, Arc::new(device)) }
+    on_the_host(Target { has_host_scalars: false, select_work: 0, ..Target::GPU })
+}
+
+#[test]
+fn a_small_loop_is_one_launch_and_one_read_for_each_time_slice() {
+    let search = |end: i32| {
+        let text = format!(
+            "graph test(%i: s32[], %sum: f32[], %x: f32[64], %end: s32[]) {{; %here = dynamic_slice %x, %i : f32[1]
+              %size = abs %here; %limit = const value=9 : f32[]; %low = less %size, %limit
+              %is_low = all %low; %before = less %i, %end; %go = bitwise_and %is_low, %before; return %go;}}
+            graph body(%i: s32[], %sum: f32[], %x: f32[64], %end: s32[]) {{; %one = const value=1 : s32[]
+              %next = add %i, %one; %term = convert %i : f32[]; %more = add %sum, %term
+              return %next, %more, %x, %end;}}
+            graph main(%x: f32[64], %end: s32[]) {{; %zero = const value=0 : s32[]; %none = const value=0 : f32[]
+              %loop = while %zero, %none, %x, %end test=@test body=@body
+              %y = result %loop index=1; return %y;}}; # input 1: {end}"
+        );
+        Case::parse(&text.replace(';', "\n"), Values::Small).unwrap()
+    };
+    alone(GRAPHS_ON, |subject| {
+        let (subjects, [few, more]) = ([subject], [3, 900].map(search));
+        let costs = |case: &Case| counting(COSTS, || drop(case.check(&subjects).unwrap()));
+        let [_, few, more] = [&few, &few, &more].map(costs);
+        assert_eq!(few, more);
+
+        let mut run = start(&subjects[0], &search(i32::MAX));
+        let mut slice = || assert!(matches!(run.advance(Duration::ZERO), Ok(Progress::Yield)));
+        (0..3).for_each(|_| slice());
+        assert_eq!(counting(COSTS, || (0..2).for_each(|_| slice())), [2, 0, 2]);
+    });
 }
 
 #[test]
@@ -167,8 +201,8 @@ fn an_endless_loop_on_the_host_yields_and_does_not_run_far_ahead_of_the_card() {
 
 #[test]
 fn random_loops_and_branches_give_the_bits_of_a_plan_that_reads_each_flag_even_when_replayed() {
-    alone(GRAPHS_ON, |subject| {
-        let plain = reading_each_flag();
+    alone(GRAPHS_ON, |_| {
+        let (subject, plain) = (on_the_host(Target::GPU), reading_each_flag());
         let first = fuzz::setting("REXLA_FUZZ_SEED", 0);
         for seed in first..first + fuzz::setting("REXLA_FUZZ_GRAPHS", 40) {
             let (case, expected) = fuzz::generate_control(seed);

@@ -20,25 +20,35 @@ use crate::{Case, Outcome};
 /// The case of one seed, and what it must give. `REXLA_FUZZ_ELEMENTS` keeps its shapes small.
 pub fn generate(seed: u64) -> (Case, Outcome<Element>) {
     let most = super::setting("REXLA_FUZZ_ELEMENTS", u32::MAX.into()).clamp(40, 1 << 32) as i64;
-    attempts(seed, most, 22)
+    attempts(seed, most, 22, false)
 }
 
 /// As [`generate`], for a module of small tensors that is mostly loops and branches.
 pub fn generate_control(seed: u64) -> (Case, Outcome<Element>) {
-    attempts(seed, 40, 75)
+    attempts(seed, 40, 75, false)
 }
 
-fn attempts(seed: u64, max_elements: i64, control_chance: u8) -> (Case, Outcome<Element>) {
+/// As [`generate`], for a module that is all inside one loop, so that its kernels are in a region.
+pub fn generate_looped(seed: u64) -> (Case, Outcome<Element>) {
+    attempts(seed, 300, 10, true)
+}
+
+fn attempts(
+    seed: u64,
+    max_elements: i64,
+    control_chance: u8,
+    is_looped: bool,
+) -> (Case, Outcome<Element>) {
     let mut rng = Rng::with_seed(seed);
     let attempt = |_| {
         let dice = Dice::new(rng.fork(), max_elements);
-        let case = module(Parts { dice, builder: Builder::default(), control_chance });
+        let case = module(Parts { dice, builder: Builder::default(), control_chance }, is_looped);
         case.expected().ok().map(|expected| (case, expected))
     };
     (0..100).find_map(attempt).expect("few modules branch on a value that devices may vary")
 }
 
-fn module(mut parts: Parts) -> Case {
+fn module(mut parts: Parts, is_looped: bool) -> Case {
     let controls = parts.controls(0);
     let mut entry = Generator::new(&mut parts.dice, &mut parts.builder, &[]);
     entry.inputs = Some(Vec::new());
@@ -58,7 +68,10 @@ fn module(mut parts: Parts) -> Case {
         outputs.push(entry.pick());
     }
     let inputs = entry.inputs.take().unwrap_or_default();
-    entry.builder.close(outputs).expect(VALID);
+    let entry = entry.builder.close(outputs).expect(VALID);
+    if is_looped {
+        super::looped::wrap(&mut parts.builder, entry).expect(VALID);
+    }
     Case { module: Arc::new(parts.builder.finish().expect(VALID)), inputs }
 }
 

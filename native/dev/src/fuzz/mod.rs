@@ -7,6 +7,7 @@ mod counter;
 mod dice;
 mod dot_patterns;
 mod generator;
+mod looped;
 mod movement;
 mod operands;
 mod routine;
@@ -15,7 +16,7 @@ mod shrink;
 
 use std::fmt;
 
-pub use control::{generate, generate_control};
+pub use control::{generate, generate_control, generate_looped};
 pub use shrink::shrink;
 
 use crate::evaluate::Element;

@@ -1,7 +1,7 @@
 //! One launch: for each row, each pass of reductions and then the stores.
 
 use rexla_ir::index::AxisSet;
-use rexla_ir::kernel::{Recurrence, Role, Scalar, Skeleton, Store, Value, ValueId};
+use rexla_ir::kernel::{Role, Scalar, Skeleton, Store, Value, ValueId};
 use rexla_ir::{Atom, BinaryOp, Bound, DType, Dims, Index, Kernel, Literal, Number, ReduceOp};
 use rexla_runtime::Address;
 
@@ -38,9 +38,6 @@ pub(super) fn run(kernel: &Kernel, addresses: &[Address], memory: &mut Memory) -
     let stores: Vec<_> = stores
         .map(|all| (kernel.slice(all.iter().flat_map(Store::operands)), all, own(&all[0])))
         .collect();
-    if let Some(recurrence) = &kernel.recurrence {
-        return launch.for_each(rows, &mut |launch| launch.recur(recurrence));
-    }
     let operands = |id: &ValueId| kernel.value(*id).scalar.operands();
     let passes: Vec<Pass> = (kernel.passes().into_iter())
         .map(|reductions| Pass {
@@ -110,22 +107,6 @@ impl Launch<'_> {
             axes.iter().zip(&position).for_each(|(axis, &at)| self.point[axis] = at);
         }
         Ok(())
-    }
-
-    /// All iterations of a loop at the present point, and then its stores.
-    fn recur(&mut self, Recurrence { iterations, carried }: &Recurrence) -> Result<()> {
-        let kernel = self.kernel;
-        let (loads, iteration): (Vec<_>, Vec<_>) = kernel
-            .value_ids()
-            .partition(|&id| matches!(kernel.value(id).scalar, Scalar::Load { .. }));
-        self.compute(&loads)?;
-        self.compute(&iteration)?;
-        for _ in 1..*iterations {
-            let state: Vec<_> = carried.iter().map(|[_, next]| self.values[next.index()]).collect();
-            carried.iter().zip(state).for_each(|([load, _], it)| self.values[load.index()] = it);
-            self.compute(&iteration)?;
-        }
-        kernel.stores.iter().try_for_each(|store| self.store(store))
     }
 
     /// The weighted sum at the present point, in `f64`.

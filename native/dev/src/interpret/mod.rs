@@ -5,6 +5,7 @@
 
 mod launch;
 mod memory;
+mod region;
 mod routine;
 
 use std::collections::HashSet;
@@ -12,6 +13,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rexla_ir::kernel::Scalar;
+use rexla_ir::region::Region;
 use rexla_ir::routine::Call;
 use rexla_ir::{Kernel, UnaryOp};
 use rexla_runtime::{Address, CodeCache, Device, Error, Program, Result, Target};
@@ -69,6 +71,10 @@ impl Device for Interpreter {
             Ok(Box::new(Loaded { kernel: kernel.clone(), memory: self.memory.clone() }))
         };
         kernels.iter().map(load).collect()
+    }
+
+    fn load_region(&self, region: &Arc<Region>) -> Result<Option<Box<dyn Program>>> {
+        Ok(Some(Box::new(region::Loaded { region: region.clone(), memory: self.memory.clone() })))
     }
 
     fn load_routine(&self, call: &Call, _: &CodeCache) -> Result<Box<dyn Program>> {

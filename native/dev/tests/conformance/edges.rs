@@ -2,7 +2,7 @@
 
 use rexla_dev::data::{self, Values};
 use rexla_dev::scalar::float;
-use rexla_dev::{Subject, Tensor, devices};
+use rexla_dev::{Case, Subject, Tensor, devices};
 use rexla_ir::{BinaryOp, CompareOp, DType, Literal, UnaryOp};
 
 use crate::{assert_none, case, graph};
@@ -10,10 +10,11 @@ use crate::{assert_none, case, graph};
 /// Runs `statements` on vectors of `inputs`. A failure names its statement and operands.
 fn check(devices: &[Subject], inputs: &[Vec<Literal>], statements: &[String]) -> Vec<String> {
     let types: Vec<_> = inputs.iter().map(|x| format!("{}[{}]", x[0].dtype, x.len())).collect();
-    let mut case = case(&graph(&types, statements), Values::Small);
+    let text = graph(&types, statements);
+    let mut case = case(&text, Values::Small);
     case.inputs.iter_mut().zip(inputs).for_each(|(input, values)| input.elements = values.clone());
     let expected = case.expected().unwrap();
-    let on = |device: &Subject| match device.run(&case) {
+    let on = |(device, case): (&Subject, &Case)| match device.run(case) {
         Err(error) => vec![format!("{} on {types:?}: {error}", device.name)],
         Ok(found) => {
             let wrong = |(at, found): (usize, &Tensor)| {
@@ -30,7 +31,53 @@ fn check(devices: &[Subject], inputs: &[Vec<Literal>], statements: &[String]) ->
             found.outputs.iter().enumerate().filter_map(wrong).collect()
         }
     };
-    devices.iter().flat_map(on).collect()
+    // The code of a region is the same at each level and on any number of threads.
+    let compiling = devices.iter().rev().find(|it| it.client.device().target().regions.is_some());
+    let looped = [1, 8].map(|width| in_a_loop(&text, &case, width));
+    let in_regions =
+        compiling.into_iter().flat_map(|it| looped.iter().flatten().map(move |case| (it, case)));
+    devices.iter().map(|device| (device, &case)).chain(in_regions).flat_map(on).collect()
+}
+
+/// The elementwise `case`, whose graph is `text`, as a loop that does `width` elements at a time. So
+/// its ops are in a region, as scalars or as vectors.
+fn in_a_loop(text: &str, case: &Case, width: i64) -> Option<Case> {
+    let entry = case.module.entry();
+    let (takes, gives) = (entry.types(entry.parameters()), entry.types(entry.outputs()));
+    let length = Some(takes[0].elements()).filter(|&length| length > width)?;
+    let list = |count: usize, item: &dyn Fn(usize) -> String| Vec::from_iter((0..count).map(item));
+    let (ins, outs) = (takes.len(), gives.len());
+    let names = |prefix: &str, count| list(count, &|at| format!("%{prefix}{at}")).join(", ");
+    let given = list(ins, &|at| format!("%x{at}: {}", takes[at])).join(", ");
+    let state = list(outs, &|at| format!("%y{at}: {}", gives[at])).join(", ");
+    let parts = list(ins, &|at| {
+        format!("%p{at} = dynamic_slice %x{at}, %i : {}[{width}];", takes[at].dtype)
+    });
+    // A constant is among the results, and has no axis.
+    let updates = list(outs, &|at| match gives[at].rank() {
+        0 => format!("%z{at} = result %all index={at};"),
+        _ => format!("%r{at} = result %all index={at}; %z{at} = update_slice %y{at}, %r{at}, %i;"),
+    });
+    let zeros = list(outs, &|at| format!("%y{at} = const value=0 : {};", gives[at]));
+    let results = list(outs, &|at| format!("%z{at} = result %loop index={};", 1 + ins + at));
+    let [parts, updates, zeros, results] = [parts, updates, zeros, results].map(|it| it.concat());
+    let [xs, ps, ys, zs] =
+        [("x", ins), ("p", ins), ("y", outs), ("z", outs)].map(|it| names(it.0, it.1));
+    let text = format!(
+        "{}
+        graph test(%i: s32[], {given}, {state}) {{; %end = const value={length} : s32[]
+          %go = less %i, %end; return %go;}}
+        graph body(%i: s32[], {given}, {state}) {{; {parts} %always = const value=1 : u8[]
+          %all = cond %always, {ps} then=@ops else=@ops; {updates} %step = const value={width} : s32[]
+          %next = add %i, %step; return %next, {xs}, {zs};}}
+        graph main({given}) {{; {zeros} %zero = const value=0 : s32[]
+          %loop = while %zero, {xs}, {ys} test=@test body=@body; {results} return {zs};}}",
+        text.replace("graph main", "graph ops").replace(&format!("[{length}]"), &format!("[{width}]"))
+    );
+    Some(Case {
+        inputs: case.inputs.clone(),
+        ..crate::case(&text.replace(';', "\n"), Values::Small)
+    })
 }
 
 fn real_types() -> impl Iterator<Item = DType> {

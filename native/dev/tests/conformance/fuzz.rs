@@ -6,7 +6,8 @@ use rexla_dev::evaluate::Element;
 use rexla_dev::fuzz::setting;
 use rexla_dev::{Case, fuzz, subjects};
 use rexla_ir::kernel::{Skeleton, Store};
-use rexla_ir::plan::Step;
+use rexla_ir::plan::{CompiledLoop, Step};
+use rexla_ir::region::{Place, Terminator};
 use rexla_ir::{BinaryOp, CompareOp, DType, Op, Plan, ReduceOp, UnaryOp};
 use rexla_runtime::Target;
 
@@ -24,6 +25,38 @@ fn random_graphs_agree_with_the_evaluator() {
 #[test]
 fn random_loops_and_branches_agree_with_the_evaluator() {
     agree(fuzz::generate_control, CONTROL_GRAPHS);
+}
+
+#[test]
+fn random_graphs_inside_a_loop_agree_with_the_evaluator() {
+    agree(fuzz::generate_looped, CONTROL_GRAPHS);
+}
+
+#[test]
+fn random_loops_reach_each_kind_of_place_statement_and_suspension() {
+    let mut counts = [0; 5];
+    for (generate, seed) in (0..CONTROL_GRAPHS)
+        .flat_map(|seed| [fuzz::generate_control, fuzz::generate_looped].map(|it| (it, seed)))
+    {
+        let plan = rexla_compile::compile(&generate(seed).0.module, &Target::CPU).unwrap();
+        for CompiledLoop { region, .. } in &plan.loops {
+            let has = |test: fn(&Place) -> bool| region.places.iter().any(test);
+            let returns = region.blocks.iter().filter(|it| it.terminator == Terminator::Return);
+            let reached = [
+                has(|place| matches!(place, Place::Indirect { .. })),
+                has(|place| matches!(place, Place::Registers { elements: 2.., .. })),
+                region.callees().next().is_some(),
+                region.is_bounded,
+                returns.count() > 2,
+            ];
+            counts
+                .iter_mut()
+                .zip(reached)
+                .for_each(|(count, reached)| *count += u32::from(reached));
+        }
+    }
+    println!("traded places, arrays of registers, calls, bounded, nested suspensions: {counts:?}");
+    assert!(counts.iter().all(|&count| count >= 5), "{counts:?}");
 }
 
 fn agree(generate: fuzz::Generate, default_graphs: u64) {

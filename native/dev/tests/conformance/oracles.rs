@@ -69,7 +69,6 @@ fn copy(load: Index, store: Index, written: usize, in_place: bool) -> Result<[u8
     let scalar = Scalar::Load { buffer: 0, index: load, bounds: Vec::new() };
     let kernel = Kernel {
         skeleton: Skeleton::Map,
-        recurrence: None,
         axes: vec![Axis { extent: 4, role: Role::Outer }],
         buffers: vec![buffer(false), buffer(true)],
         values: vec![Value { dtype: DType::U8, scalar }],

@@ -67,7 +67,7 @@ fn a_routine_with_too_little_heap_gives_an_error_and_then_works() {
 }
 
 #[test]
-fn a_long_transform_is_not_planned_on_loading_nor_its_plan_kept() {
+fn a_long_transform_is_not_planned_on_loading_and_has_no_large_plan() {
     let client = client();
     let absurd = of_iota("f32[2]", "fft %x length=1099511627791");
     let (loaded, usage) = heap::measure(1 << 20, || client.compile(&absurd).map(drop));
@@ -76,5 +76,5 @@ fn a_long_transform_is_not_planned_on_loading_nor_its_plan_kept() {
 
     let long = of_iota("c64[1179648]", "fft %x");
     let (outcome, usage) = heap::measure(1 << 30, || run(&client, &long));
-    assert!(outcome.is_ok() && usage.peak > 8 << 20 && usage.held < 1 << 20, "{usage:?}");
+    assert!(outcome.is_ok() && usage.peak < 1 << 20, "{usage:?}");
 }

@@ -4,10 +4,6 @@ use super::{Kernel, Role, Scalar, Skeleton, Value};
 use crate::BinaryOp;
 use crate::index::AxisSet;
 
-/// A loop on fewer points than this takes as long, since each iteration waits for the one before.
-/// Guessed.
-const MIN_LOOP_POINTS: u64 = 16;
-
 impl Kernel {
     /// The bytes that a launch must read, counting each element once.
     pub fn bytes_read(&self) -> u64 {
@@ -40,15 +36,8 @@ impl Kernel {
                 _ => 0,
             };
             let axes = scalar.consumes().map_or(axes, |role| axes | self.axes_with(role));
-            sum.saturating_add(
-                self.points(axes).saturating_mul(each).saturating_mul(self.iterations()),
-            )
+            sum.saturating_add(self.points(axes).saturating_mul(each))
         })
-    }
-
-    /// How often the body runs at each point.
-    pub fn iterations(&self) -> u64 {
-        self.recurrence.as_ref().map_or(1, |recurrence| recurrence.iterations)
     }
 
     fn points(&self, axes: AxisSet) -> u64 {
@@ -58,11 +47,6 @@ impl Kernel {
     /// A rough count of scalar operations, for deciding where to run and how wide.
     pub fn work(&self) -> u64 {
         let cost = |value: &Value| value.scalar.work();
-        if self.skeleton == Skeleton::Loop {
-            let points = (self.extent(Role::Outer) as u64).max(MIN_LOOP_POINTS);
-            let iteration = points.saturating_mul(self.values.iter().map(cost).sum());
-            return iteration.saturating_mul(self.iterations());
-        }
         let domain = match self.skeleton {
             Skeleton::Bundle => 0,
             _ => self.points(

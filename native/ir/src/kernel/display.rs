@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Kernel, Recurrence, Scalar, ValueId};
+use super::{Kernel, Scalar, ValueId};
 use crate::Bound;
 
 impl fmt::Display for ValueId {
@@ -49,11 +49,6 @@ impl fmt::Display for Kernel {
         }
         for (id, value) in self.value_ids().zip(&self.values) {
             write!(f, "\n  {id}: {} = {}", value.dtype, value.scalar)?;
-        }
-        if let Some(Recurrence { iterations, carried }) = &self.recurrence {
-            // This text is part of the keys in the disk cache.
-            write!(f, "\n  {iterations} trips, between which")?;
-            carried.iter().try_for_each(|[load, next]| write!(f, " {load} <- {next}"))?;
         }
         for store in &self.stores {
             write!(f, "\n  b{}[{}] = {}", store.buffer, store.index, store.value)?;

@@ -67,10 +67,6 @@ named_enum! {
         /// that it needs, and happens once for each point of that axis. Only for a target that asks
         /// for it.
         Bundle = "bundle",
-        /// A map of at most one axis whose body is the iteration of a [`Recurrence`]. It holds only
-        /// constants, arithmetic, and loads of the point's own element or of a buffer's only one.
-        /// Only for a target that asks for it.
-        Loop = "loop",
     }
 }
 
@@ -246,16 +242,6 @@ impl Store {
     }
 }
 
-/// How a `Loop` kernel repeats its body. The stores happen once, after the last iteration.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Recurrence {
-    /// At least 1.
-    pub iterations: u64,
-    /// Pairs of a load and a value of its type. In each iteration but the first, the load gives
-    /// what that value was in the iteration before. All stored values are among the latter.
-    pub carried: Vec<[ValueId; 2]>,
-}
-
 /// See the module's text. A kernel holds no address, so identical layers share one.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Kernel {
@@ -264,7 +250,6 @@ pub struct Kernel {
     pub buffers: Vec<Buffer>,
     pub values: Vec<Value>,
     pub stores: Vec<Store>,
-    pub recurrence: Option<Recurrence>,
 }
 
 impl Kernel {
@@ -282,10 +267,9 @@ impl Kernel {
         (0..self.values.len() as u32).map(ValueId)
     }
 
-    /// The values that are needed whether or not another uses them: those stored and those carried.
+    /// The values that are needed whether or not another uses them: those that the stores use.
     pub fn roots(&self) -> impl Iterator<Item = ValueId> {
-        let carried = self.recurrence.iter().flat_map(|it| it.carried.as_flattened());
-        self.stores.iter().flat_map(Store::operands).chain(carried.copied())
+        self.stores.iter().flat_map(Store::operands)
     }
 
     pub fn axes_with(&self, role: Role) -> AxisSet {

@@ -37,9 +37,6 @@ pub fn renumber_values(kernel: &mut Kernel) {
     for store in &mut kernel.stores {
         rename_in_store(store, &|old| renamed(old, &new_ids));
     }
-    for id in kernel.recurrence.iter_mut().flat_map(|it| it.carried.as_flattened_mut()) {
-        *id = renamed(*id, &new_ids);
-    }
     kernel.values = values;
 }
 

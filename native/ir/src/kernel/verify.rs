@@ -1,6 +1,6 @@
 //! Checks the promises that a kernel makes to devices.
 
-use super::{Axis, Kernel, MAX_HEAD, Recurrence, Role, Scalar, Skeleton, Store, Value, ValueId};
+use super::{Kernel, MAX_HEAD, Role, Scalar, Skeleton, Value, ValueId};
 use crate::error::{Result, bail, ensure};
 use crate::index::AxisSet;
 use crate::{Atom, DType, Index, UnaryOp};
@@ -34,9 +34,6 @@ impl Kernel {
 
     /// The skeleton that the axes and the body call for.
     pub fn derive_skeleton(&self) -> Result<Skeleton> {
-        if let Some(recurrence) = &self.recurrence {
-            return self.verify_loop(recurrence).map(|()| Skeleton::Loop);
-        }
         let [left, right, inner] =
             [Role::Left, Role::Right, Role::Inner].map(|role| self.axes_with(role));
         let dependence = self.dependence();
@@ -83,37 +80,6 @@ impl Kernel {
                 && store.operands().all(|id| dependence[id.index()].without(own).is_empty())
         });
         is_flat && self.axes.len() > 1 && written.iter().count() == self.axes.len()
-    }
-
-    fn verify_loop(&self, Recurrence { iterations, carried }: &Recurrence) -> Result<()> {
-        let own = match self.axes[..] {
-            [] => Index::default(),
-            [Axis { extent, role: Role::Outer }] => Index::axis(0, extent),
-            _ => bail!("a loop has at most one axis"),
-        };
-        let is_plain = |Value { scalar, .. }: &Value| match scalar {
-            Scalar::Load { index, bounds, .. } => {
-                bounds.is_empty() && (*index == own || *index == Index::default())
-            }
-            _ => !scalar.is_reduction() && scalar.indices().next().is_none(),
-        };
-        ensure!(
-            *iterations > 0 && self.values.iter().all(is_plain),
-            "a loop's iteration is not elementwise"
-        );
-        for &[load, next] in carried {
-            let [from, to] = [load, next].map(|id| self.values.get(id.index()));
-            let fits = from.zip(to).is_some_and(|(from, to)| {
-                matches!(from.scalar, Scalar::Load { .. }) && from.dtype == to.dtype
-            });
-            ensure!(fits, "{next} cannot be carried to {load}");
-        }
-        let is_state = |store: &Store| carried.iter().any(|[_, next]| *next == store.value);
-        ensure!(
-            self.stores.iter().all(|store| store.index == own && is_state(store)),
-            "a loop stores something other than its state"
-        );
-        Ok(())
     }
 
     fn verify_attention(&self, dependence: &[AxisSet]) -> Result<()> {

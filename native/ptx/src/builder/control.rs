@@ -2,6 +2,7 @@
 
 use rexla_ir::{CompareOp, Index};
 
+use super::memory::prefix;
 use super::value::Class;
 use super::{Builder, Guard, Pred, Scope, Val, suffix};
 
@@ -93,7 +94,16 @@ impl Builder {
         self.line("bar.sync 0");
     }
 
-    pub(super) fn label(&self) -> String {
+    /// Puts a label here. No value may be computed between a jump and its label, and used after that.
+    pub fn mark(&self, label: &str) {
+        self.append(format_args!("{label}:\n"));
+    }
+
+    pub fn jump(&self, guard: Guard, label: &str) {
+        self.line(format_args!("{}bra {label}", prefix(guard)));
+    }
+
+    pub fn label(&self) -> String {
         let mut state = self.state.borrow_mut();
         state.labels += 1;
         format!("$L{}", state.labels)
@@ -107,14 +117,14 @@ impl Builder {
     }
 
     /// Registers of their own, which nothing else has been derived from.
-    pub(super) fn copies(&self, values: &[Val]) -> Vec<Val> {
+    pub fn copies(&self, values: &[Val]) -> Vec<Val> {
         let fresh = |value: &Val| Val::in_register(value.dtype, self.fresh(Class::of(value.dtype)));
         let copies: Vec<Val> = values.iter().map(fresh).collect();
         self.assign(&copies, values);
         copies
     }
 
-    pub(super) fn assign(&self, targets: &[Val], values: &[Val]) {
+    pub fn assign(&self, targets: &[Val], values: &[Val]) {
         assert_eq!(targets.len(), values.len());
         for (target, value) in targets.iter().zip(values) {
             self.line(format_args!("mov.{} {target}, {value}", suffix(value.dtype)));

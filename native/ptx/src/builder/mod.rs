@@ -152,7 +152,8 @@ impl Builder {
         Val::in_register(dtype, self.shared(&name, &operands, || vec![self.register(emit())])[0])
     }
 
-    fn parameter(&self, argument: Argument) -> Val {
+    /// A parameter, as a `u64`.
+    pub fn parameter(&self, argument: Argument) -> Val {
         let at = self.state.borrow().arguments.len();
         self.state.borrow_mut().arguments.push(argument);
         self.op("ld.param.u64", DType::U64, &[&Name(&format!("[p{at}]"))])

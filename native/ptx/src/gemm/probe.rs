@@ -50,7 +50,6 @@ pub fn probe(schedule: Schedule) -> Probe {
     buffers.push(Buffer { dtype: DType::F32, elements: extents[0] * extents[1], written: true });
     let kernel = Kernel {
         skeleton: Skeleton::Contract,
-        recurrence: None,
         axes: extents.into_iter().zip(roles).map(|(extent, role)| Axis { extent, role }).collect(),
         buffers,
         values,

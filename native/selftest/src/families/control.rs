@@ -1,4 +1,5 @@
-//! Loops and branches, whose flags the host reads while the card works.
+//! Loops and branches, whose flags the host reads while the card works, or which the card runs as a
+//! region.
 
 use crate::case::Case;
 
@@ -37,5 +38,9 @@ pub fn control_flow() -> Vec<Case> {
     let statements = "%mask = const value=7 : u32[]; %low = bitwise_and %seed, %mask
         %least = const value=9 : u32[]; %n = add %low, %least
         %loop = while %n, %x test=@unfinished body=@step; %y = result %loop index=1";
-    vec![Case::bitwise("%seed: u32[], %x: u32[3,259]", statements).calling(GRAPHS)]
+    // Only the scan keeps the loop from being a region.
+    let sums = "%rows = sum %x axes=[1]\n%each = broadcast %rows axes=[0] : u32[3,259]\n%sums = add %each, %x";
+    let in_region = GRAPHS.replace("%sums = cumulative %x op=sum", sums);
+    let case = |graphs| Case::bitwise("%seed: u32[], %x: u32[3,259]", statements).calling(graphs);
+    vec![case(GRAPHS), case(&in_region)]
 }

@@ -36,6 +36,8 @@ pub(crate) struct GemvArgs {
     pub k: usize,
     /// Rows of B that are read together when vectors run along N.
     pub group: usize,
+    /// Whether all of B is so small that prefetching it would only take time.
+    pub is_small: bool,
     /// Whether to add to `c` rather than overwrite it.
     pub adds: bool,
 }
@@ -67,8 +69,8 @@ impl GemvMicrokernels {
 
 /// The hardware prefetcher follows several long streams better than software does, unless they
 /// pause for the arithmetic of many rows of A.
-fn wants_prefetch(m: usize, stream_bytes: usize) -> bool {
-    m > 2 || stream_bytes < LONG_STREAM
+fn wants_prefetch(args: &GemvArgs, stream_bytes: usize) -> bool {
+    !args.is_small && (args.m > 2 || stream_bytes < LONG_STREAM)
 }
 
 /// Reads a group of rows of B from end to end, while it prefetches the next group.
@@ -78,7 +80,7 @@ fn wants_prefetch(m: usize, stream_bytes: usize) -> bool {
 #[inline(always)]
 unsafe fn along_n<S: Isa, W: Stored<S>>(simd: S, args: &GemvArgs) {
     let (mut prefetcher, mut wide, mut narrow) = (Prefetcher::default(), 0, 0);
-    if args.group < args.k && wants_prefetch(args.m, args.n * size_of::<W>()) {
+    if args.group < args.k && wants_prefetch(args, args.n * size_of::<W>()) {
         let strips = args.m.div_ceil(MR);
         let lines =
             |vectors: usize| (args.group * vectors * W::BYTES).div_ceil(CACHE_LINE * strips);
@@ -175,7 +177,7 @@ unsafe fn along_k<S: Isa, W: Stored<S>>(simd: S, args: &GemvArgs) {
     for column in (0..args.n).step_by(DOT_COLUMNS) {
         // The strips of rows share the prefetching.
         let mut unfetched =
-            if wants_prefetch(args.m, args.k * size_of::<W>()) { DOT_COLUMNS } else { 0 };
+            if wants_prefetch(args, args.k * size_of::<W>()) { DOT_COLUMNS } else { 0 };
         let share = DOT_COLUMNS.div_ceil(args.m.div_ceil(3));
         for row in (0..args.m).step_by(3) {
             let part = GemvArgs {

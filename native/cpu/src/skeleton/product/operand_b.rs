@@ -28,6 +28,9 @@ const MAX_GEMV_ROWS: usize = 16;
 /// Derived: an operand of this size is half of a 32 KiB L1, and stays there as it is.
 const MAX_UNPACKED_BYTES: usize = 16 << 10;
 
+/// A B of this size is likely to be in L2, as it is in a loop. Guessed.
+const MAX_SMALL_BYTES: usize = 128 << 10;
+
 /// GEMV's sums are blocked less than packed GEMM's and so round worse, which limits K. Guessed.
 const MAX_GEMV_DEPTH: usize = 1 << 15;
 
@@ -38,6 +41,7 @@ pub(super) struct Gemv {
     run: unsafe fn(&GemvArgs),
     /// As in [`GemvArgs`].
     group: usize,
+    is_small: bool,
     unit: usize,
 }
 
@@ -74,7 +78,15 @@ impl Gemv {
             (matrix.row_stride == 1 && is_long && rows <= max)
                 .then_some((microkernels.along_k, 0))?
         };
-        Some(Self { matrix, grids: grids.map(Grid::clone), run, group, unit: microkernels.unit })
+        let is_small = kernel.bytes_read() <= MAX_SMALL_BYTES as u64;
+        Some(Self {
+            matrix,
+            grids: grids.map(Grid::clone),
+            run,
+            group,
+            is_small,
+            unit: microkernels.unit,
+        })
     }
 }
 
@@ -230,7 +242,11 @@ impl<'a> ReaderB<'a> {
         let (_, slice, block) = &self.current;
         let (depth, columns) = (slice.len(), block.len());
         match (self.b, a, &self.packer) {
-            (OperandB::Gemv(Gemv { matrix, grids, run, group, .. }), Rows::Strided(a), _) => {
+            (
+                OperandB::Gemv(Gemv { matrix, grids, run, group, is_small, .. }),
+                Rows::Strided(a),
+                _,
+            ) => {
                 grids[1].place(block.start, point);
                 for part in grids[0].whole_runs(slice) {
                     grids[0].place(part.start, point);
@@ -243,6 +259,7 @@ impl<'a> ReaderB<'a> {
                         n: columns,
                         k: part.len(),
                         group: *group,
+                        is_small: *is_small,
                         adds: adds || part.start > slice.start,
                     };
                     // SAFETY: the run is strided and in the domain; the rest is the caller's promise.
