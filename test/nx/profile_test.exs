@@ -6,8 +6,9 @@ defmodule Rexla.ProfileTest do
 
   defn scanned(x), do: Nx.cumulative_sum(Nx.dot(x, x), axis: 1)
 
+  # The hook keeps the loop from becoming a region, which would be one launch.
   defn looped(x, trips) do
-    {x, _} = while({x, trips}, trips > 0, do: {Nx.cumulative_sum(x), trips - 1})
+    {x, _} = while({x, trips}, trips > 0, do: {hook(Nx.cumulative_sum(x), & &1), trips - 1})
     x
   end
 

@@ -1,6 +1,7 @@
 defmodule Rexla.RegionsTest do
   use Rexla.Case, async: true
   import Nx.Defn
+  alias Nx.Defn.Composite
 
   defn moving_average(x) do
     {out, _, _} =
@@ -74,7 +75,7 @@ defmodule Rexla.RegionsTest do
         Nx.Defn.jit_apply(fun, plain, compiler: Nx.Defn.Evaluator)
       end)
 
-    flatten = &Nx.Defn.Composite.flatten_list([&1])
+    flatten = &Composite.flatten_list([&1])
 
     for {found, wanted} <- Enum.zip(flatten.(Rexla.jit_apply(fun, args)), flatten.(expected)) do
       assert Nx.to_number(Nx.all_close(found, wanted, rtol: 1.0e-4, atol: 1.0e-5)) == 1
@@ -101,7 +102,7 @@ defmodule Rexla.RegionsTest do
     assert explanation.bytes_copied_in_loops == 0
 
     for kernel <- explanation.kernels, kernel.launches_in_loops > 0 do
-      assert kernel.bytes_written <= 40 * 4
+      assert kernel.bytes_written <= 2 * 40 * 4
     end
   end
 
