@@ -78,7 +78,6 @@ key!(u64, u64s);
 /// The key in the upper half, and the position in the lower.
 pub(super) trait Entry: Pod + Ord + Send + Sync {
     fn new(key: u64, position: usize) -> Self;
-    fn key(self) -> u64;
     fn position(self) -> usize;
 }
 
@@ -87,10 +86,6 @@ macro_rules! entry {
         impl Entry for $entry {
             fn new(key: u64, position: usize) -> Self {
                 (key as Self) << <$half>::BITS | position as Self
-            }
-
-            fn key(self) -> u64 {
-                (self >> <$half>::BITS) as u64
             }
 
             fn position(self) -> usize {

@@ -2,7 +2,9 @@
 //! share the rows.
 
 mod entry;
-mod radix;
+mod full;
+mod network;
+mod quicksort;
 mod rank;
 mod select;
 
@@ -13,7 +15,6 @@ use rexla_ir::{DType, TensorType};
 
 use crate::last_extent;
 use entry::{BLOCK, Entry, Key};
-use radix::sort;
 use select::select_part;
 
 /// Shorter rows are faster to rank than to select from, however few keys are wanted. Guessed.
@@ -21,6 +22,9 @@ const MIN_SELECTED_LENGTH: usize = 48;
 
 /// Selection is used when a row is at least this many times as long as the count. Guessed.
 const MIN_SELECTION_RATIO: usize = 16;
+
+/// A key costs about as much as this many elements of a simple loop. Guessed.
+const COST: usize = 4;
 
 /// The most entries that are sorted with no checkpoint. Guessed: some tens of milliseconds.
 const MAX_UNINTERRUPTED_SORT: usize = 1 << 20;
@@ -68,13 +72,18 @@ impl Sort {
 
     pub fn scratch_size(self, threads: usize) -> ScratchSize {
         let [across, within] = self.split_threads(threads);
-        let entries = match self.selection(within) {
-            Some((parts, capacity)) => parts * capacity,
-            None => 2 * self.length,
+        let bytes = match self.selection(within) {
+            Some((parts, capacity)) => {
+                parts * capacity * 2 * self.key.bytes().max(self.position.bytes())
+            }
+            None => 2 * self.length * size_of::<f64>(),
         };
-        let tasks = self.rows.div_ceil(rows_per_task(self.length));
-        let entry_bytes = 2 * self.key.bytes().max(self.position.bytes());
-        ScratchSize { threads: across.min(tasks), bytes: entries * entry_bytes }
+        let tasks = self.rows.div_ceil(self.rows_per_task());
+        ScratchSize { threads: across.min(tasks), bytes }
+    }
+
+    fn rows_per_task(self) -> usize {
+        rows_per_task(COST * self.length)
     }
 
     /// Threads share the rows or, if those are few and long, each row in turn. Gives the threads
@@ -104,7 +113,7 @@ impl Sort {
         let [across, within] =
             self.split_threads(workers.threads).map(|threads| Workers { threads, ..workers });
         let share = self.scratch_size(workers.threads).divide(lent);
-        let rows = rows_per_task(length);
+        let rows = self.rows_per_task();
         let tasks = keys.chunks(rows * length).zip(output.chunks_mut(rows * count));
         across.each_with(tasks, share, |scratch, (keys, output)| {
             let selects = length >= MIN_SELECTED_LENGTH && self.selection(1).is_some();
@@ -113,12 +122,13 @@ impl Sort {
                 return Ok(());
             }
             for (keys, output) in keys.chunks(length).zip(output.chunks_mut(count)) {
-                let smallest: &[E] = match self.selection(within.threads) {
-                    Some((parts, capacity)) => {
-                        self.select(keys, scratch.resize(parts * capacity)?, capacity, within)
-                    }
-                    None => sort(keys, scratch, within)?,
+                let Some((parts, capacity)) = self.selection(within.threads) else {
+                    let scratch = scratch.resize(2 * length)?;
+                    full::sort_row(self.level, keys, scratch, output, &position, within);
+                    continue;
                 };
+                let smallest: &[E] =
+                    self.select(keys, scratch.resize(parts * capacity)?, capacity, within);
                 zip_paced(output, smallest, |to, from| *to = position(from.position()));
             }
             Ok(())
@@ -146,19 +156,19 @@ impl Sort {
         if parts > 1 {
             candidates[..parts * count].select_nth_unstable(count - 1);
         }
-        quicksort(&mut candidates[..count]);
+        sort_entries(&mut candidates[..count]);
         &candidates[..count]
     }
 }
 
 /// Halves a long list at its median, so that there is a place for checkpoints.
-fn quicksort<E: Entry>(entries: &mut [E]) {
+fn sort_entries<E: Entry>(entries: &mut [E]) {
     if entries.len() <= MAX_UNINTERRUPTED_SORT {
         return entries.sort_unstable();
     }
     let (low, _, high) = entries.select_nth_unstable(entries.len() / 2);
     for half in [low, high] {
         checkpoint();
-        quicksort(half);
+        sort_entries(half);
     }
 }

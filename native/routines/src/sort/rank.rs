@@ -5,8 +5,8 @@ use rexla_host::{Level, vectorized};
 
 use super::entry::{BLOCK, Key};
 
-/// The longest row. Guessed: at AVX2 a comparison sort of 32-bit keys catches up at about twice this.
-const MAX_LENGTH: usize = 128;
+/// The longest row. Guessed: the sorting network catches up at about this length.
+const MAX_LENGTH: usize = 32;
 
 /// Whether it beats sorting each row by itself. It takes as long for one row as for a block of them.
 pub(super) fn suits<K: Key>(rows: usize, length: usize) -> bool {

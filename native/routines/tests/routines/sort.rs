@@ -23,7 +23,10 @@ fn check<K: Pod + Ord>(dtype: DType, keys: &[K], length: usize) {
 #[test]
 fn positions_are_those_of_a_stable_sort() {
     let mut rng = fastrand::Rng::with_seed(1);
-    let patterns: [fn(u64, u64) -> u64; 6] = [
+    let patterns: [fn(u64, u64) -> u64; 8] = [
+        // Clusters whose keys differ only in bits that do not fit beside a position.
+        |random, _| random & 0xc000_0000_0000_00ff,
+        |random, at| if at % 50 == 7 { u64::MAX } else { random % 1000 },
         |random, _| random,
         |random, _| random & 0x0300_0000_0001_0001,
         |_, _| 0,
