@@ -15,7 +15,6 @@ defmodule Rexla.Application do
       Rexla.Log,
       Rexla.CodeVersion,
       Rexla.Hooks,
-      {Registry, keys: :duplicate, name: Rexla.Recording},
       Rexla.Sweeper,
       Rexla.Trimmer
     ]

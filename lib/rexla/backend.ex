@@ -116,7 +116,11 @@ defmodule Rexla.Backend do
   end
 
   @impl true
-  def backend_deallocate(tensor), do: Remote.deallocate(tensor.data.buffer)
+  def backend_deallocate(%T{data: %{buffer: buffer}} = tensor) do
+    outcome = Remote.deallocate(buffer)
+    Evaluated.Garbage.release(Buffer.bytes(Value.spec(tensor)))
+    outcome
+  end
 
   @impl true
   def to_batched(out, tensor, opts) do
@@ -187,8 +191,8 @@ defmodule Rexla.Backend do
 
     # Only `Nx.Defn.Evaluator` passes expressions as `out`, and it may be running a gradient.
     if expression?(out) and Signs.free?(struct),
-      do: jit(tensors, &Signs.evaluated(struct, hd(&1), body)),
-      else: jit(tensors, &Expr.block(struct, nil, &1 ++ rest, body))
+      do: jit(tensors, :nx, &Signs.evaluated(struct, hd(&1), body)),
+      else: jit(tensors, author(struct), &Expr.block(struct, nil, &1 ++ rest, body))
   rescue
     error in ArgumentError ->
       Freed.reraise!(error, __STACKTRACE__, fn -> Freed.operands(block_name(struct), args) end)
@@ -232,6 +236,9 @@ defmodule Rexla.Backend do
     Remote.client!(opts)
   end
 
+  defp author(%module{}),
+    do: if(String.starts_with?(Atom.to_string(module), "Elixir.Nx.Block."), do: :nx, else: :user)
+
   defp block_name(%module{}), do: module |> Module.split() |> List.last() |> Macro.underscore()
 
   @compile {:inline, run: 3, run: 4}
@@ -254,19 +261,20 @@ defmodule Rexla.Backend do
   defp fold(op, out, tensors, rest) do
     Freed.check!(Freed.operands(op, tensors))
     out = Compat.kept(out)
+    rest = List.update_at(rest, -1, &Evaluated.Reducer.traceable/1)
 
     Stepwise.unless_traceable(op, out, tensors, rest, fn ->
       # The closure is the cache key, so it must not hold the data that Nx leaves in `out`.
       out = %{out | data: %Nx.TemplateBackend{}}
-      jit(tensors, &apply(Expr, op, [out | &1] ++ rest))
+      jit(tensors, :user, &apply(Expr, op, [out | &1] ++ rest))
     end)
   end
 
   # An op that is given a function has to trace it.
-  defp jit(tensors, fun) do
+  defp jit(tensors, author, fun) do
     literals = Enum.map(tensors, &Eager.literal/1)
     fun = if Enum.any?(literals), do: &fun.(with_constants(&1, literals)), else: fun
-    Jit.op(fun, tensors, Placement.client_of(tensors))
+    Jit.op(fun, tensors, Placement.client_of(tensors), author)
   end
 
   defp with_constants(parameters, literals),

@@ -43,11 +43,15 @@ defmodule Rexla.Evaluated do
     terms = fusible? && terms(op, spec, args, stage(tensors))
 
     buffer =
-      (terms && Caller.purpose() == :operand &&
-         op |> Deferred.op(spec, args, client) |> Deferred.defer(terms.max_bytes, terms.note)) ||
+      (terms && Caller.purpose() == :operand && defer(Deferred.op(op, spec, args, client), terms)) ||
         run_now(op, spec, args, client, fusible?)
 
     if buffer, do: Backend.wrap(Compat.kept(out), buffer), else: Eager.run(op, out, args, given)
+  end
+
+  defp defer(op, terms) do
+    Garbage.deferring()
+    Deferred.defer(op, terms.max_bytes, terms.note)
   end
 
   # Gives no buffer if it leaves the op to `Rexla.Eager`, which also reports a deallocated operand.

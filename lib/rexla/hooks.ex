@@ -19,47 +19,60 @@ defmodule Rexla.Hooks do
   @spec any?() :: boolean()
   defdelegate any?, to: ControlWord, as: :flag?
 
-  @doc "Keeps `any?/0` true while `fun` runs."
-  @spec during((-> result)) :: result when result: term()
-  def during(fun) do
+  @doc "Keeps `any?/0` true, and `note` among `notes/0`, while `fun` runs."
+  @spec during(term(), (-> result)) :: result when result: term()
+  def during(note, fun) do
     Rexla.Application.running!()
-    ticket = GenServer.call(__MODULE__, :hold, :infinity)
+    ticket = GenServer.call(__MODULE__, {:hold, note}, :infinity)
 
     try do
       fun.()
     after
-      GenServer.cast(__MODULE__, {:release, ticket})
+      release(ticket)
     end
+  end
+
+  @spec notes() :: [term()]
+  def notes, do: for({_, pid, note} <- :ets.tab2list(__MODULE__), Process.alive?(pid), do: note)
+
+  defp release(ticket) do
+    GenServer.call(__MODULE__, {:release, ticket}, :infinity)
+  catch
+    # The application has stopped meanwhile.
+    :exit, _ -> :ok
   end
 
   @impl true
   def init(nil) do
     attachers = if Rexla.Telemetry.available?(), do: [{:telemetry, :attach_many, 4}], else: []
     session = ControlWord.flag_calls(attachers)
-    state = %{session: session, holders: MapSet.new(), word: nil}
-    ControlWord.put_flag(needed?(state))
-    {:ok, wait(state)}
+    :ets.new(__MODULE__, [:named_table, read_concurrency: true])
+    ControlWord.put_flag(needed?())
+    {:ok, wait(%{session: session, word: nil})}
   end
 
   @impl true
-  def handle_call(:hold, {pid, _}, state) do
+  def handle_call({:hold, note}, {pid, _}, state) do
     ticket = Process.monitor(pid)
+    :ets.insert(__MODULE__, {ticket, pid, note})
     ControlWord.put_flag(true)
-    {:reply, ticket, update_in(state.holders, &MapSet.put(&1, ticket))}
+    {:reply, ticket, state}
   end
 
-  @impl true
-  def handle_cast({:release, ticket}, state) do
+  def handle_call({:release, ticket}, _from, state) do
     Process.demonitor(ticket, [:flush])
-    {:noreply, update_in(state.holders, &MapSet.delete(&1, ticket))}
+    {:reply, :ets.delete(__MODULE__, ticket), state}
   end
 
   @impl true
-  def handle_info({:DOWN, ticket, _, _, _}, state), do: handle_cast({:release, ticket}, state)
+  def handle_info({:DOWN, ticket, _, _, _}, state) do
+    :ets.delete(__MODULE__, ticket)
+    {:noreply, state}
+  end
 
   # A word that has moved since the last tick may be that of a handler on its way into the table.
   def handle_info(:tick, state) do
-    case {needed?(state), any?()} do
+    case {needed?(), any?()} do
       {true, false} -> ControlWord.put_flag(true)
       {false, true} -> if ControlWord.read() == state.word, do: ControlWord.put_flag(false)
       _ -> :ok
@@ -73,5 +86,5 @@ defmodule Rexla.Hooks do
     %{state | word: ControlWord.read()}
   end
 
-  defp needed?(state), do: MapSet.size(state.holders) > 0 or Rexla.Telemetry.attached?()
+  defp needed?, do: :ets.info(__MODULE__, :size) > 0 or Rexla.Telemetry.attached?()
 end

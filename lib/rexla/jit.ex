@@ -36,18 +36,23 @@ defmodule Rexla.Jit do
   @doc """
   Runs an eager op that has to be traced. `fun` takes the list of `tensors`, of which none is
   donated. It is kept with the other eager ops, and may compile for any number of shapes.
+
+  A `:user`'s code is traced on every call, since an eager caller expects it to see the present state
+  of whatever it reads.
   """
-  @spec op(([Value.tensor()] -> term()), [Value.tensor()], Client.t()) :: term()
-  def op(fun, tensors, client) do
+  @spec op(([Value.tensor()] -> term()), [Value.tensor()], Client.t(), :nx | :user) :: term()
+  def op(fun, tensors, client, author) do
     args = [tensors |> Enum.map(&Compat.kept/1) |> List.to_tuple()]
 
     probe(&fun.(Tuple.to_list(&1)), args, [on_conflict: :force], fn key, vars, fun, args, opts ->
       settings = Settings.new([client: client] ++ Keyword.take(opts, [:precision]))
+      expression = if author == :user, do: fun.(vars)
+      traced = expression && Program.new(expression, client: client, arguments: vars).graphs
 
       :rexla_eager
-      |> Cache.fetch(cache_key(key, signature(vars), settings), fn ->
+      |> Cache.fetch({cache_key(key, signature(vars), settings), traced}, fn ->
         # The caller names the operands of its op.
-        %{build(key, vars, fun, settings) | names: nil}
+        %{build(key, vars, &(expression || fun.(&1)), settings) | names: nil}
       end)
       |> Compiled.run(args, %{})
     end)

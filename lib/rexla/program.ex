@@ -125,9 +125,13 @@ defmodule Rexla.Program do
 
   # Nx nests a `cond` with vectorized predicates once for each clause, however it was written.
   defp write(:cond, [clauses, last], node, state) do
-    if state.nesting >= @max_branch_nesting and state.checks == [] and pure?(node, state),
-      do: select(clauses, last, state),
-      else: branch(clauses, last, state)
+    if state.nesting >= @max_branch_nesting and pure?(node, state) do
+      # Checks would find fault with the sides that are not taken.
+      {values, inner} = select(clauses, last, %{state | checks: []})
+      {values, %{inner | checks: state.checks}}
+    else
+      branch(clauses, last, state)
+    end
   end
 
   defp write(:elem, [tuple, position], _node, state) do

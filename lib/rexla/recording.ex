@@ -2,8 +2,8 @@ defmodule Rexla.Recording do
   @moduledoc false
   # Times the launches of runs, and knows which executable and which process each belongs to.
   #
-  # While a recording is open, every run in the VM goes to it. Those that are open are in a registry,
-  # which drops one whose process dies. A run looks there only if `Rexla.Hooks` tells it to.
+  # While a recording is open, every run in the VM goes to it. `Rexla.Hooks` has those that are open,
+  # and tells a run when to look for them.
 
   alias Rexla.{Executable, Hooks, Native}
 
@@ -37,23 +37,13 @@ defmodule Rexla.Recording do
 
   @doc "Calls `fun`. The runs that any process starts meanwhile go to the recording."
   @spec while_open(t(), (-> result)) :: result when result: term()
-  def while_open(recording, fun) do
-    Hooks.during(fn ->
-      {:ok, _} = Registry.register(__MODULE__, :open, recording)
-
-      try do
-        fun.()
-      after
-        Registry.unregister_match(__MODULE__, :open, %{ref: recording.ref})
-      end
-    end)
-  end
+  def while_open(recording, fun), do: Hooks.during(recording, fun)
 
   @doc "The executable to run: a twin if any recording is open."
   @spec timed(Executable.t()) :: Executable.t()
   def timed(executable) do
     # All runs take the locks of overlapping recordings in one order.
-    open = Enum.sort(for {_pid, recording} <- Registry.lookup(__MODULE__, :open), do: recording)
+    open = Enum.sort(for %__MODULE__{} = recording <- Hooks.notes(), do: recording)
     %{executable | ref: Enum.reduce(open, executable.ref, &attach_if_alive(&1, executable, &2))}
   end
 

@@ -24,6 +24,16 @@ defmodule Rexla.DeferredTest do
     Client.get_memory_statistics(Client.fetch!()).allocated
   end
 
+  test "deallocating a tensor frees it, though dead ops of a defn still hold it" do
+    in_use = fn -> Client.get_memory_statistics(Client.fetch!()).allocated end
+    before = allocated()
+    x = Nx.iota({600, 600}, type: :f32, backend: Rexla.Backend)
+    evaluate(&Nx.sum(Nx.negate(Nx.add(&1, &1))), [x])
+    Nx.backend_deallocate(x)
+    Client.synchronize(Client.fetch!())
+    assert in_use.() - before < 600 * 600
+  end
+
   defp extra_peak(fun) do
     before = allocated()
     Client.reset_peak_memory(Client.fetch!())

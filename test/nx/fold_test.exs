@@ -110,6 +110,23 @@ defmodule Rexla.FoldTest do
     assert_close(fun.(Nx.backend_copy(a, Rexla.Backend), factor), reference(fun, [a, plain(3)]))
   end
 
+  defmodule Scaled do
+    defstruct []
+  end
+
+  test "an eager function sees the present value of whatever it reads" do
+    x = Nx.iota({6}, backend: Rexla.Backend)
+    scaled_sum = fn a, b -> Nx.add(Nx.multiply(a, Process.get(:factor)), b) end
+    scaled = fn _, a -> Nx.multiply(a, Process.get(:factor)) end
+
+    for factor <- [1, 10, 1] do
+      Process.put(:factor, factor)
+      assert Nx.to_number(Nx.reduce(x, 0, scaled_sum)) == 15 * factor
+      assert Nx.to_list(Nx.window_reduce(x, 0, {6}, scaled_sum)) == [15 * factor]
+      assert Nx.to_number(Nx.sum(Nx.block(%Scaled{}, [x], x, scaled))) == 15 * factor
+    end
+  end
+
   test "a device tensor may be anywhere in the function's closure, or come from elsewhere" do
     {a, factor} = {Nx.tensor([1, 2, 3]), Nx.tensor(3)}
     {map, nested, get} = {%{factor: factor}, [{:ok, %{1 => [factor]}}], fn -> factor end}

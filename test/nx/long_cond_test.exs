@@ -49,6 +49,7 @@ defmodule Rexla.LongCondTest do
     x = Nx.vectorize(plain([0.5, 60.0, 69.0, 70.0]), :x)
     expected = Nx.vectorize(plain([0.25, 219_600.0, 333_270.0, -70.0]), :x)
     assert_close(Rexla.jit_apply(&seventy/1, [x]), expected)
+    assert_close(Rexla.jit_apply(&seventy/1, [x], checks: [:nan, :bounds]), expected)
   end
 
   test "no later predicate and no other body runs, and what clauses share runs once" do

@@ -35,6 +35,17 @@ defmodule Rexla.ProfileBlockTest do
     assert Enum.any?(events, &(&1["args"]["name"] == inspect(self())))
   end
 
+  test "the evaluator's reduction with an elementwise function is not run for each element" do
+    x = Nx.iota({40, 40}, backend: Rexla.Backend)
+
+    for reducer <- [&Nx.max/2, &Nx.select(Nx.greater(&1, &2), &1, Nx.add(&2, 0.0))] do
+      pool = Nx.Defn.jit(&Nx.window_reduce(&1, 0.0, {2, 2}, reducer), compiler: Nx.Defn.Evaluator)
+      {pooled, profile} = Rexla.profile_block(fn -> pool.(x) end)
+      assert Nx.to_list(pooled) == Nx.to_list(Nx.as_type(x[[1..-1//1, 1..-1//1]], :f32))
+      assert Enum.sum_by(profile.kernels, & &1.runs) < 40
+    end
+  end
+
   @tag :cuda
   test "each kernel has its device" do
     on = &Rexla.jit_apply(fn x -> Nx.exp(x) end, [plain([1.0])], client: &1)

@@ -40,6 +40,13 @@ defmodule Rexla.RestartTest do
     end
   end
 
+  test "a block that is being profiled outlives the application" do
+    in_new_vm do
+      {:ok, _} = Application.ensure_all_started(:rexla)
+      assert {:ok, %{kernels: []}} = Rexla.profile_block(fn -> Application.stop(:rexla) end)
+    end
+  end
+
   test "after the library itself has been purged, new tensors work" do
     in_new_vm do
       sum = fn -> {4} |> Nx.iota(backend: Rexla.Backend) |> Nx.sum() |> Nx.to_number() end

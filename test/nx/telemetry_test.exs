@@ -68,7 +68,7 @@ defmodule Rexla.TelemetryTest do
     assert quiet?()
     ticks = fn -> for _ <- 1..3, do: Hooks |> tap(&send(&1, :tick)) |> :sys.get_state() end
 
-    Hooks.during(fn ->
+    Hooks.during(:a_test, fn ->
       ticks.()
       assert Hooks.any?()
     end)

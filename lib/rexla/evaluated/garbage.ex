@@ -14,6 +14,11 @@ defmodule Rexla.Evaluated.Garbage do
   # Collections take at most one part in this many of the time. Guessed.
   @time_parts 10
 
+  # A smaller tensor is not worth a collection of its own. Guessed.
+  @min_released_bytes 1024 * 1024
+
+  @deferred {__MODULE__, :deferred}
+
   @doc "Called before an op whose result has `bytes`."
   @spec collect(non_neg_integer(), Client.t()) :: :ok
   def collect(bytes, client) do
@@ -25,6 +30,17 @@ defmodule Rexla.Evaluated.Garbage do
 
     Process.put(__MODULE__, {left - bytes, earliest})
     :ok
+  end
+
+  @doc "Called when an op is deferred, which then holds its operands until it is collected."
+  @spec deferring() :: term()
+  def deferring, do: Process.put(@deferred, true)
+
+  @doc "Called after a tensor of `bytes` is deallocated, which such a dead op must not keep alive."
+  @spec release(non_neg_integer()) :: boolean() | nil
+  def release(bytes) do
+    if bytes >= @min_released_bytes && Process.delete(@deferred),
+      do: :erlang.garbage_collect() and :erlang.yield()
   end
 
   defp collect_now(start, client) do

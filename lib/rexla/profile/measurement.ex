@@ -9,6 +9,7 @@ defmodule Rexla.Profile.Measurement do
 
   @spec of_function(function(), [term()], keyword()) :: Profile.t()
   def of_function(fun, args, opts) do
+    Enum.each(opts, &Options.no_near_miss!(&1, [:runs, :trace], "Rexla.profile/3"))
     {runs, opts} = Keyword.pop(opts, :runs, 5)
     {path, opts} = Keyword.pop(opts, :trace)
     if not is_integer(runs) or runs < 1, do: Options.refuse!(runs, :runs, "an integer from 1 up")
