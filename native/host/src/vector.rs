@@ -6,6 +6,7 @@
 //! across a vector, so [`gemm`](crate::gemm) uses each level's full width.
 
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
+pub use fearless_simd::f64x8;
 pub use fearless_simd::prelude::*;
 use fearless_simd::{f32x8, f64x4};
 

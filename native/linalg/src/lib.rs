@@ -1,4 +1,4 @@
-//! Dense factorisations and solves of one row-major matrix.
+//! Dense factorisations and solves of row-major matrices: one at a time, or small ones side by side.
 //!
 //! The algorithms are LAPACK's in their recursive or blocked forms, so that nearly all of the work
 //! is GEMM, which threads share. No split changes the order of a sum, so no result depends on the
@@ -10,6 +10,7 @@
 
 #![deny(unsafe_code)]
 
+mod batched;
 mod cholesky;
 mod context;
 mod gemm;
@@ -34,6 +35,7 @@ use rexla_host::interrupt::zip_paced;
 use rexla_host::view::CACHE_LINE;
 use rexla_host::{Level, Result, Scratch, Workers};
 
+pub use batched::LANES;
 use context::Context;
 use scalar::Scalar;
 use triangular::Triangle;

@@ -3,7 +3,7 @@
 use rexla_host::{Level, Result, Workers, rows_per_task};
 use rexla_ir::routine::Call;
 use rexla_ir::{DType, TensorType};
-use rexla_linalg::{Operation, Problem};
+use rexla_linalg::{LANES, Operation, Problem};
 use smallvec::SmallVec;
 
 /// The fixed cost of a matrix, in elements. Guessed.
@@ -41,29 +41,39 @@ impl Batch {
 
     pub fn run(&self, inputs: &[&[u8]], results: &mut [&mut [u8]], workers: Workers) -> Result<()> {
         let Self { problem: problem @ Problem { rows, columns, .. }, count, .. } = *self;
-        let group =
-            rows_per_task(OVERHEAD_ELEMENTS + (rows * columns).saturating_mul(rows.min(columns)));
+        let work = (rows * columns).saturating_mul(rows.min(columns));
+        let is_batched = problem.suits_batch(count);
+        let group = match is_batched {
+            true => LANES * rows_per_task(OVERHEAD_ELEMENTS + LANES * work),
+            false => rows_per_task(OVERHEAD_ELEMENTS + work),
+        };
         let mut rest: SmallVec<[_; 3]> =
             results.iter_mut().map(|result| (result.len() / count, &mut **result)).collect();
         let tasks = (0..count).step_by(group).map(|first| {
-            let numbers = first..count.min(first + group);
-            let results: SmallVec<[_; 3]> = (rest.iter_mut())
-                .map(|(bytes, rest)| {
-                    rest.split_off_mut(..*bytes * numbers.len())
-                        .expect("counted")
-                        .chunks_mut(*bytes)
-                })
+            let length = group.min(count - first);
+            let from: SmallVec<[&[u8]; 2]> = (inputs.iter())
+                .map(|input| &input[input.len() / count * first..][..input.len() / count * length])
                 .collect();
-            (numbers, results)
+            let to: SmallVec<[&mut [u8]; 3]> = (rest.iter_mut())
+                .map(|(bytes, rest)| rest.split_off_mut(..*bytes * length).expect("counted"))
+                .collect();
+            (length, from, to)
         });
         let within = Workers { threads: (workers.threads / count).max(1), ..workers };
-        workers.try_each(tasks, |(numbers, mut results)| {
-            numbers.into_iter().try_for_each(|number| {
-                let from: SmallVec<[&[u8]; 2]> = (inputs.iter())
-                    .filter_map(|input| input.chunks(input.len() / count).nth(number))
+        workers.try_each(tasks, |(length, from, mut to)| {
+            if is_batched {
+                problem.run_batch(&from, &mut to);
+                return Ok(());
+            }
+            (0..length).try_for_each(|number| {
+                let part = |bytes: usize| bytes / length * number..bytes / length * (number + 1);
+                let from: SmallVec<[_; 2]> = from.iter().map(|it| &it[part(it.len())]).collect();
+                let mut to: SmallVec<[_; 3]> = (to.iter_mut())
+                    .map(|it| {
+                        let part = part(it.len());
+                        &mut it[part]
+                    })
                     .collect();
-                let mut to: SmallVec<[_; 3]> =
-                    results.iter_mut().filter_map(Iterator::next).collect();
                 problem.run(&from, &mut to, within)
             })
         })

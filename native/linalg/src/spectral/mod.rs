@@ -3,14 +3,12 @@
 //! Householder reflectors reduce the matrix to a real tridiagonal or bidiagonal one ([`band`]).
 //! Divide and conquer solves that ([`divide`]), and the vectors are back-transformed. Unlike QR
 //! iteration, divide and conquer does most of its work in GEMM. Vectors are rows until the end.
-//! A tiny real eigenproblem takes [`jacobi`] instead.
 //!
 //! A matrix that is not finite gives NaN throughout. In each eigenvector and each left singular
 //! vector, the first of the largest elements is made real and positive.
 
 mod band;
 mod divide;
-mod jacobi;
 mod merge;
 mod secular;
 mod sweep;
@@ -30,7 +28,7 @@ use sweep::padded;
 
 /// Elements within this factor of the largest count as equal to it, so that rounding does not pick
 /// the sign of a vector such as `[1, -1]`. Guessed: about eight `f32` epsilons.
-const TIE_FACTOR: f64 = 1.0 - 1e-6;
+pub(crate) const TIE_FACTOR: f64 = 1.0 - 1e-6;
 
 /// From this many columns for each row, the SVD starts with an LQ factorisation (Chan's method).
 /// Guessed: the operation counts cross at 5/3.
@@ -45,15 +43,10 @@ fn sign_correction<T: Scalar>(vector: &[T]) -> T {
     leader.map_or(T::from_real(1.0), |leader| leader.phase().conjugated())
 }
 
-/// What values are sorted by: descending magnitude, the positive first.
-fn rank(value: f64, position: usize) -> impl Ord {
-    (!value.abs().to_bits(), value < 0.0, position)
-}
-
-/// The positions of the values by their [`rank`].
+/// The positions of the values by descending magnitude, the positive first.
 fn descending_order(values: &[f64]) -> Result<Vec<usize>> {
     let mut order = collect(0..values.len())?;
-    order.sort_unstable_by_key(|&j| rank(values[j], j));
+    order.sort_unstable_by_key(|&j| (!values[j].abs().to_bits(), values[j] < 0.0, j));
     Ok(order)
 }
 
@@ -80,10 +73,6 @@ pub(crate) fn eigh<T: Scalar>(
     cx: Context,
 ) -> Result<()> {
     let n = a.rows();
-    if n <= jacobi::MAX_ORDER && !T::IS_COMPLEX {
-        jacobi::eigh(a, values, vectors, cx.level);
-        return Ok(());
-    }
     let mut reflectors = Matrix::zeros(n, padded(n))?;
     let mut full = reflectors.view_mut();
     adjoint(cx.level, full.submatrix(.., ..n), a);

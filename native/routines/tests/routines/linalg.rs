@@ -10,9 +10,21 @@ use crate::{Tensor, run};
 
 /// The last is computed in its own precision, and is past the sizes of the blocks.
 const SQUARES: [(usize, usize); 7] =
-    [(1, 1), (2, 2), (3, 3), (9, 9), (17, 17), (33, 33), (131, 131)];
-const OBLONGS: [(usize, usize); 10] =
-    [(1, 5), (5, 1), (3, 2), (2, 3), (33, 9), (9, 33), (40, 31), (130, 35), (65, 90), (140, 67)];
+    [(1, 1), (2, 2), (3, 3), (9, 9), (24, 24), (33, 33), (131, 131)];
+const OBLONGS: [(usize, usize); 12] = [
+    (1, 5),
+    (5, 1),
+    (3, 2),
+    (2, 3),
+    (21, 8),
+    (7, 16),
+    (33, 9),
+    (9, 33),
+    (40, 31),
+    (130, 35),
+    (65, 90),
+    (140, 67),
+];
 
 /// Runs a batch for each type and shape, and checks each matrix with its results and a tolerance.
 fn each(
@@ -30,20 +42,24 @@ fn each(
         }
         let cases: Vec<Vec<Matrix>> =
             awkward(&mut rng, dtype, m, n).into_iter().map(&operands).collect();
-        let args: Vec<Tensor> = (0..cases[0].len())
-            .map(|arg| Matrix::stack(dtype, &cases.iter().map(|c| &c[arg]).collect::<Vec<_>>()))
-            .collect();
-        let results = run(routine, &args.iter().collect::<Vec<_>>());
-        for number in 0..cases.len() {
-            println!("{routine:?} of {}, matrix {number}", args[0].ty);
-            let pick =
-                |all: &[Tensor]| all.iter().map(|t| Matrix::of(t, number)).collect::<Vec<_>>();
-            let mut rounding = epsilon(dtype) + m.max(n) as f64 * f64::EPSILON;
-            if dtype == DType::F32 && args[0].ty.dims[1..].iter().all(|&extent| extent >= 64) {
-                // These are computed in single precision.
-                rounding *= (m.max(n) as f64).sqrt();
+        // Small matrices run side by side in a long batch, and one by one in a short one.
+        let lengths = [cases.len(), 3].into_iter().take(if m.max(n) <= 32 { 2 } else { 1 });
+        for cases in lengths.flat_map(|length| cases.chunks(length)) {
+            let stack =
+                |arg| Matrix::stack(dtype, &cases.iter().map(|c| &c[arg]).collect::<Vec<_>>());
+            let args: Vec<Tensor> = (0..cases[0].len()).map(stack).collect();
+            let results = run(routine, &args.iter().collect::<Vec<_>>());
+            for number in 0..cases.len() {
+                println!("{routine:?} of {}, matrix {number}", args[0].ty);
+                let pick =
+                    |all: &[Tensor]| all.iter().map(|t| Matrix::of(t, number)).collect::<Vec<_>>();
+                let mut rounding = epsilon(dtype) + m.max(n) as f64 * f64::EPSILON;
+                if dtype == DType::F32 && args[0].ty.dims[1..].iter().all(|&extent| extent >= 64) {
+                    // These are computed in single precision.
+                    rounding *= (m.max(n) as f64).sqrt();
+                }
+                check(&pick(&args), &pick(&results), 8.0 * rounding);
             }
-            check(&pick(&args), &pick(&results), 8.0 * rounding);
         }
     }
 }
@@ -310,6 +326,23 @@ fn nan_and_infinity_spoil_only_their_own_matrix() {
             let finite =
                 |at| results.iter().all(|r| Matrix::of(r, at).all(|_, _, x| x.is_finite()));
             assert_eq!([0, 1, 2].map(finite), [false, true, false], "{routine:?} of {}", a.ty);
+        }
+    }
+}
+
+#[test]
+fn a_small_matrix_gives_the_same_bits_beside_any_others() {
+    use Routine::*;
+    let (mut rng, complete) = (fastrand::Rng::with_seed(9), true);
+    for routine in [Lu, Qr { complete }, Eigh, Svd { complete }] {
+        let all = awkward(&mut rng, DType::F64, 5, 5);
+        let together = run(routine, &[&Matrix::stack(DType::F64, &all.iter().collect::<Vec<_>>())]);
+        for (number, a) in all.iter().enumerate() {
+            let alone = run(routine, &[&Matrix::stack(DType::F64, &[a])]);
+            for (together, alone) in together.iter().zip(&alone) {
+                let [x, y] = [Matrix::of(together, number), Matrix::of(alone, 0)].map(|it| it.data);
+                assert_eq!(format!("{x:?}"), format!("{y:?}"), "{routine:?}, matrix {number}");
+            }
         }
     }
 }
