@@ -12,6 +12,7 @@ mod loops;
 mod reduction;
 mod slices;
 mod unroll;
+mod windows;
 
 use rexla_ir::formula::compare;
 use rexla_ir::graph::{Builder, Padding};
@@ -100,10 +101,14 @@ impl Simplifier<'_> {
                 self.builder.add(Op::Pad(edges), &[part, fill])
             }
             Op::Reduce(op, axes) => {
-                let reduced = self.reduce(*op, first, axes.clone())?;
+                let reduced = match self.pool(*op, first, axes)? {
+                    Some(pooled) => pooled,
+                    None => self.reduce(*op, first, axes.clone())?,
+                };
                 self.builder.convert(reduced, ty.dtype)
             }
             Op::Dot(dot) => self.dot(dot, [first, args[1]], ty),
+            Op::Conv(conv) => self.conv(conv, [first, args[1]], ty),
             _ => self.builder.add(op.clone(), args),
         }
     }

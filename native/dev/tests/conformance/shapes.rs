@@ -154,3 +154,40 @@ fn graphs_past_a_kernels_budgets() {
     ];
     check(bodies.map(|body| format!("graph main({header}) {{\n{body}\nreturn %y\n}}")));
 }
+
+/// Each has a form that does no work on the zeros, for any overlap of the window with the stride.
+#[test]
+fn windows_over_dilated_inputs() {
+    let mut rng = fastrand::Rng::with_seed(3);
+    check((0..60).map(|number| {
+        let [window, interior, low, high] =
+            [1..8, 0..5, -2..7, 4..9].map(|range| [(); 2].map(|()| rng.i64(range.clone())));
+        let (window, dtype) =
+            ([window[0], window[1].min(6)], ["f32", "bf16", "s32"][number / 2 % 3]);
+        let padding = format!("low={low:?} high={high:?} interior={interior:?}");
+        if number % 2 == 0 {
+            let groups = rng.i64(1..3);
+            let weights = format!("{dtype}[4,{},{},{}]", 2 / groups, window[0], window[1]);
+            let conv = format!("conv %a, %b feature_groups={groups} {padding}");
+            return graph(&[format!("{dtype}[3,2,5,4]"), weights], &[conv]);
+        }
+        let statements = [
+            format!("const value=0 : {dtype}[]"),
+            format!("pad %a, %0 {padding}"),
+            format!("window %1 sizes={window:?}"),
+            "sum %2 axes=[2,3]".into(),
+        ];
+        graph(&[format!("{dtype}[5,4]")], &statements)
+    }));
+}
+
+#[test]
+fn large_windows_one_axis_at_a_time() {
+    let pools = ["sum", "reduce_max"].into_iter().flat_map(|op| {
+        ["sizes=[1,9,7]", "sizes=[3,8,5] strides=[2,1,2] dilations=[1,2,1]"].map(|window| {
+            let statements = [format!("window %a {window}"), format!("{op} %0 axes=[3,4,5]")];
+            graph(&["f32[5,37,29]"], &statements)
+        })
+    });
+    check(pools);
+}
