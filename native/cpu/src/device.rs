@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{ptr, thread};
 
-use parking_lot::Mutex;
 use rexla_host::interrupt::paced;
 use rexla_host::pages;
 use rexla_ir::Kernel;
@@ -13,18 +12,15 @@ use rexla_ir::region::Region;
 use rexla_ir::routine::Call;
 use rexla_runtime::{Address, CodeCache, Device, Error, Program, Result, Target};
 
-use crate::address::{check_buffers, pointer};
-use crate::pool::{self, Pool, Tasks, WORK_PER_THREAD};
+use crate::address::pointer;
+use crate::pool::{self, Pool};
+use crate::program;
 use crate::region::{self, RegionCode};
-use crate::skeleton::{Config, Schedule};
-use crate::stress::{self, StressedProgram};
+use crate::stress;
 use crate::{Level, mapping};
 
 /// A larger request is taken for a mistake. Guessed: more than any machine has cores.
 const MAX_THREADS: usize = 4096;
-
-/// The most [`Kernel::work`] that a thread claims at once. Guessed: some milliseconds of a GEMM.
-const MAX_CLAIMED_WORK: u64 = 1 << 28;
 
 /// The most that is copied between two checkpoints. Guessed: enough for `memcpy` to bypass the caches.
 const MAX_COPIED_BYTES: usize = 64 << 20;
@@ -176,47 +172,12 @@ impl Device for CpuDevice {
         let load = |kernel: &Arc<Kernel>| {
             // The loops index memory on the strength of a kernel's promises.
             kernel.verify()?;
-            let threads = (kernel.work().max(kernel.bytes_read()) / WORK_PER_THREAD)
-                .clamp(1, self.threads() as u64) as usize;
-            if self.is_stressed {
-                return Ok(Box::new(StressedProgram::new(kernel, self.level, self.threads())?) as _);
+            match self.is_stressed {
+                true => stress::load(kernel, self.level, self.threads()),
+                false => program::load(kernel, self.level, &self.pool),
             }
-            Ok(Box::new(CpuProgram {
-                schedule: Schedule::new(kernel, Config { level: self.level, threads, shrink: 1 })?,
-                buffers: kernel.buffers.len(),
-                threads,
-                min_claims: kernel.work().div_ceil(MAX_CLAIMED_WORK).max(1) as usize,
-                pool: self.pool.clone(),
-            }) as Box<dyn Program>)
         };
         kernels.iter().map(load).collect()
-    }
-}
-
-struct CpuProgram {
-    schedule: Schedule,
-    buffers: usize,
-    threads: usize,
-    min_claims: usize,
-    pool: Arc<Pool>,
-}
-
-impl Program for CpuProgram {
-    unsafe fn launch(&self, buffers: &[Address]) -> Result<()> {
-        check_buffers(self.buffers, buffers)?;
-        if self.threads == 1 {
-            // SAFETY: the caller vouches for the buffers, and `CpuDevice::new` has checked the level.
-            return unsafe { self.schedule.run(buffers, Tasks::all(self.schedule.tasks())) };
-        }
-        let (outcome, count) = (Mutex::new(Ok(())), self.schedule.tasks());
-        self.pool.run_in_claims(self.threads, count, count.div_ceil(self.min_claims), &|tasks| {
-            // SAFETY: the caller vouches for the buffers, the pool hands out each task once, and
-            // `CpuDevice::new` has checked the level.
-            if let Err(error) = unsafe { self.schedule.run(buffers, tasks) } {
-                *outcome.lock() = Err(error);
-            }
-        });
-        outcome.into_inner()
     }
 }
 

@@ -26,6 +26,7 @@ mod device;
 mod emit;
 mod mapping;
 mod pool;
+mod program;
 mod region;
 mod routine;
 #[macro_use]

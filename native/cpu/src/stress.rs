@@ -11,11 +11,13 @@ use std::ptr::NonNull;
 use fastrand::Rng;
 use rexla_ir::Kernel;
 use rexla_runtime::{ALIGNMENT, Address, Program, Result};
+use rexla_schedule::Relayout;
 
 use crate::Level;
 use crate::arena::Arena;
 use crate::pool::Tasks;
-use crate::skeleton::{Config, Schedule};
+use crate::program::Stages;
+use crate::skeleton::{Config, Schedule, relayout};
 
 /// Bytes that make NaN and -1, and bytes that make huge numbers and wild indices. Some reductions
 /// would hide either kind alone.
@@ -52,19 +54,30 @@ fn shuffled(tasks: usize, rng: &mut Rng) -> Vec<usize> {
     order
 }
 
-pub(crate) struct StressedProgram {
+/// Half of the kernels that have a relayout take one, whether or not it pays.
+pub(crate) fn load(kernel: &Kernel, level: Level, threads: usize) -> Result<Box<dyn Program>> {
+    let load = |kernel: &Kernel, schedule: fn(&Kernel, Config) -> Result<Schedule>| {
+        let mut rng = Rng::with_seed(kernel.work());
+        let config = Config { level, threads, shrink: SHRINKS[rng.usize(..SHRINKS.len())] };
+        let schedule = schedule(kernel, config)?;
+        Ok(StressedProgram { schedule, buffers: kernel.buffers.len(), seed: rng.u64(..) })
+    };
+    let mut rng = Rng::with_seed(kernel.work() ^ kernel.bytes_read());
+    let view = Relayout::of(kernel).filter(|_| rng.bool());
+    let stages =
+        view.and_then(|view| Some(view.with_lanes(&rng.choice(relayout::choices(kernel, &view))?)));
+    Ok(match stages {
+        Some(stages) => {
+            Box::new(Stages::new(kernel, &stages, |it| load(it, Schedule::without_gemm))?)
+        }
+        None => Box::new(load(kernel, Schedule::new)?),
+    })
+}
+
+struct StressedProgram {
     schedule: Schedule,
     buffers: usize,
     seed: u64,
-}
-
-impl StressedProgram {
-    pub fn new(kernel: &Kernel, level: Level, threads: usize) -> Result<Self> {
-        let mut rng = Rng::with_seed(kernel.work());
-        let config = Config { level, threads, shrink: SHRINKS[rng.usize(..SHRINKS.len())] };
-        let schedule = Schedule::new(kernel, config)?;
-        Ok(Self { schedule, buffers: kernel.buffers.len(), seed: rng.u64(..) })
-    }
 }
 
 impl Program for StressedProgram {

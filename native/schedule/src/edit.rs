@@ -31,6 +31,15 @@ pub(crate) fn over(mut kernel: Kernel, outer: &[usize], inner: &[usize]) -> Kern
     tidy(kernel)
 }
 
+/// Joins the neighbouring axes that all indices treat as one.
+pub(crate) fn coalesce(mut kernel: Kernel) -> Kernel {
+    loop {
+        let indices: Vec<&Index> = kernel.indices().collect();
+        let Some(merge) = Reindexing::possible_merge(&kernel.axes, &indices) else { return kernel };
+        merge.apply_to(&mut kernel);
+    }
+}
+
 /// Gives the kernel a buffer of scratch memory to read, and returns its position.
 pub(crate) fn add_buffer(kernel: &mut Kernel, dtype: DType, elements: i64) -> usize {
     kernel.buffers.push(Buffer { dtype, elements, written: false });

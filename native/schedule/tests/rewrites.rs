@@ -7,7 +7,7 @@ use rexla_dev::Interpreter;
 use rexla_ir::kernel::{Role, renumber_values};
 use rexla_ir::{Kernel, Literal, Number};
 use rexla_runtime::{CodeCache, Device};
-use rexla_schedule::{Attention, Conv, Gemm, Span, Staged, Transpose, Window};
+use rexla_schedule::{Attention, Conv, Gemm, Relayout, Span, Staged, Transpose, Window};
 
 /// The one kernel of a graph whose statements are parted by `;`.
 fn kernel(parameters: &str, statements: &str) -> Kernel {
@@ -72,10 +72,12 @@ fn phases_skip_the_zeros_and_keep_their_nans() {
     for _ in 0..60 {
         let [window, gap, low] =
             [1..5, 0..3, 0..3].map(|range| [(); 2].map(|()| rng.i64(range.clone())));
+        // The compiler itself splits a window that is shorter than its stride.
+        let window = [0, 1].map(|at| if window[at] > 1 { window[at].max(gap[at] + 1) } else { 1 });
         let groups = rng.i64(1..3);
         let whole = kernel(
             &format!(
-                "%x: f32[2,4,5,4], %w: f32[6,{},{},{}], %b: f32[]",
+                "%x: f32[1,4,5,4], %w: f32[32,{},{},{}], %b: f32[]",
                 4 / groups,
                 window[0],
                 window[1]
@@ -161,4 +163,40 @@ fn a_window_unrolls_to_a_map() {
         assert!(map.passes().is_empty());
         assert_same(&whole, &[map], f64::NAN);
     }
+}
+
+#[test]
+fn any_lanes_give_the_same_sums() {
+    let conv = |attributes: &str| format!("%c = conv %x, %w {attributes}; %y = add %c, %b");
+    let pool = "%p = pad %x, %b low=[0,0,1,2] high=[0,0,2,0]
+                %v = window %p sizes=[1,1,3,4] strides=[1,1,2,3]; %y = reduce_max %v axes=[4,5,6,7]";
+    let bodies = [
+        conv("strides=[2,3] low=[1,2] high=[2,0]"),
+        conv("dilations=[2,1] strides=[3,1] low=[0,-1]"),
+        conv("interior=[1,2] low=[2,2] strides=[3,2]"),
+        "%r = reverse %x axes=[3]; %y = conv %r, %w".into(),
+        "%t = transpose %x axes=[3,1,0,2]; %s = multiply %t, %t; %y = sum %s axes=[0,2]".into(),
+        pool.into(),
+        "%v = window %x sizes=[1,1,3,4]; %f = broadcast %w axes=[0,1,6,7] : f32[2,3,5,5,1,1,3,4]
+         %d = subtract %v, %f; %s = abs %d; %y = sum %s axes=[6,7]"
+            .into(),
+    ];
+    for body in bodies {
+        let whole = kernel("%x: f32[2,3,7,8], %w: f32[2,3,3,4], %b: f32[]", &body);
+        let view = Relayout::of(&whole).unwrap();
+        for lead in 0..whole.axes.len() {
+            let others: Vec<usize> = view.side(lead).iter().filter(|&it| it != lead).collect();
+            for count in 0..=others.len() {
+                let lanes = [&[lead], &others[others.len() - count..]].concat();
+                assert_same(&whole, &view.with_lanes(&lanes), f64::INFINITY);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_window_along_the_lanes_is_not_copied_for_each_tap() {
+    let whole = kernel("%x: f32[1,1,1000], %w: f32[1,1,9]", "%y = conv %x, %w strides=[2] low=[4]");
+    let stages = Relayout::of(&whole).unwrap().with_lanes(&[0]);
+    assert_eq!(stages[0].bytes_written(), 4 * 1004);
 }

@@ -3,6 +3,7 @@
 //! two, so threads need no synchronisation and change no result.
 
 mod config;
+mod estimate;
 mod grid;
 mod layout;
 mod map;
@@ -12,6 +13,7 @@ mod partials;
 mod passes;
 mod product;
 mod reduce;
+pub(crate) mod relayout;
 mod transpose;
 
 use rexla_ir::Kernel;
@@ -80,6 +82,14 @@ impl Schedule {
                 return Err(Error::Invalid(format!("the CPU's target asks for no {other} kernel")));
             }
         })
+    }
+
+    /// For a stage of a relayout, whose product is laid out for a reduction's tiles.
+    pub fn without_gemm(kernel: &Kernel, config: Config) -> Result<Self> {
+        match kernel.skeleton {
+            Skeleton::Map => Self::new(kernel, config),
+            _ => Ok(Self::Reduce(reduce::Reduce::new(kernel, config).into())),
+        }
     }
 
     pub fn tasks(&self) -> usize {

@@ -159,6 +159,11 @@ impl Reduce {
     }
 }
 
+/// The tile of a kernel that has no stores along its reduced axes.
+pub(super) fn tile(kernel: &Kernel, config: Config) -> (Direction, Shape) {
+    Traffic::new(kernel).reduce_shape(&passes(kernel, config.level).1, config)
+}
+
 /// The kernel's reductions, and for each pass over the reduced axes a request for their operands.
 fn passes(kernel: &Kernel, level: Level) -> (Vec<Reduction>, Vec<Request<'_>>) {
     let (mut reductions, mut requests) = (Vec::new(), Vec::new());

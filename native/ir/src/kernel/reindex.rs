@@ -10,6 +10,10 @@ pub struct Reindexing {
 }
 
 impl Reindexing {
+    pub fn new(axes: Vec<Axis>, old: Vec<Index>) -> Self {
+        Self { axes, old }
+    }
+
     pub fn apply(&self, index: &Index) -> Index {
         index.substitute(&|atom| match atom {
             Atom::Axis { axis, .. } => self.old[*axis].clone(),

@@ -75,6 +75,14 @@ impl BatchedGemm {
         })
     }
 
+    /// See [`crate::skeleton::estimate`]. These weights are from a few timings.
+    pub fn estimate(&self) -> f64 {
+        let (&Self { m, n, k, .. }, b) = (self, &self.matrices[1].0);
+        let steps = m.div_ceil(4) * (n * b.dtype.bytes()).div_ceil(32) * k;
+        let copy = if b.lane_stride == 1 { 0.0 } else { 15.0 + 0.5 * (k * n) as f64 };
+        (self.grid.count * self.entries.length) as f64 * (4.0 + steps as f64 + copy)
+    }
+
     pub fn tasks(&self) -> usize {
         self.grid.count
     }

@@ -147,6 +147,15 @@ impl Depthwise {
         })
     }
 
+    /// See [`crate::skeleton::estimate`].
+    pub fn estimate(&self) -> f64 {
+        let [height, width] = self.size.map(|it| it as f64);
+        let taps: usize = self.planes.iter().map(|plane| plane.taps.len()).sum();
+        let tap = 24.0 + 0.048 * height * self.size[1].next_multiple_of(CHUNK) as f64;
+        let copies = if self.input.1[1].index == 1 { 0.0 } else { 0.15 * self.planes.len() as f64 };
+        self.tasks() as f64 * (120.0 + taps as f64 * tap + height * width * (0.25 + copies))
+    }
+
     /// Tiles down and across.
     fn tiles(&self) -> [usize; 2] {
         [0, 1].map(|side| self.epilogue.grids[side].count.div_ceil(self.size[side]))

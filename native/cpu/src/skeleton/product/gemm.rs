@@ -11,7 +11,7 @@ use rexla_ir::Kernel;
 use rexla_ir::index::AxisSet;
 use rexla_ir::kernel::ValueId;
 use rexla_runtime::{Address, Result};
-use rexla_schedule::Gemm;
+use rexla_schedule::{Gemm, Operand};
 
 use super::axes::GemmAxes;
 use super::operand_a::{OperandA, ReaderA};
@@ -20,7 +20,7 @@ use super::tiling::{Tiler, Tiling, take_rows};
 use crate::arena::Arena;
 use crate::simd::{BAND_ROWS, CHUNK, MR, gemm_microkernel};
 use crate::skeleton::config::Config;
-use crate::skeleton::grid::{Point, divide, even_piece, piece, pieces};
+use crate::skeleton::grid::{Grid, Point, divide, even_piece, piece, pieces};
 use crate::skeleton::matrix::Matrix;
 
 /// A row of A in one slice, which sets BLIS's KC. Derived: [`MR`] of them are a third of a 32 KiB L1.
@@ -53,6 +53,8 @@ pub(crate) struct BlockedGemm {
     epilogue: Tiling,
     /// The output, if the sums themselves are all that is stored, along contiguous columns.
     output: Option<Matrix>,
+    /// In nanoseconds.
+    pub estimate: f64,
 }
 
 impl BlockedGemm {
@@ -108,7 +110,7 @@ impl BlockedGemm {
         };
         let GemmAxes { rows, columns, depth, operands, .. } = &dims;
         let is_packed = matches!(b, OperandB::Packed(_));
-        Some(Self {
+        let schedule = Self {
             axes: kernel.axes.len(),
             a: OperandA::new(kernel, config, operands[0], [rows, depth], slice, is_packed),
             epilogue: Tiling::after(
@@ -125,7 +127,38 @@ impl BlockedGemm {
             width,
             slice,
             b,
-        })
+            estimate: 0.0,
+        };
+        Some(Self { estimate: schedule.time(kernel), ..schedule })
+    }
+
+    /// See [`crate::skeleton::estimate`]. Short runs along the last axes cost the most.
+    fn time(&self, kernel: &Kernel) -> f64 {
+        let GemmAxes { batch, rows, columns, depth, operands } = &self.dims;
+        let [entries, m, n, k] = [batch, rows, columns, depth].map(|it| it.count as f64);
+        let run = |grid: &Grid| grid.side(usize::MAX).length as f64;
+        let fetch = |side: usize, [down, across]: [&Grid; 2]| {
+            let load = Operand::direct(kernel, operands[side]).filter(Operand::is_affine);
+            let (element, block) = match load.map(|it| it.index.stride(across.last_axis()?)) {
+                Some(Some(1)) => (0.08, 20.0),
+                Some(_) => (0.4, 20.0),
+                None => (1.1, 600.0),
+            };
+            let line = [2.4, 7.8][side] + block / run(down).min(64.0);
+            down.count as f64 * across.count as f64 * (element + line / run(across))
+        };
+        let (height, packing) = match self.b {
+            OperandB::Packed(_) => {
+                (rows.count.next_multiple_of(MR) as f64, fetch(1, [depth, columns]))
+            }
+            OperandB::Gemv(_) => (m, 0.0),
+        };
+        let width = columns.count.next_multiple_of(self.b.unit()) as f64;
+        let bytes = kernel.value(operands[0]).dtype.bytes() as f64;
+        let sums = width * (0.007 * bytes * height * k + 0.07 * m);
+        let blocks = m / run(rows).min(BAND_ROWS as f64) * n / run(columns);
+        let epilogue = 130.0 * blocks + if self.output.is_none() { 0.37 * m * n } else { 0.0 };
+        entries * (20.0 + fetch(0, [rows, depth]) + packing + sums + epilogue)
     }
 
     /// Blocks down and across one batch entry.

@@ -40,6 +40,11 @@ impl PhaseSplit {
         Some(Self { whole, parts, weights: Weights { buffer, elements: elements as usize, dtype } })
     }
 
+    /// See [`crate::skeleton::estimate`].
+    pub fn estimate(&self) -> f64 {
+        self.parts.iter().map(|part| part.estimate).sum()
+    }
+
     pub fn tasks(&self) -> usize {
         self.whole.tasks().max(self.parts.iter().map(BlockedGemm::tasks).sum())
     }

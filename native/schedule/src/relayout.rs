@@ -1,0 +1,188 @@
+//! Layout transformation for a product or a reduction whose axes are short, strided or padded.
+//!
+//! Some axes are chosen as the *lanes*. Maps first copy each operand to scratch memory with those last,
+//! so that they become one long, contiguous axis with no bounds. A sliding window stays a shift within
+//! its copy, unlike in im2col, and a stride along the lanes is stored by phase. A last map puts the
+//! results back in their own order.
+
+use rexla_ir::index::AxisSet;
+use rexla_ir::kernel::{Axis, Reindexing, Role, Scalar, Skeleton, ValueId, renumber_values};
+use rexla_ir::limits::MAX_ELEMENTS;
+use rexla_ir::{Bound, Index, Kernel};
+
+use crate::edit::{add_buffer, coalesce, load, over, storing, tidy};
+use crate::term::{Dimension, Term};
+
+/// In a longer body the operands are packed whole, since the search for parts is quadratic.
+const MAX_SEARCHED_VALUES: usize = 64;
+
+/// A kernel with one reduction. Its terms are that reduction's operands, or parts of them that are much
+/// smaller, as the input of a window is.
+pub struct Relayout<'a> {
+    kernel: &'a Kernel,
+    dependence: Vec<AxisSet>,
+    reduction: ValueId,
+    terms: Vec<Term>,
+}
+
+impl<'a> Relayout<'a> {
+    /// Whether [`Relayout::of`] takes the kernel, which is quicker to tell.
+    pub fn suits(kernel: &Kernel) -> bool {
+        let points = kernel.axes.iter().try_fold(1i64, |all, axis| all.checked_mul(axis.extent));
+        matches!(kernel.skeleton, Skeleton::Reduce | Skeleton::Contract)
+            && kernel.values.iter().filter(|value| value.scalar.is_reduction()).count() == 1
+            && kernel.extent(Role::Inner) > 1
+            && points.is_some_and(|points| points < MAX_ELEMENTS)
+            && kernel.indices().all(Index::fits_i32)
+    }
+
+    pub fn of(kernel: &'a Kernel) -> Option<Self> {
+        let reduction = Self::suits(kernel).then(|| kernel.passes()[0][0])?;
+        let (dependence, roots) = (kernel.dependence(), kernel.value(reduction).scalar.operands());
+        let values = kernel.slice(roots.iter().copied());
+        let is_searched = values.len() <= MAX_SEARCHED_VALUES;
+        // For each value, the least that packing it takes, and a term unless its operands' are better.
+        let mut best: Vec<(i64, Option<Term>)> = kernel.values.iter().map(|_| (0, None)).collect();
+        for &id in values.iter().filter(|id| is_searched || roots.contains(id)) {
+            let (term, scalar) =
+                (Term::new(kernel, id, dependence[id.index()]), &kernel.value(id).scalar);
+            let parts = scalar
+                .operands()
+                .iter()
+                .fold(0i64, |sum, it| sum.saturating_add(best[it.index()].0));
+            let whole = term.elements(kernel, &[]);
+            let is_split = is_searched && scalar.indices().next().is_none() && parts < whole / 2;
+            best[id.index()] = if is_split { (parts, None) } else { (whole, Some(term)) };
+        }
+        let (mut terms, mut pending, mut seen) =
+            (Vec::new(), roots.to_vec(), vec![false; best.len()]);
+        while let Some(id) = pending.pop() {
+            match best[id.index()].1.take() {
+                _ if std::mem::replace(&mut seen[id.index()], true) => {}
+                Some(term) => terms.push(term),
+                None => pending.extend(kernel.value(id).scalar.operands()),
+            }
+        }
+        Some(Self { kernel, dependence, reduction, terms })
+    }
+
+    /// The axes that can be lanes together with `axis`: those that are reduced, or those that are not.
+    pub fn side(&self, axis: usize) -> AxisSet {
+        let is_inner = |axis: usize| self.kernel.axes[axis].role == Role::Inner;
+        (0..self.kernel.axes.len()).filter(|&it| is_inner(it) == is_inner(axis)).collect()
+    }
+
+    /// The elements that the operands take in the order of these lanes.
+    pub fn packed_elements(&self, lanes: &[usize]) -> i64 {
+        let packed = self.terms.iter().filter(|term| !self.is_ready(term, lanes));
+        packed.map(|term| term.elements(self.kernel, lanes)).fold(0, i64::saturating_add)
+    }
+
+    /// The kernels to run in turn, for lanes of one [`Relayout::side`], the slowest first. One of the
+    /// kernels reduces, and has only `Outer` and `Inner` axes.
+    pub fn with_lanes(&self, lanes: &[usize]) -> Vec<Kernel> {
+        let (mut core, mut stages) = (self.kernel.clone(), Vec::new());
+        for term in self.terms.iter().filter(|term| !self.is_ready(term, lanes)) {
+            let (map, index) = self.pack(term, lanes, &mut core);
+            core.values[term.value.index()].scalar = load(core.buffers.len() - 1, index);
+            stages.push(map);
+        }
+        let reduced = core.axes_with(Role::Inner);
+        let others = (0..core.axes.len()).filter(|axis| !lanes.contains(axis));
+        let (inner, outer): (Vec<usize>, Vec<usize>) =
+            others.chain(lanes.iter().copied()).partition(|&axis| reduced.contains(axis));
+        let after = self.kernel.slice(self.kernel.roots());
+        let loads = after.iter().flat_map(|&id| self.kernel.value(id).scalar.indices());
+        if loads.chain(core.stores.iter().map(|it| &it.index)).all(|it| self.follows(it, lanes)) {
+            stages.push(coalesce(over(core, &outer, &inner)));
+            return stages;
+        }
+        let dims: Vec<i64> = outer.iter().map(|&axis| core.axes[axis].extent).collect();
+        let position: Vec<Index> = outer.iter().map(|&axis| self.along(axis)).collect();
+        let (index, dtype) = (Index::linearize(&position, &dims), core.value(self.reduction).dtype);
+        let buffer = add_buffer(&mut core, dtype, dims.iter().product());
+        stages.push(coalesce(over(storing(&core, buffer, &index, self.reduction), &outer, &inner)));
+
+        let mut epilogue = Kernel { buffers: core.buffers, ..self.kernel.clone() };
+        epilogue.values[self.reduction.index()].scalar = load(buffer, index);
+        let mut order = outer;
+        order.sort_by_key(|&axis| {
+            -self.kernel.stores[0].index.stride(axis).map_or(i64::MAX, i64::abs)
+        });
+        stages.push(coalesce(over(epilogue, &order, &[])));
+        stages
+    }
+
+    fn along(&self, axis: usize) -> Index {
+        Index::axis(axis, self.kernel.axes[axis].extent)
+    }
+
+    /// Whether an index is contiguous along the lanes, or the same along all of them.
+    fn follows(&self, index: &Index, lanes: &[usize]) -> bool {
+        let has_strides = |mut wanted: i64| {
+            lanes.iter().rev().all(|&axis| {
+                let fits = Kernel::stride(index, axis, &self.dependence) == Some(wanted);
+                wanted *= self.kernel.axes[axis].extent;
+                fits
+            })
+        };
+        has_strides(0) || has_strides(1)
+    }
+
+    /// Whether an operand can be read where it is.
+    fn is_ready(&self, term: &Term, lanes: &[usize]) -> bool {
+        match &self.kernel.value(term.value).scalar {
+            scalar @ Scalar::Load { index, bounds, .. } if scalar.is_direct_load() => {
+                bounds.is_empty() && self.follows(index, lanes)
+            }
+            _ => term.axes.is_empty(),
+        }
+    }
+
+    /// Gives `core` a buffer for an operand. Returns the map that fills it, and the operand's index in it.
+    fn pack(&self, term: &Term, lanes: &[usize], core: &mut Kernel) -> (Kernel, Index) {
+        let mut map = self.kernel.clone();
+        let (mut dims, mut read) = (Vec::new(), Vec::new());
+        let mut old = vec![Index::default(); map.axes.len()];
+        let mut add_axis = |extent: i64, position: Index| {
+            dims.push(extent);
+            read.push(position);
+            Index::axis(dims.len() - 1, extent)
+        };
+        for dimension in term.dimensions(lanes) {
+            let slide = match dimension {
+                Dimension::Axis(axis) => {
+                    old[axis] = add_axis(map.axes[axis].extent, self.along(axis));
+                    continue;
+                }
+                Dimension::Slide(slide) => slide,
+            };
+            let phases = if slide.axes[0] == lanes[0] { slide.steps[0] } else { 1 };
+            let (position, span) = (slide.position(), slide.span());
+            let phase = add_axis(phases, position.modulo(phases));
+            let step = add_axis((span + phases - 1) / phases, position.quotient(phases));
+            [old[slide.axes[0]], old[slide.axes[1]]] = slide.section(step * phases + phase);
+            // The last step of a phase may lie past the operand.
+            for (value, axes) in map.values.iter_mut().zip(&self.dependence) {
+                if let (Scalar::Load { bounds, .. }, true) =
+                    (&mut value.scalar, axes.contains(slide.axes[0]))
+                {
+                    bounds.push(Bound { index: position.clone(), limit: span });
+                }
+            }
+        }
+        let buffer = add_buffer(core, map.value(term.value).dtype, dims.iter().product());
+        map.buffers.clone_from(&core.buffers);
+        let mut map = storing(&map, buffer, &Index::default(), term.value);
+        renumber_values(&mut map);
+        let axes = dims.iter().map(|&extent| Axis { extent, role: Role::Outer }).collect();
+        Reindexing::new(axes, old).apply_to(&mut map);
+        let position: Vec<Index> =
+            dims.iter().enumerate().map(|(at, &dim)| Index::axis(at, dim)).collect();
+        map.stores[0].index = Index::linearize(&position, &dims);
+        // `linearize` would join a phase and its step again.
+        let index =
+            read.into_iter().zip(&dims).fold(Index::default(), |sum, (at, &dim)| sum * dim + at);
+        (coalesce(tidy(map)), index)
+    }
+}
