@@ -15,8 +15,8 @@ defmodule Rexla.Evaluated.Reducer do
     with {:module, Evaluator} <- Function.info(fun, :module),
          {:env, env} = Function.info(fun, :env),
          [root] <- for(%T{data: %Expr{}} = root <- env, do: root),
-         caches = for(%{} = map <- env, do: map),
-         {_, {steps, _}} <- step(root, {[], %{}}, caches) do
+         [cache] <- for([%{} = cache] <- env, do: cache) do
+      {_, {steps, _}} = step(root, {[], %{}}, cache)
       # The steps have no ids, so that the next call has the same closure and compiles nothing.
       &replay(steps, {&1, &2})
     else
@@ -27,12 +27,12 @@ defmodule Rexla.Evaluated.Reducer do
   end
 
   # Adds a node after its operands, and gives its position.
-  defp step(%T{data: %Expr{id: id}}, {_, known} = acc, _caches) when is_map_key(known, id),
+  defp step(%T{data: %Expr{id: id}}, {_, known} = acc, _cache) when is_map_key(known, id),
     do: {known[id], acc}
 
-  defp step(%T{data: %Expr{id: id, op: op}} = node, acc, caches) do
+  defp step(%T{data: %Expr{id: id, op: op}} = node, acc, cache) do
     {args, {steps, known}} =
-      case {op, Enum.find_value(caches, &Map.get(&1, id))} do
+      case {op, cache[id]} do
         {:constant, _} ->
           {node.data.args, acc}
 
@@ -40,7 +40,7 @@ defmodule Rexla.Evaluated.Reducer do
           {[position], acc}
 
         {_, {:args, _, args}} when op in @elementwise ->
-          Enum.map_reduce(args, acc, &step(&1, &2, caches))
+          Enum.map_reduce(args, acc, &step(&1, &2, cache))
 
         _ ->
           throw(:unknown)
@@ -50,7 +50,7 @@ defmodule Rexla.Evaluated.Reducer do
     {position, {[{op, Nx.to_template(node), args} | steps], Map.put(known, id, position)}}
   end
 
-  defp step(_other, _acc, _caches), do: throw(:unknown)
+  defp step(_other, _acc, _cache), do: throw(:unknown)
 
   defp replay(steps, parameters) do
     nodes =
