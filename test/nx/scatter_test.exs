@@ -23,6 +23,19 @@ defmodule Rexla.ScatterTest do
     assert_agrees(&both/3, [a, plain([[1], [3], [1], [0]]), a])
   end
 
+  test "a few additions to a large narrow tensor are summed wide, and convert nothing else" do
+    a = Nx.broadcast(plain(256, :bf16), {200, 2})
+    indices = plain([[7], [200], [7], [199], [-1], [7], [7]])
+    updates = Nx.broadcast(plain([[1], [64], [1], [-6], [64], [1], [1]], :bf16), {7, 2})
+
+    # Rounded after each addition, 256 + 1 would stay 256.
+    expected = Nx.indexed_put(a, plain([[7], [199]]), plain([[260, 260], [250, 250]], :bf16))
+    assert_gives(&Nx.indexed_add/3, [a, indices, updates], expected)
+
+    %{kernels: kernels} = Rexla.explain(&Nx.indexed_add/3, [a, indices, updates])
+    assert Enum.max(Enum.map(kernels, & &1.bytes_written)) <= 200 * 2 * 2
+  end
+
   test "vectorized, and with updates that cover part of a row" do
     indices = Nx.vectorize(plain([[[0], [2]], [[1], [1]]]), :x)
     assert_agrees(&both/3, [sample({3}, :s32), indices, plain([10, 20])])

@@ -29,7 +29,7 @@ pub use target::{RegionBudget, Target};
 pub fn compile(module: &Module, target: &Target) -> Result<Plan, Error> {
     let expanded = expand::expand(module, target)?;
     let module = expanded.as_ref().unwrap_or(module);
-    let split = complex::split(module)?;
+    let split = complex::split(module, target)?;
     let module = split.as_ref().unwrap_or(module);
     let plan = plan::plan(&simplify::simplify(module, target)?, target)?;
     let loops = target.regions.map(|budget| region::find(&plan, &budget)).unwrap_or_default();

@@ -3,7 +3,7 @@
 use rexla_ir::formula::Register;
 use rexla_ir::plan::{CompiledLoop, FusedKernel, Slot, Step, Tensor};
 use rexla_ir::routine::Call;
-use rexla_ir::{Plan, TensorType};
+use rexla_ir::{Plan, Routine, TensorType};
 use rexla_ptx::{Gpu, Options, emit, emit_region, emit_routine};
 use rexla_runtime::{Target, routine_text};
 use rustler::{Encoder, Env, NifMap, Term};
@@ -41,13 +41,16 @@ impl KernelSummary {
     }
 
     fn of_routine(call: &Call) -> Self {
+        // A scatter changes its table in place, and only where its updates go.
+        let is_scatter = matches!(call.routine, Routine::Scatter { .. });
+        let written = if is_scatter { &call.args[2..] } else { &call.results[..] };
         Self {
             skeleton: "routine".into(),
             ops: vec![call.routine.name().into()],
             launches: 0,
             launches_in_loops: 0,
-            bytes_read: call.args.iter().map(TensorType::bytes).sum(),
-            bytes_written: call.results.iter().map(TensorType::bytes).sum(),
+            bytes_read: call.inputs().iter().map(TensorType::bytes).sum(),
+            bytes_written: written.iter().map(TensorType::bytes).sum(),
             flops: flops::of_routine(call),
             text: routine_text(call),
         }

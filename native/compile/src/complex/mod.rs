@@ -18,14 +18,16 @@ mod real;
 use rexla_ir::graph::Builder;
 use rexla_ir::{BinaryOp, Literal, Module, NodeId, Number, Op, ReduceOp, TensorType};
 
+use crate::Target;
 use crate::rewrite::{Result, Rewritten, rewrite};
+use crate::simplify::guard_only;
 
 /// The module in that form, or `None` if it has no complex node.
-pub(crate) fn split(module: &Module) -> Result<Option<Module>> {
+pub(crate) fn split(module: &Module, target: &Target) -> Result<Option<Module>> {
     if !module.nodes().any(|node| node.ty.dtype.is_complex()) {
         return Ok(None);
     }
-    let rewritten = rewrite(module, &|builder, op, args, ty| match *op {
+    let rewritten = rewrite(&guard_only(module, target)?, &|builder, op, args, ty| match *op {
         Op::While { test, body } => loops::planar(builder, [test, body], args),
         _ => rule(builder, op, args, ty).map(Rewritten::Node),
     });

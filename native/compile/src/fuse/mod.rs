@@ -15,16 +15,19 @@
 
 mod access;
 mod attention;
+mod early_reads;
 mod group;
 mod kind;
 
 use rexla_ir::limits::MAX_ELEMENTS;
 use rexla_ir::{BinaryOp, Graph, Index, Node, NodeId, Op};
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use crate::Target;
 pub(crate) use access::{Access, starts};
 use access::{Read, inner_dims, reads, reads_in_step};
+pub(crate) use early_reads::early_reads;
 use group::{AccessId, Member};
 pub(crate) use group::{Destination, Element, Group, Operand};
 use kind::{MAX_INLINED_PARTS, is_contraction, parts_share_work};
@@ -40,6 +43,7 @@ pub(crate) fn fuse(
     graph: &Graph,
     live: &[bool],
     must_store: Vec<bool>,
+    early_reads: &FxHashMap<NodeId, NodeId>,
     target: &Target,
 ) -> Vec<Group> {
     let count = graph.node_count();
@@ -49,6 +53,7 @@ pub(crate) fn fuse(
         groups: Vec::new(),
         uses: vec![SmallVec::new(); count],
         must_store,
+        early_reads,
         consumers: vec![0; count],
         row_lengths: vec![None; count],
     };
@@ -71,6 +76,7 @@ struct Fuser<'a> {
     groups: Vec<Group>,
     uses: Vec<SmallVec<[Use; 2]>>,
     must_store: Vec<bool>,
+    early_reads: &'a FxHashMap<NodeId, NodeId>,
     consumers: Vec<u32>,
     /// For a reduction, and for elementwise work on its result, the length of the reduced rows.
     row_lengths: Vec<Option<i64>>,
@@ -93,7 +99,10 @@ impl Fuser<'_> {
         let mut uses = std::mem::take(&mut self.uses[id.index()]);
         uses.sort_unstable();
         uses.dedup();
-        let must_store = self.must_store[id.index()] || is_opaque(node);
+        let is_late = |&writer: &NodeId| uses.iter().any(|&(at, _)| self.groups[at].root > writer);
+        let must_store = self.must_store[id.index()]
+            || is_opaque(node)
+            || self.early_reads.get(&id).is_some_and(is_late);
         if !must_store && (uses.is_empty() || self.try_inline(id, node, &uses)) {
             return;
         }

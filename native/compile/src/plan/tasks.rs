@@ -8,12 +8,12 @@ use std::collections::{BTreeMap, BinaryHeap};
 use std::sync::Arc;
 
 use rexla_ir::{Error, Graph, NodeId, Op, Routine};
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::horizontal_fusion::fuse_horizontally;
 use super::host::HostScalars;
 use crate::Target;
-use crate::fuse::{fuse, is_alias, is_opaque};
+use crate::fuse::{early_reads, fuse, is_alias, is_opaque};
 use crate::kernel::{self, Input, Launch};
 
 /// A control op, a routine, or the launches that fill one buffer.
@@ -55,7 +55,9 @@ pub(super) fn tasks(
     outputs.iter().for_each(|&id| is_needed[producer(graph, storage[id.index()]).index()] = true);
     graph.effects().iter().for_each(|id| is_needed[id.index()] = true);
     let read = graph.nodes().map(|(id, _)| host.reads(id)).collect();
-    let mut groups = fuse(graph, &graph.live_nodes(), read, target).into_iter().peekable();
+    let live = graph.live_nodes();
+    let early_reads = early_reads(graph, &live);
+    let mut groups = fuse(graph, &live, read, &early_reads, target).into_iter().peekable();
     let (mut tasks, mut distinct) = (Vec::new(), FxHashSet::default());
     for (id, node) in graph.nodes().rev() {
         let own: Vec<_> = std::iter::from_fn(|| groups.next_if(|group| group.root == id)).collect();
@@ -100,7 +102,8 @@ pub(super) fn tasks(
         tasks.push(Task { node: id, more_results: Vec::new(), launches, needs, overwrites });
     }
     tasks.reverse();
-    let ordered = fuse_horizontally(schedule(graph, tasks, demand.clone()), &mut demand, target)?;
+    let ordered = schedule(graph, tasks, demand.clone(), &early_reads);
+    let ordered = fuse_horizontally(ordered, &mut demand, target)?;
     Ok(Tasks { ordered, storage, demand })
 }
 
@@ -119,7 +122,12 @@ fn producer(graph: &Graph, buffer: NodeId) -> NodeId {
 }
 
 /// List scheduling, over tasks that come in the order of their nodes.
-fn schedule(graph: &Graph, tasks: Vec<Task>, mut demand: Vec<u32>) -> Vec<Task> {
+fn schedule(
+    graph: &Graph,
+    tasks: Vec<Task>,
+    mut demand: Vec<u32>,
+    early_reads: &FxHashMap<NodeId, NodeId>,
+) -> Vec<Task> {
     let mut followers: Vec<Vec<usize>> = vec![Vec::new(); tasks.len()];
     let mut awaited = vec![0usize; tasks.len()];
     let mut last_effect = None;
@@ -134,15 +142,23 @@ fn schedule(graph: &Graph, tasks: Vec<Task>, mut demand: Vec<u32>) -> Vec<Task> 
         }
     }
 
+    // An early read, with all that it needs, goes just ahead of the node that overwrites its tensor.
+    let mut places: Vec<(NodeId, bool)> = tasks.iter().map(|task| (task.node, true)).collect();
+    for (at, task) in tasks.iter().enumerate().rev() {
+        let own = early_reads.get(&task.node).map(|&writer| (writer, false));
+        let later = followers[at].iter().map(|&follower| places[follower]);
+        places[at] = later.chain(own).fold(places[at], Ord::min);
+    }
+    let turn = |at: usize| Reverse((places[at], at));
     let mut ready: BinaryHeap<_> =
-        (0..tasks.len()).filter(|&at| awaited[at] == 0).map(Reverse).collect();
+        (0..tasks.len()).filter(|&at| awaited[at] == 0).map(turn).collect();
     // Updates that would have to copy if they ran now, by the buffer that they wait for.
     let mut waiting: BTreeMap<NodeId, usize> = BTreeMap::new();
     let mut ranks = vec![0; tasks.len()];
     let mut rank = 0;
     loop {
         let at = match ready.pop() {
-            Some(Reverse(at)) => match tasks[at].overwrites {
+            Some(Reverse((_, at))) => match tasks[at].overwrites {
                 // Of two updates of one buffer one must copy, so only the first waits.
                 Some(buffer) if demand[buffer.index()] > 1 && !waiting.contains_key(&buffer) => {
                     waiting.insert(buffer, at);
@@ -159,12 +175,12 @@ fn schedule(graph: &Graph, tasks: Vec<Task>, mut demand: Vec<u32>) -> Vec<Task> 
         for buffer in &tasks[at].needs {
             demand[buffer.index()] -= 1;
             if demand[buffer.index()] == 1 {
-                ready.extend(waiting.remove(buffer).map(Reverse));
+                ready.extend(waiting.remove(buffer).map(turn));
             }
         }
         for &follower in &followers[at] {
             awaited[follower] -= 1;
-            ready.extend((awaited[follower] == 0).then_some(Reverse(follower)));
+            ready.extend((awaited[follower] == 0).then(|| turn(follower)));
         }
     }
     let mut ranked: Vec<_> = ranks.into_iter().zip(tasks).collect();

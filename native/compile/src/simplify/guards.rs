@@ -3,10 +3,11 @@
 //!
 //! As written it copies the tensor and passes over it, so a loop of them takes quadratic time.
 
-use rexla_ir::{CompareOp, DType, Graph, Literal, NodeId, Op, Routine};
+use rexla_ir::{CompareOp, DType, Graph, Literal, Module, NodeId, Op, Routine};
 
 use super::Simplifier;
-use crate::rewrite::{Result, Site};
+use crate::Target;
+use crate::rewrite::{Result, Rewritten, Site, rewrite_sites};
 
 /// How many updates and reshapes are followed on each side. Guessed.
 const MAX_CHAIN: usize = 16;
@@ -46,6 +47,20 @@ pub(super) fn recognize(graph: &Graph, args: &[NodeId], site: Site) -> Option<Gu
     }
     let pays = (1..=graph.ty(base).elements() / 2).contains(&updated);
     (pays && graph.ty(condition).elements() == 1).then_some(Guarded { condition, base, sides })
+}
+
+/// This rewrite alone. Complex tensors need it before they are split, which would hide the pattern.
+pub(crate) fn guard_only(module: &Module, target: &Target) -> Result<Module> {
+    rewrite_sites(module, &|builder, op, args, site| {
+        let found = (*op == Op::Select).then(|| recognize(builder.graph(), args, site)).flatten();
+        let id = match found {
+            Some(found) => {
+                Simplifier { builder, target }.guard_updates(found, &site.graph.ty(site.id).dims)
+            }
+            None => builder.add(op.clone(), args),
+        };
+        id.map(Rewritten::Node)
+    })
 }
 
 impl Simplifier<'_> {

@@ -20,6 +20,7 @@ use rexla_ir::{BinaryOp, Dims, Graph, Literal, Module, Node, NodeId, Number, Op,
 
 use crate::Target;
 use crate::rewrite::{Result, Rewritten, Site, copy, rewrite_sites};
+pub(crate) use guards::guard_only;
 
 pub(crate) fn simplify(module: &Module, target: &Target) -> Result<Module> {
     rewrite_sites(module, &|builder, op, args, site| {

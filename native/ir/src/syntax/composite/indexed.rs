@@ -178,13 +178,45 @@ fn scatter(
     }
     let dtype = if add { ty.dtype.accumulator() } else { ty.dtype };
     let (count, width) = (builder.ty(rows).elements(), ty.elements() / height);
-    let (a, updates) = (builder.convert(a, dtype)?, builder.convert(updates, dtype)?);
-    let args = [
-        builder.reshape(a, &[height, width])?,
-        builder.reshape(rows, &[count])?,
-        builder.reshape(updates, &[count, width])?,
-    ];
-    let table = builder.add(Op::Routine(Routine::Scatter { add }), &args)?;
+    let updates = builder.convert(updates, dtype)?;
+    let (rows, updates) =
+        (builder.reshape(rows, &[count])?, builder.reshape(updates, &[count, width])?);
+    let table =
+        if dtype != ty.dtype && count.saturating_mul(count + width) <= ty.elements() / FEW_ROWS {
+            let table = builder.reshape(a, &[height, width])?;
+            add_to_few_rows(builder, table, rows, updates)?
+        } else {
+            let table = builder.convert(a, dtype)?;
+            let table = builder.reshape(table, &[height, width])?;
+            builder.add(Op::Routine(Routine::Scatter { add }), &[table, rows, updates])?
+        };
     let table = builder.reshape(table, &ty.dims)?;
     builder.convert(table, ty.dtype)
+}
+
+/// Widening a narrow table must cost this many times the work on its updated rows alone. Guessed.
+const FEW_ROWS: i64 = 8;
+
+/// Adds wider updates to a narrow table in place. Each row's sum forms where its first update lies.
+fn add_to_few_rows(
+    builder: &mut Builder,
+    table: NodeId,
+    rows: NodeId,
+    updates: NodeId,
+) -> Result<NodeId> {
+    let (count, narrow) = (builder.ty(rows).elements(), builder.ty(table).dtype);
+    let (take, column) = (Op::Gather(Axes::from_slice(&[0])), builder.reshape(rows, &[count, 1])?);
+    let is_same = builder.compare(CompareOp::Equal, column, rows)?;
+    let updates_at = builder.positions(&[count, count], 1)?;
+    let beyond = builder.scalar_like(updates_at, Number::Int(count.into()))?;
+    let sharers = builder.select(is_same, updates_at, beyond)?;
+    let first = builder.reduce(ReduceOp::Min, sharers, &[1])?;
+    let first = builder.convert(first, DType::S64)?;
+    let old = builder.add(take.clone(), &[table, column])?;
+    let old = builder.convert(old, builder.ty(updates).dtype)?;
+    let sums = builder.add(Op::Routine(Routine::Scatter { add: true }), &[old, first, updates])?;
+    let first = builder.reshape(first, &[count, 1])?;
+    let new = builder.add(take, &[sums, first])?;
+    let new = builder.convert(new, narrow)?;
+    builder.add(Op::Routine(Routine::Scatter { add: false }), &[table, rows, new])
 }
