@@ -6,7 +6,7 @@
 //! results back in their own order.
 
 use rexla_ir::index::AxisSet;
-use rexla_ir::kernel::{Axis, Reindexing, Role, Scalar, Skeleton, ValueId, renumber_values};
+use rexla_ir::kernel::{Axis, Reindexing, Role, Scalar, Skeleton, Store, ValueId, renumber_values};
 use rexla_ir::limits::MAX_ELEMENTS;
 use rexla_ir::{Bound, Index, Kernel};
 
@@ -16,46 +16,55 @@ use crate::term::{Dimension, Term};
 /// In a longer body the operands are packed whole, since the search for parts is quadratic.
 const MAX_SEARCHED_VALUES: usize = 64;
 
-/// A kernel with one reduction. Its terms are that reduction's operands, or parts of them that are much
-/// smaller, as the input of a window is.
+/// A kernel that stores nothing along its reduced axes. Its terms are its reductions' operands, or parts
+/// of them: those that need no other reduction, or that are much smaller, as the input of a window is.
 pub struct Relayout<'a> {
     kernel: &'a Kernel,
     dependence: Vec<AxisSet>,
-    reduction: ValueId,
     terms: Vec<Term>,
 }
 
 impl<'a> Relayout<'a> {
-    /// Whether [`Relayout::of`] takes the kernel, which is quicker to tell.
+    /// Whether [`Relayout::of`] may take the kernel, which is quicker to tell.
     pub fn suits(kernel: &Kernel) -> bool {
+        let inner = kernel.axes_with(Role::Inner);
         let points = kernel.axes.iter().try_fold(1i64, |all, axis| all.checked_mul(axis.extent));
-        matches!(kernel.skeleton, Skeleton::Reduce | Skeleton::Contract)
-            && kernel.values.iter().filter(|value| value.scalar.is_reduction()).count() == 1
-            && kernel.extent(Role::Inner) > 1
+        kernel.skeleton != Skeleton::Attention
+            && !inner.is_empty()
+            && kernel.stores.iter().all(|store| !store.index.axes().intersects(inner))
             && points.is_some_and(|points| points < MAX_ELEMENTS)
             && kernel.indices().all(Index::fits_i32)
     }
 
     pub fn of(kernel: &'a Kernel) -> Option<Self> {
-        let reduction = Self::suits(kernel).then(|| kernel.passes()[0][0])?;
-        let (dependence, roots) = (kernel.dependence(), kernel.value(reduction).scalar.operands());
-        let values = kernel.slice(roots.iter().copied());
+        let reductions = Self::suits(kernel).then(|| kernel.passes().concat())?;
+        let roots: Vec<ValueId> =
+            reductions.iter().flat_map(|&id| kernel.value(id).scalar.operands()).collect();
+        let (dependence, values) = (kernel.dependence(), kernel.slice(roots.iter().copied()));
         let is_searched = values.len() <= MAX_SEARCHED_VALUES;
+        if !is_searched && reductions.len() > 1 {
+            return None;
+        }
         // For each value, the least that packing it takes, and a term unless its operands' are better.
         let mut best: Vec<(i64, Option<Term>)> = kernel.values.iter().map(|_| (0, None)).collect();
+        let mut is_late = vec![false; best.len()];
         for &id in values.iter().filter(|id| is_searched || roots.contains(id)) {
-            let (term, scalar) =
-                (Term::new(kernel, id, dependence[id.index()]), &kernel.value(id).scalar);
-            let parts = scalar
-                .operands()
-                .iter()
-                .fold(0i64, |sum, it| sum.saturating_add(best[it.index()].0));
+            let scalar = &kernel.value(id).scalar;
+            let (operands, can_split) = (scalar.operands(), scalar.indices().next().is_none());
+            let parts =
+                operands.iter().fold(0i64, |sum, it| sum.saturating_add(best[it.index()].0));
+            is_late[id.index()] =
+                scalar.is_reduction() || operands.iter().any(|it| is_late[it.index()]);
+            if is_late[id.index()] {
+                can_split.then_some(())?;
+                continue;
+            }
+            let term = Term::new(kernel, id, dependence[id.index()]);
             let whole = term.elements(kernel, &[]);
-            let is_split = is_searched && scalar.indices().next().is_none() && parts < whole / 2;
+            let is_split = is_searched && can_split && parts < whole / 2;
             best[id.index()] = if is_split { (parts, None) } else { (whole, Some(term)) };
         }
-        let (mut terms, mut pending, mut seen) =
-            (Vec::new(), roots.to_vec(), vec![false; best.len()]);
+        let (mut terms, mut pending, mut seen) = (Vec::new(), roots, vec![false; best.len()]);
         while let Some(id) = pending.pop() {
             match best[id.index()].1.take() {
                 _ if std::mem::replace(&mut seen[id.index()], true) => {}
@@ -63,7 +72,7 @@ impl<'a> Relayout<'a> {
                 None => pending.extend(kernel.value(id).scalar.operands()),
             }
         }
-        Some(Self { kernel, dependence, reduction, terms })
+        Some(Self { kernel, dependence, terms })
     }
 
     /// The axes that can be lanes together with `axis`: those that are reduced, or those that are not.
@@ -99,12 +108,17 @@ impl<'a> Relayout<'a> {
         }
         let dims: Vec<i64> = outer.iter().map(|&axis| core.axes[axis].extent).collect();
         let position: Vec<Index> = outer.iter().map(|&axis| self.along(axis)).collect();
-        let (index, dtype) = (Index::linearize(&position, &dims), core.value(self.reduction).dtype);
-        let buffer = add_buffer(&mut core, dtype, dims.iter().product());
-        stages.push(coalesce(over(storing(&core, buffer, &index, self.reduction), &outer, &inner)));
-
-        let mut epilogue = Kernel { buffers: core.buffers, ..self.kernel.clone() };
-        epilogue.values[self.reduction.index()].scalar = load(buffer, index);
+        let (index, mut epilogue) = (Index::linearize(&position, &dims), self.kernel.clone());
+        core.stores.clear();
+        for &value in after.iter().filter(|&&id| self.kernel.value(id).scalar.is_reduction()) {
+            let buffer =
+                add_buffer(&mut core, self.kernel.value(value).dtype, dims.iter().product());
+            core.stores.push(Store { buffer, index: index.clone(), value });
+            epilogue.values[value.index()].scalar = load(buffer, index.clone());
+        }
+        epilogue.buffers.clone_from(&core.buffers);
+        core.stores.iter().for_each(|store| core.buffers[store.buffer].written = true);
+        stages.push(coalesce(over(core, &outer, &inner)));
         let mut order = outer;
         order.sort_by_key(|&axis| {
             -self.kernel.stores[0].index.stride(axis).map_or(i64::MAX, i64::abs)

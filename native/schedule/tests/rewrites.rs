@@ -177,6 +177,7 @@ fn any_lanes_give_the_same_sums() {
         "%r = reverse %x axes=[3]; %y = conv %r, %w".into(),
         "%t = transpose %x axes=[3,1,0,2]; %s = multiply %t, %t; %y = sum %s axes=[0,2]".into(),
         pool.into(),
+        "%t = transpose %x axes=[3,1,0,2]; %a = argmax %t axis=1 : s32[8,2,7]; %y = convert %a : f32[8,2,7]".into(),
         "%v = window %x sizes=[1,1,3,4]; %f = broadcast %w axes=[0,1,6,7] : f32[2,3,5,5,1,1,3,4]
          %d = subtract %v, %f; %s = abs %d; %y = sum %s axes=[6,7]"
             .into(),

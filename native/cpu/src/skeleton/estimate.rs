@@ -44,7 +44,7 @@ pub(super) fn floor(kernel: &Kernel) -> f64 {
     4.0 * overhead(kernel) + TERM * terms
 }
 
-/// For a kernel that tile programs run: a map, or a reduction of one pass.
+/// For a kernel that tile programs run: a map, or a reduction that stores only its results.
 pub(super) fn of_tiles(kernel: &Kernel, config: Config) -> f64 {
     let time = if kernel.skeleton == Skeleton::Map {
         let phases = split_phases(kernel, config).into_iter().map(|mut phase| {

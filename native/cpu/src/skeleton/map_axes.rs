@@ -2,14 +2,17 @@
 
 use rexla_ir::index::AxisSet;
 use rexla_ir::kernel::{Axis, Reindexing, Role, Scalar};
-use rexla_ir::{Atom, Index, Kernel};
+use rexla_ir::{Atom, Bound, Index, Kernel};
 
 use super::config::Config;
 use super::layout::Traffic;
 use crate::tile::TILE_ELEMENTS;
 
-/// A smaller map would not make up for setting up tables, or several tile programs. Guessed.
-const MIN_ELEMENTS: usize = 2 * TILE_ELEMENTS;
+/// A smaller map would not make up for setting up tables. Guessed.
+const MIN_MERGED_ELEMENTS: usize = 2 * TILE_ELEMENTS;
+
+/// A phase of fewer elements would not make up for its own tile program. Guessed.
+const MIN_PHASE_ELEMENTS: usize = 96;
 
 /// The most elements along an axis that is merged from short ones. Guessed: each index has a table of
 /// that length, which a launch has to fill first.
@@ -17,7 +20,7 @@ const MAX_MERGED_EXTENT: i64 = 256;
 
 /// The most phases, and the most values that their copies of the body may add up to. Guessed.
 const MAX_PHASES: usize = 16;
-const MAX_PHASED_VALUES: usize = 512;
+const MAX_PHASED_VALUES: usize = 1024;
 
 /// Rows this long are worth a copy each, so interior padding between them needs no phases. Guessed.
 const MIN_COPIED_ROW: i64 = 32;
@@ -25,17 +28,12 @@ const MIN_COPIED_ROW: i64 = 32;
 /// The longest last axis that gets a phase for each position. Guessed.
 const MAX_UNROLLED_ROW: i64 = 4;
 
-fn is_small(kernel: &Kernel, config: Config) -> bool {
-    (kernel.extent(Role::Outer) as usize) < config.sized(MIN_ELEMENTS)
-}
-
 /// Kernels that together do what this one does. Interior padding has a bound on a remainder, which
 /// must be tested for each element. Each phase of that axis is either all padding or a strided load.
 pub(super) fn split_phases(kernel: &Kernel, config: Config) -> Vec<Kernel> {
     let mut phases = vec![kernel.clone()];
-    if is_small(kernel, config) {
-        return phases;
-    }
+    let most =
+        MAX_PHASES.min(kernel.extent(Role::Outer) as usize / config.sized(MIN_PHASE_ELEMENTS));
     for (axis, &Axis { extent, .. }) in kernel.axes.iter().enumerate().rev() {
         let is_last = axis + 1 == kernel.axes.len();
         if !is_last && kernel.axes.last().is_some_and(|last| last.extent >= MIN_COPIED_ROW) {
@@ -45,7 +43,7 @@ pub(super) fn split_phases(kernel: &Kernel, config: Config) -> Vec<Kernel> {
         // An axis keeps at least two elements, or else goes, with a phase for each position.
         let step = if extent < 2 * step { extent } else { step };
         let count = phases.len().saturating_mul(step as usize);
-        if count > MAX_PHASES || count * kernel.values.len() > MAX_PHASED_VALUES {
+        if count > most || count * kernel.values.len() > MAX_PHASED_VALUES {
             continue;
         }
         let phase = |whole: &Kernel, first: i64| {
@@ -64,29 +62,37 @@ pub(super) fn split_phases(kernel: &Kernel, config: Config) -> Vec<Kernel> {
     phases
 }
 
-/// The number of phases of `axis`, if a bound needs any: the divisor of a remainder along it alone,
-/// or the extent of a short last axis that a bound cuts diagonally. That is what such a remainder
+/// The number of phases of `axis`, if it needs any: the divisor of a quotient or remainder along it
+/// alone, or the extent of a short last axis that a bound cuts diagonally. That is what such a remainder
 /// becomes when fusion has split its axis.
 fn period(kernel: &Kernel, axis: usize) -> Option<i64> {
-    let extent = kernel.axes[axis].extent;
-    let is_short_row = axis + 1 == kernel.axes.len() && extent <= MAX_UNROLLED_ROW;
+    let (extent, alone) = (kernel.axes[axis].extent, AxisSet::of(axis));
+    let is_last = axis + 1 == kernel.axes.len();
+    let divisor = |index: &Index| {
+        index.terms().iter().find_map(|(atom, _)| match atom {
+            Atom::Div(inner, divisor) | Atom::Mod(inner, divisor) if inner.axes() == alone => {
+                Some(*divisor)
+            }
+            _ => None,
+        })
+    };
     let mut bounds = kernel.values.iter().flat_map(|value| match &value.scalar {
         Scalar::Load { bounds, .. } | Scalar::Within(bounds) => &bounds[..],
         _ => &[],
     });
-    bounds.find_map(|bound| {
-        let (axes, alone) = (bound.index.axes(), AxisSet::of(axis));
-        match bound.index.terms() {
-            [(Atom::Mod(_, divisor), _)] if axes == alone => Some(*divisor),
-            _ => (is_short_row && axes.contains(axis) && axes != alone).then_some(extent),
-        }
-    })
+    let of_bounds = bounds.find_map(|Bound { index, .. }| {
+        let is_diagonal = index.axes().contains(axis) && index.axes() != alone;
+        divisor(index).or((is_last && extent <= MAX_UNROLLED_ROW && is_diagonal).then_some(extent))
+    });
+    // With no bound, a table serves, unless each tile would need its own.
+    let is_long = is_last && extent as usize > TILE_ELEMENTS;
+    of_bounds.or_else(|| kernel.indices().filter(|_| is_long).find_map(divisor))
 }
 
 /// Where no two axes fill a tile, makes the last axes one (loop coalescing). An index that is not
 /// linear in that axis becomes a table, which all tiles share.
 pub(super) fn merge_short_axes(kernel: &mut Kernel, config: Config) {
-    if is_small(kernel, config) {
+    if (kernel.extent(Role::Outer) as usize) < config.sized(MIN_MERGED_ELEMENTS) {
         return;
     }
     let (traffic, elements) = (Traffic::new(kernel), config.sized(TILE_ELEMENTS));

@@ -149,6 +149,9 @@ impl Frame<'_> {
                 if at.lane_stride == 1 && lanes * bytes <= 2 * CACHE_LINE {
                     return gather_short_rows(to, buffer, at, rows, lanes);
                 }
+                if at.lane_stride != 1 && lanes < CHUNK {
+                    return for_width!(bytes, T => gather_narrow::<T>(to, buffer, at, extent));
+                }
                 for row in 0..rows {
                     // The hardware prefetcher cannot guess where the next row is.
                     if row + 1 < rows && at.lane_stride == 1 {

@@ -54,36 +54,43 @@ impl<S: Simd> Matrices<S> {
     }
 
     /// Takes up to [`LANES`] row-major matrices. Lanes that get none repeat the last.
+    #[inline(always)]
     pub fn gather<T: Copy + Into<f64>>(&mut self, from: &[T], is_transposed: bool) {
-        let (rows, columns, size) = (self.rows, self.columns, self.elements.len());
-        let starts: [usize; LANES] =
-            std::array::from_fn(|lane| (lane * size).min(from.len() - size));
-        let from = starts.map(|start| &from[start..][..size]);
-        for (i, row) in self.elements.chunks_exact_mut(columns).enumerate() {
-            for (j, to) in row.iter_mut().enumerate() {
-                let at = if is_transposed { j * rows + i } else { i * columns + j };
-                *to.as_mut_array() = from.map(|matrix| matrix[at].into());
+        let size = self.elements.len();
+        let mut matrices = [from; LANES];
+        for (lane, matrix) in matrices.iter_mut().enumerate() {
+            *matrix = &from[(lane * size).min(from.len() - size)..][..size];
+        }
+        let [down, across] = if is_transposed { [1, self.rows] } else { [self.columns, 1] };
+        for i in 0..self.rows {
+            for j in 0..self.columns {
+                let mut lanes = [0.0; LANES];
+                for (to, matrix) in lanes.iter_mut().zip(matrices) {
+                    *to = matrix[i * down + j * across].into();
+                }
+                self[(i, j)] = Lanes::load_array(self.simd, lanes);
             }
         }
     }
 
     /// Writes the first `rows` of as many matrices as `to` holds.
-    pub fn scatter<T>(
+    #[inline(always)]
+    pub fn scatter<T: Copy>(
         &self,
         to: &mut [T],
         rows: usize,
         is_transposed: bool,
         convert: impl Fn(f64) -> T,
     ) {
-        let from = &self.elements[..rows * self.columns];
-        for (lane, matrix) in (0..LANES).zip(to.chunks_exact_mut(from.len())) {
-            let pick = |(to, from): (&mut T, &Lanes<S>)| *to = convert(from[lane]);
-            if is_transposed {
-                for (j, column) in matrix.chunks_exact_mut(rows).enumerate() {
-                    column.iter_mut().zip(from[j..].iter().step_by(self.columns)).for_each(pick);
+        let [down, across] = if is_transposed { [1, rows] } else { [self.columns, 1] };
+        for i in 0..rows {
+            for j in 0..self.columns {
+                for (lane, &x) in self[(i, j)].as_array().iter().enumerate() {
+                    if let Some(to) = to.get_mut(lane * rows * self.columns + i * down + j * across)
+                    {
+                        *to = convert(x);
+                    }
                 }
-            } else {
-                matrix.iter_mut().zip(from).for_each(pick);
             }
         }
     }

@@ -126,7 +126,7 @@ impl Tensors<'_, '_> {
         self.count.min(self.first + LANES)
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn read<S: Simd>(&self, input: usize, to: &mut Matrices<S>, is_transposed: bool) {
         let (bytes, size) = (self.inputs[input], to.rows * to.columns);
         let part = self.first * size..self.end() * size;
@@ -137,7 +137,7 @@ impl Tensors<'_, '_> {
     }
 
     /// Writes the first `rows` of each matrix.
-    #[inline(never)]
+    #[inline(always)]
     fn write<S: Simd>(
         &mut self,
         result: usize,

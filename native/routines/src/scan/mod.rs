@@ -19,6 +19,9 @@ use crate::unsupported;
 /// The runs of one level in a run of the next. Guessed. Changing it changes how sums round.
 const FAN_OUT: usize = 32;
 
+/// Shorter steps would not fill a vector, so their columns go one after another. Guessed.
+const MIN_VECTOR_WIDTH: usize = 8;
+
 /// A bound on the totals and carries of all levels.
 pub(crate) fn heap_bytes(ty: &TensorType, axis: usize) -> usize {
     if ty.dims[axis] as usize <= FAN_OUT { 0 } else { 2 * ty.bytes() as usize / (FAN_OUT - 1) }
@@ -168,6 +171,18 @@ impl<T: Pod + Send + Sync, Join: Fn(T, T) -> T + Sync> Scan<T, Join> {
             }
             return;
         }
+        if self.width < MIN_VECTOR_WIDTH {
+            let to = &mut to[..from.len()];
+            for column in 0..self.width {
+                let (mut total, mut at) = (from[column], column + self.width);
+                to[column] = total;
+                while at < from.len() {
+                    total = (self.join)(total, from[at]);
+                    (to[at], at) = (total, at + self.width);
+                }
+            }
+            return;
+        }
         let (mut before, rest) = to.split_at_mut(self.width);
         before.copy_from_slice(&from[..self.width]);
         let steps = rest.chunks_mut(self.width).zip(from[self.width..].chunks(self.width));
@@ -194,7 +209,15 @@ impl<T: Pod + Send + Sync, Join: Fn(T, T) -> T + Sync> Scan<T, Join> {
         if let &[carry] = carry {
             return vectorized!(self.level, _ => steps.iter_mut().for_each(|to| *to = (self.join)(carry, *to)));
         }
-        for step in steps.chunks_mut(self.width) {
+        let mut repeated = [carry[0]; MIN_VECTOR_WIDTH * MIN_VECTOR_WIDTH];
+        let carry = if self.width < MIN_VECTOR_WIDTH {
+            let repeated = &mut repeated[..MIN_VECTOR_WIDTH * self.width];
+            repeated.iter_mut().zip(carry.iter().cycle()).for_each(|(to, &from)| *to = from);
+            repeated
+        } else {
+            carry
+        };
+        for step in steps.chunks_mut(carry.len()) {
             self.pace();
             step.iter_mut().zip(carry).for_each(|(to, &carry)| *to = (self.join)(carry, *to));
         }
