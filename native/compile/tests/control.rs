@@ -213,7 +213,7 @@ fn a_branch_on_constants_is_gone() {
 
 #[test]
 fn a_read_of_an_old_element_does_not_make_an_update_copy() {
-    let read = |name, from, at| format!("%{name} = dynamic_slice %{from}, %{at} sizes=[1]");
+    let read = |name, from, at| format!("%{name} = dynamic_slice %{from}, %{at} : TYPE[1]");
     let start = format!(
         "%seven = const value=7 : s32[]; %far = add %i, %seven; {}; {}",
         read("near", "x", "i"),
@@ -227,9 +227,9 @@ fn a_read_of_an_old_element_does_not_make_an_update_copy() {
     );
     let guarded = "%put = update_slice %x, %other, %i; %go = greater %i, %seven
                    %y = select %go, %put, %x";
-    for (ty, body) in [("f32[999]", swap), ("f32[999]", old_and_new), ("c64[999]", guarded.into())]
-    {
-        let plan = looped(ty, "f32[]", &format!("{start}; {body}"));
+    for (ty, body) in [("f32", swap), ("f32", old_and_new), ("c64", guarded.into())] {
+        let body = format!("{start}; {body}").replace("TYPE", ty);
+        let plan = looped(&format!("{ty}[999]"), "f32[]", &body);
         let written = plan.kernels.iter().map(|it| it.kernel.bytes_written()).max();
         assert_eq!((bytes_copied_in_loops(&plan), written <= Some(8)), (0, true), "{body}");
     }

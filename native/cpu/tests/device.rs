@@ -89,6 +89,18 @@ fn turns_large_tensors_directly_and_through_a_stage() {
 }
 
 #[test]
+fn gathers_runs_of_consecutive_elements_and_runs_with_one_stray() {
+    for (t, shift, stray) in [("u8", -45, 70), ("f32", 0, 33), ("f64", 45, 95), ("f32", 3, 500)] {
+        let body = format!(
+            "%n = iota : s32[300,1]; %shift = const value={shift} : s32[]; %far = add %n, %shift
+             %stray = const value={stray} : s32[]; %is_stray = equal %n, %stray
+             %at = select %is_stray, %shift, %far; %y = gather %x, %at axes=[0]"
+        );
+        check(&format!("%x: {t}[290]"), &body);
+    }
+}
+
+#[test]
 fn gathers_rows_of_every_short_length() {
     for width in (2..10).chain([15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129]) {
         check(&format!("%x: u8[9,{width}], %at: s8[333,1]"), "%y = gather %x, %at axes=[0]");

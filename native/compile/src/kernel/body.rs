@@ -59,13 +59,17 @@ impl Body {
         if let Some(Number::Int(position)) = self.number(value) {
             return (position.clamp(0, (extent - 1).into()) as i64).into();
         }
-        if self.dtype(value) == DType::U64 {
-            value = self.with_int(BinaryOp::Min, value, extent - 1);
-        } else {
-            value = self.convert(value, DType::S64);
+        let clamped_as = match self.dtype(value) {
+            DType::U64 => DType::U64,
+            DType::S64 | DType::U32 => DType::S64,
+            _ if extent > i32::MAX.into() => DType::S64,
+            _ => DType::S32,
+        };
+        value = self.convert(value, clamped_as);
+        if clamped_as.is_signed_int() {
             value = self.with_int(BinaryOp::Max, value, 0);
-            value = self.with_int(BinaryOp::Min, value, extent - 1);
         }
+        value = self.with_int(BinaryOp::Min, value, extent - 1);
         Atom::Value { value: self.convert(value, DType::S64), extent }.into()
     }
 

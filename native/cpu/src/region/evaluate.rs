@@ -198,7 +198,11 @@ impl Body<'_, '_> {
             Scalar::Unary(op, x) => {
                 asm.zip(&[of(x)], dtype, unary_has_vectors(op), |it| asm.unary(op, dtype, it[0]))
             }
-            Scalar::Binary(..) if let Some(position) = self.position(point, id) => position,
+            Scalar::Binary(..) | Scalar::Convert(_)
+                if let Some(position) = self.position(point, id) =>
+            {
+                position
+            }
             Scalar::Binary(op, x, y) => self.binary(op, dtype, of(x), of(y)),
             Scalar::Compare(CompareOp::NotEqual, x, y)
                 if let (mask @ Lanes::Mask(_), Scalar::Const(zero)) =
@@ -228,39 +232,33 @@ impl Body<'_, '_> {
         }
     }
 
-    /// A cheaper form of a value that clamps an `s64` to `0..=last`, as every dynamic index does. A
-    /// scalar takes a branch that is predicted, and lanes that came from `s32` are clamped together.
+    /// A cheaper form of a scalar `s64` that is clamped to `0..=last`, as every dynamic index is. It
+    /// takes a branch that is predicted, so a load need not wait for the clamp.
     fn position(&self, point: &Point, id: ValueId) -> Option<Lanes> {
         let (asm, scalar) = (self.asm, |id| &self.kernel.value(id).scalar);
         let bounded = |id, wanted| match *scalar(id) {
             Scalar::Binary(op, x, bound)
                 if op == wanted
-                    && let Scalar::Const(bound) = scalar(bound) =>
+                    && let Scalar::Const(bound) = scalar(bound)
+                    && bound.dtype.is_signed_int() =>
             {
-                (bound.dtype == DType::S64).then_some((x, bound.bits as i64))
+                Some((x, bound.convert(DType::S64).bits as i64))
             }
             _ => None,
         };
-        let (raised, last @ 0..) = bounded(id, BinaryOp::Min)? else { return None };
+        let clamped = if let Scalar::Convert(narrow) = *scalar(id) { narrow } else { id };
+        let (raised, last @ 0..) = bounded(clamped, BinaryOp::Min)? else { return None };
         let (free, 0) = bounded(raised, BinaryOp::Max)? else { return None };
-        let clamp = |x| ins!(asm, smin(ins!(asm, smax(x, asm.like(x, 0))), asm.like(x, last)));
-        match (point.value(free), scalar(free)) {
-            (&Lanes::Uniform(x), _) => {
-                let result = asm.variable(x);
-                let is_outside = ins!(asm, icmp(IntCC::UnsignedGreaterThan, x, asm.word(last)));
-                asm.only_if(is_outside, || asm.set(result, clamp(x)));
-                Some(Lanes::Uniform(asm.get(result)))
-            }
-            (_, &Scalar::Convert(narrow))
-                if let (Lanes::Packed(parts), DType::S32) =
-                    (point.value(narrow), self.kernel.value(narrow).dtype)
-                    && last <= i32::MAX.into() =>
-            {
-                let held = Lanes::Packed(smallvec![clamp(parts[0])]);
-                Some(self.each(id, |at| asm.convert(asm.lane(&held, at), DType::U32, DType::S64)))
-            }
-            _ => None,
-        }
+        let (&Lanes::Uniform(x), DType::S64) = (point.value(free), self.kernel.value(id).dtype)
+        else {
+            return None;
+        };
+        let x = asm.convert(x, self.kernel.value(free).dtype, DType::S64);
+        let result = asm.variable(x);
+        asm.only_if(ins!(asm, icmp(IntCC::UnsignedGreaterThan, x, asm.word(last))), || {
+            asm.set(result, ins!(asm, smin(ins!(asm, smax(x, asm.word(0))), asm.word(last))));
+        });
+        Some(Lanes::Uniform(asm.get(result)))
     }
 
     pub fn binary(&self, op: BinaryOp, dtype: DType, x: &Lanes, y: &Lanes) -> Lanes {

@@ -68,7 +68,11 @@ pub(super) fn compile(
     builder.switch_to_block(entry);
     builder.seal_block(entry);
     let parameters = builder.block_params(entry).to_vec();
-    let assembler = Assembler { builder: RefCell::new(builder), lacks_code: Cell::new(false) };
+    let assembler = Assembler {
+        builder: RefCell::new(builder),
+        lacks_code: Cell::new(false),
+        inlined: Cell::new(0),
+    };
     body(&assembler, &parameters);
     if assembler.lacks_code.get() {
         return Ok(None);
@@ -91,6 +95,8 @@ pub(super) struct Assembler<'f> {
     builder: RefCell<FunctionBuilder<'f>>,
     /// Whether a function that this one calls could not be made executable.
     pub lacks_code: Cell<bool>,
+    /// How many long math functions it has inlined.
+    pub inlined: Cell<usize>,
 }
 
 impl<'f> Assembler<'f> {

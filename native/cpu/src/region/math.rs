@@ -1,8 +1,11 @@
 //! The functions of `rexla-math`, written out by one more [`Arith`]. They always work on a vector,
 //! since its selects need no branch.
 //!
-//! A short function is inlined. A long one is compiled once for the process, and called.
+//! A short function is inlined. A long one is compiled once for the process, and called. The first few
+//! long ones have their usual path inlined too, so that a sine and a cosine share their range reduction
+//! and no register is spilled around them.
 
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
@@ -22,6 +25,9 @@ pub(super) enum Function {
     Binary(BinaryOp),
 }
 
+/// Each adds about a tenth of a millisecond to the compilation. Guessed.
+const MAX_INLINED: usize = 8;
+
 /// Nothing is ever removed, so their addresses stay valid.
 static COMPILED: LazyLock<Mutex<HashMap<(Function, Type), Pages>>> = LazyLock::new(Mutex::default);
 
@@ -36,17 +42,29 @@ impl Assembler<'_> {
             return ins!(self, extractlane(self.math(function, &spread), 0));
         }
         if matches!(function, Function::Unary(Exp | Round | Rsqrt | Sigmoid | Tanh)) {
-            return self.write_out(function, operands);
+            return self.write_out(function, operands, None);
         }
-        let address = compiled(function, &vec![ty; operands.len()]);
-        self.lacks_code.set(self.lacks_code.get() || address.is_none());
-        self.call(Convention::Generated, address.unwrap_or_default(), operands, ty)
+        let call = || {
+            let address = compiled(function, &vec![ty; operands.len()]);
+            self.lacks_code.set(self.lacks_code.get() || address.is_none());
+            self.call(Convention::Generated, address.unwrap_or_default(), operands, ty)
+        };
+        if self.inlined.get() == MAX_INLINED || function == Function::Binary(BinaryOp::Remainder) {
+            return call();
+        }
+        self.inlined.update(|count| count + 1);
+        let unusual = Cell::new(None);
+        let result = self.variable(self.write_out(function, operands, Some(&unusual)));
+        if let Some(lanes) = unusual.get() {
+            self.only_if(ins!(self, vany_true(lanes)), || self.set(result, call()));
+        }
+        self.get(result)
     }
 
-    fn write_out(&self, function: Function, operands: &[Value]) -> Value {
+    fn write_out(&self, function: Function, operands: &[Value], unusual: Unusual) -> Value {
         match self.type_of(operands[0]) {
-            F64X2 => apply(Vectors::<true>(self), function, operands),
-            _ => apply(Vectors::<false>(self), function, operands),
+            F64X2 => apply(Vectors::<true>(self, unusual), function, operands),
+            _ => apply(Vectors::<false>(self, unusual), function, operands),
         }
     }
 }
@@ -56,7 +74,7 @@ fn compiled(function: Function, takes: &[Type]) -> Option<*const ()> {
     if !all.contains_key(&key) {
         let pages =
             jit::compile(Convention::Generated, (takes, Some(takes[0])), |asm, operands| {
-                let result = [asm.write_out(function, operands)];
+                let result = [asm.write_out(function, operands, None)];
                 ins!(asm, return_(&result));
             });
         all.insert(key, pages.expect("Cranelift takes each function")?);
@@ -101,8 +119,11 @@ fn apply<A: Arith<Float = Value>>(a: A, function: Function, operands: &[Value]) 
     function(a, operands[0])
 }
 
+/// If given, rare paths are left out, and this collects the mask of the lanes that need one.
+type Unusual<'a> = Option<&'a Cell<Option<Value>>>;
+
 #[derive(Clone, Copy)]
-struct Vectors<'a, 'f, const DOUBLE: bool>(&'a Assembler<'f>);
+struct Vectors<'a, 'f, const DOUBLE: bool>(&'a Assembler<'f>, Unusual<'a>);
 
 impl<const DOUBLE: bool> Vectors<'_, '_, DOUBLE> {
     const FLOATS: Type = if DOUBLE { F64X2 } else { F32X4 };
@@ -183,6 +204,10 @@ impl<const DOUBLE: bool> Arith for Vectors<'_, '_, DOUBLE> {
         otherwise: [Value; N],
         body: impl FnOnce() -> [Value; N],
     ) -> [Value; N] {
+        if let Some(unusual) = self.1 {
+            unusual.update(|before| Some(before.map_or(m, |before| self.mask_or(before, m))));
+            return otherwise;
+        }
         let (asm, results) = (self.0, otherwise.map(|value| self.0.variable(value)));
         asm.only_if(ins!(asm, vany_true(m)), || {
             for (at, value) in body().into_iter().enumerate() {

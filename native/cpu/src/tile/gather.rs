@@ -1,6 +1,6 @@
 //! Gathers of single elements and of short rows, as scalar loops so that each index can be checked.
 
-use std::ops::Range;
+use std::ops::{BitOr, Range};
 
 use super::position::{Buffer, Position};
 use crate::simd::{CACHE_LINE, View, prefetch};
@@ -12,6 +12,9 @@ const PREFETCH_DISTANCE: usize = 24;
 /// Elements in one iteration of a gather. Measured: without unrolling it loses a quarter of its
 /// speed. The factor is guessed.
 const UNROLL: usize = 8;
+
+/// Indices that are tested together for being consecutive. Guessed.
+const BLOCK: usize = 32;
 
 /// For each of `lanes`, copies an element between the addresses `(to, from)` that `pair` gives.
 ///
@@ -47,18 +50,25 @@ pub(super) unsafe fn gather<T: Copy>(
     let (to, table) = (to.start.cast::<T>(), table.start.cast::<i64>());
     // With a constant step, an address needs no multiplication.
     let from = Buffer { elements: View::new(from.elements.start, 0, size_of::<T>()), ..from };
-    let mut origin = start + lanes.start as i64 * stride;
-    let mut fetch = |lane: usize| {
-        // SAFETY: the caller's promise.
-        unsafe {
-            to.add(lane).write(from.element(origin + table.add(lane).read()).cast::<T>().read())
-        };
-        origin += stride;
-    };
-    // The compiler does not unroll a loop that a check can leave.
-    let whole = lanes.end - lanes.len() % UNROLL;
-    for first in (lanes.start..whole).step_by(UNROLL) {
-        (0..UNROLL).for_each(|step| fetch(first + step));
+    // SAFETY: the caller's promise.
+    let index = |lane: usize| start + lane as i64 * stride + unsafe { table.add(lane).read() };
+    // SAFETY: the caller's promise.
+    let fetch = |lane| unsafe { to.add(lane).write(from.element(index(lane)).cast::<T>().read()) };
+    let whole = lanes.end - lanes.len() % BLOCK;
+    for first in (lanes.start..whole).step_by(BLOCK) {
+        // Consecutive indices, as in a shift or a delay line, are one copy.
+        let origin = index(first);
+        let deviation = |step: usize| index(first + step) ^ (origin + step as i64);
+        if deviation(BLOCK - 1) == 0 && (0..BLOCK).map(deviation).fold(0, i64::bitor) == 0 {
+            from.element(origin + BLOCK as i64 - 1);
+            // SAFETY: the run's first and last element are inside the buffer.
+            unsafe { to.add(first).copy_from_nonoverlapping(from.element(origin).cast(), BLOCK) }
+        } else {
+            // The compiler does not unroll a loop that a check can leave.
+            for first in (first..first + BLOCK).step_by(UNROLL) {
+                (0..UNROLL).for_each(|step| fetch(first + step));
+            }
+        }
     }
     (whole..lanes.end).for_each(fetch);
 }
