@@ -50,7 +50,7 @@ defmodule Rexla.Jit do
       traced = expression && Program.new(expression, client: client, arguments: vars).graphs
 
       :rexla_eager
-      |> Cache.fetch({cache_key(key, signature(vars), settings), traced}, fn ->
+      |> Cache.fetch(cache_key(key, {signature(vars), traced}, settings), fn ->
         # The caller names the operands of its op.
         %{build(key, vars, &(expression || fun.(&1)), settings) | names: nil}
       end)
