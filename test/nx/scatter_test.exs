@@ -24,8 +24,8 @@ defmodule Rexla.ScatterTest do
   end
 
   test "a few additions to a large narrow tensor are summed wide, and convert nothing else" do
-    a = Nx.broadcast(plain(256, :bf16), {200, 2})
-    indices = plain([[7], [200], [7], [199], [-1], [7], [7]])
+    a = Nx.broadcast(plain(256, :bf16), {400, 2})
+    indices = plain([[7], [400], [7], [199], [-1], [7], [7]])
     updates = Nx.broadcast(plain([[1], [64], [1], [-6], [64], [1], [1]], :bf16), {7, 2})
 
     # Rounded after each addition, 256 + 1 would stay 256.
@@ -33,7 +33,7 @@ defmodule Rexla.ScatterTest do
     assert_gives(&Nx.indexed_add/3, [a, indices, updates], expected)
 
     %{kernels: kernels} = Rexla.explain(&Nx.indexed_add/3, [a, indices, updates])
-    assert Enum.max(Enum.map(kernels, & &1.bytes_written)) <= 200 * 2 * 2
+    assert Enum.max(Enum.map(kernels, & &1.bytes_written)) <= 400 * 2 * 2
   end
 
   test "vectorized, and with updates that cover part of a row" do

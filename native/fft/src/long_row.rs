@@ -122,9 +122,9 @@ impl<R: Real + FftNum> Plan<R> {
         self.four_step(&chirped, signal, working);
         let wrapped = |at: usize| output.get(at.min(size - at)).map_or(zero, Complex::conj);
         self.four_step(&wrapped, filter, working);
-        zip_paced(signal, filter, |to, factor| *to = *to * factor.scale(scale));
+        zip_paced(signal, filter, |to, factor| *to *= factor.scale(scale));
         self.four_step(&|at| signal[if at > 0 { size - at } else { 0 }], filter, working);
-        zip_paced(output, &filter[..length], |to, &sum| *to = *to * sum);
+        zip_paced(output, &filter[..length], |to, &sum| *to *= sum);
         Ok(())
     }
 
@@ -148,7 +148,7 @@ impl<R: Real + FftNum> Plan<R> {
             for (number, row) in (first..).zip(rows.chunks_mut(height)) {
                 pacer.step(height);
                 down.process_with_scratch(row, extra);
-                (0..).zip(row).for_each(|(at, to)| *to = *to * self.roots.get(number * at));
+                (0..).zip(row).for_each(|(at, to)| *to *= self.roots.get(number * at));
             }
         }
         // The output's columns are transformed where they are, which leaves the bins in order.

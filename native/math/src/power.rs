@@ -14,8 +14,9 @@ const CBRT_2: f64 = 1.2599210498948732;
 
 /// `x` to the power `y`, with the special cases of C99.
 ///
-/// The powers 2 and 3 are exactly `x * x` and `(x * x) * x`, which the compiler puts in place of a
-/// constant exponent. A program thus gives the same bits whether or not its exponent is a constant.
+/// The powers 2 and 3 are exactly `x * x` and `(x * x) * x`. The powers 1 and 1/2 are `x` and its square
+/// root, and -1 and -1/2 their reciprocals. The compiler puts those in place of a constant exponent, so
+/// a program gives the same bits whether or not its exponent is a constant.
 #[inline(always)]
 pub fn pow<A: Arith>(a: A, x: A::Float, y: A::Float) -> A::Float {
     let (x, y) = (Num { a, raw: x }, Num { a, raw: y });
@@ -33,7 +34,18 @@ pub fn pow<A: Arith>(a: A, x: A::Float, y: A::Float) -> A::Float {
     let complex = x.lt(0.0) & x.gt(f64::NEG_INFINITY) & !integer;
     let one = y.eq(0.0) | x.eq(1.0) | (x.eq(-1.0) & y.abs().eq(f64::INFINITY));
     let general = one.select(1.0, complex.select(f64::NAN, signed));
-    y.eq(2.0).select(x * x, y.eq(3.0).select(x * x * x, general)).raw
+    let is_root = y.abs().eq(0.5);
+    let [power] = a.when(
+        (is_root | y.abs().eq(1.0)).mask(),
+        [y.eq(2.0).select(x * x, y.eq(3.0).select(x * x * x, general)).raw],
+        #[inline(always)]
+        || {
+            let root = x.eq(f64::NEG_INFINITY).select(f64::INFINITY, x.sqrt().abs());
+            let base = is_root.select(root, x);
+            [y.lt(0.0).select(x.constant(1.0) / base, base).raw]
+        },
+    );
+    power
 }
 
 /// The real cube root.

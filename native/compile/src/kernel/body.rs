@@ -111,7 +111,7 @@ impl Body {
     pub fn binary(&mut self, op: BinaryOp, a: ValueId, b: ValueId) -> ValueId {
         let dtype = self.dtype(a);
         let (a, b) = (self.widen(a), self.widen(b));
-        // `rexla-math` defines these two powers as exactly these products.
+        // `rexla-math` defines these powers as exactly these operations.
         let result = match (op, self.number(b)) {
             (BinaryOp::Pow, Some(Number::Int(2) | Number::Float(2.0))) => {
                 self.binary(BinaryOp::Multiply, a, a)
@@ -120,10 +120,22 @@ impl Body {
                 let square = self.binary(BinaryOp::Multiply, a, a);
                 self.binary(BinaryOp::Multiply, square, a)
             }
+            (BinaryOp::Pow, Some(Number::Float(1.0))) => a,
+            (BinaryOp::Pow, Some(Number::Float(0.5))) => {
+                let (root, size) = (self.unary(UnaryOp::Sqrt, a), self.unary(UnaryOp::Abs, a));
+                let (root, least) =
+                    (self.unary(UnaryOp::Abs, root), self.float_like(a, f64::NEG_INFINITY));
+                let is_least = self.compare(CompareOp::Equal, a, least);
+                self.select(is_least, size, root)
+            }
+            (BinaryOp::Pow, Some(Number::Float(exponent @ (-1.0 | -0.5)))) => {
+                let (one, opposite) = (self.float_like(a, 1.0), self.float_like(a, -exponent));
+                let power = self.binary(op, a, opposite);
+                self.binary(BinaryOp::Divide, one, power)
+            }
             // The reciprocal of a power of two is exact, and so the result has the same bits.
             (BinaryOp::Divide, Some(Number::Float(divisor))) if has_exact_reciprocal(divisor) => {
-                let factor =
-                    self.constant(Literal::new(self.dtype(b), Number::Float(divisor.recip())));
+                let factor = self.float_like(b, divisor.recip());
                 self.binary(BinaryOp::Multiply, a, factor)
             }
             _ => self.push(self.dtype(a), Scalar::Binary(op, a, b)),
@@ -132,7 +144,15 @@ impl Body {
     }
 
     pub fn compare(&mut self, op: CompareOp, a: ValueId, b: ValueId) -> ValueId {
-        let (a, b) = (self.widen(a), self.widen(b));
+        let (mut a, b) = (self.widen(a), self.widen(b));
+        // Whether a power of two divides an integer does not depend on its sign.
+        if let (CompareOp::Equal | CompareOp::NotEqual, Some(Number::Int(0))) = (op, self.number(b))
+            && let Scalar::Binary(BinaryOp::Remainder, dividend, divisor) = *self.scalar(a)
+            && let Some(Number::Int(divisor @ 1..)) = self.number(divisor)
+            && divisor.count_ones() == 1
+        {
+            a = self.with_int(BinaryOp::And, dividend, (divisor - 1) as i64);
+        }
         self.push(DType::U8, Scalar::Compare(op, a, b))
     }
 
@@ -178,6 +198,10 @@ impl Body {
 
     pub fn int(&mut self, dtype: DType, value: i64) -> ValueId {
         self.constant(Literal::int(dtype, value))
+    }
+
+    fn float_like(&mut self, like: ValueId, value: f64) -> ValueId {
+        self.constant(Literal::new(self.dtype(like), Number::Float(value)))
     }
 
     pub fn with_int(&mut self, op: BinaryOp, a: ValueId, b: i64) -> ValueId {

@@ -6,7 +6,7 @@
 //! and no register is spilled around them.
 
 use std::cell::Cell;
-use std::collections::HashMap;
+use std::collections::hash_map::{Entry, HashMap};
 use std::sync::LazyLock;
 
 use cranelift_codegen::ir::condcodes::FloatCC;
@@ -70,16 +70,19 @@ impl Assembler<'_> {
 }
 
 fn compiled(function: Function, takes: &[Type]) -> Option<*const ()> {
-    let (mut all, key) = (COMPILED.lock(), (function, takes[0]));
-    if !all.contains_key(&key) {
-        let pages =
-            jit::compile(Convention::Generated, (takes, Some(takes[0])), |asm, operands| {
-                let result = [asm.write_out(function, operands, None)];
-                ins!(asm, return_(&result));
-            });
-        all.insert(key, pages.expect("Cranelift takes each function")?);
-    }
-    Some(all[&key].start().cast())
+    let mut all = COMPILED.lock();
+    let pages = match all.entry((function, takes[0])) {
+        Entry::Occupied(known) => known.into_mut(),
+        Entry::Vacant(place) => {
+            let pages =
+                jit::compile(Convention::Generated, (takes, Some(takes[0])), |asm, operands| {
+                    let result = [asm.write_out(function, operands, None)];
+                    ins!(asm, return_(&result));
+                });
+            place.insert(pages.expect("Cranelift takes each function")?)
+        }
+    };
+    Some(pages.start().cast())
 }
 
 fn apply<A: Arith<Float = Value>>(a: A, function: Function, operands: &[Value]) -> Value {

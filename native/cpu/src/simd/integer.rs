@@ -94,7 +94,7 @@ fn power<S: Isa>(dtype: DType) -> ElementwiseFn {
             let mut results: [T; CHUNK] = [1; CHUNK];
             // A negative power is 0 unless its base is 1 or -1, for which only the parity counts.
             for lane in 0..CHUNK {
-                let is_negative = bits[lane] != bits[lane].max(0);
+                let is_negative = i128::from(bits[lane]) < 0;
                 let is_unit = (squares[lane] == 1) | (squares[lane] == !0);
                 results[lane] = T::from(!is_negative | is_unit);
                 bits[lane] = if is_negative { bits[lane] & 1 } else { bits[lane] };

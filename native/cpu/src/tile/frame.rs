@@ -20,6 +20,7 @@ use crate::simd::{self, CHUNK, CopyArgs, CopyFn, ElementwiseArgs, ElementwiseFn,
 
 /// A program with its loops chosen or generated for a level.
 pub(crate) struct Code {
+    pub(super) level: Level,
     program: TileProgram,
     /// For each instruction, its loop if it is a single operation.
     loops: Vec<Option<ElementwiseFn>>,
@@ -62,7 +63,7 @@ impl Code {
             (count + 1, axes | program.slots[it.slot].axes)
         });
         let copiers = [1, 2, 4, 8].map(|bytes| simd::copy_fn(level, bytes));
-        Self { program, loops, jit, copiers, hoisted, hoisted_axes }
+        Self { level, program, loops, jit, copiers, hoisted, hoisted_axes }
     }
 
     /// Whether such code would take its elements from buffers to buffers with no register in between,
@@ -97,7 +98,7 @@ pub(super) struct Place {
 /// One thread's registers for one launch of some code. It lives in scratch memory, so a launch takes
 /// nothing from the heap, and it must not outlast that memory.
 pub(crate) struct Frame<'a> {
-    code: &'a Code,
+    pub(super) code: &'a Code,
     pub(super) program: &'a TileProgram,
     pub(super) buffers: &'a [Address],
     pub(super) places: &'a mut [Place],

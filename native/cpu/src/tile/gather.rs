@@ -39,7 +39,7 @@ pub(super) unsafe fn copy_lanes(
 ///
 /// # Safety
 /// The buffer is readable and of `T`, and the lanes of `to` and `table` are contiguous and valid.
-#[inline(never)]
+#[inline(always)]
 pub(super) unsafe fn gather<T: Copy>(
     to: View,
     from: Buffer,
@@ -58,8 +58,13 @@ pub(super) unsafe fn gather<T: Copy>(
     for first in (lanes.start..whole).step_by(BLOCK) {
         // Consecutive indices, as in a shift or a delay line, are one copy.
         let origin = index(first);
-        let deviation = |step: usize| index(first + step) ^ (origin + step as i64);
-        if deviation(BLOCK - 1) == 0 && (0..BLOCK).map(deviation).fold(0, i64::bitor) == 0 {
+        // SAFETY: the caller's promise.
+        let entries = unsafe { &*table.add(first).cast::<[i64; BLOCK]>() };
+        let deviations = entries.iter().zip(0..).map(|(entry, step)| (entry - step) ^ entries[0]);
+        if stride == 0
+            && index(first + BLOCK - 1) - origin == BLOCK as i64 - 1
+            && deviations.fold(0, i64::bitor) == 0
+        {
             from.element(origin + BLOCK as i64 - 1);
             // SAFETY: the run's first and last element are inside the buffer.
             unsafe { to.add(first).copy_from_nonoverlapping(from.element(origin).cast(), BLOCK) }

@@ -125,8 +125,8 @@ fn binary_ops_on_every_pair() {
 fn binary_ops_with_a_constant() {
     for_each_type(|devices, dtype| {
         let constants = match dtype.is_float() {
-            true => ["0", "-0.0", "1", "-1", "2", "3", "0.5"],
-            false => ["0", "1", "-1", "2", "7", "8", "64"],
+            true => ["0", "-0.0", "1", "-1", "2", "3", "0.5", "-0.5"],
+            false => ["0", "1", "-1", "2", "7", "8", "64", "-8"],
         };
         let with = |constant| {
             let both =
@@ -137,6 +137,20 @@ fn binary_ops_with_a_constant() {
             failures.map(move |failure| format!("{failure}, where %0 is {constant}"))
         };
         constants.into_iter().flat_map(with).collect()
+    });
+}
+
+#[test]
+fn tests_of_divisibility() {
+    for_each_type(|devices, dtype| {
+        let with = |divisor| {
+            let constant = |value| format!("const value={value} : {dtype}[]");
+            let tests = ["remainder %a, %0", "equal %2, %1", "not_equal %2, %1", "less %2, %1"];
+            let statements: Vec<_> =
+                [divisor, 0].map(constant).into_iter().chain(tests.map(String::from)).collect();
+            check(devices, &[data::edges(dtype)], &statements)
+        };
+        [1, 2, 6, 64, 128].into_iter().flat_map(with).collect()
     });
 }
 
