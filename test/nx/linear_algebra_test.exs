@@ -47,6 +47,24 @@ defmodule Rexla.LinearAlgebraTest do
     end
   end
 
+  test "a small determinant in double precision is in range though its products are not" do
+    {big, tiny} = {2.0 ** 520, 2.0 ** -700}
+
+    for type <- [:f64, :c128],
+        {rows, expected} <- [
+          {[[big, big], [big, big + big / 2 ** 40]], 2.0 ** 1000},
+          {[[big, big], [big, big]], 0.0},
+          {[[big, tiny], [big, 3 * tiny]], 2.0 ** -179},
+          {[[big, 0, 0], [0, 0, tiny], [0, tiny, 0]], -(2.0 ** -880)},
+          {[[tiny, 0, 0], [0, big, 0], [0, 0, big]], 2.0 ** 340}
+        ] do
+      assert_gives(&LinAlg.determinant/1, [plain(rows, type)], plain(expected, type))
+    end
+
+    huge = plain([[2.0e300, 1.0e300], [1.0e300, 3.0e300]], :f64)
+    assert_gives(&LinAlg.determinant/1, [huge], plain(:infinity, :f64))
+  end
+
   test "a small determinant is exact, and an odd permutation's is -1" do
     assert_gives(&LinAlg.determinant/1, [plain([[1, 2], [3, 4]], :u8)], plain(-2.0))
     assert_gives(&LinAlg.determinant/1, [plain([[2, 0, 1], [1, 3, 2], [1, 1, 4]])], plain(18.0))
