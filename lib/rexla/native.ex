@@ -11,7 +11,6 @@ defmodule Rexla.Native do
 
   @compile {:autoload, false}
   @compile {:no_warn_undefined, :rexla_nif}
-  @dialyzer :no_unknown
   @on_load :load
   @version Mix.Project.config()[:version]
 
@@ -64,6 +63,8 @@ defmodule Rexla.Native do
     long_runs: 0,
     abandon: 1
   ]
+
+  @dialyzer {:no_unknown, [load_library: 0] ++ nifs}
 
   @type result :: {:ok, term()} | {:error, term()}
 

@@ -27,6 +27,7 @@ defmodule Rexla.Telemetry do
 
   # The core builds without any dependency.
   @compile {:no_warn_undefined, :telemetry}
+  @dialyzer {:no_unknown, measure: 0, attached?: 0}
   @available Code.ensure_loaded?(:telemetry)
 
   @cache_names %{rexla_eager: :eager, rexla_jit: :functions}

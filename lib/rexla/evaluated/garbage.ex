@@ -39,8 +39,10 @@ defmodule Rexla.Evaluated.Garbage do
   @doc "Called after a tensor of `bytes` is deallocated, which such a dead op must not keep alive."
   @spec release(non_neg_integer()) :: boolean() | nil
   def release(bytes) do
-    if bytes >= @min_released_bytes && Process.delete(@deferred),
-      do: :erlang.garbage_collect() and :erlang.yield()
+    if bytes >= @min_released_bytes && Process.delete(@deferred) do
+      :erlang.garbage_collect()
+      :erlang.yield()
+    end
   end
 
   defp collect_now(start, client) do
