@@ -65,6 +65,16 @@ defmodule Rexla.MemoryTest do
     assert :binary.last(binary) == 7
   end
 
+  test "a host read can be matched in fields of odd sizes, which the VM loads from before it" do
+    data = :binary.copy(<<1, 2, 3>>, 1_400_000)
+    shape = {byte_size(data)}
+
+    for buffer <- for(_ <- 1..24, do: Buffer.from_binary(data, {:u, 8}, shape, client: :host)) do
+      assert <<0x010203::24, _::binary>> = binary = Buffer.to_binary(buffer)
+      assert binary |> binary_part(0, 300) |> Base.encode64() == String.duplicate("AQID", 100)
+    end
+  end
+
   test "the statistics follow buffers, holes and the peak" do
     in_new_vm do
       client = Client.fetch!()

@@ -6,7 +6,6 @@ use std::time::Duration;
 use std::{ptr, thread};
 
 use rexla_host::interrupt::paced;
-use rexla_host::pages;
 use rexla_ir::Kernel;
 use rexla_ir::region::Region;
 use rexla_ir::routine::Call;
@@ -37,6 +36,7 @@ pub struct Options {
 pub struct CpuDevice {
     level: Level,
     pool: Arc<Pool>,
+    regions: mapping::Regions,
     is_stressed: bool,
 }
 
@@ -56,7 +56,7 @@ impl CpuDevice {
         let named = |number| thread::Builder::new().name(format!("rexla-cpu-{number}"));
         let pool = start_pool(options.threads, cores, named)?;
         let is_stressed = std::env::var_os("REXLA_CPU_STRESS").is_some_and(|value| value == "1");
-        Ok(Self { level, pool: Arc::new(pool), is_stressed })
+        Ok(Self { level, pool: Arc::new(pool), regions: Default::default(), is_stressed })
     }
 
     /// Opens the device for tests, with poisoned memory, tiny tiles and shuffled tasks.
@@ -115,7 +115,7 @@ impl Device for CpuDevice {
     fn reserve(&self, bytes: u64) -> Result<Option<Address>> {
         let start = usize::try_from(bytes).ok().and_then(|bytes| match self.is_stressed {
             true => stress::allocate(bytes, stress::POISONS[0]),
-            false => pages::map(bytes),
+            false => self.regions.map(bytes),
         });
         Ok(start.map(|start| start.as_ptr().expose_provenance() as Address))
     }
@@ -129,9 +129,15 @@ impl Device for CpuDevice {
     }
 
     unsafe fn release(&self, start: Address, bytes: u64) {
-        let free = if self.is_stressed { stress::free } else { mapping::unmap };
+        let (start, bytes) = (pointer(start), bytes as usize);
         // SAFETY: the caller returns a region of `reserve` with its size, or pages of one.
-        unsafe { free(pointer(start), bytes as usize) }
+        unsafe {
+            if self.is_stressed {
+                stress::free(start, bytes)
+            } else {
+                self.regions.unmap(start, bytes)
+            }
+        }
     }
 
     unsafe fn write(&self, to: Address, data: &[u8]) -> Result<()> {

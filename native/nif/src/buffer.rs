@@ -46,14 +46,15 @@ fn checked<'a>(source: Term<'a>, ty: Term) -> Result<Source<'a>> {
 }
 
 /// The first `bytes` of a host buffer. A view keeps the whole buffer alive, so a read that leaves out
-/// more than an eighth of it is a copy.
+/// more than an eighth of it is a copy. So is a read of foreign memory, which may have nothing
+/// readable before it.
 #[rustler::nif]
 fn buffer_read<'a>(env: Env<'a>, buffer: Term<'a>, bytes: Term<'a>) -> Term<'a> {
     reply(env, || {
         let (buffer, bytes) = (BufferResource::decode(buffer)?.share()?, terms::size(bytes)?);
         let Some(all) = buffer.host_bytes() else { return Ok(atoms::dirty_io().encode(env)) };
         let part = all.get(..bytes).ok_or_else(|| past_the_end(&buffer, bytes))?;
-        if bytes <= SMALL_READ || all.len() - bytes > all.len() / 8 {
+        if bytes <= SMALL_READ || all.len() - bytes > all.len() / 8 || buffer.is_foreign() {
             return Ok(match bytes <= BRIEF_COPY {
                 true => NewBinary::from_slice(env, part).into(),
                 false => atoms::dirty_io().encode(env),
