@@ -5,7 +5,6 @@
 //! Only an index for each lane needs a gather or a scatter. All of them rely on the promises of
 //! [`Frame::run`].
 
-use rexla_host::vectorized;
 use smallvec::SmallVec;
 
 use super::gather::{copy_lanes, gather, gather_narrow, gather_short_rows};
@@ -180,10 +179,8 @@ impl Frame<'_> {
                 let start = at.row_start(row);
                 if !tests_lanes && load.at.by_lane.is_some() {
                     let (to, table) = (to.from(row, 0), at.by_lane.from(row, 0));
-                    let ramp = (start, at.lane_stride);
-                    for_width!(bytes, T => vectorized!(self.code.level, _ => {
-                        gather::<T>(to, buffer, table, ramp, valid)
-                    }));
+                    let (level, ramp) = (self.code.level, (start, at.lane_stride));
+                    for_width!(bytes, T => gather::<T>(level, to, buffer, table, ramp, valid));
                 } else if tests_lanes {
                     copy_lanes(bytes, valid, |lane| {
                         let holds = |Limit { index, limit, .. }: &Limit| {

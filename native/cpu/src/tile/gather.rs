@@ -1,6 +1,8 @@
 //! Gathers of single elements and of short rows, as scalar loops so that each index can be checked.
 
-use std::ops::{BitOr, Range};
+use std::ops::Range;
+
+use rexla_host::{Level, vectorized};
 
 use super::position::{Buffer, Position};
 use crate::simd::{CACHE_LINE, View, prefetch};
@@ -39,41 +41,74 @@ pub(super) unsafe fn copy_lanes(
 ///
 /// # Safety
 /// The buffer is readable and of `T`, and the lanes of `to` and `table` are contiguous and valid.
-#[inline(always)]
+#[inline(never)]
 pub(super) unsafe fn gather<T: Copy>(
+    level: Level,
     to: View,
     from: Buffer,
     table: View,
     (start, stride): (i64, i64),
     lanes: Range<usize>,
 ) {
-    let (to, table) = (to.start.cast::<T>(), table.start.cast::<i64>());
+    // SAFETY: the caller's promise.
+    let table = unsafe { std::slice::from_raw_parts(table.start.cast::<i64>(), lanes.end) };
     // With a constant step, an address needs no multiplication.
     let from = Buffer { elements: View::new(from.elements.start, 0, size_of::<T>()), ..from };
-    // SAFETY: the caller's promise.
-    let index = |lane: usize| start + lane as i64 * stride + unsafe { table.add(lane).read() };
-    // SAFETY: the caller's promise.
-    let fetch = |lane| unsafe { to.add(lane).write(from.element(index(lane)).cast::<T>().read()) };
-    let whole = lanes.end - lanes.len() % BLOCK;
-    for first in (lanes.start..whole).step_by(BLOCK) {
-        // Consecutive indices, as in a shift or a delay line, are one copy.
-        let origin = index(first);
-        // SAFETY: the caller's promise.
-        let entries = unsafe { &*table.add(first).cast::<[i64; BLOCK]>() };
-        let deviations = entries.iter().zip(0..).map(|(entry, step)| (entry - step) ^ entries[0]);
-        if stride == 0
-            && index(first + BLOCK - 1) - origin == BLOCK as i64 - 1
-            && deviations.fold(0, i64::bitor) == 0
-        {
-            from.element(origin + BLOCK as i64 - 1);
-            // SAFETY: the run's first and last element are inside the buffer.
-            unsafe { to.add(first).copy_from_nonoverlapping(from.element(origin).cast(), BLOCK) }
-        } else {
-            // The compiler does not unroll a loop that a check can leave.
-            for first in (first..first + BLOCK).step_by(UNROLL) {
-                (0..UNROLL).for_each(|step| fetch(first + step));
+    let (to, mut done, mut next) = (to.start.cast::<T>(), lanes.start, lanes.start);
+    // Consecutive indices, as in a shift or a delay line, are one copy.
+    while let (0, Some(&last)) = (stride, table.get(next + BLOCK - 1)) {
+        let run = match last - table[next] == BLOCK as i64 - 1 {
+            true => vectorized!(level, _ => consecutive(&table[next..])),
+            false => 0,
+        };
+        if run > 0 {
+            let first = start + table[next];
+            from.element(first + run as i64 - 1);
+            // SAFETY: the caller's promise, and the run's first and last element are inside the buffer.
+            unsafe {
+                fetch(to, from, table, (start, 0), done..next);
+                to.add(next).copy_from_nonoverlapping(from.element(first).cast(), run);
             }
+            done = next + run;
         }
+        next += run.max(BLOCK);
+    }
+    // SAFETY: the caller's promise.
+    unsafe { fetch(to, from, table, (start, stride), done..lanes.end) }
+}
+
+/// How many of the first entries each exceed the one before by 1, in whole blocks.
+#[inline(always)]
+fn consecutive(table: &[i64]) -> usize {
+    let goes_on = |&(at, block): &(usize, &[i64; BLOCK])| {
+        let first = table[0] + (at * BLOCK) as i64;
+        (0..BLOCK).fold(0, |all, step| all | (block[step] - step as i64) ^ first) == 0
+    };
+    table.as_chunks().0.iter().enumerate().take_while(goes_on).count() * BLOCK
+}
+
+/// # Safety
+/// As for [`gather`].
+#[inline(always)]
+unsafe fn fetch<T: Copy>(
+    to: *mut T,
+    from: Buffer,
+    table: &[i64],
+    (start, stride): (i64, i64),
+    lanes: Range<usize>,
+) {
+    let mut origin = start + lanes.start as i64 * stride;
+    let mut fetch = |lane: usize| {
+        // SAFETY: the caller's promise.
+        unsafe {
+            to.add(lane).write(from.element(origin + table.get_unchecked(lane)).cast::<T>().read())
+        };
+        origin += stride;
+    };
+    // The compiler does not unroll a loop that a check can leave.
+    let whole = lanes.end - lanes.len() % UNROLL;
+    for first in (lanes.start..whole).step_by(UNROLL) {
+        (0..UNROLL).for_each(|step| fetch(first + step));
     }
     (whole..lanes.end).for_each(fetch);
 }
