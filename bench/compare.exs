@@ -5,13 +5,21 @@ Code.require_file("support.exs", __DIR__)
 for name <- ~w(options row side agreement saved measure target report),
     do: Code.require_file("harness/#{name}.exs", __DIR__)
 
-for name <- ~w(shapes networks gpu cpu models programs),
+for name <- ~w(shapes networks gpu cpu models programs training),
     do: Code.require_file("suites/#{name}.exs", __DIR__)
 
 alias Bench.{Measure, Options, Report, Saved, Side}
 
 options = Options.parse!(System.argv())
-suites = %{gpu: Bench.GPU, cpu: Bench.CPU, models: Bench.Models, programs: Bench.Programs}
+
+suites = %{
+  gpu: Bench.GPU,
+  cpu: Bench.CPU,
+  models: Bench.Models,
+  programs: Bench.Programs,
+  training: Bench.Training
+}
+
 suite = Map.fetch!(suites, options.suite)
 all = suite.rows(options.tiny)
 rows = Options.select!(all, options)

@@ -19,7 +19,7 @@ defmodule Bench.Measure do
   @turn_seconds 0.12
 
   # A sample is a run of calls with one wait at its end, long enough to hide that wait.
-  @sample_seconds %{gpu: 0.03, cpu: 0.015, models: 0.015, programs: 0.015}
+  @sample_seconds %{gpu: 0.03, cpu: 0.015, models: 0.015, programs: 0.015, training: 0.015}
 
   @spec row(Row.t(), %{atom() => pid()}, map() | nil, Options.t()) :: result()
   def row(row, sides, saved, options) do

@@ -6,8 +6,8 @@ defmodule Bench.Options do
 
   @type t :: %__MODULE__{}
 
-  @usage "usage: scripts/bench gpu | cpu | models | programs [FILTER...] [--tiny] " <>
-           "[--threads N] [--avx2] [--headline] [--alone | --against FILE] [--save FILE]"
+  @usage "usage: scripts/bench gpu | cpu | models | programs | training [FILTER...] " <>
+           "[--tiny] [--threads N] [--avx2] [--headline] [--alone | --against FILE] [--save FILE]"
 
   @switches [tiny: :boolean, headline: :boolean, alone: :boolean, avx2: :boolean] ++
               [threads: :integer, against: :string, save: :string]
@@ -24,7 +24,7 @@ defmodule Bench.Options do
   @spec parse!([String.t()]) :: t()
   def parse!(argv) do
     case OptionParser.parse(argv, strict: @switches) do
-      {switches, [suite | filters], []} when suite in ~w(gpu cpu models programs) ->
+      {switches, [suite | filters], []} when suite in ~w(gpu cpu models programs training) ->
         defaults = [suite: String.to_atom(suite), threads: System.schedulers_online()]
         options = struct!(__MODULE__, defaults ++ [filters: filters] ++ switches)
         if options.threads < 1, do: refuse("--threads must be at least 1")

@@ -31,7 +31,8 @@ defmodule Bench.Networks do
     {hidden, [head]} =
       widths |> Enum.chunk_every(2, 1, :discard) |> Enum.map(&layer/1) |> Enum.split(-1)
 
-    training(name, :mlp_step, [hidden, head], [batch, hd(widths)], List.last(widths), fields)
+    data = [floats([batch, hd(widths)]), integers([batch], 0..(List.last(widths) - 1))]
+    training(name, :mlp_step, [hidden, head], data, fields)
   end
 
   @doc "For each of `widths`, two 3 x 3 convolutions, of which the second halves the image."
@@ -41,19 +42,22 @@ defmodule Bench.Networks do
       for [from, to] <- Enum.chunk_every([List.last(image) | widths], 2, 1, :discard),
           do: [layer([3, 3, from, to]), layer([3, 3, to, to])]
 
-    training(name, :cnn_step, [stages, layer([List.last(widths), 10])], image, 10, fields)
+    data = [floats(image), integers([hd(image)], 0..9)]
+    training(name, :cnn_step, [stages, layer([List.last(widths), 10])], data, fields)
   end
 
-  defp training(name, workload, params, [batch | _] = shape, classes, fields) do
-    inputs = [params, at_rest(params), floats(shape), integers([batch], 0..(classes - 1))]
-    Row.new(name, workload, inputs, [stages: 4] ++ fields)
-  end
+  @doc "A step with momentum. `data` is the batch and its labels."
+  @spec training(String.t(), atom(), list(), list(), keyword()) :: Row.t()
+  def training(name, workload, params, data, fields),
+    do: Row.new(name, workload, [params, at_rest(params) | data], [stages: 4] ++ fields)
+
+  @doc "Weights and a bias."
+  @spec layer([pos_integer()]) :: [Row.input()]
+  def layer(shape), do: [weights(shape), floats([List.last(shape)], :f32, spread: 0.1)]
 
   # With no velocity to start from, the new one is the gradient, which is then compared by itself.
   defp at_rest(params) when is_list(params), do: Enum.map(params, &at_rest/1)
   defp at_rest(param), do: %{param | spread: 0.0}
-
-  defp layer(shape), do: [weights(shape), floats([List.last(shape)], :f32, spread: 0.1)]
 
   defp transformer(%{width: width} = size) do
     norm = [floats([width], :f32, centre: 1.0, spread: 0.1), floats([width], :f32, spread: 0.1)]

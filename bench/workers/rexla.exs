@@ -75,7 +75,7 @@ defmodule Bench.Worker do
   defp workloads("program"),
     do: load("programs", ~w(Simulations Algorithms Solvers Learning Scholar))
 
-  defp workloads(_mode), do: load(".", ~w(Kernels Networks))
+  defp workloads(_mode), do: load(".", ~w(Kernels Networks Training))
 
   defp load(folder, names) do
     for name <- names do

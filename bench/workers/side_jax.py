@@ -9,9 +9,10 @@ import numpy as np
 
 import kernels_jax
 import networks_jax
+import training_jax
 from programs import algorithms_jax, learning_jax, simulations_jax, solvers_jax
 
-MODULES = kernels_jax, networks_jax, algorithms_jax, learning_jax, simulations_jax, solvers_jax
+MODULES = training_jax, kernels_jax, networks_jax, algorithms_jax, learning_jax, simulations_jax, solvers_jax
 WORKLOADS = {name: value for module in MODULES for name, value in vars(module).items()}
 TYPES = {"bf16": jnp.bfloat16, "f32": jnp.float32, "f64": jnp.float64}
 

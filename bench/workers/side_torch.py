@@ -8,6 +8,7 @@ import torch
 
 import kernels_torch
 import networks_torch
+import training_torch
 
 TYPES = {"bf16": torch.bfloat16, "f32": torch.float32, "f64": torch.float64}
 
@@ -58,7 +59,7 @@ class Side:
             models = importlib.import_module("models_torch")
             function, checked = getattr(models, row["workload"])(**row["options"])
         else:
-            workload = (vars(kernels_torch) | vars(networks_torch))[row["workload"]]
+            workload = (vars(training_torch) | vars(kernels_torch) | vars(networks_torch))[row["workload"]]
             self.trains = getattr(workload, "trains", False)
             function = functools.partial(workload, **row["options"])
         calls = [functools.partial(function, *inputs) for inputs in sets]

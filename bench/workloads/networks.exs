@@ -51,7 +51,7 @@ defmodule Bench.Workloads.Networks do
   end
 
   # Cross-entropy, and gradient descent with momentum.
-  defnp step(params, velocity, labels, predict) do
+  defn step(params, velocity, labels, predict) do
     {loss, gradient} =
       value_and_grad(params, fn params ->
         scores = Activations.log_softmax(predict.(params))
@@ -63,8 +63,8 @@ defmodule Bench.Workloads.Networks do
   end
 
   defnp convolve(x, {w, b}, stride), do: Activations.silu(conv({x, w}, stride: stride) + b)
-  defnp dense(x, {w, b}), do: Nx.dot(x, w) + b
-  defnp norm(x, {scale, shift}), do: Axon.Layers.layer_norm(x, scale, shift)
+  defn dense(x, {w, b}), do: Nx.dot(x, w) + b
+  defn norm(x, {scale, shift}), do: Axon.Layers.layer_norm(x, scale, shift)
 
   defnp feed_forward(x, block),
     do: x |> dense(block.up) |> Activations.gelu() |> dense(block.down)
@@ -75,7 +75,7 @@ defmodule Bench.Workloads.Networks do
     {heads.(block.q), heads.(block.k), heads.(block.v)}
   end
 
-  deftransformp fold(layers, x, fun), do: layers |> Tuple.to_list() |> Enum.reduce(x, fun)
+  deftransform fold(layers, x, fun), do: layers |> Tuple.to_list() |> Enum.reduce(x, fun)
 
   deftransformp map_fold(layers, states, x, fun) do
     pairs = Enum.zip(Tuple.to_list(layers), Tuple.to_list(states))
