@@ -214,6 +214,35 @@ fn attention_keeps_the_meaning_of_masks_across_slices_of_the_keys() {
 }
 
 #[test]
+fn attention_skips_only_the_tiles_that_would_get_no_weight() {
+    // A late key or value is multiplied by `boost`, so that its score can beat the mask, or be NaN.
+    for (fill, scale, boosted, boost) in [
+        ("-3.4028235e38", "0.25", "k", "1"),
+        ("-inf", "-0.25", "k", "1"),
+        ("-200", "0.25", "k", "1024"),
+        ("-200", "-0.25", "k", "1024"),
+        ("-3.4028235e38", "0.25", "k", "nan"),
+        ("-inf", "0.25", "v", "inf"),
+    ] {
+        let [k, v] = ["k", "v"].map(|name| if name == boosted { "boosted" } else { name });
+        let body = format!(
+            "%row = iota axis=0 : s32[450,16]; %late = const value=400 : s32[]; %is_late = equal %row, %late
+             %boost = const value={boost} : f32[]; %more = multiply %{boosted}, %boost
+             %boosted = select %is_late, %more, %{boosted}
+             %s = dot %q, %{k} left=[1] right=[1]; %scale = const value={scale} : f32[]
+             %query = iota axis=0 : s32[250,450]; %key = iota axis=1 : s32[250,450]
+             %sees = less_equal %key, %query; %fill = const value={fill} : f32[]
+             %zero = const value=0 : f32[]; %bias = select %sees, %zero, %fill
+             %scaled = multiply %s, %scale; %l = add %scaled, %bias; %m = reduce_max %l axes=[1]
+             %mb = broadcast %m axes=[0] : f32[250,450]; %d = subtract %l, %mb; %e = exp %d
+             %t = sum %e axes=[1]; %tb = broadcast %t axes=[0] : f32[250,450]; %p = divide %e, %tb
+             %y = dot %p, %{v} left=[1] right=[0]"
+        );
+        check_as(Skeleton::Attention, "%q: f32[250,16], %k: f32[450,16], %v: f32[450,16]", &body);
+    }
+}
+
+#[test]
 fn attention_over_the_greatest_values_does_not_overflow() {
     let text = "# input 0: 0
         # input 1: 1.7014118346046923e38

@@ -1,7 +1,7 @@
 //! An `Attention` kernel as a batch of heads: `softmax(logit(q kᵀ)) v`.
 
 use rexla_ir::kernel::{Role, Scalar, ValueId};
-use rexla_ir::{DType, Kernel, Precision};
+use rexla_ir::{BinaryOp, DType, Kernel, Number, Precision};
 
 use crate::edit::tidy;
 use crate::operand::narrow_type;
@@ -64,6 +64,37 @@ impl<'a> Attention<'a> {
     /// The 16-bit type that all three operands were widened from.
     pub fn narrow_type(&self) -> Option<DType> {
         narrow_type(self.kernel, &self.operands)
+    }
+
+    /// Whether a logit is known to rise with its score, rather than perhaps to fall. `None` if it may do
+    /// both, or if nothing but the score tells one key from another, so that there is no mask.
+    pub fn masked_logit_rises(&self) -> Option<bool> {
+        let (kernel, dependence) = (self.kernel, self.kernel.dependence());
+        let has_score = |id| kernel.slice([id]).contains(&self.score);
+        let (mut id, mut is_rising, mut is_masked) = (self.logit, true, false);
+        while id != self.score {
+            let scalar = &kernel.value(id).scalar;
+            let (inner, others): (Vec<_>, Vec<_>) =
+                scalar.operands().into_iter().partition(|&operand| has_score(operand));
+            let &[inner] = &inner[..] else { return None };
+            let is_positive = |id: ValueId| {
+                matches!(kernel.value(id).scalar, Scalar::Const(it)
+                    if matches!(it.number(), Number::Float(x) if x > 0.0))
+            };
+            is_rising &= match *scalar {
+                _ if !kernel.value(id).dtype.is_float() => return None,
+                Scalar::Convert(_) | Scalar::Select(..) => true,
+                Scalar::Binary(BinaryOp::Add | BinaryOp::Min | BinaryOp::Max, ..) => true,
+                Scalar::Binary(BinaryOp::Subtract, first, _) => first == inner,
+                Scalar::Binary(BinaryOp::Multiply, ..) => is_positive(others[0]),
+                Scalar::Binary(BinaryOp::Divide, first, by) if first == inner => is_positive(by),
+                _ => return None,
+            };
+            let keys = kernel.axes_with(Role::Inner);
+            is_masked |= others.iter().any(|other| dependence[other.index()].intersects(keys));
+            id = inner;
+        }
+        is_masked.then_some(is_rising)
     }
 
     /// For grouped-query attention: heads that share their keys and values become more rows of one

@@ -4,7 +4,7 @@
 //! A task is a block of one batch entry's queries. For each slice of the keys it packs those keys
 //! and their values, and passes the queries over them in bands. With few queries, as in decoding
 //! with a KV cache, both products are GEMVs and nothing is packed. Only the slicing of the keys
-//! affects rounding, and it depends on the kernel alone.
+//! affects rounding, and it depends on the kernel alone. A band skips a slice that its mask leaves empty.
 
 use rexla_host::interrupt::Pacer;
 use rexla_ir::Kernel;
@@ -12,6 +12,7 @@ use rexla_ir::kernel::Role;
 use rexla_runtime::{Address, Result};
 
 use super::indirection::Rows;
+use super::masking::Masking;
 use super::operand_a::{OperandA, ReaderA};
 use super::operand_b::{Gemv, OperandB, ReaderB};
 use super::tiling::{Tiler, Tiling, take_rows};
@@ -44,13 +45,18 @@ pub(crate) struct Attention {
     values: OperandB,
     epilogue: Tiling,
     softmax: OnlineSoftmax,
+    masking: Option<Masking>,
 }
 
 impl Attention {
     pub fn new(kernel: &Kernel, config: Config) -> Self {
         let Config { level, threads, .. } = config;
-        let rexla_schedule::Attention {
-            score, logit, attend, operands: [query, key, value], ..
+        let view @ rexla_schedule::Attention {
+            score,
+            logit,
+            attend,
+            operands: [query, key, value],
+            ..
         } = rexla_schedule::Attention::new(kernel);
         let [batch, queries, keys, depth, features] =
             [Role::Outer, Role::Left, Role::Inner, Role::Depth, Role::Right]
@@ -73,7 +79,13 @@ impl Attention {
                 .map_or_else(|| OperandB::packed(kernel, level, value, grids, size), OperandB::Gemv)
         };
         let [over_keys, over_features] = [[&queries, &keys], [&queries, &features]];
+        let keys_operand = operand_b(key, [&depth, &keys], [depth.count, slice]);
+        let values = operand_b(value, [&keys, &features], [slice, features.count]);
+        let is_packed = |operand| matches!(operand, &OperandB::Packed(_));
+        let may_skip = queries.count > BAND_ROWS && is_packed(&keys_operand) && is_packed(&values);
+        let masking = view.masked_logit_rises().filter(|_| may_skip);
         Self {
+            masking: masking.map(|is_rising| Masking { level, is_rising, depth: depth.count }),
             axes: kernel.axes.len(),
             query_count: queries.count,
             key_count: keys.count,
@@ -81,7 +93,7 @@ impl Attention {
             features: features.count,
             height,
             queries: OperandA::new(kernel, config, query, [&queries, &depth], depth.count, false),
-            keys: operand_b(key, [&depth, &keys], [depth.count, slice]),
+            keys: keys_operand,
             logits: Tiling::after(
                 kernel,
                 config,
@@ -89,7 +101,7 @@ impl Attention {
                 over_keys,
                 [BAND_ROWS, slice],
             ),
-            values: operand_b(value, [&keys, &features], [slice, features.count]),
+            values,
             epilogue: Tiling::after(
                 kernel,
                 config,
@@ -134,11 +146,9 @@ impl Attention {
                 unsafe {
                     keys.pack(entry, &all_depth, &slice, point);
                     values.pack(entry, &slice, &all_features, point);
+                    let mut magnitude = None;
                     for band in pieces(rows.clone(), BAND_ROWS) {
                         pacer.step(slice.len() * (depth + features));
-                        let factors = (queries.read(&band, &all_depth, point), band.len());
-                        keys.multiply(factors, scores, false, point);
-                        logits.fill([&band, &slice], scores, point);
                         let weights = SoftmaxArgs {
                             logits: scores,
                             sums: sums.from(band.start - rows.start, 0),
@@ -149,9 +159,27 @@ impl Attention {
                             headroom: key_count.ilog2() + 1,
                             is_first: slice.start == 0,
                         };
-                        (self.softmax.weigh)(&weights);
-                        let factors = (Rows::Strided(scores), band.len());
-                        values.multiply(factors, weights.sums, !weights.is_first, point);
+                        let own = queries.read(&band, &all_depth, point);
+                        let is_empty = match (self.masking, own) {
+                            (Some(masking), Rows::Strided(own)) if !weights.is_first => {
+                                let state = std::slice::from_raw_parts(weights.state, band.len());
+                                let of_keys = || {
+                                    masking.magnitude(keys.panels())
+                                        + 0.0 * masking.magnitude(values.panels())
+                                };
+                                let of_keys = || *magnitude.get_or_insert_with(of_keys);
+                                let (logits, block) = ((&mut logits, scores), [&band, &slice]);
+                                masking.is_empty(logits, block, point, (own, state), of_keys)
+                            }
+                            _ => false,
+                        };
+                        if !is_empty {
+                            keys.multiply((own, band.len()), scores, false, point);
+                            logits.fill([&band, &slice], scores, point);
+                            (self.softmax.weigh)(&weights);
+                            let factors = (Rows::Strided(scores), band.len());
+                            values.multiply(factors, weights.sums, !weights.is_first, point);
+                        }
                         if slice.end == key_count {
                             (self.softmax.normalize)(&weights);
                             epilogue.finish([&band, &all_features], weights.sums, point);

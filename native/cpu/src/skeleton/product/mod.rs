@@ -12,6 +12,7 @@ mod depthwise;
 mod gemm;
 mod im2col;
 mod indirection;
+mod masking;
 mod operand_a;
 mod operand_b;
 mod phases;

@@ -218,6 +218,18 @@ impl<'a> ReaderB<'a> {
         }
     }
 
+    /// The current part of a packed `f32` operand, with the zeros that pad it.
+    pub fn panels(&self) -> &[f32] {
+        let (OperandB::Packed(packed), &Some((_, panels))) = (self.b, &self.packer) else {
+            unreachable!("only a packed operand has panels")
+        };
+        let (_, slice, block) = &self.current;
+        let count = slice.len() * block.len().next_multiple_of(packed.microkernel.panel);
+        assert_eq!(packed.tiling.bytes, size_of::<f32>());
+        // SAFETY: `pack` has filled these whole panels.
+        unsafe { std::slice::from_raw_parts(panels.cast(), count) }
+    }
+
     /// Makes the microkernel calls that follow prefetch the part that is likely to be packed next.
     pub fn prefetch(&mut self, slice: &Range<usize>, block: &Range<usize>, point: &mut [i64]) {
         if let OperandB::Packed(Packed { tiling, matrix: Some(matrix), .. }) = self.b {
