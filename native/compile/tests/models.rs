@@ -16,6 +16,18 @@ fn skeletons(plan: &Plan) -> Vec<Skeleton> {
     plan.kernels.iter().map(|fused| fused.kernel.skeleton).collect()
 }
 
+#[test]
+fn a_gpu_sorts_nothing_for_the_gradient_of_a_pool_or_for_a_small_histogram() {
+    let pool = "%zero = const value=0 : f32[]
+                %y = window_scatter_max %x, %dy, %zero sizes=[1,3,3] strides=[1,2,2] low=[0,1,1] high=[0,1,1]";
+    let pool = plan(&Target::GPU, "%x: f32[64,112,112], %dy: f32[64,56,56]", pool, "%y");
+    let histogram = "%y = indexed_add %bins, %at, %ones axes=[0]";
+    let parameters = "%bins: s32[40], %at: s32[100000,1], %ones: s32[100000]";
+    for plan in [pool, plan(&Target::GPU, parameters, histogram, "%y")] {
+        assert!(plan.routines.is_empty() && plan.kernels.len() <= 3);
+    }
+}
+
 /// Causal attention of 2 x 3 heads as Bumblebee writes it, whose weights are `%p` and result `%y`.
 fn attention(dtype: &str, queries: i64, head: i64, results: &str) -> Plan {
     let keys = format!("{dtype}[2,500,3,{head}]");

@@ -1,5 +1,6 @@
 //! The Fourier transform and the direct methods of linear algebra as ordinary ops, for a device that
-//! has no code of its own for them. Every device runs the other routines itself.
+//! has no code of its own for them, and the scatters that need no sort. Every device runs the other
+//! routines itself.
 //!
 //! Each becomes a parallel algorithm whose loops the host counts, so a run never waits for the
 //! device. No op writes to a position that depends on data, but for one slice: each element of a
@@ -11,14 +12,16 @@
 
 mod cholesky;
 mod fft;
+mod histogram;
 mod lu;
 mod matrix;
+mod pool_gradient;
 mod qr;
 mod tensor;
 mod triangular_solve;
 
 use rexla_ir::graph::Builder;
-use rexla_ir::{Module, NodeId, Op, Routine, TensorType};
+use rexla_ir::{Graph, Module, Node, NodeId, Op, Routine, TensorType};
 
 use crate::Target;
 use crate::rewrite::{Result, Rewritten, rewrite};
@@ -26,18 +29,35 @@ use tensor::{Tensor, build};
 
 /// The module with those routines expanded, or `None` if it has none.
 pub(crate) fn expand(module: &Module, target: &Target) -> Result<Option<Module>> {
-    if target.has_routines || !module.nodes().any(|node| expandable(&node.op).is_some()) {
+    let as_pool = |graph: &Graph, op: &Op, args: &[NodeId]| {
+        let is_sum = *op == Op::Routine(Routine::Scatter { add: true });
+        is_sum.then(|| pool_gradient::recognize(graph, args, target))?
+    };
+    let as_routine = |op: &Op, ty: &TensorType| expandable(op, ty).filter(|_| !target.has_routines);
+    let has_any = |graph: &Graph| {
+        graph.nodes().any(|(_, Node { op, args, ty })| {
+            as_pool(graph, op, args).is_some() || as_routine(op, ty).is_some()
+        })
+    };
+    if !module.graphs().iter().any(has_any) {
         return Ok(None);
     }
-    let expanded = rewrite(module, &|builder, op, args, _| match expandable(op) {
-        Some(routine) => expand_routine(builder, routine, args),
-        None => builder.add(op.clone(), args).map(Rewritten::Node),
+    let expanded = rewrite(module, &|builder, op, args, ty| match (
+        as_pool(builder.graph(), op, args),
+        as_routine(op, ty),
+    ) {
+        (Some(pool), _) => pool.gather(builder, args[0], args[2]).map(Rewritten::Node),
+        (None, Some(routine)) => expand_routine(builder, routine, args),
+        (None, None) => builder.add(op.clone(), args).map(Rewritten::Node),
     });
     expanded.map(Some)
 }
 
-fn expandable(op: &Op) -> Option<Routine> {
+fn expandable(op: &Op, ty: &TensorType) -> Option<Routine> {
     match *op {
+        Op::Routine(routine @ Routine::Scatter { add: true }) if histogram::suits(ty) => {
+            Some(routine)
+        }
         Op::Routine(
             routine @ (Routine::Fft { .. }
             | Routine::TriangularSolve { .. }
@@ -62,6 +82,7 @@ fn expand_routine(builder: &mut Builder, routine: Routine, args: &[NodeId]) -> R
             Routine::TriangularSolve { lower } => {
                 vec![triangular_solve::solve(batched(0, 2), batched(1, 2), lower)]
             }
+            Routine::Scatter { .. } => vec![histogram::add(args[0], args[1], args[2])],
             Routine::Cholesky => vec![cholesky::cholesky(batched(0, 2))],
             Routine::Lu => lu::lu(batched(0, 2)).into(),
             Routine::Qr { complete } => qr::qr(batched(0, 2), complete).into(),
