@@ -113,7 +113,8 @@ impl Fuser<'_> {
     }
 
     fn try_inline(&mut self, id: NodeId, node: &Node, uses: &[Use]) -> bool {
-        if uses.len() > 1 && self.reorders_a_contraction(node) {
+        let is_apart = uses.len() > 1 || self.groups[uses[0].0].has_rows();
+        if is_apart && self.reorders_a_contraction(node) {
             return false;
         }
         if is_view(self.graph, node)
