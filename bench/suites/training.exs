@@ -17,7 +17,14 @@ defmodule Bench.Training do
       for {name, workload, params, batch, options} <- transformers(size) ++ others(size),
           do: training(name, workload, params, batch, options: options, group: :steps, stages: 64)
 
-    steps ++ gradients(size)
+    heads = List.duplicate(floats([1, size.(2048, 9), 8, 64], :f32, spread: 1.7), 3)
+
+    attention = [
+      Row.new("attention 1x2048x8x64", :attention, heads, group: :unmasked),
+      Row.new("causal attention 1x2048x8x64", :causal_attention, heads, group: :causal)
+    ]
+
+    steps ++ gradients(size) ++ attention
   end
 
   @spec targets() :: [Bench.Target.t()]
@@ -29,8 +36,14 @@ defmodule Bench.Training do
         each: each,
         combine: &geometric_mean/1
       ),
-      new("the worst step", :steps, {:at_least, 1.0}, "x", each: each)
+      new("the worst step", :steps, {:at_least, 1.0}, "x", each: each),
+      new("causal attention, against unmasked", :causal, {:at_least, 1.7}, "x", each: &masked/2)
     ]
+  end
+
+  defp masked(result, results) do
+    unmasked = Enum.find(results, &match?(%{row: %{group: :unmasked}, faults: []}, &1))
+    ratio(seconds(unmasked, :rexla), seconds(result, :rexla))
   end
 
   defp transformers(size) do
@@ -94,7 +107,9 @@ defmodule Bench.Training do
       Row.new(
         "gradient of a 28x28 average pool",
         :average_pool_gradient,
-        [image.(side), image.(div(side, 28))], options: %{side: 28}),
+        [image.(side), image.(div(side, 28))],
+        options: %{side: 28}
+      ),
       Row.new("gradient of a 3x3 max pool", :max_pool_gradient, [
         image.(side),
         image.(div(side, 2))

@@ -11,9 +11,9 @@ defmodule Bench.Workloads.Training do
 
   defn gpt_step({params, velocity, ids, labels}, opts \\ []) do
     step(params, velocity, labels, fn {tokens, positions, blocks} ->
-      side = {1, 1, Nx.axis_size(ids, 1), Nx.axis_size(ids, 1)}
-      causal = Nx.iota(side, axis: 3) <= Nx.iota(side, axis: 2)
-      x = transformer(Nx.take(tokens, ids) + positions, blocks, causal, opts)
+      x =
+        transformer(Nx.take(tokens, ids) + positions, blocks, causal(Nx.axis_size(ids, 1)), opts)
+
       Nx.dot(Nx.reshape(x, {Nx.size(ids), :auto}), [1], tokens, [1])
     end)
   end
@@ -67,6 +67,8 @@ defmodule Bench.Workloads.Training do
     end)
   end
 
+  defn causal_attention({q, k, v}), do: attend(q, k, v, causal(Nx.axis_size(q, 1)))
+
   defn patch_gradient({x, w, dy}),
     do: grad(x, &Nx.sum(Layers.conv(&1, w, strides: Nx.axis_size(w, 0)) * dy))
 
@@ -89,6 +91,11 @@ defmodule Bench.Workloads.Training do
       x = x + dense(Nx.reshape(y, x), out)
       x + dense(Activations.gelu(dense(norm(x, second), up)), down)
     end)
+  end
+
+  deftransformp causal(tokens) do
+    shape = {1, 1, tokens, tokens}
+    Nx.less_equal(Nx.iota(shape, axis: 3), Nx.iota(shape, axis: 2))
   end
 
   # A block that has a third convolution halves the image.

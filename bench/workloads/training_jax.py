@@ -73,6 +73,10 @@ def lstm_step(params, velocity, inputs, labels):
     return step(params, velocity, labels, predict)
 
 
+def causal_attention(q, k, v):
+    return jax.nn.dot_product_attention(q, k, v, is_causal=True)
+
+
 def patch_gradient(x, w, dy):
     return jax.grad(lambda x: (patches(x, w) * dy).sum())(x)
 

@@ -78,6 +78,10 @@ def lstm_step(params, velocity, inputs, labels):
     return step(params, velocity, labels, predict)
 
 
+def causal_attention(*operands):
+    return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in operands), is_causal=True).transpose(1, 2)
+
+
 @trains
 def patch_gradient(x, w, dy):
     return torch.autograd.grad(patches(x.requires_grad_(), w), x, dy)

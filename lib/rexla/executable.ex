@@ -65,6 +65,7 @@ defmodule Rexla.Executable do
 
     * `:cache` - `true` by default. With `false` no cache is read or written. With a path, a GPU's
       machine code is also kept in that file; the host has none to keep
+    * `:memory_budget` - the bytes that a run should stay within, beyond its arguments
 
   ## Examples
 
@@ -77,6 +78,7 @@ defmodule Rexla.Executable do
   def compile(program, opts \\ []) do
     client = Client.fetch!(opts)
     cache = Options.cache!(Keyword.get(opts, :cache, true))
+    program = {program, Options.memory_budget!(opts[:memory_budget])}
     watching = {@progress_after_ms, Config.variable("REXLA_DUMP")}
 
     {ref, inputs, outputs, bytes} =

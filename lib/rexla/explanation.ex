@@ -8,6 +8,8 @@ defmodule Rexla.Explanation do
       `:text`. The kernels inside them are listed under `:kernels` too
     * `:launches` - the launches of all kernels. One inside a loop counts once
     * `:peak_bytes` - the most memory that a run holds at once, beyond its arguments and constants
+    * `:recomputed` - how many of the launches [compute a value again](tuning.md#training-in-less-memory),
+      to lower that peak
     * `:bytes_copied_in_loops` - what updates copy in each later iteration of the loops, because they
       cannot write in place
 
@@ -26,7 +28,7 @@ defmodule Rexla.Explanation do
 
   alias Rexla.{Client, Executable, Format, Layers, Native, Program}
 
-  @enforce_keys [:kernels, :regions, :launches, :peak_bytes, :bytes_copied_in_loops]
+  @enforce_keys [:kernels, :regions, :launches, :peak_bytes, :recomputed, :bytes_copied_in_loops]
   defstruct @enforce_keys ++ [:plan]
 
   @typedoc """
@@ -58,21 +60,24 @@ defmodule Rexla.Explanation do
           regions: [kernel()],
           launches: non_neg_integer(),
           peak_bytes: non_neg_integer(),
+          recomputed: non_neg_integer(),
           bytes_copied_in_loops: non_neg_integer(),
           plan: term()
         }
 
   @doc false
   @spec new(Program.t(), Client.t()) :: t()
-  def new(program, client),
-    do: build(Native.ok!(Native.explain(client.ref, program.graphs)), program.layers)
+  def new(program, client) do
+    source = {program.graphs, program.memory_budget}
+    build(Native.ok!(Native.explain(client.ref, source)), program.layers)
+  end
 
   @doc false
   @spec of(Executable.t()) :: t()
   def of(executable),
     do: build(Native.ok!(Native.explain_compiled(executable.ref)), executable.layers)
 
-  defp build({kernels, peak_bytes, copied, plan}, layers) do
+  defp build({kernels, peak_bytes, copied, recomputed, plan}, layers) do
     {types, names} = {Map.new(plan.results), Layers.unpack(layers)}
     {origins, plan} = Map.pop!(plan, :origins)
     named = for {slot, origin} <- origins, name = names[origin], uniq: true, do: {slot, name}
@@ -97,6 +102,7 @@ defmodule Rexla.Explanation do
       regions: regions,
       launches: Enum.sum_by(kernels, & &1.launches),
       peak_bytes: peak_bytes,
+      recomputed: recomputed,
       bytes_copied_in_loops: copied,
       plan: plan
     }
@@ -116,10 +122,13 @@ defmodule Rexla.Explanation do
   end
 
   defp summary(%{bytes_copied_in_loops: copied, regions: regions} = explanation) do
+    repeats = explanation.recomputed
+
     "#{Format.plural(length(explanation.kernels), "kernel")}, " <>
       "#{Format.plural(explanation.launches, "launch")}, " <>
       if(regions == [], do: "", else: "#{Format.plural(length(regions), "region")}, ") <>
       "peak #{Format.bytes(explanation.peak_bytes)}" <>
+      if(repeats > 0, do: " with #{Format.plural(repeats, "launch")} repeated", else: "") <>
       if(copied > 0, do: ", loops copy #{Format.bytes(copied)} an iteration", else: "")
   end
 

@@ -39,6 +39,10 @@ defmodule Rexla.Options do
   def cache!(cache) when is_boolean(cache) or is_binary(cache), do: cache
   def cache!(other), do: refuse!(other, :cache, "true, false or a path")
 
+  @spec memory_budget!(term()) :: non_neg_integer() | nil
+  def memory_budget!(bytes) when is_nil(bytes) or bytes in 0..0x7FFF_FFFF_FFFF_FFFF, do: bytes
+  def memory_budget!(other), do: refuse!(other, :memory_budget, "a whole number of bytes")
+
   @spec refuse!(term(), atom(), String.t()) :: no_return()
   def refuse!(value, name, wanted) do
     raise ArgumentError, "expected #{inspect(name)} to be #{wanted}, got: #{inspect(value)}"

@@ -19,7 +19,7 @@ defmodule Rexla.Program do
   # Derived: the native limit is 64, and the branches that cannot be selects need some of that.
   @max_branch_nesting 48
 
-  @enforce_keys [:graphs, :inputs, :callbacks, :layers]
+  @enforce_keys [:graphs, :inputs, :callbacks, :layers, :memory_budget]
   defstruct @enforce_keys
 
   @typedoc "An input is the position of one of the function's arguments, or a captured tensor."
@@ -27,13 +27,14 @@ defmodule Rexla.Program do
           graphs: [Executable.graph()],
           inputs: [non_neg_integer() | Value.tensor()],
           callbacks: %{non_neg_integer() => Callback.t()},
-          layers: binary() | nil
+          layers: binary() | nil,
+          memory_budget: non_neg_integer() | nil
         }
 
   @doc """
   `opts` has the `:client`, the `:precision`, the names of the `:hooks` that the caller gives a
-  callback, the `:checks`, and whether arguments come by `:lazy_transfers`. The traced `:arguments`
-  name layers.
+  callback, the `:checks`, the `:memory_budget`, and whether arguments come by `:lazy_transfers`. The
+  traced `:arguments` name layers.
   """
   @spec new(term(), keyword()) :: t()
   def new(container, opts) do
@@ -67,7 +68,8 @@ defmodule Rexla.Program do
       graphs: Enum.reverse([Graph.finish(state.graph, outputs) | state.graphs]),
       inputs: Enum.reverse(state.inputs),
       callbacks: state.callbacks,
-      layers: Layers.pack(state.layers)
+      layers: Layers.pack(state.layers),
+      memory_budget: opts[:memory_budget]
     }
   end
 

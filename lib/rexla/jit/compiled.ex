@@ -27,12 +27,13 @@ defmodule Rexla.Jit.Compiled do
   @spec new(term(), [term()], Settings.t()) :: t()
   def new(result, arguments, %Settings{client: client} = settings) do
     program = Program.new(result, [client: client, arguments: arguments] ++ settings.program)
-    executable = Executable.compile(program.graphs, client: client, cache: settings.cache)
+    {graphs, opts} = {program.graphs, memory_budget: program.memory_budget}
+    executable = Executable.compile(graphs, [client: client, cache: settings.cache] ++ opts)
 
     %__MODULE__{
       id: make_ref(),
       executable: %{executable | layers: program.layers},
-      encoded: :erlang.term_to_iovec(program.graphs),
+      encoded: :erlang.term_to_iovec({graphs, opts}),
       inputs: resident(program.inputs, client),
       callbacks: program.callbacks,
       template: Template.new(result)
@@ -49,7 +50,8 @@ defmodule Rexla.Jit.Compiled do
 
     Cache.fetch(:rexla_jit, {id, client}, fn ->
       decode = fn -> compiled.encoded |> IO.iodata_to_binary() |> :erlang.binary_to_term() end
-      {executable, _} = Compilation.measure(id, decode, &Executable.compile(&1, client: client))
+      compile = fn {graphs, opts} -> Executable.compile(graphs, [client: client] ++ opts) end
+      {executable, _} = Compilation.measure(id, decode, compile)
       executable = %{executable | layers: compiled.executable.layers}
       %{compiled | executable: executable, inputs: resident(compiled.inputs, client)}
     end)

@@ -19,7 +19,17 @@ defmodule Rexla.Jit.Settings do
   # EXLA's options for one program on several devices, each with the value that means one device.
   @unsharded %{mesh: nil, input_shardings: [], num_partitions: 1, num_replicas: 1}
 
-  @keys [:client, :device_id, :precision, :hooks, :lazy_transfers, :cache, :debug, :checks]
+  @keys [
+    :client,
+    :device_id,
+    :precision,
+    :hooks,
+    :lazy_transfers,
+    :cache,
+    :debug,
+    :checks,
+    :memory_budget
+  ]
 
   # These come with most calls, and are spared the comparison of their spelling.
   @usual @keys ++ [:compiler, :on_conflict, :batch_keys, :probe, :mode, :garbage_collect]
@@ -40,7 +50,8 @@ defmodule Rexla.Jit.Settings do
         precision: precision(opts),
         hooks: Enum.sort(for {name, callback} <- Map.to_list(hooks), callback, do: name),
         lazy_transfers: lazy == :always,
-        checks: Rexla.Checks.for_compiler(opts)
+        checks: Rexla.Checks.for_compiler(opts),
+        memory_budget: Options.memory_budget!(opts[:memory_budget])
       ],
       cache: Options.cache!(Keyword.get(opts, :cache, true) || false),
       hooks: hooks,

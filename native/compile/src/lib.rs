@@ -27,6 +27,9 @@ pub use target::{RegionBudget, Target};
 
 /// Plans `module` for a device with the limits `target`. The same input gives the same plan.
 pub fn compile(module: &Module, target: &Target) -> Result<Plan, Error> {
+    let inputs = module.entry().types(module.entry().parameters());
+    let room = inputs.iter().fold(target.memory, |room, ty| room.saturating_sub(ty.bytes()));
+    let target = &Target { memory: room.min(module.memory_budget.unwrap_or(room)), ..*target };
     let expanded = expand::expand(module, target)?;
     let module = expanded.as_ref().unwrap_or(module);
     let split = complex::split(module, target)?;

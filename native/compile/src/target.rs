@@ -30,6 +30,9 @@ pub struct Target {
     /// A branch whose flag would have to be read computes both sides and selects, if that takes fewer
     /// cheap ops than this.
     pub select_work: u64,
+    /// The bytes that a run may hold, its arguments included. To stay within them, values are computed
+    /// again instead of being kept.
+    pub memory: u64,
     /// `None` if the device has no regions.
     pub regions: Option<RegionBudget>,
 }
@@ -63,6 +66,7 @@ impl Target {
         bundled_map: 0,
         has_host_scalars: false,
         select_work: 0,
+        memory: u64::MAX,
         regions: Some(RegionBudget {
             inlined_work: 1 << 13,
             has_calls: true,
@@ -85,6 +89,7 @@ impl Target {
         has_host_scalars: true,
         // A guess: a few microseconds on a small card, which is less than a wait and a further launch.
         select_work: 1 << 20,
+        memory: u64::MAX,
         // One block does that work in about the time of a launch, and a slice in tens of milliseconds.
         regions: Some(RegionBudget {
             inlined_work: 1 << 15,

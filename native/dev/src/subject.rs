@@ -27,6 +27,7 @@ const TINY: Target = Target {
     bundled_map: 0,
     has_host_scalars: true,
     select_work: 64,
+    memory: 0,
     regions: None,
 };
 

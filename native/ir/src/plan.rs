@@ -129,6 +129,8 @@ pub struct Plan {
     pub results: Vec<Tensor>,
     /// Where the ops of each launch came from, by the last slot that it writes, for people.
     pub origins: Vec<(Slot, Origin)>,
+    /// How many launches compute a value again in order to save memory, for people.
+    pub recomputed: usize,
 }
 
 impl Plan {

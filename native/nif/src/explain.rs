@@ -166,14 +166,14 @@ fn describe<'a>(env: Env<'a>, plan: &Plan) -> crate::failure::Result<Term<'a>> {
             (rexla_compile::peak_bytes(plan), rexla_compile::bytes_copied_in_loops(plan));
         Ok((KernelSummary::all(plan), peak, copied))
     })?;
-    Ok((kernels, peak, copied, Flow::new(env, plan)).encode(env))
+    Ok((kernels, peak, copied, plan.recomputed, Flow::new(env, plan)).encode(env))
 }
 
 #[rustler::nif(schedule = "DirtyIo")]
 fn explain<'a>(env: Env<'a>, owner: Term<'a>, program: Term<'a>) -> Term<'a> {
     reply(env, || {
-        let (target, module) = (client(owner)?.0.device().target(), terms::module(program)?);
-        describe(env, &on_large_stack(|| Ok(rexla_compile::compile(&module, &target)?))?)
+        let (client, module) = (client(owner)?, terms::module(program)?);
+        describe(env, &on_large_stack(|| Ok(client.0.plan(&module)?))?)
     })
 }
 

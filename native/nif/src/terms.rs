@@ -155,8 +155,15 @@ pub fn number(term: Term) -> Result<Number> {
     }
 }
 
-/// Builds the module of a text, or of a list of graphs.
+/// Builds the module of a text or of a list of graphs, which may come in a tuple with a memory budget.
 pub fn module(program: Term) -> Result<Module> {
+    let Ok((program, budget)) = program.decode::<(Term, Term)>() else { return graphs(program) };
+    let mut module = graphs(program)?;
+    module.memory_budget = decode(budget, "a number of bytes")?;
+    Ok(module)
+}
+
+fn graphs(program: Term) -> Result<Module> {
     if program.is_binary() {
         return Ok(syntax::parse(decode(program, "a text in UTF-8")?)?);
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rexla_ir::Module;
+use rexla_ir::{Module, Plan};
 
 use crate::listing::Listing;
 use crate::memory::Memory;
@@ -17,6 +17,12 @@ const CACHED_BYTES: u64 = 1 << 30;
 
 /// The most that a queued job carries. Guessed.
 const QUEUED_UPLOAD_BYTES: usize = 64 << 10;
+
+/// A plan tries to leave one part in this many of the device's memory, for scratch and gaps. Guessed.
+const SPARE_PARTS: u64 = 8;
+
+/// A program of fewer bytes is not worth asking the system for the size of the device.
+const FITTING_BYTES: u64 = 16 << 20;
 
 pub struct Client {
     memory: Arc<Memory>,
@@ -90,6 +96,24 @@ impl Client {
         buffer.is_in(&self.memory)
     }
 
+    /// The plan that compiling `module` loads.
+    pub fn plan(&self, module: &Module) -> Result<Plan> {
+        let bytes = module.nodes().fold(0, |all: u64, node| all.saturating_add(node.ty.bytes()));
+        let capacity = if bytes > FITTING_BYTES { self.memory.capacity() } else { u64::MAX };
+        let memory = self.target.memory.min(capacity - capacity / SPARE_PARTS);
+        let plan = rexla_compile::compile(module, &Target { memory, ..self.target })?;
+        if let Some(budget) = module.memory_budget
+            && let peak = rexla_compile::peak_bytes(&plan)
+            && peak > budget
+        {
+            tracing::warn!(
+                "a function needs {peak} bytes, which is over its :memory_budget of {budget}, though it \
+                 computes values again where that saves memory"
+            );
+        }
+        Ok(plan)
+    }
+
     /// The executable for `module`, if it is compiled already. Never waits for the compiler.
     pub fn cached(&self, module: &Arc<Module>) -> Option<Arc<Executable>> {
         self.executables.get(module)
@@ -117,7 +141,7 @@ impl Client {
             let started = std::time::Instant::now();
             watch.begin("simplifying and fusing", 0);
             watch.dump("program.graph", module)?;
-            let plan = rexla_compile::compile(module, &self.target)?;
+            let plan = self.plan(module)?;
             watch.dump("plan.txt", &Listing(&plan))?;
             let (nodes, kernels) = (module.entry().node_count(), plan.kernels.len());
             let executable = Executable::load(plan, &self.memory, cache, watch)

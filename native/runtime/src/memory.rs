@@ -229,6 +229,12 @@ impl Memory {
         all
     }
 
+    /// The most that it could ever hold.
+    pub(crate) fn capacity(&self) -> u64 {
+        let bounds = [self.device.memory_info().map(|info| info.total), self.state.lock().limit];
+        bounds.into_iter().flatten().min().unwrap_or(u64::MAX)
+    }
+
     fn shortage(&self, requested: u64) -> Error {
         let info = self.device.memory_info();
         let MemoryStatistics { in_use, reserved, largest_free_block, .. } = self.statistics();

@@ -30,6 +30,7 @@ pub(crate) enum Input {
 }
 
 /// A kernel whose buffers are `inputs` and then those that it writes.
+#[derive(Clone)]
 pub(crate) struct Launch {
     pub kernel: Arc<Kernel>,
     pub inputs: Vec<Input>,

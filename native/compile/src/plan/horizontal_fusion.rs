@@ -165,6 +165,7 @@ impl Bundler<'_> {
             launches: vec![launch],
             needs,
             overwrites: None,
+            uses: Vec::new(),
         });
         Ok(())
     }

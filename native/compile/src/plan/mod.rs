@@ -8,6 +8,7 @@ mod control;
 mod horizontal_fusion;
 mod host;
 mod loops;
+mod memory;
 mod peak;
 mod selects;
 mod tasks;
@@ -28,7 +29,35 @@ use host::HostScalars;
 pub use peak::{bytes_copied_in_loops, peak_bytes};
 use tasks::{Task, loaded};
 
+/// How often a module is planned again because its loops and branches take it over the budget.
+const MAX_REPLANS: usize = 3;
+
+/// A plan whose peak is within the target's memory, or as near to that as was found.
 pub(crate) fn plan(module: &Module, target: &Target) -> Result<Plan> {
+    let mut best = plan_graphs(module, target)?;
+    let allocated = best.steps().fold(0, |all: u64, step| match step {
+        Step::Allocate { bytes, .. } | Step::Unshare { bytes, .. } => all.saturating_add(*bytes),
+        _ => all,
+    });
+    // Each graph keeps to the budget by itself, and knows nothing of what those around it hold.
+    if best.blocks.len() > 1 && allocated > target.memory {
+        let (mut peak, mut memory) = (peak_bytes(&best), target.memory);
+        for _ in 0..MAX_REPLANS {
+            if peak <= target.memory || memory == 0 {
+                break;
+            }
+            memory = memory.saturating_sub(peak - target.memory);
+            let next = plan_graphs(module, &Target { memory, ..*target })?;
+            let next_peak = peak_bytes(&next);
+            if next_peak < peak {
+                (best, peak) = (next, next_peak);
+            }
+        }
+    }
+    Ok(best)
+}
+
+fn plan_graphs(module: &Module, target: &Target) -> Result<Plan> {
     let mut planner = Planner {
         module,
         target: *target,
@@ -150,8 +179,9 @@ impl<'a> Planner<'a> {
         arguments: Arguments,
         stored: &[NodeId],
     ) -> Result<Block<'p, 'a>> {
-        let tasks::Tasks { ordered, storage, mut demand } =
-            tasks::tasks(graph, stored, host, &self.target)?;
+        let mut tasks = tasks::tasks(graph, stored, host, &self.target)?;
+        self.plan.recomputed += memory::economize(graph, &mut tasks, self.target.memory);
+        let tasks::Tasks { ordered, storage, mut demand } = tasks;
         arguments.lent.iter().for_each(|id| demand[id.index()] += 1);
         let mut results: FxHashMap<(NodeId, usize), NodeId> = FxHashMap::default();
         for (id, node) in graph.nodes() {
@@ -296,6 +326,7 @@ impl Block<'_, '_> {
             results.iter().map(|&id| self.output(&mut task, &reads, self.graph.ty(id))).collect();
         task.launches.into_iter().try_for_each(|launch| self.launch(launch, &slots))?;
         task.needs.iter().for_each(|&buffer| self.satisfy(buffer));
+        results.iter().zip(task.uses).for_each(|(id, uses)| self.demand[id.index()] = uses);
         results.into_iter().zip(slots).for_each(|(id, slot)| self.define(Some(id), slot));
         Ok(())
     }

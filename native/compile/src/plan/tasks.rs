@@ -17,6 +17,7 @@ use crate::fuse::{early_reads, fuse, is_alias, is_opaque};
 use crate::kernel::{self, Input, Launch};
 
 /// A control op, a routine, or the launches that fill one buffer.
+#[derive(Clone)]
 pub(super) struct Task {
     pub node: NodeId,
     /// The further buffers that its one launch fills, if several maps were merged.
@@ -26,6 +27,8 @@ pub(super) struct Task {
     pub needs: Vec<NodeId>,
     /// For an update, the buffer that it starts from.
     pub overwrites: Option<NodeId>,
+    /// If it may run more than once, the demand for each buffer that this run fills.
+    pub uses: Vec<u32>,
 }
 
 pub(super) struct Tasks {
@@ -99,7 +102,8 @@ pub(super) fn tasks(
             demand[buffer.index()] += 1;
             is_needed[producer(graph, buffer).index()] = true;
         }
-        tasks.push(Task { node: id, more_results: Vec::new(), launches, needs, overwrites });
+        let more_results = Vec::new();
+        tasks.push(Task { node: id, more_results, launches, needs, overwrites, uses: Vec::new() });
     }
     tasks.reverse();
     let ordered = schedule(graph, tasks, demand.clone(), &early_reads);

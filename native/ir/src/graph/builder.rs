@@ -121,7 +121,7 @@ impl Builder {
     /// The module whose entry is the graph that was closed last.
     pub fn finish(self) -> Result<Module> {
         ensure!(!self.closed.is_empty(), "a module needs a graph");
-        Ok(Module { graphs: self.closed })
+        Ok(Module { graphs: self.closed, memory_budget: None })
     }
 
     /// The type of a node, which must exist and must have one result.

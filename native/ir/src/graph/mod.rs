@@ -131,6 +131,8 @@ impl Graph {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Module {
     graphs: Vec<Graph>,
+    /// The bytes beyond its arguments that the caller wants a run to stay within.
+    pub memory_budget: Option<u64>,
 }
 
 impl Module {
