@@ -8,7 +8,8 @@ defmodule Rexla do
   ## Options
 
   Its functions take `:client`, `:device_id`, `:precision`, `:hooks`, `:lazy_transfers`, `:cache`,
-  `:checks` and `:debug`, which [Options](options.md#the-compiler-and-the-backend) describes. A wrong
+  `:memory_budget`, `:checks` and `:debug`, which
+  [Options](options.md#the-compiler-and-the-backend) describes. A wrong
   value for one of these raises, and so does a misspelt name. Other libraries' options are ignored.
 
   ## Telemetry

@@ -56,6 +56,11 @@ defmodule Rexla.LinearAlgebraTest do
           {[[big, big], [big, big]], 0.0},
           {[[big, tiny], [big, 3 * tiny]], 2.0 ** -179},
           {[[big, 0, 0], [0, 0, tiny], [0, tiny, 0]], -(2.0 ** -880)},
+          {[[tiny, big, 0], [0, big, 0], [0, 0, big]], 2.0 ** 340},
+          {[[big, 0, 0], [big, tiny, 0], [big, 0, tiny]], 2.0 ** -880},
+          {[[tiny, big], [0, 2.0 ** -340]], 2.0 ** -1040},
+          {[[big, 0, 0], [0, 1 / big, 0], [0, 0, (1 + 2.0 ** -50) / big]],
+           (1 + 2.0 ** -50) / big},
           {[[tiny, 0, 0], [0, big, 0], [0, 0, big]], 2.0 ** 340}
         ] do
       assert_gives(&LinAlg.determinant/1, [plain(rows, type)], plain(expected, type))

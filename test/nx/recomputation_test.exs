@@ -40,6 +40,21 @@ defmodule Rexla.RecomputationTest do
     end
   end
 
+  test "any budget above the least peak is kept, whatever is held around a loop" do
+    held = fn x, w -> Nx.dot(Nx.exp(Nx.dot(x, w)), descend(Nx.sin(x), w)) end
+
+    capture_log(fn ->
+      for fun <- [&gradient/2, held] do
+        peak = &Rexla.explain(fun, arguments(), memory_budget: &1).peak_bytes
+        {least, most} = {peak.(0), peak.(nil)}
+        assert least < most / 2
+
+        for budget <- [most - 1, div(most + least, 2), 2 * least],
+            do: assert(peak.(budget) <= budget)
+      end
+    end)
+  end
+
   test "a compiled function has the plan of its own budget" do
     budget = div(Rexla.explain(&gradient/2, arguments()).peak_bytes, 2)
 

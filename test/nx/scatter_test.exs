@@ -36,6 +36,16 @@ defmodule Rexla.ScatterTest do
     assert Enum.max(Enum.map(kernels, & &1.bytes_written)) <= 400 * 2 * 2
   end
 
+  test "only a bin that gets nothing keeps a negative zero" do
+    args = [plain([-0.0, -0.0, -0.0]), plain([[1], [2], [2]]), plain([0.0, 1.0, -1.0])]
+
+    assert_gives(
+      &Nx.bitcast(Nx.indexed_add(&1, &2, &3), :u32),
+      args,
+      plain([2 ** 31, 0, 0], :u32)
+    )
+  end
+
   test "vectorized, and with updates that cover part of a row" do
     indices = Nx.vectorize(plain([[[0], [2]], [[1], [1]]]), :x)
     assert_agrees(&both/3, [sample({3}, :s32), indices, plain([10, 20])])

@@ -16,6 +16,10 @@ pub(super) fn add<'s>(table: Tensor<'s>, rows: Tensor<'s>, updates: Tensor<'s>) 
     let ([bins], [count]) = (table.dims(), rows.dims());
     let is_own = table.scope.iota(DType::S64, &[bins, count], 0).eq(rows);
     let sums = is_own.select(updates.reshape(&[1, count]), 0).reduce(ReduceOp::Sum, 1);
+    let more = table + sums;
+    if table.dtype().is_int() {
+        return more;
+    }
     // A bin that gets nothing keeps the sign of its zero.
-    sums.eq(0).select(table, table + sums.convert(table.dtype()))
+    is_own.reduce(ReduceOp::Max, 1).select(more, table)
 }

@@ -30,7 +30,7 @@ pub use peak::{bytes_copied_in_loops, peak_bytes};
 use tasks::{Task, loaded};
 
 /// How often a module is planned again because its loops and branches take it over the budget.
-const MAX_REPLANS: usize = 3;
+const MAX_REPLANS: usize = 8;
 
 /// A plan whose peak is within the target's memory, or as near to that as was found.
 pub(crate) fn plan(module: &Module, target: &Target) -> Result<Plan> {
@@ -39,19 +39,23 @@ pub(crate) fn plan(module: &Module, target: &Target) -> Result<Plan> {
         Step::Allocate { bytes, .. } | Step::Unshare { bytes, .. } => all.saturating_add(*bytes),
         _ => all,
     });
-    // Each graph keeps to the budget by itself, and knows nothing of what those around it hold.
-    if best.blocks.len() > 1 && allocated > target.memory {
-        let (mut peak, mut memory) = (peak_bytes(&best), target.memory);
-        for _ in 0..MAX_REPLANS {
-            if peak <= target.memory || memory == 0 {
-                break;
-            }
-            memory = memory.saturating_sub(peak - target.memory);
-            let next = plan_graphs(module, &Target { memory, ..*target })?;
-            let next_peak = peak_bytes(&next);
-            if next_peak < peak {
-                (best, peak) = (next, next_peak);
-            }
+    if best.blocks.len() == 1 || allocated <= target.memory {
+        return Ok(best);
+    }
+    // Each graph keeps to its budget by itself, and knows nothing of what the others hold meanwhile. So
+    // smaller budgets are tried, and last none, in case a new order has made things worse.
+    let smaller = std::iter::successors(Some(target.memory), |memory| Some(memory / 4 * 3));
+    let smaller = smaller.skip(1).take(MAX_REPLANS).take_while(|&memory| memory > 0);
+    let mut peak = peak_bytes(&best);
+    for memory in smaller.chain([u64::MAX]) {
+        if peak <= target.memory {
+            break;
+        }
+        let next = plan_graphs(module, &Target { memory, ..*target })?;
+        if let next_peak = peak_bytes(&next)
+            && next_peak < peak
+        {
+            (best, peak) = (next, next_peak);
         }
     }
     Ok(best)

@@ -57,7 +57,7 @@ fn search(problem: &Problem, order: Vec<usize>, budget: u64) -> Vec<usize> {
     };
     let (mut best, mut best_rank) = (order.clone(), rank(first_peak, 0.0));
     let (mut limit, mut fuel) = (first_peak, FUEL);
-    while limit > MIN_PEAK.min(budget) {
+    while limit > MIN_PEAK.min(budget) || limit > 0 && best_rank.0 > budget {
         let next = (limit as f64 * STEP) as u64;
         limit = if limit > budget { next.max(budget) } else { next };
         let most = first_cost * (1.0 + MAX_OVERHEAD);

@@ -3,7 +3,7 @@
 //! Integers and narrow floats are computed in `f32`. A narrow float's result is rounded back to its
 //! type, and an integer's stays `f32`.
 
-use super::{Attributes, indexed, swap_last};
+use super::{Attributes, indexed, minors, swap_last};
 use crate::error::{Result, bail, ensure};
 use crate::graph::Builder;
 use crate::{BinaryOp, CompareOp, DType, Dims, NodeId, Number, Op, ReduceOp, Routine, UnaryOp};
@@ -52,9 +52,8 @@ pub(super) fn determinant(builder: &mut Builder, a: NodeId) -> Result<NodeId> {
     let a = widen(builder, a)?;
     let determinant = match n {
         ..=WRITTEN_OUT => {
-            let (wide, columns) = (double(builder, a)?, Vec::from_iter(0..n));
-            let plain = minor(builder, wide, &columns)?;
-            if wide == a && n > 1 { in_range(builder, plain, a, &columns)? } else { plain }
+            let wide = double(builder, a)?;
+            minors::determinant(builder, wide, wide == a && n > 1)?
         }
         _ => pivot_product(builder, a, n)?,
     };
@@ -91,73 +90,6 @@ fn system(
     }
     let x = builder.reshape(x, &right.dims)?;
     narrow(builder, x, right.dtype)
-}
-
-/// The determinant of the last rows and these columns, by expansion along the first of those rows.
-fn minor(builder: &mut Builder, a: NodeId, columns: &[i64]) -> Result<NodeId> {
-    let (last, n) = (builder.ty(a).rank() - 1, order(builder, a)?);
-    let row = builder.slice_along(a, last - 1, n - columns.len() as i64, 1)?;
-    let term = |builder: &mut Builder, at: usize| {
-        let element = builder.slice_along(row, last, columns[at], 1)?;
-        let others = [&columns[..at], &columns[at + 1..]].concat();
-        if others.is_empty() {
-            return Ok(element);
-        }
-        let rest = minor(builder, a, &others)?;
-        builder.binary(BinaryOp::Multiply, element, rest)
-    };
-    (1..columns.len()).try_fold(term(builder, 0)?, |sum, at| {
-        let next = term(builder, at)?;
-        builder.binary([BinaryOp::Add, BinaryOp::Subtract][at % 2], sum, next)
-    })
-}
-
-/// The `plain` expansion of a matrix in double precision, unless its products overflowed or vanished.
-/// Then it is that of the rows scaled by powers of two, with the scales put back.
-fn in_range(builder: &mut Builder, plain: NodeId, a: NodeId, columns: &[i64]) -> Result<NodeId> {
-    const BIAS: i64 = f64::MAX_EXP as i64 - 1;
-    const FRACTION_BITS: i64 = f64::MANTISSA_DIGITS as i64 - 1;
-    let (ty, n) = (builder.ty(a).clone(), columns.len() as i64);
-    let times_power_of_two = |builder: &mut Builder, x, exponent| {
-        let field = builder.binary_int(BinaryOp::Add, exponent, BIAS)?;
-        let bits = builder.binary_int(BinaryOp::ShiftLeft, field, FRACTION_BITS)?;
-        let power = builder.add(Op::Bitcast(DType::F64), &[bits])?;
-        let power = builder.convert(power, ty.dtype)?;
-        builder.binary(BinaryOp::Multiply, x, power)
-    };
-    let fold = |builder: &mut Builder, op, x, axis| {
-        let first = builder.slice_along(x, axis, 0, 1)?;
-        (1..n).try_fold(first, |all, at| {
-            let next = builder.slice_along(x, axis, at, 1)?;
-            builder.binary(op, all, next)
-        })
-    };
-    let sizes = builder.unary(UnaryOp::Abs, a)?;
-    let largest = fold(builder, BinaryOp::Max, sizes, ty.rank() - 1)?;
-    let bits = builder.add(Op::Bitcast(DType::S64), &[largest])?;
-    let fields = builder.binary_int(BinaryOp::ShiftRight, bits, FRACTION_BITS)?;
-    let exponents = builder.binary_int(BinaryOp::Subtract, fields, BIAS)?;
-    let exponents = builder.binary_int(BinaryOp::Max, exponents, 1 - BIAS)?;
-    let exponents = builder.binary_int(BinaryOp::Min, exponents, BIAS - 1)?;
-    let opposites = builder.unary(UnaryOp::Negate, exponents)?;
-    let rows = times_power_of_two(builder, a, opposites)?;
-    let mut scaled = minor(builder, rows, columns)?;
-    // In equal steps, which all go one way and so stay in range if the result is.
-    let mut left = fold(builder, BinaryOp::Add, exponents, ty.rank() - 2)?;
-    for steps in (1..=n).rev() {
-        let step = builder.binary_int(BinaryOp::Divide, left, steps)?;
-        left = builder.binary(BinaryOp::Subtract, left, step)?;
-        scaled = times_power_of_two(builder, scaled, step)?;
-    }
-    let size = builder.unary(UnaryOp::Abs, plain)?;
-    let least = builder.scalar_like(size, Number::Float(f64::MIN_POSITIVE))?;
-    let greatest = builder.scalar_like(size, Number::Float(f64::MAX))?;
-    let above = builder.compare(CompareOp::GreaterEqual, size, least)?;
-    let below = builder.compare(CompareOp::LessEqual, size, greatest)?;
-    let is_normal = builder.binary(BinaryOp::And, above, below)?;
-    let not_finite = builder.compare(CompareOp::NotEqual, scaled, scaled)?;
-    let keep = builder.binary(BinaryOp::Or, is_normal, not_finite)?;
-    builder.select(keep, plain, scaled)
 }
 
 /// The product of the pivots, negated where the rows' permutation has an odd number of inversions.

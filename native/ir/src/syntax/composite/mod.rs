@@ -6,6 +6,7 @@
 mod fold;
 mod indexed;
 mod linear;
+mod minors;
 mod order;
 mod predicate;
 mod series;
