@@ -29,6 +29,28 @@ defmodule Rexla.OrderTest do
     assert_gives(&Nx.bitcast(Nx.sort(&1), :u32), [a], plain(sorted, :u32))
   end
 
+  test "a short leading axis sorts with no routine, and as a last axis does" do
+    bits = [0xFFC00000, 0, 0xFF800000, 0x80000000, 0x7F800000, 0x3F800000, 0x7FC00001]
+
+    for length <- [1, 2, 5, 8], direction <- [:asc, :desc] do
+      rows = for i <- 1..length, do: for(j <- 1..19, do: Enum.at(bits, rem(i * j + div(j, 7), 7)))
+
+      along = fn a, axis ->
+        {sorted, positions} = sorts(Nx.bitcast(a, :f32), axis: axis, direction: direction)
+        Nx.stack([Nx.bitcast(sorted, :s32), positions])
+      end
+
+      a = plain(rows, :u32)
+      expected = a |> Nx.transpose() |> then(&Rexla.jit_apply(fn a -> along.(a, 1) end, [&1]))
+      expected = expected |> Nx.transpose(axes: [0, 2, 1]) |> Nx.backend_copy(Nx.BinaryBackend)
+      assert_gives(&along.(&1, 0), [a], expected)
+      refute Enum.any?(Rexla.explain(&along.(&1, 0), [a]).kernels, &(&1.skeleton == "routine"))
+    end
+
+    for type <- [:s4, :u64, :bf16, :f8],
+        do: assert_agrees(&sorts(&1, axis: 1), [sample({2, 3, 16}, type)])
+  end
+
   test "top_k takes the first of equal values" do
     for k <- [1, 4], do: assert_agrees(&Nx.top_k(&1, k: k), [sample({2, 31}, :bf16)])
   end

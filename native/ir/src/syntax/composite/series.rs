@@ -22,6 +22,7 @@ pub(super) fn cumulative(
     let wide = builder.convert(a, dtype.accumulator())?;
     let wide = orient(builder, wide)?;
     let running = builder.add(Op::Routine(Routine::Scan { op, axis }), &[wide])?;
+    let running = if builder.ty(a).dims[axis] == 1 { wide } else { running };
     let running = orient(builder, running)?;
     builder.convert(running, dtype)
 }
