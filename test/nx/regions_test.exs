@@ -84,6 +84,26 @@ defmodule Rexla.RegionsTest do
     Rexla.explain(fun, args)
   end
 
+  defn factor_each(matrices, sides) do
+    {solved, factors, _} =
+      while {solved = sides, factors = matrices, sides}, i <- 0..(Nx.axis_size(sides, 0) - 1) do
+        {x, l} = factor(factors[i], sides[i])
+
+        {Nx.put_slice(solved, [i, 0], Nx.new_axis(x, 0)),
+         Nx.put_slice(factors, [i, 0, 0], Nx.new_axis(l, 0)), sides}
+      end
+
+    {solved, factors}
+  end
+
+  defn(factor(a, b), do: {Nx.LinAlg.solve(a, b), Nx.LinAlg.cholesky(a)})
+
+  defn regress(x, y) do
+    while {w = 0 * x[0], x, y}, _ <- 1..40 do
+      {w - Nx.dot(Nx.dot(x, w) - y, x) / 4096, x, y}
+    end
+  end
+
   defp scrambled(n), do: {n} |> Nx.iota() |> Nx.multiply(37) |> Nx.remainder(23)
 
   test "loops that index, nest, branch, swap or draw random numbers are each one region" do
@@ -95,6 +115,50 @@ defmodule Rexla.RegionsTest do
         ] do
       assert [%{skeleton: "region"}] = check(fun, args).regions
     end
+  end
+
+  @tag :host_only
+  test "tiny factorisations in a loop are inlined, and keep the precision that they have alone" do
+    for n <- [1, 2, 6] do
+      # Hilbert's matrices, of which the largest would lose most digits in f32.
+      hilbert =
+        Nx.divide(
+          1,
+          Nx.add(
+            Nx.add(Nx.iota({n, 1}), Nx.iota({n})),
+            Nx.iota({40, 1, 1}) |> Nx.remainder(2) |> Nx.add(1)
+          )
+        )
+
+      args = [hilbert, Nx.cos(Nx.iota({40, n}))]
+      explanation = Rexla.explain(&factor_each/2, args)
+
+      assert {length(explanation.regions),
+              Enum.filter(explanation.kernels, &(&1.skeleton == "routine"))} == {1, []}
+
+      {solved, factors} = Rexla.jit_apply(&factor_each/2, args)
+      {x, l} = Rexla.jit_apply(&factor/2, args)
+      assert Nx.to_number(Nx.all_close(solved, x, rtol: 1.0e-4)) == 1
+      assert Nx.to_number(Nx.all_close(factors, l, rtol: 1.0e-6, atol: 0)) == 1
+    end
+  end
+
+  @tag :host_only
+  test "a tall matrix that a loop multiplies by vectors is transposed once" do
+    {x, y} = {Nx.sin(Nx.iota({300, 7})), Nx.cos(Nx.iota({300}))}
+    kernels = Rexla.explain(&regress/2, [x, y]).kernels
+
+    assert [%{launches_in_loops: 0}] =
+             Enum.filter(kernels, &(&1.results == [{{:f, 32}, {7, 300}}]))
+
+    step = fn _, w -> Nx.subtract(w, Nx.divide(Nx.dot(Nx.subtract(Nx.dot(x, w), y), x), 4096)) end
+    {w, same, _} = Rexla.jit_apply(&regress/2, [x, y])
+
+    assert Nx.to_number(
+             Nx.all_close(w, Enum.reduce(1..40, Nx.multiply(x[0], 0), step), atol: 1.0e-7)
+           ) == 1
+
+    assert Nx.to_binary(same) == Nx.to_binary(x)
   end
 
   test "a guarded update stays in place" do

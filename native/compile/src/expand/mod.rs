@@ -1,6 +1,6 @@
 //! The Fourier transform and the direct methods of linear algebra as ordinary ops, for a device that
-//! has no code of its own for them, and the scatters that need no sort. Every device runs the other
-//! routines itself.
+//! has no code of its own for them, and the scatters that need no sort. The CPU takes tiny
+//! factorisations in loops this way too, so that regions inline them.
 //!
 //! Each becomes a parallel algorithm whose loops the host counts, so a run never waits for the
 //! device. No op writes to a position that depends on data, but for one slice: each element of a
@@ -20,12 +20,18 @@ mod qr;
 mod tensor;
 mod triangular_solve;
 
+use std::ptr;
+
 use rexla_ir::graph::Builder;
-use rexla_ir::{Graph, Module, Node, NodeId, Op, Routine, TensorType};
+use rexla_ir::{DType, Graph, Module, Node, NodeId, Op, Routine, TensorType};
+use rustc_hash::FxHashSet;
 
 use crate::Target;
-use crate::rewrite::{Result, Rewritten, rewrite};
+use crate::rewrite::{Result, Rewritten, Site, rewrite_sites};
 use tensor::{Tensor, build};
+
+/// Measured: a matrix of 2 x 2 is many times faster so, and one of 8 x 8 a third slower.
+const MAX_TINY_ELEMENTS: i64 = 36;
 
 /// The module with those routines expanded, or `None` if it has none.
 pub(crate) fn expand(module: &Module, target: &Target) -> Result<Option<Module>> {
@@ -33,24 +39,47 @@ pub(crate) fn expand(module: &Module, target: &Target) -> Result<Option<Module>>
         let is_sum = *op == Op::Routine(Routine::Scatter { add: true });
         is_sum.then(|| pool_gradient::recognize(graph, args, target))?
     };
-    let as_routine = |op: &Op, ty: &TensorType| expandable(op, ty).filter(|_| !target.has_routines);
+    let looped = in_loops(module);
+    let as_routine = |graph: &Graph, Node { op, args, ty }: &Node| {
+        let pays = || looped.contains(&ptr::from_ref(graph)) && is_tiny(op, &graph.types(args));
+        expandable(op, ty).filter(|_| !target.has_routines || target.regions.is_some() && pays())
+    };
     let has_any = |graph: &Graph| {
-        graph.nodes().any(|(_, Node { op, args, ty })| {
-            as_pool(graph, op, args).is_some() || as_routine(op, ty).is_some()
+        graph.nodes().any(|(_, node)| {
+            as_pool(graph, &node.op, &node.args).is_some() || as_routine(graph, node).is_some()
         })
     };
     if !module.graphs().iter().any(has_any) {
         return Ok(None);
     }
-    let expanded = rewrite(module, &|builder, op, args, ty| match (
+    let expanded = rewrite_sites(module, &|builder, op, args, Site { graph, id, .. }| match (
         as_pool(builder.graph(), op, args),
-        as_routine(op, ty),
+        as_routine(graph, graph.node(id)),
     ) {
         (Some(pool), _) => pool.gather(builder, args[0], args[2]).map(Rewritten::Node),
-        (None, Some(routine)) => expand_routine(builder, routine, args),
+        (None, Some(routine)) => expand_routine(builder, routine, args, target.has_routines),
         (None, None) => builder.add(op.clone(), args).map(Rewritten::Node),
     });
     expanded.map(Some)
+}
+
+/// The graphs that some loop runs.
+fn in_loops(module: &Module) -> FxHashSet<*const Graph> {
+    let mut found = FxHashSet::default();
+    for graph in module.graphs().iter().skip(1).rev() {
+        let is_inside = found.contains(&ptr::from_ref(graph));
+        let loops = graph.nodes().filter(|(_, it)| is_inside || matches!(it.op, Op::While { .. }));
+        found.extend(
+            loops.flat_map(|(_, it)| it.op.graphs()).map(|id| ptr::from_ref(module.graph(id))),
+        );
+    }
+    found
+}
+
+/// Whether a region does its ops in less time than it takes to call the routine.
+fn is_tiny(op: &Op, operands: &[TensorType]) -> bool {
+    matches!(op, Op::Routine(Routine::TriangularSolve { .. } | Routine::Cholesky | Routine::Lu))
+        && operands.iter().all(|ty| !ty.dtype.is_complex() && ty.elements() <= MAX_TINY_ELEMENTS)
 }
 
 fn expandable(op: &Op, ty: &TensorType) -> Option<Routine> {
@@ -69,12 +98,21 @@ fn expandable(op: &Op, ty: &TensorType) -> Option<Routine> {
     }
 }
 
-/// The algorithms see the axes that they do not work along as one.
-fn expand_routine(builder: &mut Builder, routine: Routine, args: &[NodeId]) -> Result<Rewritten> {
+/// The algorithms see the axes that they do not work along as one. They work in `f64` if `is_wide`, as
+/// the CPU's routines do on small matrices.
+fn expand_routine(
+    builder: &mut Builder,
+    routine: Routine,
+    args: &[NodeId],
+    is_wide: bool,
+) -> Result<Rewritten> {
     let types = builder.graph().types(args);
     let result_types = routine.result_types(&types.iter().collect::<Vec<_>>())?;
     let results = build(builder, args, |args| {
-        let batched = |at: usize, rank: usize| args[at].reshape(&with_batch(&types[at], rank));
+        let batched = |at: usize, rank: usize| {
+            let dtype = if is_wide { DType::F64 } else { types[at].dtype };
+            args[at].convert(dtype).reshape(&with_batch(&types[at], rank))
+        };
         let results = match routine {
             Routine::Fft { inverse } => {
                 vec![fft::fft(batched(0, 1), result_types[0].dtype, inverse)]

@@ -4,7 +4,7 @@
 //! it where it is used. So views stay in the loop, and so does cheap arithmetic on large tensors:
 //! weights are neither copied nor widened ahead of their dot.
 
-use rexla_ir::{Graph, Op};
+use rexla_ir::{Graph, Op, TensorType};
 
 use crate::fuse::{is_alias, is_view, stored_operands};
 
@@ -13,6 +13,9 @@ const SMALL_ELEMENTS: i64 = 1 << 12;
 
 /// Costly work is kept up to this size even where it is larger than all that it came from. Guessed.
 const GROWN_BYTES: u64 = 16 << 20;
+
+/// Longer rows fill enough vectors as they are. Guessed.
+const MAX_NARROW_COLUMNS: i64 = 48;
 
 /// A flag for each node of a loop's test or body. `fixed` marks the state that never changes.
 pub(super) fn worth_hoisting(graph: &Graph, fixed: &[bool]) -> Vec<bool> {
@@ -51,6 +54,33 @@ pub(super) fn worth_hoisting(graph: &Graph, fixed: &[bool]) -> Vec<bool> {
         }));
     }
     hoistable
+}
+
+/// The unchanging state that is better carried transposed: a tall, narrow matrix that the body only
+/// multiplies by vectors, as regression does its data. Vectors can then run along its long axis.
+pub(super) fn worth_transposing(body: &Graph, fixed: &[bool]) -> Vec<bool> {
+    let is_narrow = |ty: &TensorType| {
+        matches!(ty.dims[..], [rows, 2..=MAX_NARROW_COLUMNS] if rows >= 4 * MAX_NARROW_COLUMNS)
+            && ty.bytes() <= GROWN_BYTES
+    };
+    let mut worth: Vec<bool> = body
+        .parameters()
+        .iter()
+        .zip(fixed)
+        .map(|(&id, &fixed)| fixed && is_narrow(body.ty(id)))
+        .collect();
+    let mut is_used = vec![false; fixed.len()];
+    for (_, node) in body.nodes() {
+        for &arg in &node.args {
+            if let Op::Parameter(at) = body.node(arg).op {
+                let is_vector = body.ty(arg).dims.contains(&node.ty.elements());
+                worth[at] &=
+                    matches!(&node.op, Op::Dot(dot) if dot.batch[0].is_empty() && is_vector);
+                is_used[at] = true;
+            }
+        }
+    }
+    worth.iter().zip(is_used).map(|(&worth, is_used)| worth && is_used).collect()
 }
 
 fn is_costly(op: &Op) -> bool {

@@ -5,12 +5,16 @@
 //! State that nothing needs goes, with the work that computed it. Work that is the same in every
 //! iteration is done once before the loop, where that pays, and joins the state.
 
+use rexla_ir::graph::Builder;
 use rexla_ir::{Graph, GraphId, NodeId, Op};
 
-use super::invariants::worth_hoisting;
+use super::invariants::{worth_hoisting, worth_transposing};
 use super::{Simplifier, literal};
 use crate::rewrite::{Result, Rewritten, Site};
 use crate::trip_count::trip_count;
+
+/// Fewer iterations would not repay a transposed copy. Guessed.
+const MIN_TRANSPOSED_USES: u64 = 8;
 
 /// What a loop's test and body need.
 struct Needs {
@@ -47,9 +51,21 @@ impl Simplifier<'_> {
             .filter(|&at| state[at])
             .partition(|&at| fixed[at] && constants[at].is_some());
 
-        let mut initial: Vec<NodeId> = kept.iter().map(|&at| args[at]).collect();
-        let mut ids = ids;
-        if kept.len() < args.len() || hoisted.iter().any(|nodes| !nodes.is_empty()) {
+        let mut transposed = worth_transposing(&graphs[1], &fixed);
+        if !self.target.has_routines || trip_count.is_some_and(|count| count < MIN_TRANSPOSED_USES)
+        {
+            transposed.fill(false);
+        }
+        let oriented = |builder: &mut Builder, at: usize, id| match transposed[at] {
+            true => builder.transpose(id, &[1, 0]),
+            false => Ok(id),
+        };
+        let initial = kept.iter().map(|&at| oriented(self.builder, at, args[at]));
+        let (mut initial, mut ids) = (initial.collect::<Result<Vec<_>>>()?, ids);
+        if kept.len() < args.len()
+            || transposed.contains(&true)
+            || hoisted.iter().any(|nodes| !nodes.is_empty())
+        {
             let mut firsts = [0; 2];
             for (side, graph) in graphs.iter().enumerate() {
                 firsts[side] = initial.len();
@@ -60,10 +76,12 @@ impl Simplifier<'_> {
             for (side, graph) in graphs.iter().enumerate() {
                 ids[side] = self.builder.subgraph(&types, |builder, new| {
                     let old = graph.parameters();
-                    let carried = kept.iter().map(|&at| old[at]).zip(new.iter().copied());
                     let before =
                         hoisted[side].iter().copied().zip(new[firsts[side]..].iter().copied());
-                    let mut given: Vec<_> = carried.chain(before).collect();
+                    let mut given: Vec<_> = before.collect();
+                    for (&at, &id) in kept.iter().zip(new) {
+                        given.push((old[at], oriented(builder, at, id)?));
+                    }
                     for (at, value) in
                         written_in.iter().filter_map(|&at| Some((at, constants[at]?)))
                     {
@@ -74,7 +92,10 @@ impl Simplifier<'_> {
                         return inner.copy(graph, given, graph.outputs(), graph.effects());
                     }
                     let next: Vec<NodeId> = kept.iter().map(|&at| graph.outputs()[at]).collect();
-                    let next = inner.copy(graph, given, &next, graph.effects())?;
+                    let mut next = inner.copy(graph, given, &next, graph.effects())?;
+                    for position in (0..kept.len()).filter(|&position| transposed[kept[position]]) {
+                        next[position] = new[position];
+                    }
                     Ok([&next[..], &new[kept.len()..]].concat())
                 })?;
             }

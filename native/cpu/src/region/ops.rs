@@ -128,6 +128,11 @@ impl Assembler<'_> {
                 BinaryOp::Subtract => ins!(self, fsub(x, y)),
                 BinaryOp::Multiply => ins!(self, fmul(x, y)),
                 BinaryOp::Divide => ins!(self, fdiv(x, y)),
+                BinaryOp::Min | BinaryOp::Max
+                    if cfg!(target_arch = "x86_64") && self.type_of(x).is_vector() =>
+                {
+                    self.extreme(op, x, y)
+                }
                 BinaryOp::Min => ins!(self, fmin(x, y)),
                 BinaryOp::Max => ins!(self, fmax(x, y)),
                 _ => self.math(Function::Binary(op), &[x, y]),
@@ -156,6 +161,21 @@ impl Assembler<'_> {
             BinaryOp::ShiftLeft | BinaryOp::ShiftRight => self.shift(op, dtype, x, y),
             BinaryOp::Atan2 => unreachable!("{op} is not defined for integers"),
         }
+    }
+
+    /// Cranelift's `fmin` and `fmax` take eight instructions on x86-64, to give one particular NaN. The
+    /// processor's own give their second operand for a NaN or two zeros, so both orders are joined.
+    fn extreme(&self, op: BinaryOp, x: Value, y: Value) -> Value {
+        let pick = |x, y| {
+            let (low, high) = if op == BinaryOp::Min { (x, y) } else { (y, x) };
+            self.select(ins!(self, fcmp(FloatCC::LessThan, low, high)), x, y)
+        };
+        let (first, second) = (pick(x, y), pick(y, x));
+        if op == BinaryOp::Min {
+            return ins!(self, bor(first, second));
+        }
+        let is_nan = self.reinterpret(ins!(self, fcmp(FloatCC::Unordered, x, y)), self.type_of(x));
+        ins!(self, bor(ins!(self, band(first, second)), is_nan))
     }
 
     fn divide(&self, op: BinaryOp, signed: bool, x: Value, y: Value) -> Value {

@@ -5,6 +5,7 @@
 //! Only an index for each lane needs a gather or a scatter. All of them rely on the promises of
 //! [`Frame::run`].
 
+use rexla_host::vectorized;
 use smallvec::SmallVec;
 
 use super::gather::{copy_lanes, gather, gather_narrow, gather_short_rows};
@@ -61,15 +62,13 @@ impl Frame<'_> {
         // SAFETY: the slot has these rows of contiguous lanes, and nothing else refers to them.
         unsafe {
             let at = self.locate(at);
-            for row in 0..rows {
-                for_type!(to.lane_stride, T => {
-                    let (mut index, stride) = (at.row_start(row) as T, at.lane_stride as T);
-                    for lane in std::slice::from_raw_parts_mut(to.at(row, 0).cast::<T>(), lanes) {
-                        *lane = index;
-                        index = index.wrapping_add(stride);
-                    }
-                }, 4 => u32, 8 => u64)
-            }
+            for_type!(to.lane_stride, T => vectorized!(self.code.level, _ => for row in 0..rows {
+                let (mut index, stride) = (at.row_start(row) as T, at.lane_stride as T);
+                for lane in std::slice::from_raw_parts_mut(to.at(row, 0).cast::<T>(), lanes) {
+                    *lane = index;
+                    index = index.wrapping_add(stride);
+                }
+            }), 4 => u32, 8 => u64)
         }
     }
 

@@ -52,8 +52,6 @@ pub(super) unsafe fn gather<T: Copy>(
 ) {
     // SAFETY: the caller's promise.
     let table = unsafe { std::slice::from_raw_parts(table.start.cast::<i64>(), lanes.end) };
-    // With a constant step, an address needs no multiplication.
-    let from = Buffer { elements: View::new(from.elements.start, 0, size_of::<T>()), ..from };
     let (to, mut done, mut next) = (to.start.cast::<T>(), lanes.start, lanes.start);
     // Consecutive indices, as in a shift or a delay line, are one copy.
     while let (0, Some(&last)) = (stride, table.get(next + BLOCK - 1)) {
@@ -80,16 +78,23 @@ pub(super) unsafe fn gather<T: Copy>(
 /// How many of the first entries each exceed the one before by 1, in whole blocks.
 #[inline(always)]
 fn consecutive(table: &[i64]) -> usize {
-    let goes_on = |&(at, block): &(usize, &[i64; BLOCK])| {
-        let first = table[0] + (at * BLOCK) as i64;
-        (0..BLOCK).fold(0, |all, step| all | (block[step] - step as i64) ^ first) == 0
-    };
-    table.as_chunks().0.iter().enumerate().take_while(goes_on).count() * BLOCK
+    let mut count = 0;
+    for block in table.as_chunks::<BLOCK>().0 {
+        let mut deviations = 0;
+        for (step, entry) in block.iter().enumerate() {
+            deviations |= (entry - step as i64) ^ (table[0] + count as i64);
+        }
+        if deviations != 0 {
+            break;
+        }
+        count += BLOCK;
+    }
+    count
 }
 
 /// # Safety
 /// As for [`gather`].
-#[inline(always)]
+#[inline(never)]
 unsafe fn fetch<T: Copy>(
     to: *mut T,
     from: Buffer,
@@ -97,8 +102,10 @@ unsafe fn fetch<T: Copy>(
     (start, stride): (i64, i64),
     lanes: Range<usize>,
 ) {
-    let mut origin = start + lanes.start as i64 * stride;
-    let mut fetch = |lane: usize| {
+    // With a constant step, an address needs no multiplication.
+    let from = Buffer { elements: View::new(from.elements.start, 0, size_of::<T>()), ..from };
+    let (mut lane, mut origin) = (lanes.start, start + lanes.start as i64 * stride);
+    let mut next = |lane: usize| {
         // SAFETY: the caller's promise.
         unsafe {
             to.add(lane).write(from.element(origin + table.get_unchecked(lane)).cast::<T>().read())
@@ -106,11 +113,15 @@ unsafe fn fetch<T: Copy>(
         origin += stride;
     };
     // The compiler does not unroll a loop that a check can leave.
-    let whole = lanes.end - lanes.len() % UNROLL;
-    for first in (lanes.start..whole).step_by(UNROLL) {
-        (0..UNROLL).for_each(|step| fetch(first + step));
+    while lane + UNROLL <= lanes.end {
+        for step in 0..UNROLL {
+            next(lane + step);
+        }
+        lane += UNROLL;
     }
-    (whole..lanes.end).for_each(fetch);
+    for last in lane..lanes.end {
+        next(last);
+    }
 }
 
 /// Fetches a block whose rows are too short to pay for a call of [`gather`] each.

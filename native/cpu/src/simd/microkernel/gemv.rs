@@ -129,8 +129,7 @@ unsafe fn axpys<S: Isa, W: Stored<S>, const ROWS: usize, const VECTORS: usize>(
     let (a, lanes) = (starts::<ROWS>(args.a, m), Vector::<S, W>::LEN);
     let zero = Vector::<S, W>::splat(simd, Default::default());
     let whole = n - n % (VECTORS * lanes);
-    // SAFETY: whole blocks lie inside B, and the others are checked against the
-    // end of its buffer. Lanes past the last column go to the output's padding.
+    // SAFETY: whole blocks lie inside B, and the vectors of the others start there.
     unsafe {
         for column in (0..whole).step_by(VECTORS * lanes) {
             for _ in 0..lines {
@@ -146,23 +145,50 @@ unsafe fn axpys<S: Isa, W: Stored<S>, const ROWS: usize, const VECTORS: usize>(
             }
             sums.write(c.from(0, column), m, Update::add_if(adds));
         }
-        for column in (whole..n).step_by(lanes) {
-            for _ in 0..lines.div_ceil(VECTORS) {
-                prefetcher.advance();
-            }
-            let mut sums = Accumulators::<S, W::Sum, ROWS, 1>::new(simd);
-            let mut spare = [0u8; CACHE_LINE];
-            for step in 0..k {
-                let mut start = b.at(step, column);
-                if start.wrapping_add(W::BYTES) > args.b_end {
-                    std::hint::cold_path();
-                    start.copy_to(spare.as_mut_ptr(), args.b_end.addr() - start.addr());
-                    start = spare.as_mut_ptr();
-                }
-                sums.add(simd, &a, step, [W::widen(simd, start)]);
-            }
-            sums.write(c.from(0, column), m, Update::add_if(adds));
+        // Two vectors take no longer than one, since each step waits for the one before.
+        let mut column = whole;
+        if VECTORS > 2 && n - column > lanes {
+            (0..lines.div_ceil(2)).for_each(|_| prefetcher.advance());
+            last_axpys::<S, W, ROWS, 2>(simd, &args, column);
+            column += 2 * lanes;
         }
+        for column in (column..n).step_by(lanes) {
+            (0..lines.div_ceil(VECTORS)).for_each(|_| prefetcher.advance());
+            last_axpys::<S, W, ROWS, 1>(simd, &args, column);
+        }
+    }
+}
+
+/// At most two vectors from `column` on, of which the last may reach past B's columns.
+///
+/// # Safety
+/// As for [`GemvMicrokernels::along_n`], and each vector starts inside B.
+#[inline(always)]
+unsafe fn last_axpys<S: Isa, W: Stored<S>, const ROWS: usize, const VECTORS: usize>(
+    simd: S,
+    args: &GemvArgs,
+    column: usize,
+) {
+    let a = starts::<ROWS>(args.a, args.m);
+    let mut sums = Accumulators::<S, W::Sum, ROWS, VECTORS>::new(simd);
+    let mut vectors = [Vector::<S, W>::splat(simd, Default::default()); VECTORS];
+    let mut spare = [0u8; 2 * CACHE_LINE];
+    // SAFETY: reads are checked against the end of B's buffer. Lanes past the last column go to the
+    // output's padding.
+    unsafe {
+        for step in 0..args.k {
+            let mut start = args.b.at(step, column);
+            if start.wrapping_add(VECTORS * W::BYTES) > args.b_end {
+                std::hint::cold_path();
+                start.copy_to(spare.as_mut_ptr(), args.b_end.addr() - start.addr());
+                start = spare.as_mut_ptr();
+            }
+            for at in 0..VECTORS {
+                vectors[at] = W::widen(simd, start.add(at * W::BYTES));
+            }
+            sums.add(simd, &a, step, vectors);
+        }
+        sums.write(args.c.from(0, column), args.m, Update::add_if(args.adds));
     }
 }
 
