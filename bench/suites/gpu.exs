@@ -122,7 +122,10 @@ defmodule Bench.GPU do
           {:normal, [32_000_000], label: "random normal"},
           {:fft, [4096, 4096], []},
           {:fft, [48_000, 400], []},
+          {:fft, [16, 1_048_576], []},
           {:cholesky, [2048], []},
+          {:lu, [2048], label: "LU"},
+          {:triangular_solve, [2048, 512], label: "triangular solve"},
           {:loop, [10_000, 16], label: "while"}
         ],
         do: {workload, sizes, [group: :others] ++ fields}

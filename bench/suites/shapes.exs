@@ -97,8 +97,13 @@ defmodule Bench.Shapes do
   defp describe(:fft, shape, type, _options), do: {[floats(shape, type)], []}
 
   defp describe(:cholesky, [n], type, _options),
-    do:
-      {[floats([n, n], type, diagonal: 4 * ceil(:math.sqrt(n)))], work: {:flops, div(n ** 3, 3)}}
+    do: {[definite(n, type)], work: {:flops, div(n ** 3, 3)}}
+
+  defp describe(:lu, [n], type, _options),
+    do: {[definite(n, type)], work: {:flops, div(2 * n ** 3, 3)}}
+
+  defp describe(:triangular_solve, [n, sides], type, _options),
+    do: {[definite(n, type), floats([n, sides], type)], work: {:flops, n * n * sides}}
 
   # It stays far from its fixed point, so that the number of steps shows in the result.
   defp describe(:loop, [steps, size], _type, _options) do
@@ -119,4 +124,6 @@ defmodule Bench.Shapes do
     flops = 2 * batch * (div(side - 1, stride) + 1) ** 2 * Enum.product(filter)
     {[floats(image, type), weights(filter, type)], work: {:flops, flops}}
   end
+
+  defp definite(n, type), do: floats([n, n], type, diagonal: 4 * ceil(:math.sqrt(n)))
 end

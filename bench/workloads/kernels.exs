@@ -63,6 +63,8 @@ defmodule Bench.Workloads.Kernels do
 
   defn fft({x}), do: Nx.fft(x)
   defn cholesky({x}), do: Nx.LinAlg.cholesky(x)
+  defn lu({x}), do: x |> Nx.LinAlg.lu() |> elem(2)
+  defn triangular_solve({a, b}), do: Nx.LinAlg.triangular_solve(a, b)
   defn svd({x}), do: Nx.LinAlg.svd(x, full_matrices?: false)
 
   defn loop({x, a, b}, opts \\ []) do

@@ -80,6 +80,14 @@ def cholesky(x):
     return lax.linalg.cholesky(x, symmetrize_input=False)
 
 
+def lu(x):
+    return jnp.triu(lax.linalg.lu(x)[0])
+
+
+def triangular_solve(a, b):
+    return lax.linalg.triangular_solve(a, b, left_side=True, lower=True)
+
+
 def svd(x):
     return jnp.linalg.svd(x, full_matrices=False)
 

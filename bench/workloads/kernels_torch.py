@@ -98,6 +98,14 @@ fft = torch.fft.fft
 cholesky = torch.linalg.cholesky
 
 
+def lu(x):
+    return torch.linalg.lu_factor_ex(x).LU.triu()
+
+
+def triangular_solve(a, b):
+    return torch.linalg.solve_triangular(a, b, upper=False)
+
+
 def svd(x):
     return torch.linalg.svd(x, full_matrices=False)
 

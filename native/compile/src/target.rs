@@ -17,8 +17,8 @@ pub struct Target {
     pub max_serial_row: i64,
     /// Up to this many results that lie side by side are one thread's work, and count as one row.
     pub results_in_step: i64,
-    /// Whether the device runs every routine itself. If not, the Fourier transform and the direct
-    /// methods of linear algebra are expanded into ordinary ops.
+    /// Whether the device runs every routine itself. If not, it runs those that
+    /// [have a GPU's kernels](rexla_ir::Routine::has_gpu_kernels), and the others are expanded.
     pub has_routines: bool,
     /// Whether the device has a schedule for `Attention` kernels.
     pub has_attention: bool,

@@ -15,7 +15,7 @@ mod count;
 mod workloads;
 
 use self::count::{Simulator, products};
-use self::workloads::{Bound, streams};
+use self::workloads::{Bound, Workload, streams};
 
 const SCALE: i64 = 2;
 
@@ -38,5 +38,12 @@ fn kernels_move_few_bytes_in_whole_sectors_and_products_have_no_bank_conflicts()
             (counts.loop_conflicts > 0.0).then(|| format!("{}: {counts:?}", workload.name)),
         );
     }
+    let (name, parameters) = ("Cholesky".into(), "%x: f32[1024,1024]".into());
+    let statements = "%y = cholesky %x".into();
+    let launches =
+        simulator.count(&Workload { name, parameters, statements, bound: Bound::Other }).launches;
+    faults.extend(
+        (launches > 100).then(|| format!("a Cholesky of 1,024 rows takes {launches} launches")),
+    );
     assert!(faults.is_empty(), "{}", faults.join("\n"));
 }

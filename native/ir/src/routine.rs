@@ -7,6 +7,9 @@
 use crate::error::{Result, bail, ensure};
 use crate::{DType, Dims, ReduceOp, TensorType};
 
+/// The factors of the lengths that a GPU's kernels transform.
+pub const FFT_PRIMES: [i64; 6] = [2, 3, 5, 7, 11, 13];
+
 /// In the linear algebra, all axes but the last two are a batch, the element type is `f32`, `f64` or
 /// complex, and `k` is the lesser of `m` and `n`. No input is an error: a matrix that does not meet
 /// a routine's condition gives infinities or NaN, and one that holds a NaN still ends.
@@ -66,6 +69,25 @@ impl Routine {
     /// Whether its results are taken with `Op::Result`.
     pub fn has_several_results(self) -> bool {
         matches!(self, Self::Lu | Self::Qr { .. } | Self::Eigh | Self::Svd { .. })
+    }
+
+    /// Whether a GPU has kernels for it, given the first operand. The compiler expands the rest, but
+    /// for `Eigh` and `Svd`, which run on the host.
+    pub fn has_gpu_kernels(self, a: &TensorType) -> bool {
+        match self {
+            Self::Argsort { .. } | Self::Scan { .. } | Self::Scatter { .. } => true,
+            Self::Fft { .. } => {
+                let mut rest = a.dims[a.rank() - 1];
+                for prime in FFT_PRIMES {
+                    while rest % prime == 0 {
+                        rest /= prime;
+                    }
+                }
+                rest == 1
+            }
+            Self::TriangularSolve { .. } | Self::Cholesky | Self::Lu => !a.dtype.is_complex(),
+            Self::Qr { .. } | Self::Eigh | Self::Svd { .. } => false,
+        }
     }
 
     /// Checks the operands, and gives the types of the results.

@@ -1,17 +1,17 @@
-//! The Fourier transform and the direct methods of linear algebra as ordinary ops, for a device that
-//! has no code of its own for them, and the scatters that need no sort. The CPU takes tiny
-//! factorisations in loops this way too, so that regions inline them.
+//! The Fourier transforms and the direct methods of linear algebra that a GPU has no kernels for, as
+//! ordinary ops, and the scatters that need no sort. Both devices take tiny factorisations in loops
+//! this way too, so that regions inline them.
 //!
 //! Each becomes a parallel algorithm whose loops the host counts, so a run never waits for the
 //! device. No op writes to a position that depends on data, but for one slice: each element of a
 //! result finds its own sources instead. That needs no atomics, and so every run gives the same bits.
 //!
-//! A distinct kernel costs far more to compile than to launch. So passes that differ only in a stride
-//! are iterations of one loop. Indices are often computed at the full extents of their kernel, although
+//! A distinct kernel costs far more to compile than to launch. So a factorisation's steps are
+//! iterations of one loop. Indices are often computed at the full extents of their kernel, although
 //! fewer would do, because fusion gives a broadcast computation a kernel of its own.
 
+mod bluestein;
 mod cholesky;
-mod fft;
 mod histogram;
 mod lu;
 mod matrix;
@@ -26,12 +26,15 @@ use rexla_ir::graph::Builder;
 use rexla_ir::{DType, Graph, Module, Node, NodeId, Op, Routine, TensorType};
 use rustc_hash::FxHashSet;
 
-use crate::Target;
 use crate::rewrite::{Result, Rewritten, Site, rewrite_sites};
+use crate::{RegionBudget, Target};
 use tensor::{Tensor, build};
 
 /// Measured: a matrix of 2 x 2 is many times faster so, and one of 8 x 8 a third slower.
 const MAX_TINY_ELEMENTS: i64 = 36;
+
+/// The same where a routine would rule the region out. Guessed.
+const MAX_INLINED_ELEMENTS: i64 = 256;
 
 /// The module with those routines expanded, or `None` if it has none.
 pub(crate) fn expand(module: &Module, target: &Target) -> Result<Option<Module>> {
@@ -41,8 +44,17 @@ pub(crate) fn expand(module: &Module, target: &Target) -> Result<Option<Module>>
     };
     let looped = in_loops(module);
     let as_routine = |graph: &Graph, Node { op, args, ty }: &Node| {
-        let pays = || looped.contains(&ptr::from_ref(graph)) && is_tiny(op, &graph.types(args));
-        expandable(op, ty).filter(|_| !target.has_routines || target.regions.is_some() && pays())
+        let &Op::Routine(routine) = op else { return None };
+        let is_inlined = |budget| {
+            looped.contains(&ptr::from_ref(graph)) && is_tiny(routine, &graph.types(args), budget)
+        };
+        let is_replaced = match routine {
+            Routine::Scatter { add } => add && histogram::suits(ty),
+            Routine::Eigh | Routine::Svd { .. } => false,
+            _ => !routine.has_gpu_kernels(graph.ty(args[0])),
+        };
+        (is_replaced && !target.has_routines || target.regions.is_some_and(is_inlined))
+            .then_some(routine)
     };
     let has_any = |graph: &Graph| {
         graph.nodes().any(|(_, node)| {
@@ -77,25 +89,10 @@ fn in_loops(module: &Module) -> FxHashSet<*const Graph> {
 }
 
 /// Whether a region does its ops in less time than it takes to call the routine.
-fn is_tiny(op: &Op, operands: &[TensorType]) -> bool {
-    matches!(op, Op::Routine(Routine::TriangularSolve { .. } | Routine::Cholesky | Routine::Lu))
-        && operands.iter().all(|ty| !ty.dtype.is_complex() && ty.elements() <= MAX_TINY_ELEMENTS)
-}
-
-fn expandable(op: &Op, ty: &TensorType) -> Option<Routine> {
-    match *op {
-        Op::Routine(routine @ Routine::Scatter { add: true }) if histogram::suits(ty) => {
-            Some(routine)
-        }
-        Op::Routine(
-            routine @ (Routine::Fft { .. }
-            | Routine::TriangularSolve { .. }
-            | Routine::Cholesky
-            | Routine::Lu
-            | Routine::Qr { .. }),
-        ) => Some(routine),
-        _ => None,
-    }
+fn is_tiny(routine: Routine, operands: &[TensorType], budget: RegionBudget) -> bool {
+    let limit = if budget.has_calls { MAX_TINY_ELEMENTS } else { MAX_INLINED_ELEMENTS };
+    matches!(routine, Routine::TriangularSolve { .. } | Routine::Cholesky | Routine::Lu)
+        && operands.iter().all(|ty| !ty.dtype.is_complex() && ty.elements() <= limit)
 }
 
 /// The algorithms see the axes that they do not work along as one. They work in `f64` if `is_wide`, as
@@ -115,7 +112,7 @@ fn expand_routine(
         };
         let results = match routine {
             Routine::Fft { inverse } => {
-                vec![fft::fft(batched(0, 1), result_types[0].dtype, inverse)]
+                vec![bluestein::fft(batched(0, 1).convert(result_types[0].dtype), inverse)]
             }
             Routine::TriangularSolve { lower } => {
                 vec![triangular_solve::solve(batched(0, 2), batched(1, 2), lower)]

@@ -34,19 +34,6 @@ pub(super) fn build(
     })
 }
 
-/// A loop with an iteration for each of `steps`. `body` gets the step, an `s64` scalar, and the state.
-pub(super) fn for_each<'s, const N: usize>(
-    steps: &[i64],
-    state: [Tensor<'s>; N],
-    body: impl for<'t> FnOnce(Tensor<'t>, [Tensor<'t>; N]) -> [Tensor<'t>; N],
-) -> [Tensor<'s>; N] {
-    repeat(steps.len() as i64, state, |iteration, state| {
-        let bytes = steps.iter().flat_map(|step| step.to_le_bytes()).collect();
-        let table = Op::Const(TensorType::new(DType::S64, &[steps.len() as i64]), bytes);
-        body(iteration.scope.add(table, &[]).at(0, iteration).reshape(&[]), state)
-    })
-}
-
 /// A loop of `iterations` iterations. `body` gets the iteration's number, an `s64` scalar, and the
 /// state.
 pub(super) fn repeat<'s, const N: usize>(
@@ -66,11 +53,6 @@ pub(super) fn repeat<'s, const N: usize>(
         })
     });
     results.map_or(state, |ids| std::array::from_fn(|at| Tensor { scope, id: ids[at] }))
-}
-
-/// The narrower type for arithmetic on positions below `limit`, with room to add up a few.
-pub(super) fn index_type(limit: i64) -> DType {
-    if limit <= 1 << 28 { DType::S32 } else { DType::S64 }
 }
 
 impl Scope {

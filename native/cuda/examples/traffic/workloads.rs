@@ -11,6 +11,8 @@ pub enum Bound {
     Cached,
     /// As `Once`, but its lines start inside sectors, so it moves an element at a time.
     Unaligned,
+    /// Memory bounds it, and its threads take single elements and entries of a small table.
+    Table,
     /// It is bound by arithmetic, has several passes by nature, or is known to miss a limit.
     Other,
 }
@@ -29,10 +31,8 @@ fn workload(name: String, parameters: String, statements: &str, bound: Bound) ->
 
 /// The kernels that memory bounds, and the routines. Their sizes grow with `scale`.
 pub fn streams(scale: i64) -> Vec<Workload> {
-    [maps(scale), reductions(scale), short_products(scale), windows(scale), routines(scale)]
-        .into_iter()
-        .flatten()
-        .collect()
+    let kinds = [maps, reductions, short_products, windows, routines, transforms, factorisations];
+    kinds.into_iter().flat_map(|kind| kind(scale)).collect()
 }
 
 fn maps(scale: i64) -> Vec<Workload> {
@@ -214,4 +214,28 @@ fn routines(scale: i64) -> Vec<Workload> {
         scatter("indexed_add", true),
         scatter("indexed_put", false),
     ]
+}
+
+fn transforms(scale: i64) -> Vec<Workload> {
+    let shapes = [("f32", 4096), ("f32", 400), ("c64", 1001), ("c128", 2048), ("c64", 16 << 10)];
+    let transform = |(t, length): (&str, i64)| {
+        let x = format!("{t}[{},{length}]", (scale << 15) / length);
+        let bound = if length > 4096 { Bound::Other } else { Bound::Table };
+        workload(format!("fft {x}"), format!("%x: {x}"), "%y = fft %x", bound)
+    };
+    shapes.map(transform).into()
+}
+
+fn factorisations(scale: i64) -> Vec<Workload> {
+    let ops = [
+        ("cholesky", "%y = cholesky %x"),
+        ("solve", "%y = triangular_solve %x, %x"),
+        ("lu", "%f = lu %x; %y = result %f index=2"),
+    ];
+    let shapes = [("f32", 1, 64 * scale), ("f64", 2, 65), ("f32", 64 * scale, 7)];
+    let each = |(t, batch, n): (&str, i64, i64)| {
+        let x = format!("{t}[{batch},{n},{n}]");
+        ops.map(|(name, op)| workload(format!("{name} {x}"), format!("%x: {x}"), op, Bound::Other))
+    };
+    shapes.into_iter().flat_map(each).collect()
 }

@@ -98,7 +98,9 @@ impl Case {
         for (nth, (variant, emitted)) in ways.into_iter().enumerate() {
             let wanted = if nth == 0 { self.wanted } else { "" };
             let (mut opcodes, mut registers) = (BTreeSet::new(), Vec::new());
-            for (at, launch) in emitted.iter().flat_map(|it| &it.launches).enumerate() {
+            let mut texts = BTreeSet::new();
+            let launches = emitted.iter().flat_map(|it| &it.launches);
+            for (at, launch) in launches.filter(|it| texts.insert(&it.text)).enumerate() {
                 let file = folder.join(format!("{}.{nth}.{at}.ptx", self.name));
                 let checked = tools.assemble(launch, &self.gpu, &file).and_then(|code| {
                     registers.push(code.registers);

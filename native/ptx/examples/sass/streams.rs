@@ -16,8 +16,8 @@ const SCALE: i64 = 16;
 pub fn cases() -> Vec<Case> {
     let case = |Workload { name, parameters, statements, bound }: &Workload, gpu: Gpu| {
         // A scan down columns gives each thread one of them.
-        let is_scalar =
-            matches!(bound, Bound::Unaligned | Bound::Other) || name.starts_with("scan of axis 0");
+        let is_scalar = matches!(bound, Bound::Unaligned | Bound::Table | Bound::Other)
+            || name.starts_with("scan of axis 0");
         let words = name.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty());
         let name = format!("stream-{}", words.collect::<Vec<_>>().join("-"));
         Case::new(

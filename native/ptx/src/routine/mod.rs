@@ -1,9 +1,12 @@
-//! The routines that have kernels of their own: sorting, top-k, scans and scatter.
+//! The routines that have kernels of their own: sorting, top-k, scans, scatter, the Fourier transform,
+//! and real triangular solves, Cholesky and LU.
 //!
-//! Every extent is a parameter, so a module depends only on types and on a class of sizes, and the
-//! launches of one routine share few modules. No block waits for another, and the only atomics count
-//! in shared memory, so runs repeat bit for bit.
+//! Every extent but a transform's length is a parameter, so a module depends only on types and on a
+//! class of sizes, and the launches of one routine share few modules. No block waits for another, and
+//! the only atomics count in shared memory, so runs repeat bit for bit.
 
+mod fft;
+mod linalg;
 mod number;
 mod prefix;
 mod scan;
@@ -29,8 +32,11 @@ const UNUSED: Argument = Argument::Scalar(0);
 /// The PTX of `call`, or `None` if it has to run on the host.
 pub fn emit_routine(call: &Call, gpu: &Gpu, options: Options) -> Result<Option<Emitted>, Error> {
     gpu.verify()?;
+    if !call.routine.has_gpu_kernels(&call.args[0]) {
+        return Ok(None);
+    }
     let is_large = |ty: &TensorType| ty.elements().max(ty.bytes() as i64 / 4) > NARROW_ELEMENTS;
-    let is_wide = options.wide_indices || call.args.iter().any(is_large);
+    let is_wide = options.wide_indices || call.args.iter().chain(&call.results).any(is_large);
     let mut sequence = Sequence {
         gpu: *gpu,
         options,
@@ -41,7 +47,13 @@ pub fn emit_routine(call: &Call, gpu: &Gpu, options: Options) -> Result<Option<E
         Routine::Argsort { count } => sort::emit(&mut sequence, call, count)?,
         Routine::Scan { op, axis } => scan::emit(&mut sequence, &call.args[0], op, axis)?,
         Routine::Scatter { add } => scatter::emit(&mut sequence, call, add)?,
-        _ => return Ok(None),
+        Routine::Fft { inverse } => fft::emit(&mut sequence, call, inverse)?,
+        Routine::TriangularSolve { lower } => linalg::triangular_solve(&mut sequence, call, lower)?,
+        Routine::Cholesky => linalg::cholesky(&mut sequence, call)?,
+        Routine::Lu => linalg::lu(&mut sequence, call)?,
+        Routine::Qr { .. } | Routine::Eigh | Routine::Svd { .. } => {
+            unreachable!("it has no kernel")
+        }
     }
     Ok(Some(sequence.emitted))
 }

@@ -1,4 +1,4 @@
-//! Sorts, scans and scatter, and the routines that a GPU runs as loops of ordinary kernels.
+//! Sorts, scans, scatter, the Fourier transform and linear algebra.
 
 use super::roundoff;
 use crate::case::Case;
@@ -84,7 +84,7 @@ pub fn scatter() -> Vec<Case> {
     all.map(case).into_iter().chain([pool]).collect()
 }
 
-/// A power of two, mixed radices, and a prime, which goes by Bluestein's method.
+/// A power of two, mixed radices, two passes, and a prime, which goes by Bluestein's method.
 pub fn fft() -> Vec<Case> {
     let case = |(t, length, inverse): (&str, i64, bool)| {
         let n = length as f64;
@@ -98,26 +98,31 @@ pub fn fft() -> Vec<Case> {
         )
         .within(Tolerance::Absolute(bound))
     };
-    [("c64", 256, false), ("f32", 105, false), ("c128", 60, true), ("c64", 67, true)]
-        .map(case)
-        .into()
+    [
+        ("c64", 256, false),
+        ("f32", 105, false),
+        ("c128", 60, true),
+        ("c128", 2400, false),
+        ("c64", 67, true),
+    ]
+    .map(case)
+    .into()
 }
 
 pub fn linear_algebra() -> Vec<Case> {
-    const N: f64 = 11.0;
     /// Gershgorin's discs put the eigenvalues of `%a` within `2n ± √2 n`.
     const CONDITION: f64 = 6.0;
-    let case = |t: &str, statements: &str| {
+    let case = |t: &str, n: f64, statements: &str| {
         let u = roundoff(t);
         // The backward errors of docs/numerics.md. The CPU computes small `f32` matrices in `f64`.
-        let cpu = 16.0 * N.sqrt() * if u < f64::from(f32::EPSILON) / 4.0 { N + 1.0 } else { 1.0 };
+        let cpu = 16.0 * n.sqrt() * if u < f64::from(f32::EPSILON) / 4.0 { n + 1.0 } else { 1.0 };
         let statements = format!(
             "%xt = transpose %x axes=[0,2,1]; %xh = conjugate %xt; %sum = add %x, %xh
-             %eye = eye : {t}[{N},{N}]; %size = const value={} : f32[]; %shift = convert %size : {t}[]
+             %eye = eye : {t}[{n},{n}]; %size = const value={} : f32[]; %shift = convert %size : {t}[]
              %diagonal = multiply %eye, %shift; %a = add %sum, %diagonal; {statements}",
-            4.0 * N
+            4.0 * n
         );
-        Case::exact(format!("%x: {t}[3,{N},{N}]"), &statements, &[8])
+        Case::exact(format!("%x: {t}[3,{n},{n}]"), &statements, &[8])
             .within(Tolerance::OfLargest(CONDITION * (64.0 + cpu) * u))
     };
     let factors = |op: &str, count: usize| {
@@ -135,10 +140,12 @@ pub fn linear_algebra() -> Vec<Case> {
     ];
     let mut cases = Vec::new();
     for t in ["f32", "f64", "c64"] {
-        cases.extend(direct.iter().map(|statements| case(t, statements)));
+        cases.extend(direct.iter().map(|statements| case(t, 11.0, statements)));
     }
+    // Two panels. QR has none.
+    cases.extend(direct[..3].iter().map(|statements| case("f32", 41.0, statements)));
     // The host computes these for both devices.
     let on_host = [factors("eigh", 2), factors("svd", 3)];
-    cases.extend(on_host.map(|statements| case("f32", &statements).within(Tolerance::Bits)));
+    cases.extend(on_host.map(|statements| case("f32", 11.0, &statements).within(Tolerance::Bits)));
     cases
 }

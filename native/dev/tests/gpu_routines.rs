@@ -1,5 +1,5 @@
-//! The routines that a GPU runs as ordinary ops, held to their definitions. They run on the CPU,
-//! and on CUDA too where there is a driver.
+//! The Fourier transform and linear algebra as they are compiled for a GPU, held to their definitions.
+//! They run on the CPU, and on CUDA too where there is a driver.
 
 #![cfg(all(feature = "cpu", feature = "cuda"))]
 
@@ -112,10 +112,11 @@ fn run<const N: usize>(routine: Routine, args: &[&Data]) -> Vec<[Data; N]> {
     let module = Arc::new(module(routine, &args.iter().map(|arg| &arg.ty).collect::<Vec<_>>()));
     let on = |client: &Client| {
         let executable = client.compile(&module).unwrap();
-        let waits = |step: &Step| {
-            matches!(step, Step::Routine { .. } | Step::While { .. } | Step::Cond { .. })
-        };
+        let waits = |step: &Step| matches!(step, Step::While { .. } | Step::Cond { .. });
         assert!(!executable.plan().steps().any(waits), "{routine:?}");
+        assert!(
+            executable.plan().routines.iter().all(|it| it.routine.has_gpu_kernels(&it.args[0]))
+        );
         let inputs = args.iter().map(|arg| client.upload(&arg.bytes).unwrap()).collect();
         let mut run = Run::new(executable.clone(), inputs).unwrap();
         let Progress::Done(outputs) = run.advance(Duration::from_secs(600)).unwrap() else {
@@ -132,7 +133,7 @@ fn run<const N: usize>(routine: Routine, args: &[&Data]) -> Vec<[Data; N]> {
 #[test]
 fn fft_matches_the_sum_that_defines_it() {
     let mut rng = Rng::with_seed(4);
-    for n in [1, 2, 8, 31, 33, 67, 243, 257, 400, 1024] {
+    for n in [1, 2, 8, 13, 15, 31, 33, 67, 182, 243, 257, 400, 1024] {
         for (dtype, inverse) in [(DType::C64, n % 3 == 0), (DType::C128, n % 3 != 0)] {
             let a = Data::new(dtype, &[2, n as i64], |_| random(&mut rng));
             let (sign, scale) = if inverse { (TAU, n as f64) } else { (-TAU, 1.0) };
@@ -154,6 +155,40 @@ fn fft_matches_the_sum_that_defines_it() {
     }
 }
 
+/// A sum of a few waves has only their frequencies, at any length.
+#[test]
+fn fft_of_long_or_many_rows_finds_each_wave() {
+    let mut rng = Rng::with_seed(9);
+    let cases = [
+        (DType::C64, 700, 6),
+        (DType::C64, 1, 4096),
+        (DType::C128, 3, 2048),
+        (DType::C128, 2, 4096),
+        (DType::C64, 3, 3 * 5 * 7 * 11 * 13),
+        (DType::C64, 2, 4099),
+        // Three passes.
+        (DType::C128, 1, 5 << 16),
+    ];
+    for (dtype, rows, n) in cases {
+        let mut waves = || [(); 3].map(|()| (rng.usize(..n), random(&mut rng)));
+        let waves: Vec<_> = (0..rows).map(|_| waves()).collect();
+        let dims = [rows as i64, n as i64];
+        let signal = Data::new(dtype, &dims, |at| {
+            let wave =
+                |&(k, size): &(usize, C)| size * C::cis(TAU * (k * at % n) as f64 / n as f64);
+            waves[at / n].iter().map(wave).sum()
+        });
+        let spectrum = Data::new(dtype, &dims, |at| {
+            waves[at / n].iter().filter(|wave| wave.0 == at % n).map(|wave| wave.1 * n as f64).sum()
+        });
+        for (inverse, from, to) in [(false, &signal, &spectrum), (true, &spectrum, &signal)] {
+            for [found] in run(Routine::Fft { inverse }, &[from]) {
+                assert_close(&found.values(), &to.values(), &to.ty, 16.0);
+            }
+        }
+    }
+}
+
 #[test]
 fn fft_of_exact_inputs_has_exact_zeros() {
     for dtype in [DType::F32, DType::C64] {
@@ -168,10 +203,12 @@ fn fft_of_exact_inputs_has_exact_zeros() {
     }
 }
 
-/// Each type at each small size, and a size past where fusion stops recomputing.
+/// Each type at each small size, each size of team, and several panels and tiles.
 fn square_cases() -> impl Iterator<Item = (DType, usize)> {
     let small = [1, 2, 5, 33].into_iter().flat_map(|n| MATRIX_TYPES.map(|dtype| (dtype, n)));
-    small.chain([(DType::F32, 151)])
+    let real =
+        [4, 16, 19, 32, 64, 97].into_iter().zip([DType::F32, DType::F64].into_iter().cycle());
+    small.chain(real.map(|(n, dtype)| (dtype, n))).chain([(DType::F32, 151)])
 }
 
 #[test]
@@ -187,7 +224,8 @@ fn triangular_solve_reads_one_triangle() {
         let values = clean.values();
         let a =
             Data::new(dtype, &dims, |at| if is_read(at) { values[at] } else { C::ONE * f64::NAN });
-        let b = Data::new(dtype, &[3, n as i64, if lower { 1 } else { 3 }], |_| random(&mut rng));
+        let sides = if n == 97 { 67 } else { [1, 3][(n + usize::from(lower)) % 2] };
+        let b = Data::new(dtype, &[3, n as i64, sides], |_| random(&mut rng));
         for [x] in run(Routine::TriangularSolve { lower }, &[&a, &b]) {
             for ((a, x), b) in clean.matrices().iter().zip(x.matrices()).zip(b.matrices()) {
                 assert_close(&product(a, &x).concat(), &b.concat(), &clean.ty, 16.0);
@@ -220,6 +258,52 @@ fn cholesky_reads_the_lower_triangle() {
     let not_definite = Data::ints(DType::F32, &[2, 2, 2], &[1, 2, 2, 1, 0, 1, 1, 0]);
     for [l] in run(Routine::Cholesky, &[&not_definite]) {
         assert!(l.matrices().iter().all(|l| l[1][1].is_nan()));
+    }
+}
+
+#[test]
+fn cholesky_clears_the_columns_of_a_semidefinite_matrix_and_stops_at_a_negative_pivot() {
+    const N: usize = 70;
+    let ones = Data::new(DType::F32, &[N as i64; 2], |_| C::ONE);
+    for [l] in run(Routine::Cholesky, &[&ones]) {
+        assert!(entries(&l.matrices()[0]).all(|(_, j, x)| x == f64::from(j == 0).into()));
+    }
+    let element = |i, j| f64::from(i == j) * if i == 40 { -4.0 } else { 4.0 };
+    let indefinite = Data::new(DType::F64, &[N as i64; 2], |at| element(at / N, at % N).into());
+    for [l] in run(Routine::Cholesky, &[&indefinite]) {
+        assert!(entries(&l.matrices()[0]).all(|(i, j, x)| match i >= j && j >= 40 {
+            true => x.is_nan(),
+            false => x == (2.0 * f64::from(i == j)).into(),
+        }));
+    }
+}
+
+#[test]
+fn a_large_batch_of_small_matrices_is_factored_and_solved() {
+    let mut rng = Rng::with_seed(10);
+    let (dims, is_diagonal) = ([131, 3, 3], |at: usize| (at % 9).is_multiple_of(4));
+    let lower = Data::new(DType::F32, &dims, |at| match is_diagonal(at) {
+        true => 2.0.into(),
+        false => f64::from(rng.i8(-3..=3) * i8::from(at % 9 / 3 > at % 3)).into(),
+    });
+    let all = lower.matrices();
+    let transposed: Vec<C> = all.iter().flat_map(|l| adjoint(l).concat()).collect();
+    let squares: Vec<C> = all.iter().flat_map(|l| product(l, &adjoint(l)).concat()).collect();
+    let a = Data::new(DType::F32, &dims, |at| squares[at]);
+    for [l] in run(Routine::Cholesky, &[&a]) {
+        assert_eq!(l.values(), lower.values());
+    }
+    for [x] in run(Routine::TriangularSolve { lower: true }, &[&lower, &a]) {
+        assert_eq!(x.values(), transposed);
+    }
+    for [rows, l, u] in run(Routine::Lu, &[&a]) {
+        let ordered = rows.values().into_iter().enumerate();
+        let ordered =
+            ordered.flat_map(|(at, row)| &squares[(at / 3 * 3 + row.re as usize) * 3..][..3]);
+        let products =
+            l.matrices().into_iter().zip(u.matrices()).map(|(l, u)| product(&l, &u).concat());
+        let products: Vec<C> = products.flatten().collect();
+        assert_close(&products, &ordered.copied().collect::<Vec<_>>(), &a.ty, 6.0);
     }
 }
 
