@@ -19,6 +19,7 @@ defmodule Rexla.Idioms do
     |> LinearAlgebra.rewrite()
     |> GradientRules.rewrite()
     |> LoopGradient.rewrite(roots)
+    |> LoopGradient.share()
     |> GuardedLoops.rewrite()
   end
 

@@ -154,6 +154,36 @@ defmodule Rexla.Gradients.LoopTest do
     end
   end
 
+  describe "a recurrent layer wide enough to record its products" do
+    defn layer(inputs, w) do
+      {h, _} =
+        while {h = inputs[0], w}, x <- inputs do
+          gate = Nx.sigmoid(Nx.dot(x, w) - Nx.dot(h, [1], w, [1]) + 0.5)
+          other = if Nx.sum(x) > 0, do: Nx.dot(h, w), else: h
+          {gate * Nx.tanh(Nx.dot(gate, w) + other), w}
+        end
+
+      h
+    end
+
+    defn stacked(inputs, w) do
+      h = layer(inputs, w)
+      layer(inputs + h, w) * h
+    end
+
+    setup do: %{args: [random({4, 2, 17}), Nx.divide(random({17, 17}), 4)]}
+
+    test "has first and second derivatives that agree with differences", %{args: args} do
+      assert check(&stacked/2, args) == :ok
+      assert check(&steepness(&1, &2, of: fn x, w -> layer(x, w) end), args) == :ok
+    end
+
+    test "has the same value beside its gradient", %{args: args} do
+      both = &value_and_grad(&2, fn w -> stacked(&1, w) end, fn h -> Nx.sum(h) end)
+      assert_close(elem(Rexla.jit_apply(both, args), 0), Rexla.jit_apply(&stacked/2, args))
+    end
+  end
+
   describe "cost" do
     defn recurrence(inputs, w) do
       {_, _, _, out} =
@@ -188,6 +218,14 @@ defmodule Rexla.Gradients.LoopTest do
             kernel.launches_in_loops > 0 and kernel.skeleton != "routine",
             do: assert(kernel.bytes_written < sequence / 16)
       end
+    end
+
+    test "a product runs once forward and once backward, and the weights' gradient after the loop" do
+      args = {Nx.template({100, 64}, :f32), Nx.template({64, 64}, :f32)}
+      both = &value_and_grad(&1, fn {inputs, w} -> recurrence(inputs, w) end)
+      products = Enum.filter(Rexla.explain(both, [args]).kernels, &("dot" in &1.ops))
+      assert Enum.sum_by(products, & &1.launches_in_loops) == 2
+      assert Enum.sum_by(products, & &1.launches) == 3
     end
 
     test "states that do not fit are not all stored" do

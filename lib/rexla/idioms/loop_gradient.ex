@@ -9,7 +9,7 @@ defmodule Rexla.Idioms.LoopGradient do
 
   alias Nx.Defn.Expr
   alias Nx.Tensor, as: T
-  alias Rexla.Idioms.LoopGradient.{Adjoint, Effects, Loop, Precision, Recognition, Sweep}
+  alias Rexla.Idioms.LoopGradient.{Adjoint, Effects, Loop, Precision, Recognition, Sharing, Sweep}
   alias Rexla.{Tree, Value}
 
   @doc """
@@ -30,6 +30,10 @@ defmodule Rexla.Idioms.LoopGradient do
         Tree.tracing(fn -> Tree.map(roots, :all, &replace(&1, program)) end)
     end
   end
+
+  @doc "Runs a loop once for both its results and its tape. Nx cannot differentiate what this gives."
+  @spec share([Value.tensor()]) :: [Value.tensor()]
+  def share(roots), do: Sharing.rewrite(roots, Sweep.limits().known)
 
   # A gradient loop becomes a tuple of its cotangents, which the `elem` nodes above it then look into.
   defp replace(%T{data: %Expr{op: :while}} = node, program) do

@@ -5,10 +5,12 @@ defmodule Rexla.Idioms.LoopGradient.Sweep do
   # A forward sweep records on a tape what the pullback reads of the state, and a backward sweep reads
   # it back. State that never changes is not recorded, and of a buffer that is updated by slices only
   # the overwritten parts are. Shapes are static, so a loop that is too long for one tape, or whose
-  # length is not known, is cut into segments that start from `Checkpoints`.
+  # length is not known, is cut into segments that start from `Checkpoints`. Where one tape
+  # has room to spare, it also holds `Residuals`, and a second one the factors of the `Weights`' gradient.
 
   alias Rexla.Idioms
-  alias Rexla.Idioms.LoopGradient.{Checkpoints, Dataflow, Iterations, Loop, Slices, Tape, Undo}
+  alias Rexla.Idioms.LoopGradient.{Checkpoints, Dataflow, Iterations, Loop, Residuals, Sharing}
+  alias Rexla.Idioms.LoopGradient.{Slices, Tape, Undo, Weights}
   alias Rexla.Tree
 
   @typep tensor :: Rexla.Value.tensor()
@@ -33,16 +35,14 @@ defmodule Rexla.Idioms.LoopGradient.Sweep do
     plan = plan(loop, seeds, step)
     [state, cotangents] = Enum.map([initial, cotangents], &List.to_tuple/1)
     known = Iterations.known(loop, initial)
-    row_bytes = Tape.bytes(plan.row)
 
     cond do
       known == 0 ->
         cotangents
 
-      known && known * row_bytes <= limits.known ->
-        plan
-        |> segment(state, Loop.index(known), {Tape.new(plan.row, known), cotangents})
-        |> elem(1)
+      known && fits?(plan, known, limits) ->
+        faster = with_more_recorded(plan)
+        whole(if(fits?(faster, known, limits), do: faster, else: plan), state, known, cotangents)
 
       known ->
         {rows, slots} = capacities(plan, div(limits.known, 2), known)
@@ -94,8 +94,30 @@ defmodule Rexla.Idioms.LoopGradient.Sweep do
       invariants: invariants,
       recorded: recorded,
       row: row,
+      residuals: [],
+      deferred: [],
       saved: carried -- invariants
     }
+  end
+
+  defp with_more_recorded(plan) do
+    residuals = Residuals.choose(plan.loop.body, plan.step)
+    {step, deferred} = Weights.defer(plan.step, plan.seeds)
+    %{plan | step: step, row: plan.row ++ residuals, residuals: residuals, deferred: deferred}
+  end
+
+  defp fits?(plan, count, limits),
+    do: count * Tape.bytes(plan.row ++ Weights.operands(plan.deferred)) <= limits.known
+
+  defp whole(plan, initial, count, cotangents) do
+    {state, tape} = forward(plan, initial, Loop.index(count), Tape.new(plan.row, count))
+    tape = Sharing.offer(tape, plan.loop)
+    factors = Tape.new(Weights.operands(plan.deferred), count)
+
+    {_, factors, cotangents} =
+      backward(plan, state, Loop.index(count), {tape, factors, cotangents})
+
+    Weights.add(cotangents, plan.deferred, factors)
   end
 
   # The rows of the tape and the slots for checkpoints. A tape holds as much as a checkpoint at least,
@@ -133,20 +155,32 @@ defmodule Rexla.Idioms.LoopGradient.Sweep do
 
   # Returns the tape too, for the next segment to write over.
   defp segment(plan, state, count, {tape, cotangents}) do
-    {state, tape} =
-      Loop.times(count, {state, tape}, fn index, _, {state, tape} ->
-        {state, row} = iterate(plan, state, plan.row)
-        {state, Tape.write(tape, index, row)}
-      end)
+    {state, tape} = forward(plan, state, count, tape)
+    plan |> backward(state, count, {tape, {}, cotangents}) |> Tuple.delete_at(1)
+  end
 
+  defp forward(plan, state, count, tape) do
+    Loop.times(count, {state, tape}, fn index, _, {state, tape} ->
+      {state, row} = iterate(plan, state, plan.row)
+      {state, Tape.write(tape, index, row)}
+    end)
+  end
+
+  defp backward(plan, state, count, carried) do
     count
-    |> Loop.times({state, tape, cotangents}, fn done, count, {state, tape, cotangents} ->
+    |> Loop.times({state, carried}, fn done, count, {state, {tape, factors, cotangents}} ->
       row = Tape.read(tape, count |> Nx.subtract(1) |> Nx.subtract(done))
       {state, values} = rewind(plan, state, row)
       values = Map.merge(values, Loop.bind(plan.seeds, Tuple.to_list(cotangents)))
-      {state, tape, List.to_tuple(Tree.substitute(plan.step, values))}
+
+      {cotangents, operands} =
+        (plan.step ++ Weights.operands(plan.deferred))
+        |> Tree.substitute(values)
+        |> Enum.split(tuple_size(cotangents))
+
+      {state, {tape, Tape.write(factors, done, operands), List.to_tuple(cotangents)}}
     end)
-    |> Tuple.delete_at(0)
+    |> elem(1)
   end
 
   # The next state, and `roots` in this one.
@@ -157,9 +191,9 @@ defmodule Rexla.Idioms.LoopGradient.Sweep do
   end
 
   # Takes the buffers back by an iteration. Also returns the values that the pullback needs: those of
-  # the parameters, and of each buffer after each of its updates.
+  # the parameters, of the residuals, and of each buffer after each of its updates.
   defp rewind(%{loop: loop} = plan, state, row) do
-    {state, values, []} =
+    {state, values, residuals} =
       Enum.reduce(plan.recorded, {state, %{}, row}, fn
         {at, nil}, {state, values, [value | row]} ->
           {state, Map.put(values, Enum.at(loop.parameters, at).data.id, value), row}
@@ -169,6 +203,7 @@ defmodule Rexla.Idioms.LoopGradient.Sweep do
           {put_elem(state, at, buffer), values, row}
       end)
 
+    values = Map.merge(values, Loop.bind(plan.residuals, residuals))
     {state, Map.merge(Loop.bind(loop.parameters, Tuple.to_list(state)), values)}
   end
 
