@@ -390,3 +390,36 @@ fn padding_far_outside_a_slice_of_a_huge_tensor_overflows_no_index() {
     );
     assert_eq!(skeletons(&plan), [Skeleton::Map; 2]);
 }
+
+#[test]
+fn the_gradients_of_slices_add_up_in_one_kernel() {
+    only_kernel(
+        "graph main(%a: f32[32,64], %b: f32[32,64]) {
+           %zeros = const value=0 : f32[]
+           %all = broadcast %zeros : f32[32,128]
+           %first = const value=0 : s64[]
+           %past = const value=99 : s64[]
+           %left = update_slice %all, %a, %first, %first
+           %right = update_slice %all, %b, %past, %past
+           %sum = add %left, %right
+           return %sum
+         }",
+    );
+}
+
+#[test]
+fn a_dilated_kernel_skips_the_zeros_of_a_dilated_input() {
+    for (stride, dilation) in [(2, 2), (3, 2), (4, 6)] {
+        let plan = plan(&format!(
+            "graph main(%x: f32[2,8,48,48], %w: f32[4,8,5,5]) {{
+               %y = conv %x, %w interior=[{0},{0}] dilations=[{dilation},{dilation}]
+               return %y
+             }}",
+            stride - 1
+        ));
+        let launches = plan.kernels.iter().zip(plan.launches());
+        let done: u64 = launches.map(|(it, count)| it.kernel.flops() * count as u64).sum();
+        let useful = 2 * (2 * 8 * 48 * 48) * (4 * 5 * 5);
+        assert!(done < useful * 3 / 2, "{done} for a stride of {stride}");
+    }
+}

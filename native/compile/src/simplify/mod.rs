@@ -6,6 +6,7 @@
 //! the bits of an elementwise result.
 
 mod branches;
+mod dilation;
 mod guards;
 mod invariants;
 mod loops;
@@ -88,7 +89,22 @@ impl Simplifier<'_> {
             }
             Op::Parts if operand.op == Op::FromParts => Ok(operand.args[0]),
             Op::UpdateSlice if self.builder.ty(args[1]) == ty => Ok(args[1]),
-            Op::DynamicSlice(dims) if let Some(starts) = self.constant_starts(args, dims) => {
+            // The gradient of a slice. As a pad it is a view, and several add up in one kernel.
+            Op::UpdateSlice
+                if let (Some(fill), part) =
+                    (self.literal(first), &self.builder.ty(args[1]).dims)
+                    && let Some(starts) = self.constant_starts(first, &args[2..], part) =>
+            {
+                let edges = starts.iter().zip(part).zip(&ty.dims).map(|((&low, part), whole)| {
+                    Padding { low, high: whole - part - low, interior: 0 }
+                });
+                let pad = Op::Pad(edges.collect());
+                let fill = self.builder.splat(fill, &[])?;
+                self.builder.add(pad, &[args[1], fill])
+            }
+            Op::DynamicSlice(dims)
+                if let Some(starts) = self.constant_starts(first, &args[1..], dims) =>
+            {
                 let strides = Dims::from_elem(1, dims.len());
                 self.builder.add(Op::Slice { starts, dims: dims.clone(), strides }, &[first])
             }
@@ -128,7 +144,7 @@ impl Simplifier<'_> {
             Op::Convert(dtype) => Some(self.literal(args[0])?.convert(*dtype)),
             Op::Reshape(_) | Op::Broadcast { .. } => self.literal(args[0]),
             Op::Slice { starts, .. } => element(starts),
-            Op::DynamicSlice(dims) => element(&self.constant_starts(args, dims)?),
+            Op::DynamicSlice(dims) => element(&self.constant_starts(args[0], &args[1..], dims)?),
             Op::Binary(op @ (BinaryOp::Add | BinaryOp::Subtract)) => {
                 let (a, b) = (self.integer(args[0])?, self.integer(args[1])?);
                 let result = if *op == BinaryOp::Add { a + b } else { a - b };
@@ -170,12 +186,12 @@ impl Simplifier<'_> {
         Some((second, self.literal(first)?, edges))
     }
 
-    /// A dynamic slice's clamped starts, if all are constants.
-    fn constant_starts(&self, args: &[NodeId], dims: &[i64]) -> Option<Dims> {
-        let room = self.builder.ty(args[0]).dims.iter().zip(dims).map(|(whole, part)| whole - part);
+    /// The clamped starts of a part of `whole` with these extents, if all are constants.
+    fn constant_starts(&self, whole: NodeId, starts: &[NodeId], dims: &[i64]) -> Option<Dims> {
+        let room = self.builder.ty(whole).dims.iter().zip(dims).map(|(whole, part)| whole - part);
         let start =
             |(&id, room): (&NodeId, i64)| Some(self.integer(id)?.clamp(0, room.into()) as i64);
-        args[1..].iter().zip(room).map(start).collect()
+        starts.iter().zip(room).map(start).collect()
     }
 }
 

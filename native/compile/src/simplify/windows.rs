@@ -13,6 +13,7 @@ use rexla_ir::{
 };
 
 use super::Simplifier;
+use super::dilation::Classes;
 use crate::rewrite::Result;
 
 /// Separating a window must save this many times its terms, to pay for storing a stage. Guessed.
@@ -185,6 +186,9 @@ impl Simplifier<'_> {
         ty: &TensorType,
     ) -> Result<NodeId> {
         let window = self.builder.ty(weights).dims.clone();
+        if let Some(classes) = Classes::find(conv, &window, &ty.dims) {
+            return self.conv_by_class(conv, [input, weights], ty, classes);
+        }
         let is_dilated = |&at: &usize| {
             let is_dense =
                 conv.strides[at] == 1 && (conv.kernel_dilations[at] == 1 || window[at + 2] == 1);

@@ -181,6 +181,28 @@ fn windows_over_dilated_inputs() {
     }));
 }
 
+/// The stride and the dilation may share a factor. A weight of 0 is made NaN in some.
+#[test]
+fn dilated_kernels_over_dilated_inputs() {
+    let mut rng = fastrand::Rng::with_seed(4);
+    check((0..48).map(|number| {
+        let [window, interior, dilations, low, high] =
+            [1..4, 0..4, 1..7, -2..9, 6..12].map(|range| [(); 2].map(|()| rng.i64(range.clone())));
+        let (dtype, groups) = (["f32", "bf16", "s32", "f32"][number % 4], rng.i64(1..3));
+        let weights = format!("{dtype}[4,{},{},{}]", 2 / groups, window[0], window[1]);
+        let statements = [
+            "divide %b, %b".into(),
+            "multiply %b, %0".into(),
+            format!(
+                "conv %a, {} feature_groups={groups} low={low:?} high={high:?} \
+                 interior={interior:?} dilations={dilations:?}",
+                if number % 4 == 3 { "%1" } else { "%b" }
+            ),
+        ];
+        graph(&[format!("{dtype}[3,2,13,9]"), weights], &statements)
+    }));
+}
+
 #[test]
 fn large_windows_one_axis_at_a_time() {
     let pools = ["sum", "reduce_max"].into_iter().flat_map(|op| {
