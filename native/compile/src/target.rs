@@ -22,6 +22,10 @@ pub struct Target {
     pub has_routines: bool,
     /// Whether the device has a schedule for `Attention` kernels.
     pub has_attention: bool,
+    /// The most phases into which the device splits a convolution over a dilated input.
+    pub max_phases: i64,
+    /// Whether it does so for a depthwise one too.
+    pub has_depthwise_phases: bool,
     /// Independent flat maps of up to this many points share a launch, as a `Bundle` kernel.
     pub bundled_map: i64,
     /// Whether the host computes the scalars that decide loops and branches, where it can. That pays
@@ -63,6 +67,8 @@ impl Target {
         results_in_step: 16,
         has_routines: true,
         has_attention: true,
+        max_phases: 64,
+        has_depthwise_phases: true,
         bundled_map: 0,
         has_host_scalars: false,
         select_work: 0,
@@ -85,6 +91,8 @@ impl Target {
         results_in_step: 1,
         has_routines: false,
         has_attention: true,
+        max_phases: 16,
+        has_depthwise_phases: false,
         bundled_map: 1 << 20,
         has_host_scalars: true,
         // A guess: a few microseconds on a small card, which is less than a wait and a further launch.

@@ -406,20 +406,3 @@ fn the_gradients_of_slices_add_up_in_one_kernel() {
          }",
     );
 }
-
-#[test]
-fn a_dilated_kernel_skips_the_zeros_of_a_dilated_input() {
-    for (stride, dilation) in [(2, 2), (3, 2), (4, 6)] {
-        let plan = plan(&format!(
-            "graph main(%x: f32[2,8,48,48], %w: f32[4,8,5,5]) {{
-               %y = conv %x, %w interior=[{0},{0}] dilations=[{dilation},{dilation}]
-               return %y
-             }}",
-            stride - 1
-        ));
-        let launches = plan.kernels.iter().zip(plan.launches());
-        let done: u64 = launches.map(|(it, count)| it.kernel.flops() * count as u64).sum();
-        let useful = 2 * (2 * 8 * 48 * 48) * (4 * 5 * 5);
-        assert!(done < useful * 3 / 2, "{done} for a stride of {stride}");
-    }
-}

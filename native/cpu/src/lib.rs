@@ -25,6 +25,7 @@ mod cores;
 mod device;
 mod emit;
 mod mapping;
+mod phases;
 mod pool;
 mod program;
 mod region;

@@ -7,15 +7,19 @@ use rexla_ir::Kernel;
 use rexla_runtime::{ALIGNMENT, Address, Program, Result};
 use smallvec::SmallVec;
 
-use crate::Level;
 use crate::address::check_buffers;
 use crate::pool::{Pool, Tasks, WORK_PER_THREAD};
 use crate::skeleton::{Config, Schedule, relayout};
+use crate::{Level, phases};
 
 /// The most [`Kernel::work`] that a thread claims at once. Guessed: some milliseconds of a GEMM.
 const MAX_CLAIMED_WORK: u64 = 1 << 28;
 
 pub(crate) fn load(kernel: &Kernel, level: Level, pool: &Arc<Pool>) -> Result<Box<dyn Program>> {
+    phases::load(kernel, phases::MIN_PHASE_MULTIPLICATIONS, |it| load_whole(it, level, pool))
+}
+
+fn load_whole(kernel: &Kernel, level: Level, pool: &Arc<Pool>) -> Result<Box<dyn Program>> {
     let launch = |kernel: &Kernel, schedule: fn(&Kernel, Config) -> Result<Schedule>| {
         let threads = (kernel.work().max(kernel.bytes_read()) / WORK_PER_THREAD)
             .clamp(1, pool.threads() as u64) as usize;

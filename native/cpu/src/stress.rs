@@ -13,11 +13,11 @@ use rexla_ir::Kernel;
 use rexla_runtime::{ALIGNMENT, Address, Program, Result};
 use rexla_schedule::Relayout;
 
-use crate::Level;
 use crate::arena::Arena;
 use crate::pool::Tasks;
 use crate::program::Stages;
 use crate::skeleton::{Config, Schedule, relayout};
+use crate::{Level, phases};
 
 /// Bytes that make NaN and -1, and bytes that make huge numbers and wild indices. Some reductions
 /// would hide either kind alone.
@@ -54,8 +54,13 @@ fn shuffled(tasks: usize, rng: &mut Rng) -> Vec<usize> {
     order
 }
 
-/// Half of the kernels that have a relayout take one, whether or not it pays.
+/// Every kernel that has phases is split, whether or not it pays.
 pub(crate) fn load(kernel: &Kernel, level: Level, threads: usize) -> Result<Box<dyn Program>> {
+    phases::load(kernel, 0, |it| load_whole(it, level, threads))
+}
+
+/// Half of the kernels that have a relayout take one, whether or not it pays.
+fn load_whole(kernel: &Kernel, level: Level, threads: usize) -> Result<Box<dyn Program>> {
     let load = |kernel: &Kernel, schedule: fn(&Kernel, Config) -> Result<Schedule>| {
         let mut rng = Rng::with_seed(kernel.work());
         let config = Config { level, threads, shrink: SHRINKS[rng.usize(..SHRINKS.len())] };

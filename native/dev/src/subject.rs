@@ -24,6 +24,8 @@ const TINY: Target = Target {
     results_in_step: 2,
     has_routines: false,
     has_attention: false,
+    max_phases: 2,
+    has_depthwise_phases: false,
     bundled_map: 0,
     has_host_scalars: true,
     select_work: 64,

@@ -7,53 +7,60 @@
 //! The skipped terms are zeros times weights, which is NaN for a weight that is not finite. A device
 //! either looks at the weights first, or takes [`Conv::exact_phases`].
 
-use rexla_ir::index::AxisSet;
+use std::cmp::Reverse;
+
+use rexla_ir::index::{AxisSet, gcd};
 use rexla_ir::kernel::{Reindexing, Role, Scalar, ValueId};
 use rexla_ir::{Atom, BinaryOp, Bound, DType, Index, Kernel, Literal, ReduceOp};
 
 use crate::edit::{add_buffer, forward, load, over, storing, tidy};
 use crate::{Gemm, Operand, Span};
 
-/// Each phase is compiled by itself. Guessed: a stride of 4 in two dimensions is the largest usual one.
-const MAX_PHASES: i64 = 16;
+/// Each phase is compiled by itself. Guessed: a stride of 4 in three dimensions is the largest usual one.
+const MAX_PHASES: i64 = 64;
 
-/// The input is zero unless `position + tap + offset` is a multiple of `stride`. With a window of
-/// one element there is no tap, and the phase is an axis of its own.
+/// The input is zero unless `position + tap + offset` is a multiple of `stride`, where each axis comes
+/// with a scale. There is no tap if the window has one element, or is dilated by whole strides.
 #[derive(Clone, Copy)]
 struct Dilation<'a> {
     bound: &'a Bound,
-    position: usize,
-    tap: Option<usize>,
+    position: (usize, i64),
+    tap: Option<(usize, i64)>,
     offset: i64,
     stride: i64,
+    /// Results this far apart are of one phase.
+    period: i64,
 }
 
 impl<'a> Dilation<'a> {
     fn of(kernel: &Kernel, bound: &'a Bound) -> Option<Self> {
-        use Atom::{Axis, Mod};
-        let found = match bound.index.terms() {
-            &[(Axis { axis, extent }, 1)] => {
-                Self { bound, position: axis, tap: None, offset: 0, stride: extent }
-            }
-            [(Mod(sum, stride), 1)] => match *sum.terms() {
-                [(Axis { axis: position, .. }, 1), (Axis { axis: tap, .. }, 1)] => {
-                    Self { bound, position, tap: Some(tap), offset: sum.offset(), stride: *stride }
-                }
-                _ => return None,
-            },
+        let (sum, stride): (&Index, _) = match bound.index.terms() {
+            &[(Atom::Axis { extent, .. }, 1)] => (&bound.index, extent),
+            [(Atom::Mod(sum, stride), 1)] => (sum, *stride),
             _ => return None,
         };
-        // Every phase must have a result and a tap.
-        let fits = |axis: usize, is_inner: bool| {
-            let axis = kernel.axes[axis];
-            axis.extent >= found.stride && (axis.role == Role::Inner) == is_inner
+        let term = |(atom, scale): &(Atom, i64)| match *atom {
+            Atom::Axis { axis, .. } => Some((axis, *scale)),
+            _ => None,
         };
-        let is_window = fits(found.position, false) && found.tap.is_none_or(|tap| fits(tap, true));
-        (is_window && bound.limit == 1 && bound.index.offset() == 0).then_some(found)
+        let terms: Vec<_> = sum.terms().iter().map(term).collect::<Option<_>>()?;
+        let (taps, positions): (Vec<_>, Vec<_>) =
+            terms.into_iter().partition(|it| kernel.axes[it.0].role == Role::Inner);
+        let (&[position], [] | [_]) = (&positions[..], &taps[..]) else { return None };
+        let period = (stride / gcd(stride, position.1.abs())).min(kernel.axes[position.0].extent);
+        let (tap, offset) = (taps.first().copied(), sum.offset());
+        (bound.limit == 1 && bound.index.offset() == 0 && stride <= MAX_PHASES).then_some(Self {
+            bound,
+            position,
+            tap,
+            offset,
+            stride,
+            period,
+        })
     }
 
     fn shares_an_axis(&self, other: &Self) -> bool {
-        self.position == other.position || (self.tap.is_some() && self.tap == other.tap)
+        self.bound.index.axes().intersects(other.bound.index.axes())
     }
 }
 
@@ -81,29 +88,62 @@ impl<'a> Conv<'a> {
         (0..2).find_map(of_side).filter(|conv| conv.phase_count() <= MAX_PHASES)
     }
 
-    fn phase_count(&self) -> i64 {
-        self.dilations.iter().fold(1, |count, it| count.saturating_mul(it.stride))
+    pub fn phase_count(&self) -> i64 {
+        self.dilations.iter().fold(1, |count, it| count.saturating_mul(it.period))
     }
 
-    /// A kernel for each phase. They are right if all of the weights are finite.
+    /// A kernel for each phase, which is a map if it has at most one term. They are right if all of the
+    /// weights are finite.
     pub fn phases(&self) -> Vec<Kernel> {
-        (0..self.phase_count()).map(|number| self.phase(self.gemm.kernel, number)).collect()
+        let Gemm { kernel, dot, operands: [left, right], .. } = self.gemm;
+        let phase = |number| {
+            let ((mut part, is_all_zeros), dtype) =
+                (self.phase(kernel, number), self.gemm.accumulator());
+            if !is_all_zeros && part.extent(Role::Inner) > 1 {
+                return tidy(part);
+            }
+            let mut sum = part.push(dtype, Scalar::Const(Literal::int(dtype, 0)));
+            if !is_all_zeros {
+                let term = part.push(dtype, Scalar::Binary(BinaryOp::Multiply, left, right));
+                sum = part.push(dtype, Scalar::Binary(BinaryOp::Add, sum, term));
+            }
+            forward(&mut part, dot, sum);
+            let mut kept: Vec<usize> =
+                (0..part.axes.len()).filter(|&it| part.axes[it].role != Role::Inner).collect();
+            kept.sort_by_key(|&axis| Reverse(part.stores[0].index.stride(axis)));
+            over(part, &kept, &[])
+        };
+        (0..self.phase_count()).map(phase).collect()
     }
 
-    /// Phases that are right for any weights, and the reduction that must run before them. For each
+    /// The phases of `kernel`, all of them GEMMs.
+    fn gemms(&self, kernel: &Kernel) -> Vec<Kernel> {
+        let phase = |number| {
+            let (mut part, is_all_zeros) = self.phase(kernel, number);
+            // Two terms along each axis will do then.
+            for axis in part.axes_with(Role::Inner).iter().filter(|_| is_all_zeros) {
+                let stride = (part.axes[axis].extent + 1) / 2;
+                thin(&mut part, axis, 0, stride);
+            }
+            tidy(part)
+        };
+        (0..self.phase_count()).map(phase).collect()
+    }
+
+    /// GEMMs that are right for any weights, and the reduction that must run before them. For each
     /// phase and feature it adds up the skipped terms, which the phases then add to their sums.
     pub fn exact_phases(&self) -> (Option<Kernel>, Vec<Kernel>) {
         let (mut kernel, dtype) = (self.gemm.kernel.clone(), self.gemm.accumulator());
         if !dtype.is_float() {
-            return (None, self.phases());
+            return (None, self.gemms(&kernel));
         }
         let inner = Span::of(&kernel, Role::Inner);
-        let positions: AxisSet = self.dilations.iter().map(|it| it.position).collect();
+        let positions: AxisSet = self.dilations.iter().map(|it| it.position.0).collect();
         let varying = kernel.dependence()[self.weights.index()].without(inner.axis_set());
         // A position matters only by its phase, unless the weights change along it.
         let mut outer = Span::new(&kernel, positions | varying);
-        for it in self.dilations.iter().filter(|it| !varying.contains(it.position)) {
-            outer.dims[outer.axes.partition_point(|&axis| axis < it.position)] = it.stride;
+        for it in self.dilations.iter().filter(|it| !varying.contains(it.position.0)) {
+            outer.dims[outer.axes.partition_point(|&axis| axis < it.position.0)] = it.period;
         }
         let coordinate =
             |(&axis, &dim): (&usize, &i64)| Index::axis(axis, kernel.axes[axis].extent).modulo(dim);
@@ -127,29 +167,27 @@ impl<'a> Conv<'a> {
         let rest = kernel.push(dtype, load(buffer, index));
         let whole = kernel.push(dtype, Scalar::Binary(BinaryOp::Add, dot, rest));
         forward(&mut kernel, self.gemm.dot, whole);
-        let phases = (0..self.phase_count()).map(|number| self.phase(&kernel, number));
-        (Some(over(skipped, &outer.axes, &inner.axes)), phases.collect())
+        (Some(over(skipped, &outer.axes, &inner.axes)), self.gemms(&kernel))
     }
 
-    /// `kernel`, which has this one's axes and operands, over the results and taps of one phase.
-    fn phase(&self, kernel: &Kernel, mut number: i64) -> Kernel {
-        let mut part = kernel.clone();
-        let mut is_all_zeros = false;
-        for &Dilation { position, tap, offset, stride, .. } in &self.dilations {
-            let first = number % stride;
-            number /= stride;
-            thin(&mut part, position, first, stride);
-            match tap {
-                Some(tap) => thin(&mut part, tap, (-first - offset).rem_euclid(stride), stride),
-                None => is_all_zeros |= first != 0,
+    /// `kernel`, which has this one's axes and operands, over the results and taps of one phase, and
+    /// whether those meet nothing but zeros.
+    fn phase(&self, kernel: &Kernel, mut number: i64) -> (Kernel, bool) {
+        let (mut part, mut is_all_zeros) = (kernel.clone(), false);
+        for &Dilation { position, tap, offset, stride, period, .. } in &self.dilations {
+            let first = number % period;
+            number /= period;
+            thin(&mut part, position.0, first, period);
+            let (taps, scale) =
+                tap.map_or((1, 0), |(axis, scale)| (kernel.axes[axis].extent, scale));
+            let step = stride / gcd(stride, scale.abs());
+            let meets_input = |at: &i64| (first * position.1 + at * scale + offset) % stride == 0;
+            match ((0..taps.min(step)).find(meets_input), tap) {
+                (Some(first), Some((axis, _))) => thin(&mut part, axis, first, step),
+                (found, _) => is_all_zeros |= found.is_none(),
             }
         }
-        // Two terms along each axis will do then, and keep the kernel a GEMM.
-        for axis in part.axes_with(Role::Inner).iter().filter(|_| is_all_zeros) {
-            let stride = (part.axes[axis].extent + 1) / 2;
-            thin(&mut part, axis, 0, stride);
-        }
-        tidy(part)
+        (part, is_all_zeros)
     }
 }
 

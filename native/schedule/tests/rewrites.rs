@@ -70,10 +70,9 @@ fn phases_skip_the_zeros_and_keep_their_nans() {
     let mut rng = fastrand::Rng::with_seed(1);
     let mut split = 0;
     for _ in 0..60 {
-        let [window, gap, low] =
-            [1..5, 0..3, 0..3].map(|range| [(); 2].map(|()| rng.i64(range.clone())));
-        // The compiler itself splits a window that is shorter than its stride.
-        let window = [0, 1].map(|at| if window[at] > 1 { window[at].max(gap[at] + 1) } else { 1 });
+        let [window, gap, low, dilations] =
+            [1..5, 0..4, 0..3, 1..4].map(|range| [(); 2].map(|()| rng.i64(range.clone())));
+        let (high, strides) = ([0, 1].map(|at| window[at] * dilations[at]), [1, rng.i64(1..3)]);
         let groups = rng.i64(1..3);
         let whole = kernel(
             &format!(
@@ -83,18 +82,19 @@ fn phases_skip_the_zeros_and_keep_their_nans() {
                 window[1]
             ),
             &format!(
-                "%c = conv %x, %w feature_groups={groups} interior={gap:?} low={low:?} high={gap:?}
+                "%c = conv %x, %w feature_groups={groups} interior={gap:?} low={low:?} high={high:?} \
+                   dilations={dilations:?} strides={strides:?}
                  %y = add %c, %b"
             ),
         );
         let Some(conv) = Conv::dilated(Gemm::new(&whole)) else { continue };
         assert_same(&whole, &conv.phases(), 2.0);
-        let work: i64 = conv.phases().iter().map(|it| Gemm::new(it).multiplications()).sum();
+        let work: i64 = conv.phases().iter().map(|it| it.flops() as i64 / 2).sum();
         split += usize::from(2 * work <= Gemm::new(&whole).multiplications());
         let (skipped, phases) = conv.exact_phases();
         assert_same(&whole, &skipped.into_iter().chain(phases).collect::<Vec<_>>(), f64::INFINITY);
     }
-    assert!(split >= 20, "only {split} were worth splitting");
+    assert!(split >= 30, "only {split} were worth splitting");
 }
 
 #[test]

@@ -6,7 +6,6 @@
 //! the bits of an elementwise result.
 
 mod branches;
-mod dilation;
 mod guards;
 mod invariants;
 mod loops;

@@ -13,7 +13,6 @@ use rexla_ir::{
 };
 
 use super::Simplifier;
-use super::dilation::Classes;
 use crate::rewrite::Result;
 
 /// Separating a window must save this many times its terms, to pay for storing a stage. Guessed.
@@ -22,9 +21,8 @@ const MIN_SEPARATION_GAIN: i64 = 2;
 /// Devices unroll a window of up to this many taps, which is as fast as two stages.
 const MAX_UNSEPARATED_TAPS: i64 = 16;
 
-/// A device splits a convolution of up to this many phases by itself, and stores them interleaved. That
-/// is better if each phase has enough features for a GEMM of its own. See `rexla_schedule::Conv`.
-const MAX_DEVICE_PHASES: i64 = 16;
+/// A device's own phase split (`rexla_schedule::Conv`) keeps the layout and the epilogue. That is better
+/// if each phase has this many features for a GEMM of its own, or is depthwise.
 const MIN_DEVICE_FEATURES: i64 = 16;
 
 /// An axis along which a window slides, one element at a time, over a dilated input.
@@ -186,9 +184,6 @@ impl Simplifier<'_> {
         ty: &TensorType,
     ) -> Result<NodeId> {
         let window = self.builder.ty(weights).dims.clone();
-        if let Some(classes) = Classes::find(conv, &window, &ty.dims) {
-            return self.conv_by_class(conv, [input, weights], ty, classes);
-        }
         let is_dilated = |&at: &usize| {
             let is_dense =
                 conv.strides[at] == 1 && (conv.kernel_dilations[at] == 1 || window[at + 2] == 1);
@@ -198,9 +193,11 @@ impl Simplifier<'_> {
             |at: usize| Phases::new(at + 2, conv.padding[at], window[at + 2], ty.dims[at + 2]);
         let dilated: Vec<Phases> = (0..conv.strides.len()).filter(is_dilated).map(phases).collect();
         let count = dilated.iter().fold(1i64, |count, it| count.saturating_mul(it.stride));
-        let suits_device = count <= MAX_DEVICE_PHASES
-            && window[0] / conv.feature_groups / conv.batch_groups >= MIN_DEVICE_FEATURES
-            && dilated.iter().all(|it| it.taps > 1 || it.short == 0 || it.short == it.stride - 1);
+        let features = window[0] / conv.feature_groups / conv.batch_groups;
+        let is_depthwise = features == 1 && window[1] == 1;
+        let suits_device = count <= self.target.max_phases
+            && (features >= MIN_DEVICE_FEATURES
+                || is_depthwise && self.target.has_depthwise_phases);
         // A few results far apart would be computed with all the phases between them.
         let is_sparse = dilated.iter().any(|it| it.results < it.stride);
         if count == 1 || count > i32::MAX.into() || suits_device || is_sparse {

@@ -25,7 +25,6 @@ pub(super) fn of_schedule(kernel: &Kernel, schedule: &Schedule, config: Config) 
         Schedule::Attention(_) => return None,
         Schedule::BatchedGemm(it) => overhead(kernel) + it.estimate(),
         Schedule::BlockedGemm(it) => overhead(kernel) + it.estimate,
-        Schedule::PhaseSplit(it) => overhead(kernel) + it.estimate(),
         Schedule::Depthwise(it) => overhead(kernel) + it.estimate(),
         Schedule::Reduce(_) => of_tiles(kernel, config),
         Schedule::SingleOp(_) | Schedule::Map(_) | Schedule::Transpose(_) => {

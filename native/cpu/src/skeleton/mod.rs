@@ -42,7 +42,6 @@ pub(crate) enum Schedule {
     BatchedGemm(Box<product::BatchedGemm>),
     Reduce(Box<reduce::Reduce>),
     BlockedGemm(Box<product::BlockedGemm>),
-    PhaseSplit(Box<product::PhaseSplit>),
     Depthwise(Box<product::Depthwise>),
     Attention(Box<product::Attention>),
 }
@@ -64,9 +63,6 @@ impl Schedule {
             }
             Skeleton::Contract if let Some(it) = product::Depthwise::new(kernel, config) => {
                 Self::Depthwise(it.into())
-            }
-            Skeleton::Contract if let Some(it) = product::PhaseSplit::new(kernel, config) => {
-                Self::PhaseSplit(it.into())
             }
             Skeleton::Contract if let Some(it) = product::BlockedGemm::new(kernel, config) => {
                 Self::BlockedGemm(it.into())
@@ -100,7 +96,6 @@ impl Schedule {
             Self::BatchedGemm(batched) => batched.tasks(),
             Self::Reduce(reduce) => reduce.tasks(),
             Self::BlockedGemm(product) => product.tasks(),
-            Self::PhaseSplit(phases) => phases.tasks(),
             Self::Depthwise(depthwise) => depthwise.tasks(),
             Self::Attention(attention) => attention.tasks(),
         }
@@ -135,8 +130,7 @@ impl Schedule {
                 Self::Transpose(transpose) => transpose.run(buffers, tasks, scratch),
                 Self::BatchedGemm(batched) => batched.run(buffers, tasks, scratch),
                 Self::Reduce(reduce) => reduce.run(buffers, tasks, scratch),
-                Self::BlockedGemm(product) => product.run(buffers, &mut { tasks }, scratch),
-                Self::PhaseSplit(phases) => phases.run(buffers, tasks, scratch),
+                Self::BlockedGemm(product) => product.run(buffers, tasks, scratch),
                 Self::Depthwise(depthwise) => depthwise.run(buffers, tasks, scratch),
                 Self::Attention(attention) => attention.run(buffers, tasks, scratch),
             }

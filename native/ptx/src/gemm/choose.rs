@@ -4,7 +4,7 @@
 //! The model's rates are derived from NVIDIA's descriptions of the chips. Its other factors are
 //! guessed.
 
-use rexla_ir::kernel::Role;
+use rexla_ir::kernel::{Role, Skeleton};
 use rexla_ir::{DType, Kernel, Precision};
 use rexla_schedule::{Conv, Gemm, Staged};
 
@@ -57,7 +57,8 @@ pub fn schedules(kernel: &Kernel, gpu: &Gpu) -> Vec<Schedule> {
     let phases = worthwhile_phases(kernel, gpu, PHASED_MULTIPLICATIONS)
         .map(|conv| conv.phases())
         .unwrap_or_default();
-    let longest = phases.iter().max_by_key(|phase| phase.extent(Role::Inner));
+    let gemms = phases.iter().filter(|phase| phase.skeleton == Skeleton::Contract);
+    let longest = gemms.max_by_key(|phase| phase.extent(Role::Inner));
     let (kernel, phased) = (longest.unwrap_or(kernel), longest.is_some());
     let (kernel, transposed) = lay_out(kernel, element);
     let gemm = Gemm::new(&kernel);

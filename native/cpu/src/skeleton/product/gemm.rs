@@ -18,6 +18,7 @@ use super::operand_a::{OperandA, ReaderA};
 use super::operand_b::{Gemv, OperandB, ReaderB};
 use super::tiling::{Tiler, Tiling, take_rows};
 use crate::arena::Arena;
+use crate::pool::Tasks;
 use crate::simd::{BAND_ROWS, CHUNK, MR, gemm_microkernel};
 use crate::skeleton::config::Config;
 use crate::skeleton::grid::{Grid, Point, divide, even_piece, piece, pieces};
@@ -172,12 +173,7 @@ impl BlockedGemm {
 
     /// # Safety
     /// As for [`crate::skeleton::Schedule::run`].
-    pub unsafe fn run(
-        &self,
-        buffers: &[Address],
-        tasks: &mut dyn Iterator<Item = usize>,
-        scratch: &mut Arena,
-    ) -> Result<()> {
+    pub unsafe fn run(&self, buffers: &[Address], tasks: Tasks, scratch: &mut Arena) -> Result<()> {
         let (GemmAxes { batch, rows, columns, depth, .. }, unit) = (&self.dims, self.b.unit());
         let has_many_slices = self.slice < depth.count;
         let kept = if has_many_slices { self.height } else { self.height.min(BAND_ROWS) };

@@ -15,11 +15,9 @@ mod indirection;
 mod masking;
 mod operand_a;
 mod operand_b;
-mod phases;
 mod tiling;
 
 pub(crate) use attention::Attention;
 pub(crate) use batched::BatchedGemm;
 pub(crate) use depthwise::Depthwise;
 pub(crate) use gemm::BlockedGemm;
-pub(crate) use phases::PhaseSplit;
