@@ -1,7 +1,7 @@
 //! Changes of a map's axes that give it full tiles and strided loads.
 
 use rexla_ir::index::AxisSet;
-use rexla_ir::kernel::{Axis, Reindexing, Role, Scalar};
+use rexla_ir::kernel::{Axis, Reindexing, Role, Scalar, Value};
 use rexla_ir::{Atom, Bound, Index, Kernel};
 
 use super::config::Config;
@@ -63,8 +63,8 @@ pub(super) fn split_phases(kernel: &Kernel, config: Config) -> Vec<Kernel> {
 }
 
 /// The number of phases of `axis`, if it needs any: the divisor of a quotient or remainder along it
-/// alone, or the extent of a short last axis that a bound cuts diagonally. That is what such a remainder
-/// becomes when fusion has split its axis.
+/// alone, or the extent of a short last axis that a bound cuts diagonally, or along which all
+/// loads repeat. Those are what a remainder and a quotient become when fusion has split their axis.
 fn period(kernel: &Kernel, axis: usize) -> Option<i64> {
     let (extent, alone) = (kernel.axes[axis].extent, AxisSet::of(axis));
     let is_last = axis + 1 == kernel.axes.len();
@@ -80,9 +80,14 @@ fn period(kernel: &Kernel, axis: usize) -> Option<i64> {
         Scalar::Load { bounds, .. } | Scalar::Within(bounds) => &bounds[..],
         _ => &[],
     });
+    let is_short = is_last && extent <= MAX_UNROLLED_ROW;
+    let repeats = |value: &Value| !matches!(&value.scalar, Scalar::Load { index, .. } if index.axes().contains(axis));
+    if is_short && axis > 0 && kernel.values.iter().all(repeats) {
+        return Some(extent);
+    }
     let of_bounds = bounds.find_map(|Bound { index, .. }| {
         let is_diagonal = index.axes().contains(axis) && index.axes() != alone;
-        divisor(index).or((is_last && extent <= MAX_UNROLLED_ROW && is_diagonal).then_some(extent))
+        divisor(index).or((is_short && is_diagonal).then_some(extent))
     });
     // With no bound, a table serves, unless each tile would need its own.
     let is_long = is_last && extent as usize > TILE_ELEMENTS;

@@ -17,7 +17,7 @@ pub(crate) mod relayout;
 mod transpose;
 
 use rexla_ir::Kernel;
-use rexla_ir::kernel::Skeleton;
+use rexla_ir::kernel::{Scalar, Skeleton};
 use rexla_runtime::{Address, Error, Result};
 use rexla_schedule::{Attention, Window};
 
@@ -32,7 +32,7 @@ use crate::tile::SingleOp;
 const MAX_UNROLLED_TAPS: i64 = 16;
 const MAX_UNROLLED_VALUES: usize = 512;
 
-/// A window of one axis that is longer than this is faster to transpose and reduce. Guessed.
+/// A contiguous row that is longer than this is faster to transpose and reduce. Guessed.
 const MAX_UNROLLED_ROW: i64 = 4;
 
 pub(crate) enum Schedule {
@@ -142,9 +142,13 @@ impl Schedule {
 /// full ones, and combines its terms in registers.
 fn unrolled(kernel: &Kernel) -> Option<Kernel> {
     let window = Window::of(kernel)?;
-    let max = match (kernel.skeleton, window.taps.axes.len()) {
-        (Skeleton::Reduce | Skeleton::Rows, 2..) => MAX_UNROLLED_TAPS,
-        (Skeleton::Reduce, _) => MAX_UNROLLED_ROW,
+    let is_row = |axis| {
+        kernel.values.iter().any(|value| matches!(&value.scalar, Scalar::Load { index, .. } if index.stride(axis) == Some(1)))
+    };
+    let max = match (kernel.skeleton, &window.taps.axes[..]) {
+        (Skeleton::Reduce, &[axis]) if is_row(axis) => MAX_UNROLLED_ROW,
+        (Skeleton::Rows, &[axis]) if is_row(axis) => return None,
+        (Skeleton::Reduce | Skeleton::Rows, _) => MAX_UNROLLED_TAPS,
         _ => return None,
     };
     let taps = window.taps.extent();
