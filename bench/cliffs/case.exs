@@ -25,7 +25,8 @@ defmodule Bench.Cliffs.Case do
 
   @spec draw(integer(), pos_integer(), limits()) :: t()
   def draw(seed, number, limits) do
-    :rand.seed(:exsss, {seed, number, 0})
+    # The parts of a tuple are mixed so weakly that nearby seeds would give the same cases.
+    :rand.seed(:exsss, seed * 2 ** 32 + number)
     %{until_drawn(limits) | number: number}
   end
 

@@ -49,6 +49,8 @@ defmodule Bench.CPU do
     {:conv, [2, 37, 5, 67], label: "depthwise conv stride 2", stride: 2},
     {:conv_gradients, [8, 28, 3, 64, 64], stride: 1},
     {:conv_gradients, [5, 31, 3, 19, 45], label: "conv gradients stride 2", stride: 2},
+    {:conv_gradients, [16, 64, 5, 3, 32], label: "conv gradients stride 2", stride: 2},
+    {:conv_gradients, [8, 56, 3, 144], label: "depthwise conv gradients stride 2", stride: 2},
     {:sort, [500_000], []},
     {:sort, [1001, 333], []},
     {:argsort, [64, 4099], []},

@@ -13,7 +13,7 @@ defmodule Rexla.CliffsTest do
   test "a seed and a number decide a case" do
     texts = fn seed, numbers -> Enum.map(numbers, &Case.text(Case.draw(seed, &1, @limits))) end
     assert texts.(1, 1..10) == Enum.reverse(texts.(1, 10..1//-1))
-    assert texts.(1, 1..10) != texts.(2, 1..10)
+    assert MapSet.disjoint?(MapSet.new(texts.(41, 1..16)), MapSet.new(texts.(42, 1..16)))
   end
 
   test "cases run, and their useful bytes are between those of the results and of all tensors" do
