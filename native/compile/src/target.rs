@@ -24,8 +24,8 @@ pub struct Target {
     pub has_attention: bool,
     /// The most phases into which the device splits a convolution over a dilated input.
     pub max_phases: i64,
-    /// Whether it does so for a depthwise one too.
-    pub has_depthwise_phases: bool,
+    /// Whether it does so where a phase has too few features to fill a GEMM's tile too.
+    pub has_narrow_phases: bool,
     /// Independent flat maps of up to this many points share a launch, as a `Bundle` kernel.
     pub bundled_map: i64,
     /// Whether the host computes the scalars that decide loops and branches, where it can. That pays
@@ -68,7 +68,7 @@ impl Target {
         has_routines: true,
         has_attention: true,
         max_phases: 64,
-        has_depthwise_phases: true,
+        has_narrow_phases: true,
         bundled_map: 0,
         has_host_scalars: false,
         select_work: 0,
@@ -92,7 +92,7 @@ impl Target {
         has_routines: false,
         has_attention: true,
         max_phases: 16,
-        has_depthwise_phases: false,
+        has_narrow_phases: false,
         bundled_map: 1 << 20,
         has_host_scalars: true,
         // A guess: a few microseconds on a small card, which is less than a wait and a further launch.

@@ -25,7 +25,7 @@ const TINY: Target = Target {
     has_routines: false,
     has_attention: false,
     max_phases: 2,
-    has_depthwise_phases: false,
+    has_narrow_phases: false,
     bundled_map: 0,
     has_host_scalars: true,
     select_work: 64,

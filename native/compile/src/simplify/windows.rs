@@ -22,7 +22,7 @@ const MIN_SEPARATION_GAIN: i64 = 2;
 const MAX_UNSEPARATED_TAPS: i64 = 16;
 
 /// A device's own phase split (`rexla_schedule::Conv`) keeps the layout and the epilogue. That is better
-/// if each phase has this many features for a GEMM of its own, or is depthwise.
+/// if each phase has this many features for a GEMM of its own.
 const MIN_DEVICE_FEATURES: i64 = 16;
 
 /// An axis along which a window slides, one element at a time, over a dilated input.
@@ -194,10 +194,10 @@ impl Simplifier<'_> {
         let dilated: Vec<Phases> = (0..conv.strides.len()).filter(is_dilated).map(phases).collect();
         let count = dilated.iter().fold(1i64, |count, it| count.saturating_mul(it.stride));
         let features = window[0] / conv.feature_groups / conv.batch_groups;
-        let is_depthwise = features == 1 && window[1] == 1;
+        // Measured: merging phases pays on the CPU only if all of them make one wider GEMM.
+        let is_one_gemm = window[1] > 1 && dilated.iter().all(|it| it.short == 0);
         let suits_device = count <= self.target.max_phases
-            && (features >= MIN_DEVICE_FEATURES
-                || is_depthwise && self.target.has_depthwise_phases);
+            && (features >= MIN_DEVICE_FEATURES || self.target.has_narrow_phases && !is_one_gemm);
         // A few results far apart would be computed with all the phases between them.
         let is_sparse = dilated.iter().any(|it| it.results < it.stride);
         if count == 1 || count > i32::MAX.into() || suits_device || is_sparse {
