@@ -4,7 +4,7 @@ defmodule Rexla.Gradients.LoopTest do
   use Rexla.Case, async: true
 
   import Nx.Defn
-  import Rexla.Gradients.Differences, only: [random: 1]
+  import Rexla.Gradients.Differences, only: [random: 1, random: 3]
   alias Rexla.Gradients.{Differences, Loops}
   alias Rexla.Idioms.LoopGradient
 
@@ -171,7 +171,7 @@ defmodule Rexla.Gradients.LoopTest do
       layer(inputs + h, w) * h
     end
 
-    setup do: %{args: [random({4, 2, 17}), Nx.divide(random({17, 17}), 4)]}
+    setup do: %{args: [random({4, 2, 17}), random({17, 17}, -0.25, 0.25)]}
 
     test "has first and second derivatives that agree with differences", %{args: args} do
       assert check(&stacked/2, args) == :ok
