@@ -105,6 +105,11 @@ defmodule Rexla.Tree do
     Process.delete(Nx.Defn.Debug)
   end
 
+  @doc "A metadata node of the type of `node`, which may be a tuple's, that has the value `inner`."
+  @spec metadata_like(tensor(), tensor() | tuple(), map()) :: tensor()
+  def metadata_like(node, inner, metadata),
+    do: Tree.put_args(put_in(node.data.op, :metadata), [inner, metadata])
+
   @doc "The node without vectorized axes, names or a context, so that Nx combines it with any other."
   @spec bare(tensor()) :: tensor()
   def bare(node) do

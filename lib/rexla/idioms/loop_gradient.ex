@@ -43,7 +43,7 @@ defmodule Rexla.Idioms.LoopGradient do
       cotangents = Enum.map(cotangents, &Precision.unrounded/1)
       results = Adjoint.reverse(forward, state, cotangents, program.limits)
       results = with_hooks(results, loop, state, program.loops)
-      Nx.Defn.Tree.put_args(put_in(node.data.op, :metadata), [{}, %{__MODULE__ => results}])
+      Tree.metadata_like(node, {}, %{__MODULE__ => results})
     else
       :error -> node
     end

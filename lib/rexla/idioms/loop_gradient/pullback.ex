@@ -95,7 +95,7 @@ defmodule Rexla.Idioms.LoopGradient.Pullback do
   defp custom_grad(node, inputs, copies, rule) do
     inputs = Enum.map(inputs, &Tree.bare(%{&1 | data: copies[&1.data.id].data}))
     metadata = %{custom_grad: {inputs, &rule.(Tree.leaves(&1))}}
-    Nx.Defn.Tree.put_args(put_in(node.data.op, :metadata), [node, metadata])
+    Tree.metadata_like(node, node, metadata)
   end
 
   # What branches take from around a `cond` at this depth.

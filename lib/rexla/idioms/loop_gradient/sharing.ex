@@ -51,7 +51,7 @@ defmodule Rexla.Idioms.LoopGradient.Sharing do
   defp offered(_node), do: []
 
   defp stand_in(%T{type: {:tuple, _}} = node, final),
-    do: Nx.Defn.Tree.put_args(put_in(node.data.op, :metadata), [List.to_tuple(final), %{}])
+    do: Tree.metadata_like(node, List.to_tuple(final), %{})
 
   defp stand_in(_node, [only]), do: only
 

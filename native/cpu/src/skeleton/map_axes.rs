@@ -1,7 +1,7 @@
 //! Changes of a map's axes that give it full tiles and strided loads.
 
 use rexla_ir::index::AxisSet;
-use rexla_ir::kernel::{Axis, Reindexing, Role, Scalar, Value};
+use rexla_ir::kernel::{Axis, Reindexing, Role, Scalar};
 use rexla_ir::{Atom, Bound, Index, Kernel};
 
 use super::config::Config;
@@ -81,8 +81,7 @@ fn period(kernel: &Kernel, axis: usize) -> Option<i64> {
         _ => &[],
     });
     let is_short = is_last && extent <= MAX_UNROLLED_ROW;
-    let repeats = |value: &Value| !matches!(&value.scalar, Scalar::Load { index, .. } if index.axes().contains(axis));
-    if is_short && axis > 0 && kernel.values.iter().all(repeats) {
+    if is_short && axis > 0 && !kernel.load_indices().any(|index| index.axes().contains(axis)) {
         return Some(extent);
     }
     let of_bounds = bounds.find_map(|Bound { index, .. }| {

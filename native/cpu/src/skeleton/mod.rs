@@ -17,7 +17,7 @@ pub(crate) mod relayout;
 mod transpose;
 
 use rexla_ir::Kernel;
-use rexla_ir::kernel::{Scalar, Skeleton};
+use rexla_ir::kernel::Skeleton;
 use rexla_runtime::{Address, Error, Result};
 use rexla_schedule::{Attention, Window};
 
@@ -142,9 +142,7 @@ impl Schedule {
 /// full ones, and combines its terms in registers.
 fn unrolled(kernel: &Kernel) -> Option<Kernel> {
     let window = Window::of(kernel)?;
-    let is_row = |axis| {
-        kernel.values.iter().any(|value| matches!(&value.scalar, Scalar::Load { index, .. } if index.stride(axis) == Some(1)))
-    };
+    let is_row = |axis| kernel.load_indices().any(|index| index.stride(axis) == Some(1));
     let max = match (kernel.skeleton, &window.taps.axes[..]) {
         (Skeleton::Reduce, &[axis]) if is_row(axis) => MAX_UNROLLED_ROW,
         (Skeleton::Rows, &[axis]) if is_row(axis) => return None,

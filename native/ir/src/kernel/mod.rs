@@ -345,4 +345,12 @@ impl Kernel {
         let in_values = self.values.iter().flat_map(|value| value.scalar.indices());
         in_values.chain(self.stores.iter().map(|store| &store.index))
     }
+
+    /// The position that each load reads.
+    pub fn load_indices(&self) -> impl Iterator<Item = &Index> {
+        self.values.iter().filter_map(|value| match &value.scalar {
+            Scalar::Load { index, .. } => Some(index),
+            _ => None,
+        })
+    }
 }

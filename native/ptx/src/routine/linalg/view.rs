@@ -85,7 +85,7 @@ impl<'a> Matrices<'a> {
 
 /// Adds the launches for `batch` matrices of `n` rows.
 pub struct Launcher<'s> {
-    pub sequence: &'s mut Sequence,
+    sequence: &'s mut Sequence,
     pub dtype: DType,
     pub batch: i64,
     pub n: i64,
