@@ -1,13 +1,14 @@
 //! Graph to Plan.
 //!
 //! `expand` writes out the routines that the device lacks, `complex` splits complex numbers into
-//! their parts, and `simplify` tidies up. Then, for each graph, `fuse` partitions it into groups,
+//! their parts, `attention` prepares its gradient for fusion, and `simplify` tidies up. Then, for each graph, `fuse` partitions it into groups,
 //! `kernel` turns each group into a [`rexla_ir::Kernel`], and `plan` orders the launches and gives
 //! them buffers. Last, `region` writes each loop of small steps as one function. Every pass is a loop
 //! over nodes; only the nesting of loops and branches recurses.
 
 #![forbid(unsafe_code)]
 
+mod attention;
 mod complex;
 mod expand;
 mod fuse;
@@ -23,7 +24,7 @@ mod trip_count;
 use rexla_ir::{Error, Module, Plan};
 
 pub use plan::{bytes_copied_in_loops, peak_bytes};
-pub use target::{RegionBudget, Target};
+pub use target::{RegionBudget, Target, TwoSidedChains};
 
 /// Plans `module` for a device with the limits `target`. The same input gives the same plan.
 pub fn compile(module: &Module, target: &Target) -> Result<Plan, Error> {
@@ -34,6 +35,8 @@ pub fn compile(module: &Module, target: &Target) -> Result<Plan, Error> {
     let module = expanded.as_ref().unwrap_or(module);
     let split = complex::split(module, target)?;
     let module = split.as_ref().unwrap_or(module);
+    let rewritten = attention::rewrite_row_sums(module, target)?;
+    let module = rewritten.as_ref().unwrap_or(module);
     let plan = plan::plan(&simplify::simplify(module, target)?, target)?;
     let loops = target.regions.map(|budget| region::find(&plan, &budget)).unwrap_or_default();
     Ok(Plan { loops, ..plan })

@@ -22,6 +22,12 @@ pub struct Target {
     pub has_routines: bool,
     /// Whether the device has a schedule for `Attention` kernels.
     pub has_attention: bool,
+    /// Whether it has one for `GemmChain` kernels, and for attention with a factor or statistics.
+    pub has_gemm_chains: bool,
+    /// With fewer queries or keys than this, a gradient's scores are stored.
+    pub min_chain_side: i64,
+    /// `None` if no kernel may have a `TransposedDot`.
+    pub two_sided_chains: Option<TwoSidedChains>,
     /// The most phases into which the device splits a convolution over a dilated input.
     pub max_phases: i64,
     /// Whether it does so where a phase has too few features to fill a GEMM's tile too.
@@ -39,6 +45,15 @@ pub struct Target {
     pub memory: u64,
     /// `None` if the device has no regions.
     pub regions: Option<RegionBudget>,
+}
+
+/// When one kernel sums over the queries and over the keys. That computes the scores once and not twice,
+/// but a head is then one task.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct TwoSidedChains {
+    pub min_heads: i64,
+    /// Of a head's queries, all of whose sums the task keeps.
+    pub max_elements: i64,
 }
 
 /// Which loops become regions. Work is counted as by [`Kernel::work`](rexla_ir::Kernel::work).
@@ -67,6 +82,9 @@ impl Target {
         results_in_step: 16,
         has_routines: true,
         has_attention: true,
+        has_gemm_chains: true,
+        min_chain_side: 32,
+        two_sided_chains: Some(TwoSidedChains { min_heads: 8, max_elements: 1 << 21 }),
         max_phases: 64,
         has_narrow_phases: true,
         bundled_map: 0,
@@ -91,6 +109,9 @@ impl Target {
         results_in_step: 1,
         has_routines: false,
         has_attention: true,
+        has_gemm_chains: false,
+        min_chain_side: 32,
+        two_sided_chains: None,
         max_phases: 16,
         has_narrow_phases: false,
         bundled_map: 1 << 20,

@@ -169,6 +169,8 @@ impl<'a> Body<'a> {
             Scalar::Bitcast(x) => each(&|site| b.bitcast(site.of(x), dtype)),
             Scalar::Reduce(..)
             | Scalar::Dot { .. }
+            | Scalar::TransposedDot { .. }
+            | Scalar::Statistic(..)
             | Scalar::Score { .. }
             | Scalar::Attend { .. } => unreachable!("an earlier pass has finished {id}"),
         }

@@ -97,6 +97,7 @@ pub fn emit_with(kernel: &Kernel, gpu: &Gpu, options: Options) -> Result<Emitted
             return reduce::emit(kernel, gpu, options);
         }
         Skeleton::Attention => return attention::emit(kernel, gpu, options),
+        Skeleton::GemmChain => return Err(Error("the GPU's target asks for no GEMM chain".into())),
     };
     builder.finish(format!("rexla_{}", kernel.skeleton), grid).map(Emitted::from)
 }

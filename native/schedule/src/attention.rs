@@ -1,9 +1,10 @@
 //! An `Attention` kernel as a batch of heads: `softmax(logit(q kᵀ)) v`.
 
-use rexla_ir::kernel::{Role, Scalar, ValueId};
-use rexla_ir::{BinaryOp, DType, Kernel, Number, Precision};
+use rexla_ir::kernel::{Role, Scalar, Store, ValueId};
+use rexla_ir::{DType, Kernel, Precision, ReduceOp};
 
 use crate::edit::tidy;
+use crate::masking::masked_logit_rises;
 use crate::operand::narrow_type;
 
 #[derive(Clone, Copy)]
@@ -13,6 +14,8 @@ pub struct Attention<'a> {
     pub score: ValueId,
     pub logit: ValueId,
     pub attend: ValueId,
+    /// What multiplies each weight after the softmax, as dropout does.
+    pub factor: Option<ValueId>,
     /// The query, the key and the value.
     pub operands: [ValueId; 3],
     /// Whether both products may round `f32` operands.
@@ -30,10 +33,12 @@ impl<'a> Attention<'a> {
     /// `kernel` is a verified `Attention`.
     pub fn new(kernel: &'a Kernel) -> Self {
         let passes = kernel.passes();
-        let (score, attend) = (passes[0][0], passes[1][0]);
+        let is_attend = |id: &&ValueId| matches!(kernel.value(**id).scalar, Scalar::Attend { .. });
+        let (score, attend) =
+            (passes[0][0], *passes[1].iter().find(is_attend).expect("one attends"));
         let (
             &Scalar::Score { query, key, precision: first },
-            &Scalar::Attend { logit, value, precision: second },
+            &Scalar::Attend { logit, factor, value, precision: second },
         ) = (&kernel.value(score).scalar, &kernel.value(attend).scalar)
         else {
             unreachable!("attention takes one score, and then one weighted sum")
@@ -43,6 +48,7 @@ impl<'a> Attention<'a> {
             score,
             logit,
             attend,
+            factor,
             operands: [query, key, value],
             may_round: [first, second] == [Precision::Default; 2],
             batches: kernel.extent(Role::Outer),
@@ -51,6 +57,16 @@ impl<'a> Attention<'a> {
             depth: kernel.extent(Role::Depth),
             features: kernel.extent(Role::Right),
         }
+    }
+
+    /// The stores that need a statistic of the softmax, each after that statistic and its kind.
+    pub fn statistics(&self) -> impl Iterator<Item = (ValueId, ReduceOp, &'a Store)> {
+        let kernel = self.kernel;
+        kernel.stores.iter().filter_map(move |store| {
+            let id = kernel.reductions(store.operands())[0];
+            let Scalar::Statistic(op, _) = kernel.value(id).scalar else { return None };
+            Some((id, op, store))
+        })
     }
 
     pub fn all_rows(&self) -> i64 {
@@ -66,35 +82,9 @@ impl<'a> Attention<'a> {
         narrow_type(self.kernel, &self.operands)
     }
 
-    /// Whether a logit is known to rise with its score, rather than perhaps to fall. `None` if it may do
-    /// both, or if nothing but the score tells one key from another, so that there is no mask.
+    /// See [`masked_logit_rises`].
     pub fn masked_logit_rises(&self) -> Option<bool> {
-        let (kernel, dependence) = (self.kernel, self.kernel.dependence());
-        let has_score = |id| kernel.slice([id]).contains(&self.score);
-        let (mut id, mut is_rising, mut is_masked) = (self.logit, true, false);
-        while id != self.score {
-            let scalar = &kernel.value(id).scalar;
-            let (inner, others): (Vec<_>, Vec<_>) =
-                scalar.operands().into_iter().partition(|&operand| has_score(operand));
-            let &[inner] = &inner[..] else { return None };
-            let is_positive = |id: ValueId| {
-                matches!(kernel.value(id).scalar, Scalar::Const(it)
-                    if matches!(it.number(), Number::Float(x) if x > 0.0))
-            };
-            is_rising &= match *scalar {
-                _ if !kernel.value(id).dtype.is_float() => return None,
-                Scalar::Convert(_) | Scalar::Select(..) => true,
-                Scalar::Binary(BinaryOp::Add | BinaryOp::Min | BinaryOp::Max, ..) => true,
-                Scalar::Binary(BinaryOp::Subtract, first, _) => first == inner,
-                Scalar::Binary(BinaryOp::Multiply, ..) => is_positive(others[0]),
-                Scalar::Binary(BinaryOp::Divide, first, by) if first == inner => is_positive(by),
-                _ => return None,
-            };
-            let keys = kernel.axes_with(Role::Inner);
-            is_masked |= others.iter().any(|other| dependence[other.index()].intersects(keys));
-            id = inner;
-        }
-        is_masked.then_some(is_rising)
+        masked_logit_rises(self.kernel, self.logit, self.score)
     }
 
     /// For grouped-query attention: heads that share their keys and values become more rows of one

@@ -1,6 +1,6 @@
 //! What both devices need to know about a kernel, and the rewrites that they share.
 //!
-//! A *view* reads a [`Kernel`](rexla_ir::Kernel) as a [`Gemm`], a [`Conv`], [`Attention`], a
+//! A *view* reads a [`Kernel`](rexla_ir::Kernel) as a [`Gemm`], a [`Conv`], [`Attention`], a [`GemmChain`], a
 //! [`Transpose`] or a [`Window`], and an [`Operand`] says where one of its inputs lies in memory. A
 //! *rewrite* makes other kernels that together do the same work, each of which passes the verifier.
 //! Whether a rewrite pays, the size of tiles and the instructions are each device's own business.
@@ -14,6 +14,8 @@ mod channels_last;
 mod conv;
 mod edit;
 mod gemm;
+mod gemm_chain;
+mod masking;
 mod operand;
 mod packing;
 mod relayout;
@@ -27,6 +29,8 @@ mod window;
 pub use attention::Attention;
 pub use conv::Conv;
 pub use gemm::Gemm;
+pub use gemm_chain::{ChainMask, GemmChain, Score, WeightedSum};
+pub use masking::masked_logit_rises;
 pub use operand::{Operand, widened_from};
 pub use relayout::Relayout;
 pub use span::Span;

@@ -6,7 +6,7 @@
 //! results back in their own order.
 
 use rexla_ir::index::AxisSet;
-use rexla_ir::kernel::{Axis, Reindexing, Role, Scalar, Skeleton, Store, ValueId, renumber_values};
+use rexla_ir::kernel::{Axis, Reindexing, Role, Scalar, Store, ValueId, renumber_values};
 use rexla_ir::limits::MAX_ELEMENTS;
 use rexla_ir::{Bound, Index, Kernel};
 
@@ -29,7 +29,7 @@ impl<'a> Relayout<'a> {
     pub fn suits(kernel: &Kernel) -> bool {
         let inner = kernel.axes_with(Role::Inner);
         let points = kernel.axes.iter().try_fold(1i64, |all, axis| all.checked_mul(axis.extent));
-        kernel.skeleton != Skeleton::Attention
+        !kernel.skeleton.has_scores()
             && !inner.is_empty()
             && kernel.stores.iter().all(|store| !store.index.axes().intersects(inner))
             && points.is_some_and(|points| points < MAX_ELEMENTS)

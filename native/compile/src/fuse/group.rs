@@ -11,7 +11,7 @@ use rexla_ir::{Graph, Index, Node, NodeId, Op};
 use rustc_hash::FxHashSet;
 
 use super::access::{Access, Read, inner_dims, reads};
-use super::attention::Attention;
+use crate::attention::Attention;
 
 /// A smaller factor stays in cache, where a product reads it faster than it computes it. Guessed.
 const MIN_STREAMED_FACTOR: i64 = 1 << 20;
@@ -51,10 +51,11 @@ pub(crate) enum Destination {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Form {
+pub(super) enum Form {
     Map,
     Rows,
     Contract,
+    Chain,
 }
 
 pub(crate) struct Group {
@@ -63,6 +64,8 @@ pub(crate) struct Group {
     /// What it writes there. The access covers that tensor once.
     pub value: Element,
     pub destination: Destination,
+    /// Further nodes whose whole buffers it writes.
+    pub more_results: Vec<Element>,
     pub axes: Vec<Axis>,
     pub accesses: Vec<Access>,
     /// Each member comes before those that it reads.
@@ -75,7 +78,7 @@ pub(crate) struct Group {
     /// How many points compute one element of a concatenation's parts, if it is read in step.
     pub parts_in_step: i64,
     pub attention: Option<Attention>,
-    form: Form,
+    pub(super) form: Form,
 }
 
 impl Group {
@@ -87,6 +90,7 @@ impl Group {
             root,
             value: (value, 0),
             destination,
+            more_results: Vec::new(),
             axes,
             accesses: vec![Access { coordinates, bounds: Vec::new() }],
             members: Vec::new(),
@@ -124,7 +128,7 @@ impl Group {
         let hoisted = match used.intersects(inner) {
             _ if used.intersects(depth) => 1,
             false => self.span(inner | depth),
-            true if self.attention.is_some() && !used.intersects(right) => self.span(right | depth),
+            true if self.has_scores() && !used.intersects(right) => self.span(right | depth),
             true => 1,
         };
         let elements = node.ty.elements() * if is_heavy { 1 } else { self.parts_in_step };
@@ -146,9 +150,13 @@ impl Group {
         self.form == Form::Rows
     }
 
-    /// Whether the group is attention, and `access` moves with both the queries and the keys.
+    pub fn has_scores(&self) -> bool {
+        self.attention.is_some() || self.form == Form::Chain
+    }
+
+    /// Whether the group has scores, and `access` moves with both the queries and the keys.
     pub fn spans_scores(&self, access: AccessId) -> bool {
-        self.attention.is_some() && {
+        self.has_scores() && {
             let used = self.accesses[access].axes();
             [Role::Left, Role::Inner].iter().all(|&role| used.intersects(self.with_role(role)))
         }
@@ -198,7 +206,8 @@ impl Group {
 
     /// Takes in a dot or a convolution, unless that would lose it the reuse of its operands. An axis
     /// is `Left` or `Right` if only that operand moves along it. If the dot ends `attention`, and
-    /// that fits a kernel, it reads the logits and the values in place of its operands.
+    /// that fits a kernel, it reads the logits and the values in place of its operands, and then the
+    /// weights if they are scaled.
     pub fn try_contract(
         &mut self,
         graph: &Graph,
@@ -225,6 +234,8 @@ impl Group {
                 / batch_size(node);
             if features == own && (2..=MAX_HEAD).contains(&features) {
                 operands.swap(0, weights_side);
+                let weights = Read::whole(operands[0].node, operands[0].access.clone());
+                operands.extend(found.scaled_softmax.map(|_| weights));
                 operands[0].node = logits;
                 self.attention = Some(found);
             }
@@ -266,6 +277,33 @@ impl Group {
         operands
     }
 
+    /// Makes a statistic of the attention's softmax a further result.
+    pub fn add_statistic(&mut self, graph: &Graph, id: NodeId) -> AccessId {
+        let Op::Reduce(_, keys) = &graph.node(id).op else {
+            unreachable!("a statistic is a reduction")
+        };
+        let logits = self.logits().access.coordinates.into_iter().enumerate();
+        let coordinates =
+            logits.filter(|(axis, _)| !keys.contains(axis)).map(|(_, it)| it).collect();
+        let element =
+            self.intern(Read::whole(id, Access { coordinates, bounds: Vec::new() })).element;
+        self.more_results.push(element);
+        element.1
+    }
+
+    /// The attention's read of its logits.
+    pub fn logits(&self) -> Read {
+        let sum = self.attention.map(|it| it.weighted_sum);
+        let member = self.members.iter().find(|member| Some(member.element.0) == sum);
+        let (node, access) =
+            member.and_then(|it| it.operands.as_ref()).expect("it is attention")[0].element;
+        Read::whole(node, self.accesses[access].clone())
+    }
+
+    pub fn results(&self) -> impl Iterator<Item = Element> {
+        [self.value].into_iter().chain(self.more_results.iter().copied())
+    }
+
     /// The reads of a contraction that sums over the axes of `role`, after the splits that simplify
     /// them.
     fn factors(
@@ -284,7 +322,7 @@ impl Group {
         }
     }
 
-    fn with_role(&self, role: Role) -> AxisSet {
+    pub(super) fn with_role(&self, role: Role) -> AxisSet {
         (0..self.axes.len()).filter(|&axis| self.axes[axis].role == role).collect()
     }
 
@@ -293,7 +331,7 @@ impl Group {
     }
 
     /// The position along the axes of `role`, as coordinates in a space of the extents `dims`.
-    fn position(&self, role: Role, dims: &[i64]) -> Vec<Index> {
+    pub(super) fn position(&self, role: Role, dims: &[i64]) -> Vec<Index> {
         let inner = self.with_role(role).iter().map(|axis| (axis, self.axes[axis].extent));
         let flat = inner.fold(Index::default(), |flat, (axis, extent)| {
             flat * extent + Index::axis(axis, extent)
@@ -314,7 +352,7 @@ impl Group {
 }
 
 /// Adds an axis for each of `dims` above 1, and returns the position along each of `dims`.
-fn append_axes(axes: &mut Vec<Axis>, dims: &[i64], role: Role) -> Vec<Index> {
+pub(super) fn append_axes(axes: &mut Vec<Axis>, dims: &[i64], role: Role) -> Vec<Index> {
     let position = |&extent: &i64| {
         let position = Index::axis(axes.len(), extent);
         axes.extend((extent > 1).then_some(Axis { extent, role }));

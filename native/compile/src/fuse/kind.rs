@@ -1,6 +1,6 @@
 //! Classifies nodes for fusion, by properties that do not depend on the consumer.
 
-use rexla_ir::{Graph, Node, NodeId, Op};
+use rexla_ir::{BinaryOp, Graph, Node, NodeId, Op};
 
 use super::access::inner_dims;
 
@@ -32,6 +32,18 @@ pub(crate) fn stored_operands(node: &Node) -> &[NodeId] {
 
 pub(super) fn is_contraction(node: &Node) -> bool {
     matches!(node.op, Op::Dot(_) | Op::Conv(_))
+}
+
+/// Whether it is one of the ops that masks are made of.
+pub(super) fn is_cheap(node: &Node) -> bool {
+    use BinaryOp::{Add, And, Multiply, Or, Subtract};
+    matches!(
+        node.op,
+        Op::Compare(_)
+            | Op::Select
+            | Op::Convert(_)
+            | Op::Binary(Add | Subtract | Multiply | And | Or)
+    )
 }
 
 /// Whether computing the node again costs no more than loading it.

@@ -10,11 +10,11 @@
 //!   does not compute it over and over.
 //! - A reduction that is broadcast back along axes of its own length makes rows of those axes. So
 //!   softmax and the norms are one kernel each, and no pattern names them.
-//! - Attention is the one structure that is recognised. Its mask is computed in place, however many
-//!   kernels use it, since it is as large as the scores.
+//! - Attention and its gradient are the one structure that is recognised. Their scores and masks are
+//!   computed in place, however many kernels use them, and those kernels may have several results.
 
 mod access;
-mod attention;
+mod chain;
 mod early_reads;
 mod group;
 mod kind;
@@ -25,12 +25,13 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use crate::Target;
-pub(crate) use access::{Access, starts};
-use access::{Read, inner_dims, reads, reads_in_step};
+use crate::attention::{Recognized, recognize};
+pub(crate) use access::{Access, inner_dims, reads, starts};
+use access::{Read, reads_in_step};
 pub(crate) use early_reads::early_reads;
-use group::{AccessId, Member};
+use group::{AccessId, Form, Member};
 pub(crate) use group::{Destination, Element, Group, Operand};
-use kind::{MAX_INLINED_PARTS, is_contraction, parts_share_work};
+use kind::{MAX_INLINED_PARTS, is_cheap, is_contraction, parts_share_work};
 pub(crate) use kind::{is_alias, is_opaque, is_view, stored_operands};
 
 /// An access with more atoms than this is not passed on: its node is stored, and indexing starts
@@ -47,7 +48,18 @@ pub(crate) fn fuse(
     target: &Target,
 ) -> Vec<Group> {
     let count = graph.node_count();
+    let found = recognize(graph, live, target);
+    let results = found
+        .chains
+        .iter()
+        .enumerate()
+        .flat_map(|(at, chain)| chain.results.iter().map(move |&(id, _)| (id, at)));
     let mut fuser = Fuser {
+        found: &found,
+        chain_of: results.collect(),
+        chain_groups: vec![None; found.chains.len()],
+        attention_groups: FxHashMap::default(),
+        is_costly: vec![false; count],
         graph,
         target,
         groups: Vec::new(),
@@ -63,6 +75,7 @@ pub(crate) fn fuse(
         fuser.must_store[id.index()] = true;
         fuser.consumers[id.index()] += 1;
     }
+    found.whole.iter().for_each(|id| fuser.must_store[id.index()] = true);
     live_nodes().rev().for_each(|(id, node)| fuser.place(id, node));
     fuser.groups
 }
@@ -80,12 +93,27 @@ struct Fuser<'a> {
     consumers: Vec<u32>,
     /// For a reduction, and for elementwise work on its result, the length of the reduced rows.
     row_lengths: Vec<Option<i64>>,
+    /// Whether costly work lies behind a node at its full size, as behind dropout's mask.
+    is_costly: Vec<bool>,
+    found: &'a Recognized,
+    /// The chain that stores a node, each chain's group once it is open, and the group of each
+    /// attention's weighted sum.
+    chain_of: FxHashMap<NodeId, usize>,
+    chain_groups: Vec<Option<usize>>,
+    attention_groups: FxHashMap<NodeId, usize>,
 }
 
 impl Fuser<'_> {
     /// The forward pass, which gathers what the walk needs to know about a node's producers.
     fn survey(&mut self, id: NodeId, node: &Node) {
         node.args.iter().for_each(|arg| self.consumers[arg.index()] += 1);
+        self.is_costly[id.index()] = match node.op {
+            Op::Parameter(_) | Op::Const(..) | Op::Result(_) | Op::Broadcast { .. } => false,
+            _ if is_cheap(node) || is_view(self.graph, node) => {
+                node.args.iter().any(|arg| self.is_costly[arg.index()])
+            }
+            _ => true,
+        };
         self.row_lengths[id.index()] = match node.op {
             Op::Reduce(..) => Some(inner_dims(self.graph, node).iter().product()),
             ref op if op.is_elementwise() || matches!(op, Op::Reshape(_)) => {
@@ -97,8 +125,21 @@ impl Fuser<'_> {
 
     fn place(&mut self, id: NodeId, node: &Node) {
         let mut uses = std::mem::take(&mut self.uses[id.index()]);
+        let own = self.as_result(id);
+        uses.extend(own);
         uses.sort_unstable();
         uses.dedup();
+        if own.is_some() {
+            for at @ (group, access) in uses {
+                if !((own == Some(at) || self.recomputes(id, at)) && self.try_compute(id, node, at))
+                {
+                    self.groups[group]
+                        .members
+                        .push(Member { element: (id, access), operands: None });
+                }
+            }
+            return;
+        }
         let is_late = |&writer: &NodeId| uses.iter().any(|&(at, _)| self.groups[at].root > writer);
         let must_store = self.must_store[id.index()]
             || is_opaque(node)
@@ -112,13 +153,56 @@ impl Fuser<'_> {
         self.store(id, node);
     }
 
+    /// Where a group of several results computes the node as one of them. The last result of a chain
+    /// opens its group.
+    fn as_result(&mut self, id: NodeId) -> Option<Use> {
+        if let Some(sum) = self.found.statistics.get(&id) {
+            let group = *self.attention_groups.get(sum)?;
+            return Some((group, self.groups[group].add_statistic(self.graph, id)));
+        }
+        let chain = *self.chain_of.get(&id)?;
+        let group = *self.chain_groups[chain].get_or_insert_with(|| {
+            let chain = &self.found.chains[chain];
+            let is_recomputed = |id| self.found.recomputed.get(&id) == Some(&chain.scores);
+            self.groups.push(Group::for_chain(self.graph, chain, is_recomputed));
+            self.groups.len() - 1
+        });
+        self.groups[group].results().find(|it| it.0 == id).map(|(_, access)| (group, access))
+    }
+
+    /// Whether the node is scores or work on them, and its use is in a kernel for those.
+    fn recomputes(&self, id: NodeId, (group, _): Use) -> bool {
+        let group = &self.groups[group];
+        let scores = match group.form {
+            Form::Chain => Some(self.found.chains[self.chain_of[&group.root]].scores),
+            _ => group.attention.map(|found| found.scores),
+        };
+        scores.is_some() && self.found.recomputed.get(&id) == scores.as_ref()
+    }
+
+    /// Whether the node is one of the sums of the chain that uses it, or a transpose on its way out.
+    fn leads_to_a_result(&self, mut id: NodeId, (group, _): Use) -> bool {
+        let group = &self.groups[group];
+        group.form == Form::Chain && {
+            while matches!(self.graph.node(id).op, Op::Transpose(_)) {
+                id = self.graph.node(id).args[0];
+            }
+            let chain = &self.found.chains[self.chain_of[&group.root]];
+            chain.results.iter().any(|&(_, source)| source == id)
+        }
+    }
+
     fn try_inline(&mut self, id: NodeId, node: &Node, uses: &[Use]) -> bool {
+        // Neither can be refused, or the kernel would be left without its dots.
+        if uses.iter().all(|&at| self.recomputes(id, at) || self.leads_to_a_result(id, at)) {
+            return uses.iter().all(|&at| self.try_compute(id, node, at));
+        }
         let is_apart = uses.len() > 1 || self.groups[uses[0].0].has_rows();
         if is_apart && self.reorders_a_contraction(node) {
             return false;
         }
         if is_view(self.graph, node)
-            || self.is_mask(node, uses)
+            || self.is_mask(id, node, uses)
             || self.only_selects_parts(node, uses)
         {
             let mut by_group = uses.chunk_by(|a, b| a.0 == b.0);
@@ -184,21 +268,10 @@ impl Fuser<'_> {
     }
 
     /// Whether the node is cheap, and only attention wants it, for each query and key.
-    fn is_mask(&self, node: &Node, uses: &[Use]) -> bool {
-        let is_cheap = matches!(
-            node.op,
-            Op::Compare(_)
-                | Op::Select
-                | Op::Convert(_)
-                | Op::Binary(
-                    BinaryOp::Add
-                        | BinaryOp::Subtract
-                        | BinaryOp::Multiply
-                        | BinaryOp::And
-                        | BinaryOp::Or
-                )
-        );
-        is_cheap && uses.iter().all(|&(group, access)| self.groups[group].spans_scores(access))
+    fn is_mask(&self, id: NodeId, node: &Node, uses: &[Use]) -> bool {
+        is_cheap(node)
+            && !self.is_costly[id.index()]
+            && uses.iter().all(|&(group, access)| self.groups[group].spans_scores(access))
     }
 
     /// Whether the node is a short concatenation of which each use reaches one part, as a view
@@ -249,6 +322,10 @@ impl Fuser<'_> {
     /// Makes the node a member of a group. Only a reduction or a contraction can be refused.
     fn try_compute(&mut self, id: NodeId, node: &Node, (at, access): Use) -> bool {
         let (is_view, in_step) = (is_view(self.graph, node), parts_share_work(self.graph, node));
+        let is_recomputed = self.recomputes(id, (at, access));
+        let weights_side =
+            usize::from(node.args.get(1).is_some_and(|&arg| self.recomputes(arg, (at, access))));
+        let is_chained_sum = self.leads_to_a_result(id, (at, access));
         let group = &mut self.groups[at];
         let reads = match node.op {
             Op::Concat(axis) if in_step => {
@@ -256,16 +333,31 @@ impl Fuser<'_> {
                 group.parts_in_step = group.parts_in_step.max(reads.len() as i64);
                 Some(reads)
             }
+            _ if group.attention.is_some_and(|found| found.scaled_softmax == Some(id)) => {
+                Some(Vec::new())
+            }
+            Op::Reduce(..) if group.more_results.contains(&(id, access)) => {
+                Some(vec![group.logits()])
+            }
             Op::Reduce(..) => group.try_reduce(self.graph, node, access),
             Op::Dot(_) if group.attention.is_some_and(|found| found.scores == id) => {
                 Some(group.score(self.graph, access))
             }
+            Op::Dot(_) if group.form == Form::Chain && is_recomputed => {
+                Some(group.chained_scores(self.graph, node, access))
+            }
+            Op::Dot(_) if is_chained_sum => {
+                Some(group.chained_sum(self.graph, node, access, weights_side))
+            }
             Op::Dot(_) | Op::Conv(_) => {
-                let attention = self
-                    .target
-                    .has_attention
-                    .then(|| attention::recognize(self.graph, &self.consumers, id));
-                group.try_contract(self.graph, id, access, attention.flatten())
+                let reads = group.try_contract(
+                    self.graph,
+                    id,
+                    access,
+                    self.found.attention.get(&id).copied(),
+                );
+                self.attention_groups.extend(group.attention.map(|found| (found.weighted_sum, at)));
+                reads
             }
             _ => Some(reads(self.graph, node, &group.accesses[access], &[])),
         };

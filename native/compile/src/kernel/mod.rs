@@ -9,7 +9,7 @@ mod unroll;
 use std::sync::Arc;
 
 use rexla_ir::graph::Origin;
-use rexla_ir::kernel::{Buffer, Scalar, Skeleton, Store, ValueId};
+use rexla_ir::kernel::{Buffer, Role, Scalar, Skeleton, Store, ValueId};
 use rexla_ir::{Atom, DType, Error, Graph, Index, Kernel, Node, NodeId, Op};
 use rustc_hash::FxHashMap;
 
@@ -71,17 +71,22 @@ pub(crate) fn build(graph: &Graph, storage: &[NodeId], group: &Group) -> Result<
         origins.extend(graph.origin(group.root));
     }
 
-    let (index, value) = (emitter.destination(root), emitter.value(group.value));
+    let mut written = vec![(group.root, emitter.destination(root), emitter.value(group.value))];
+    for &element @ (id, access) in &group.more_results {
+        let index = Index::linearize(&group.accesses[access].coordinates, &graph.ty(id).dims);
+        written.push((id, index, emitter.value(element)));
+    }
     let (inputs, mut buffers): (Vec<Input>, Vec<Buffer>) = emitter.inputs.into_iter().unzip();
-    buffers.push(Buffer {
-        dtype: stored_as(root.ty.dtype),
-        elements: root.ty.elements(),
-        written: true,
-    });
+    let mut stores = Vec::new();
+    for (id, index, value) in written {
+        let ty = graph.ty(id);
+        stores.push(Store { buffer: buffers.len(), index, value });
+        buffers.push(Buffer { dtype: stored_as(ty.dtype), elements: ty.elements(), written: true });
+    }
     let mut kernel = Kernel {
         skeleton: Skeleton::Map,
         axes: group.axes.clone(),
-        stores: vec![Store { buffer: inputs.len(), index, value }],
+        stores,
         buffers,
         values: emitter.body.finish(),
     };
@@ -129,6 +134,10 @@ impl Emitter<'_> {
         let guard = |operand: usize| &self.group.accesses[operands[operand].guard].bounds;
         let dtype = node.ty.dtype;
         match &node.op {
+            // With 1 in its place, the weights are what it is scaled by.
+            _ if self.group.attention.is_some_and(|found| found.scaled_softmax == Some(id)) => {
+                self.body.int(dtype, 1)
+            }
             Op::Iota { axis, .. } => self.body.index(at.coordinates[*axis].clone(), dtype),
             Op::Unary(_)
             | Op::Binary(_)
@@ -162,15 +171,27 @@ impl Emitter<'_> {
                 }
                 self.load(node.args[0], &Access { coordinates, bounds: at.bounds.clone() })
             }
+            Op::Reduce(op, _) if self.group.has_scores() => {
+                let logit = self.body.convert(args[0], DType::F32);
+                let statistic = self.body.push(DType::F32, Scalar::Statistic(*op, logit));
+                self.body.convert(statistic, dtype)
+            }
             Op::Reduce(op, _) => self.body.reduce(*op, args[0]),
             Op::Dot(dot) => {
-                let precision = dot.precision;
-                self.body.contraction([args[0], args[1]], |a, b| match self.group.attention {
+                let (precision, group) = (dot.precision, self.group);
+                let factor = args.get(2).map(|&factor| self.body.convert(factor, DType::F32));
+                let keeps = |role| at.axes().iter().any(|axis| group.axes[axis].role == role);
+                self.body.contraction([args[0], args[1]], |a, b| match group.attention {
                     Some(found) if found.weighted_sum == id => {
-                        Scalar::Attend { logit: a, value: b, precision }
+                        Scalar::Attend { logit: a, factor, value: b, precision }
                     }
-                    Some(_) => Scalar::Score { query: a, key: b, precision },
-                    None => Scalar::Dot { left: a, right: b, precision },
+                    _ if !group.has_scores() || !keeps(Role::Inner) => {
+                        Scalar::Dot { left: a, right: b, precision }
+                    }
+                    _ if keeps(Role::Right) => {
+                        Scalar::TransposedDot { left: a, right: b, precision }
+                    }
+                    _ => Scalar::Score { query: a, key: b, precision },
                 })
             }
             Op::Conv(conv) => {

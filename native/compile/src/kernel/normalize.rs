@@ -31,7 +31,7 @@ pub(super) fn normalize(kernel: &mut Kernel) -> Result<Vec<usize>, Error> {
     }
     if kernel.axes_with(Role::Depth).is_empty() {
         orient_contraction(kernel);
-    } else {
+    } else if is_inference(kernel) {
         keep_scores_wide(kernel);
     }
     memory_order(kernel).apply_to(kernel);
@@ -75,6 +75,12 @@ fn orient_contraction(kernel: &mut Kernel) {
             std::mem::swap(left, right);
         }
     }
+}
+
+/// Whether no other kernel computes the same logits, and so must round them alike.
+fn is_inference(kernel: &Kernel) -> bool {
+    kernel.stores.len() == 1
+        && kernel.values.iter().any(|it| matches!(it.scalar, Scalar::Attend { .. }))
 }
 
 /// Leaves out the rounding of attention's scores to `bf16` between one op and the next. That to `f16`

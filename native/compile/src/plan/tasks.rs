@@ -13,14 +13,14 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::horizontal_fusion::fuse_horizontally;
 use super::host::HostScalars;
 use crate::Target;
-use crate::fuse::{early_reads, fuse, is_alias, is_opaque};
+use crate::fuse::{Group, early_reads, fuse, is_alias, is_opaque};
 use crate::kernel::{self, Input, Launch};
 
 /// A control op, a routine, or the launches that fill one buffer.
 #[derive(Clone)]
 pub(super) struct Task {
     pub node: NodeId,
-    /// The further buffers that its one launch fills, if several maps were merged.
+    /// The further buffers that its one launch fills, if it has several results.
     pub more_results: Vec<NodeId>,
     pub launches: Vec<Launch>,
     /// The buffers that it needs, each once.
@@ -60,7 +60,18 @@ pub(super) fn tasks(
     let read = graph.nodes().map(|(id, _)| host.reads(id)).collect();
     let live = graph.live_nodes();
     let early_reads = early_reads(graph, &live);
-    let mut groups = fuse(graph, &live, read, &early_reads, target).into_iter().peekable();
+    let groups = fuse(graph, &live, read, &early_reads, target);
+    // A further result's readers may come before the group's root, and be reached too late to say so.
+    groups
+        .iter()
+        .filter(|it| !it.more_results.is_empty())
+        .for_each(|it| is_needed[it.root.index()] = true);
+    let mut groups = groups.into_iter().peekable();
+    let with_less_fusion = || {
+        let target =
+            Target { has_attention: target.has_gemm_chains, has_gemm_chains: false, ..*target };
+        self::tasks(graph, outputs, host, &target)
+    };
     let (mut tasks, mut distinct) = (Vec::new(), FxHashSet::default());
     for (id, node) in graph.nodes().rev() {
         let own: Vec<_> = std::iter::from_fn(|| groups.next_if(|group| group.root == id)).collect();
@@ -71,14 +82,7 @@ pub(super) fn tasks(
         let launches = own.iter().map(|group| kernel::build(graph, &storage, group));
         let mut launches = match launches.collect::<Result<Vec<_>, _>>() {
             // The scores did not fit the kernel's budget, or turned out not to be used.
-            Err(_) if own.iter().any(|group| group.attention.is_some()) => {
-                return self::tasks(
-                    graph,
-                    outputs,
-                    host,
-                    &Target { has_attention: false, ..*target },
-                );
-            }
+            Err(_) if own.iter().any(Group::has_scores) => return with_less_fusion(),
             launches => launches?,
         };
         // Most kernels of a large graph are copies, which need not be kept.
@@ -102,11 +106,14 @@ pub(super) fn tasks(
             demand[buffer.index()] += 1;
             is_needed[producer(graph, buffer).index()] = true;
         }
-        let more_results = Vec::new();
+        let more_results =
+            own.iter().flat_map(|group| &group.more_results).map(|it| it.0).collect();
         tasks.push(Task { node: id, more_results, launches, needs, overwrites, uses: Vec::new() });
     }
     tasks.reverse();
-    let ordered = schedule(graph, tasks, demand.clone(), &early_reads);
+    let Some(ordered) = schedule(graph, tasks, demand.clone(), &early_reads) else {
+        return with_less_fusion();
+    };
     let ordered = fuse_horizontally(ordered, &mut demand, target)?;
     Ok(Tasks { ordered, storage, demand })
 }
@@ -125,19 +132,28 @@ fn producer(graph: &Graph, buffer: NodeId) -> NodeId {
     if matches!(node.op, Op::Result(_)) { node.args[0] } else { buffer }
 }
 
-/// List scheduling, over tasks that come in the order of their nodes.
+/// List scheduling, over tasks that come in the order of their nodes. `None` if a task of several results
+/// needs something that is computed from one of them.
 fn schedule(
     graph: &Graph,
     tasks: Vec<Task>,
     mut demand: Vec<u32>,
     early_reads: &FxHashMap<NodeId, NodeId>,
-) -> Vec<Task> {
+) -> Option<Vec<Task>> {
+    let results = tasks
+        .iter()
+        .enumerate()
+        .flat_map(|(at, task)| task.more_results.iter().map(move |&id| (id, at)));
+    let further: FxHashMap<NodeId, usize> = results.collect();
     let mut followers: Vec<Vec<usize>> = vec![Vec::new(); tasks.len()];
     let mut awaited = vec![0usize; tasks.len()];
     let mut last_effect = None;
     for (at, task) in tasks.iter().enumerate() {
         let producers = task.needs.iter().filter_map(|&buffer| {
-            tasks.binary_search_by_key(&producer(graph, buffer), |task| task.node).ok()
+            tasks
+                .binary_search_by_key(&producer(graph, buffer), |task| task.node)
+                .ok()
+                .or_else(|| further.get(&buffer).copied())
         });
         let has_effects = graph.effects().binary_search(&task.node).is_ok();
         for before in producers.chain(has_effects.then(|| last_effect.replace(at)).flatten()) {
@@ -187,7 +203,10 @@ fn schedule(
             ready.extend((awaited[follower] == 0).then(|| turn(follower)));
         }
     }
+    if rank < tasks.len() {
+        return None;
+    }
     let mut ranked: Vec<_> = ranks.into_iter().zip(tasks).collect();
     ranked.sort_unstable_by_key(|(rank, _)| *rank);
-    ranked.into_iter().map(|(_, task)| task).collect()
+    Some(ranked.into_iter().map(|(_, task)| task).collect())
 }

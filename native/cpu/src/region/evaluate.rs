@@ -225,6 +225,8 @@ impl Body<'_, '_> {
             }
             Scalar::Reduce(..)
             | Scalar::Dot { .. }
+            | Scalar::TransposedDot { .. }
+            | Scalar::Statistic(..)
             | Scalar::Score { .. }
             | Scalar::Attend { .. } => {
                 unreachable!("an earlier pass has finished {id}")

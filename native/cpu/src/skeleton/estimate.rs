@@ -22,7 +22,7 @@ const TERM: f64 = 0.07;
 /// `None` for a schedule that no other could beat.
 pub(super) fn of_schedule(kernel: &Kernel, schedule: &Schedule, config: Config) -> Option<f64> {
     Some(match schedule {
-        Schedule::Attention(_) => return None,
+        Schedule::Attention(_) | Schedule::GemmChain(_) => return None,
         Schedule::BatchedGemm(it) => overhead(kernel) + it.estimate(),
         Schedule::BlockedGemm(it) => overhead(kernel) + it.estimate,
         Schedule::Depthwise(it) => overhead(kernel) + it.estimate(),

@@ -44,6 +44,7 @@ pub(crate) enum Schedule {
     BlockedGemm(Box<product::BlockedGemm>),
     Depthwise(Box<product::Depthwise>),
     Attention(Box<product::Attention>),
+    GemmChain(Box<product::GemmChain>),
 }
 
 impl Schedule {
@@ -74,6 +75,7 @@ impl Schedule {
                 let grouped = Attention::new(kernel).with_groups_as_rows();
                 Self::Attention(product::Attention::new(&grouped, config).into())
             }
+            Skeleton::GemmChain => Self::GemmChain(product::GemmChain::new(kernel, config).into()),
             other @ Skeleton::Bundle => {
                 return Err(Error::Invalid(format!("the CPU's target asks for no {other} kernel")));
             }
@@ -98,6 +100,7 @@ impl Schedule {
             Self::BlockedGemm(product) => product.tasks(),
             Self::Depthwise(depthwise) => depthwise.tasks(),
             Self::Attention(attention) => attention.tasks(),
+            Self::GemmChain(chain) => chain.tasks(),
         }
     }
 
@@ -133,6 +136,7 @@ impl Schedule {
                 Self::BlockedGemm(product) => product.run(buffers, tasks, scratch),
                 Self::Depthwise(depthwise) => depthwise.run(buffers, tasks, scratch),
                 Self::Attention(attention) => attention.run(buffers, tasks, scratch),
+                Self::GemmChain(chain) => chain.run(buffers, tasks, scratch),
             }
         }
     }

@@ -55,6 +55,8 @@ impl<'a> Slice<'a> {
                 Scalar::Bitcast(x) => Literal { dtype: value.dtype, ..of(x) },
                 Scalar::Reduce(..)
                 | Scalar::Dot { .. }
+                | Scalar::TransposedDot { .. }
+                | Scalar::Statistic(..)
                 | Scalar::Score { .. }
                 | Scalar::Attend { .. } => float(value.dtype, sum),
             };

@@ -22,9 +22,12 @@ pub(super) fn run(kernel: &Kernel, addresses: &[Address], memory: &mut Memory) -
         values: vec![Literal::int(DType::U8, 0); kernel.values.len()],
         stored: kernel.buffers.iter().map(|buffer| flags(buffer.elements)).collect(),
     };
-    let [inner, depth] = [Role::Inner, Role::Depth].map(|role| kernel.axes_with(role));
+    if kernel.skeleton.has_scores() {
+        return launch.run_with_scores();
+    }
+    let inner = kernel.axes_with(Role::Inner);
     // The axes of the rows, and those that each store adds to them.
-    let mut rows = (0..kernel.axes.len()).collect::<AxisSet>().without(inner | depth);
+    let mut rows = (0..kernel.axes.len()).collect::<AxisSet>().without(inner);
     let mut along = inner;
     if kernel.skeleton == Skeleton::Bundle {
         (rows, along) = (AxisSet::EMPTY, rows);
@@ -38,21 +41,10 @@ pub(super) fn run(kernel: &Kernel, addresses: &[Address], memory: &mut Memory) -
     let stores: Vec<_> = stores
         .map(|all| (kernel.slice(all.iter().flat_map(Store::operands)), all, own(&all[0])))
         .collect();
-    let operands = |id: &ValueId| kernel.value(*id).scalar.operands();
-    let passes: Vec<Pass> = (kernel.passes().into_iter())
-        .map(|reductions| Pass {
-            body: kernel.slice(reductions.iter().flat_map(operands)),
-            reductions,
-        })
-        .collect();
+    let passes: Vec<Pass> = kernel.passes().into_iter().map(|it| Pass::new(kernel, it)).collect();
 
     launch.for_each(rows, &mut |launch| {
-        match &passes[..] {
-            [scores, weights] if kernel.skeleton == Skeleton::Attention => {
-                launch.attend(scores, weights)?
-            }
-            _ => passes.iter().try_for_each(|pass| launch.pass(pass, inner))?,
-        }
+        passes.iter().try_for_each(|pass| launch.pass(pass, inner))?;
         stores.iter().try_for_each(|(body, stores, axes)| {
             launch.for_each(*axes, &mut |launch| {
                 launch.compute(body)?;
@@ -66,6 +58,13 @@ pub(super) fn run(kernel: &Kernel, addresses: &[Address], memory: &mut Memory) -
 struct Pass {
     reductions: Vec<ValueId>,
     body: Vec<ValueId>,
+}
+
+impl Pass {
+    fn new(kernel: &Kernel, reductions: Vec<ValueId>) -> Self {
+        let operands = reductions.iter().flat_map(|&id| kernel.value(id).scalar.operands());
+        Self { body: kernel.slice(operands), reductions }
+    }
 }
 
 fn check_arguments(kernel: &Kernel, addresses: &[Address], memory: &mut Memory) -> Result<()> {
@@ -109,23 +108,55 @@ impl Launch<'_> {
         Ok(())
     }
 
-    /// The weighted sum at the present point, in `f64`.
-    fn attend(&mut self, scores: &Pass, weights: &Pass) -> Result<()> {
-        let id = weights.reductions[0];
-        let operands = self.kernel.value(id).scalar.operands();
-        let mut pairs = Vec::new();
-        self.for_each(self.kernel.axes_with(Role::Inner), &mut |launch| {
-            launch.pass(scores, launch.kernel.axes_with(Role::Depth))?;
-            launch.compute(&weights.body)?;
-            let of = |at: usize| f32::from_bits(launch.values[operands[at].index()].bits as u32);
-            pairs.push([0, 1].map(|at| f64::from(of(at))));
+    /// Each store on its own, with the scores computed anew for each term.
+    fn run_with_scores(&mut self) -> Result<()> {
+        let kernel = self.kernel;
+        for store in &kernel.stores {
+            let mut sums = kernel.reductions(store.operands());
+            let is_score =
+                |id: &mut ValueId| kernel.value(*id).scalar.consumes() == Some(Role::Depth);
+            let own_scores = Pass::new(kernel, sums.extract_if(.., is_score).collect());
+            let (sum, body) = (Pass::new(kernel, sums), kernel.slice(store.operands()));
+            let scores = Pass::new(kernel, kernel.reductions(sum.body.iter().copied()));
+            self.for_each(store.index.axes(), &mut |launch| {
+                match sum.reductions[..] {
+                    [] => launch.pass(&own_scores, kernel.axes_with(Role::Depth))?,
+                    _ => launch.weighted_sum(&scores, &sum)?,
+                }
+                launch.compute(&body)?;
+                launch.store(store)
+            })?;
+        }
+        Ok(())
+    }
+
+    /// The one reduction of `sum` at the present point, in `f64`.
+    fn weighted_sum(&mut self, scores: &Pass, sum: &Pass) -> Result<()> {
+        let (kernel, id) = (self.kernel, sum.reductions[0]);
+        let scalar = &kernel.value(id).scalar;
+        let (operands, role) = (scalar.operands(), scalar.consumes().expect("it is a reduction"));
+        // The first operand, and the product of the others.
+        let mut pairs: Vec<(f64, f64)> = Vec::new();
+        self.for_each(kernel.axes_with(role), &mut |launch| {
+            launch.pass(scores, kernel.axes_with(Role::Depth))?;
+            launch.compute(&sum.body)?;
+            let of =
+                |id: &ValueId| f64::from(f32::from_bits(launch.values[id.index()].bits as u32));
+            pairs.push((of(&operands[0]), operands[1..].iter().map(of).product()));
             Ok(())
         })?;
-        let greatest = pairs.iter().fold(f64::NEG_INFINITY, |most, [logit, _]| most.max(*logit));
+        let greatest = pairs.iter().fold(f64::NEG_INFINITY, |most, (logit, _)| most.max(*logit));
         let weight = |logit: f64| f64::from((logit - greatest).exp() as f32);
-        let total: f64 = pairs.iter().map(|&[logit, _]| weight(logit)).sum();
-        let sum: f64 = pairs.iter().map(|&[logit, value]| weight(logit) * value).sum();
-        self.values[id.index()] = Literal::new(DType::F32, Number::Float(sum / total));
+        let total = || pairs.iter().map(|&(logit, _)| weight(logit)).sum::<f64>();
+        let result = match scalar {
+            Scalar::Statistic(ReduceOp::Max, _) => greatest,
+            Scalar::Statistic(..) => total(),
+            Scalar::Attend { .. } => {
+                pairs.iter().map(|&(logit, value)| weight(logit) * value).sum::<f64>() / total()
+            }
+            _ => pairs.iter().fold(0.0, |sum, (left, right)| sum + left * right),
+        };
+        self.values[id.index()] = Literal::new(DType::F32, Number::Float(result));
         Ok(())
     }
 
@@ -190,6 +221,8 @@ impl Launch<'_> {
             Scalar::Bitcast(a) => Literal { dtype, bits: of(a).bits },
             Scalar::Reduce(..)
             | Scalar::Dot { .. }
+            | Scalar::TransposedDot { .. }
+            | Scalar::Statistic(..)
             | Scalar::Score { .. }
             | Scalar::Attend { .. } => of(&id),
         })

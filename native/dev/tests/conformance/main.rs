@@ -2,6 +2,7 @@
 //!
 //! Each runs on all the devices that are present, so under `scripts/with-gpu` it covers CUDA too.
 
+mod attention_gradients;
 mod edges;
 mod executor;
 mod files;

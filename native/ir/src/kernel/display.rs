@@ -36,7 +36,12 @@ impl fmt::Display for Scalar {
             Self::Reduce(op, a) => write!(f, "{op} {a}"),
             Self::Dot { left, right, .. } => write!(f, "dot {left}, {right}"),
             Self::Score { query, key, .. } => write!(f, "score {query}, {key}"),
-            Self::Attend { logit, value, .. } => write!(f, "attend {logit}, {value}"),
+            Self::TransposedDot { left, right, .. } => write!(f, "transposed_dot {left}, {right}"),
+            Self::Attend { logit, factor: None, value, .. } => write!(f, "attend {logit}, {value}"),
+            Self::Attend { logit, factor: Some(factor), value, .. } => {
+                write!(f, "attend {logit}, {factor}, {value}")
+            }
+            Self::Statistic(op, logit) => write!(f, "softmax_{op} {logit}"),
         }
     }
 }

@@ -20,6 +20,7 @@ mod display;
 mod reindex;
 mod renumber;
 mod verify;
+mod verify_scores;
 
 use smallvec::SmallVec;
 
@@ -60,13 +61,26 @@ named_enum! {
         Contract = "contract",
         /// `Outer` (batch), `Left` (queries), `Right` (the values' features), `Inner` (keys) and
         /// `Depth` axes, one `Score` and one `Attend` value. The `Right` axes and the `Depth` axes each
-        /// span 2 to [`MAX_HEAD`] points. No store depends on an `Inner` or a `Depth` axis. Only for a
-        /// target that asks for it.
+        /// span 2 to [`MAX_HEAD`] points. No store depends on an `Inner` or a `Depth` axis. A store that
+        /// needs only `Statistic` values has no `Right` axis. Only for a target that asks for it.
         Attention = "attention",
+        /// Back-to-back GEMMs, as in the gradient of attention: one or two `Score` values, elementwise
+        /// work on them, and up to three `Dot` or `TransposedDot` values whose left operands are the
+        /// results of that work. The axes are those of `Attention`. Each store needs one of those sums,
+        /// or else none and is done for each `Left` and `Inner` position. Only for a target that asks
+        /// for it.
+        GemmChain = "gemm_chain",
         /// Independent maps of one axis each. Every store depends on exactly one axis, as does all
         /// that it needs, and happens once for each point of that axis. Only for a target that asks
         /// for it.
         Bundle = "bundle",
+    }
+}
+
+impl Skeleton {
+    /// Whether it has `Depth` axes, and `Score` values that consume them.
+    pub fn has_scores(self) -> bool {
+        matches!(self, Self::Attention | Self::GemmChain)
     }
 }
 
@@ -132,6 +146,13 @@ pub enum Scalar {
         right: ValueId,
         precision: Precision,
     },
+    /// The sum over all `Left` axes of `left * right`, in `f32`. The right operand depends only on
+    /// `Outer`, `Left` and `Right` axes.
+    TransposedDot {
+        left: ValueId,
+        right: ValueId,
+        precision: Precision,
+    },
     /// The sum over all `Depth` axes of `query * key`, in `f32`. The query depends only on `Outer`,
     /// `Left` and `Depth` axes, and the key only on `Outer`, `Inner` and `Depth` axes.
     Score {
@@ -139,16 +160,21 @@ pub enum Scalar {
         key: ValueId,
         precision: Precision,
     },
-    /// The sum over all `Inner` axes of `softmax(logit) * value`, in `f32`. The logit depends only on
-    /// `Outer`, `Left` and `Inner` axes, and the value only on `Outer`, `Inner` and `Right` axes. A
-    /// logit of minus infinity has no weight, and a row that holds nothing else gives NaN. The
-    /// exponential may be a fast one, and the weights may be rounded to the type that the value was
-    /// converted from.
+    /// The sum over all `Inner` axes of `softmax(logit) * factor * value`, in `f32`. The logit and the
+    /// factor, which is dropout's, depend only on `Outer`, `Left` and `Inner` axes, and the value only on
+    /// `Outer`, `Inner` and `Right` axes. The factor needs no score. A logit of minus infinity has no
+    /// weight, and a row that holds nothing else gives NaN. The exponential may be a fast one, and the
+    /// weights may be rounded to the type that the value was converted from.
     Attend {
         logit: ValueId,
+        factor: Option<ValueId>,
         value: ValueId,
         precision: Precision,
     },
+    /// What a gradient needs of the softmax of the logit that `Attend` takes: with `Max` a row's
+    /// greatest logit, and with `Sum` the sum of `exp(logit - greatest)`. In a row whose softmax is NaN,
+    /// the sum is NaN and the greatest is unspecified.
+    Statistic(ReduceOp, ValueId),
 }
 
 impl Scalar {
@@ -182,14 +208,19 @@ impl Scalar {
     /// The values that this one uses, those inside its indices included.
     pub fn operands(&self) -> SmallVec<[ValueId; 4]> {
         match *self {
-            Self::Unary(_, a) | Self::Convert(a) | Self::Bitcast(a) | Self::Reduce(_, a) => {
-                SmallVec::from_slice(&[a])
-            }
+            Self::Unary(_, a)
+            | Self::Convert(a)
+            | Self::Bitcast(a)
+            | Self::Reduce(_, a)
+            | Self::Statistic(_, a) => SmallVec::from_slice(&[a]),
             Self::Binary(_, a, b)
             | Self::Compare(_, a, b)
             | Self::Dot { left: a, right: b, .. }
-            | Self::Score { query: a, key: b, .. }
-            | Self::Attend { logit: a, value: b, .. } => SmallVec::from_slice(&[a, b]),
+            | Self::TransposedDot { left: a, right: b, .. }
+            | Self::Score { query: a, key: b, .. } => SmallVec::from_slice(&[a, b]),
+            Self::Attend { logit, factor, value, .. } => {
+                [logit, value].into_iter().chain(factor).collect()
+            }
             Self::Select(a, b, c) => SmallVec::from_slice(&[a, b, c]),
             _ => self.indices().flat_map(values_in).collect(),
         }
@@ -198,7 +229,10 @@ impl Scalar {
     /// The role of the axes that this value consumes.
     pub fn consumes(&self) -> Option<Role> {
         match self {
-            Self::Reduce(..) | Self::Dot { .. } | Self::Attend { .. } => Some(Role::Inner),
+            Self::Reduce(..) | Self::Dot { .. } | Self::Attend { .. } | Self::Statistic(..) => {
+                Some(Role::Inner)
+            }
+            Self::TransposedDot { .. } => Some(Role::Left),
             Self::Score { .. } => Some(Role::Depth),
             _ => None,
         }
@@ -227,7 +261,8 @@ pub struct Value {
 }
 
 /// Writes `value` to an element. It happens once for each point of the axes that are not `Inner`,
-/// or once for each point of the whole domain if `index` depends on an `Inner` axis.
+/// or once for each point of the whole domain if `index` depends on an `Inner` axis. In a kernel with
+/// scores, it happens once for each point of the axes that `index` depends on.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Store {
     pub buffer: usize,
@@ -304,6 +339,13 @@ impl Kernel {
     /// listed, but its operands are not followed: they belong to an earlier pass.
     pub fn slice(&self, roots: impl IntoIterator<Item = ValueId>) -> Vec<ValueId> {
         self.slice_until(roots, |_| false)
+    }
+
+    /// The reductions in the [`Kernel::slice`] of `roots`.
+    pub fn reductions(&self, roots: impl IntoIterator<Item = ValueId>) -> Vec<ValueId> {
+        let mut needed = self.slice(roots);
+        needed.retain(|&id| self.value(id).scalar.is_reduction());
+        needed
     }
 
     /// [`Kernel::slice`], which does not follow the operands of a known value either.

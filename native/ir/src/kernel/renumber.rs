@@ -60,14 +60,21 @@ fn renamed(id: ValueId, new_ids: &[Option<ValueId>]) -> ValueId {
 /// Replaces each operand, those inside indices included.
 pub fn rename(scalar: &mut Scalar, new_id: &impl Fn(ValueId) -> ValueId) {
     let operands = match scalar {
-        Scalar::Unary(_, a) | Scalar::Convert(a) | Scalar::Bitcast(a) | Scalar::Reduce(_, a) => {
+        Scalar::Unary(_, a)
+        | Scalar::Convert(a)
+        | Scalar::Bitcast(a)
+        | Scalar::Reduce(_, a)
+        | Scalar::Statistic(_, a) => {
             vec![a]
         }
         Scalar::Binary(_, a, b)
         | Scalar::Compare(_, a, b)
         | Scalar::Dot { left: a, right: b, .. }
-        | Scalar::Score { query: a, key: b, .. }
-        | Scalar::Attend { logit: a, value: b, .. } => vec![a, b],
+        | Scalar::TransposedDot { left: a, right: b, .. }
+        | Scalar::Score { query: a, key: b, .. } => vec![a, b],
+        Scalar::Attend { logit, factor, value, .. } => {
+            [logit, value].into_iter().chain(factor).collect()
+        }
         Scalar::Select(a, b, c) => vec![a, b, c],
         Scalar::Const(_) | Scalar::Index(_) | Scalar::Within(_) | Scalar::Load { .. } => {
             return scalar.indices_mut().for_each(|index| rename_in_index(index, new_id));

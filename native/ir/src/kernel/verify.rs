@@ -1,7 +1,7 @@
 //! Checks the promises that a kernel makes to devices.
 
-use super::{Kernel, MAX_HEAD, Role, Scalar, Skeleton, Value, ValueId};
-use crate::error::{Result, bail, ensure};
+use super::{Kernel, Role, Scalar, Skeleton, Value, ValueId};
+use crate::error::{Result, ensure};
 use crate::index::AxisSet;
 use crate::{Atom, DType, Index, UnaryOp};
 
@@ -25,6 +25,7 @@ impl Kernel {
             ensure!(fits && least >= 0, "the store of {} does not fit its buffer", store.value);
             let mut idle = (0..self.axes.len()).filter(|&axis| !store.index.axes().contains(axis));
             let is_once = self.skeleton == Skeleton::Bundle
+                || self.skeleton.has_scores()
                 || idle.all(|axis| self.axes[axis].role >= Role::Inner);
             ensure!(is_once, "{} is stored to one element many times", store.value);
         }
@@ -44,11 +45,11 @@ impl Kernel {
             ensure!(!varies, "{} varies along a reduced axis but is stored once", store.value);
         }
         if !self.axes_with(Role::Depth).is_empty() {
-            ensure!(!stores_rows, "attention's store depends on a key");
-            return self.verify_attention(&dependence).map(|()| Skeleton::Attention);
+            return self.skeleton_with_scores(&dependence);
         }
-        let is_attention =
-            |value: &Value| matches!(value.scalar, Scalar::Score { .. } | Scalar::Attend { .. });
+        let is_attention = |Value { scalar, .. }: &Value| {
+            scalar.is_reduction() && !matches!(scalar, Scalar::Reduce(..) | Scalar::Dot { .. })
+        };
         ensure!(!self.values.iter().any(is_attention), "attention without depth axes");
         let dot = self.values.iter().find_map(|value| match value.scalar {
             Scalar::Dot { left, right, .. } => Some((left, right)),
@@ -80,33 +81,6 @@ impl Kernel {
                 && store.operands().all(|id| dependence[id.index()].without(own).is_empty())
         });
         is_flat && self.axes.len() > 1 && written.iter().count() == self.axes.len()
-    }
-
-    fn verify_attention(&self, dependence: &[AxisSet]) -> Result<()> {
-        let reductions: Vec<_> =
-            self.passes().concat().iter().map(|&id| &self.value(id).scalar).collect();
-        let (&[&Scalar::Score { query, key, .. }, &Scalar::Attend { logit, value, .. }], 2) =
-            (&reductions[..], self.passes().len())
-        else {
-            bail!("attention takes one score, and then one weighted sum")
-        };
-        let stored = self.stores.iter().flat_map(|store| store.operands());
-        let sides = [
-            (query, [Role::Left, Role::Depth]),
-            (key, [Role::Inner, Role::Depth]),
-            (logit, [Role::Left, Role::Inner]),
-            (value, [Role::Inner, Role::Right]),
-        ];
-        for (id, roles) in sides.into_iter().chain(stored.map(|id| (id, [Role::Left, Role::Right])))
-        {
-            let mut used = dependence[id.index()].iter().map(|axis| self.axes[axis].role);
-            let stray = used.find(|role| *role != Role::Outer && !roles.contains(role));
-            ensure!(stray.is_none(), "{id} depends on an axis that it may not");
-        }
-        let fits = |role| (2..=MAX_HEAD).contains(&self.extent(role));
-        ensure!(fits(Role::Depth) && fits(Role::Right), "a head is too small or too large");
-        ensure!(self.extent(Role::Inner) > 1, "attention needs two keys");
-        Ok(())
     }
 
     fn verify_atoms(&self, index: &Index) -> Result<()> {
@@ -156,8 +130,11 @@ impl Kernel {
             Scalar::Dot { left, right, .. } => {
                 of(left) == dtype && of(right) == dtype && dtype.accumulator() == dtype
             }
-            Scalar::Score { query: a, key: b, .. } | Scalar::Attend { logit: a, value: b, .. } => {
-                [dtype, of(a), of(b)] == [DType::F32; 3]
+            Scalar::Score { .. }
+            | Scalar::Attend { .. }
+            | Scalar::TransposedDot { .. }
+            | Scalar::Statistic(..) => {
+                dtype == DType::F32 && value.scalar.operands().iter().all(|&a| of(a) == dtype)
             }
         }
     }

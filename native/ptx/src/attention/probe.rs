@@ -49,7 +49,7 @@ pub fn probe(schedule: Schedule) -> Probe {
     let is_seen = Bound { index: (at(0) + at(2)).modulo(PERIOD), limit: 1 };
     let is_seen = push(DType::U8, Scalar::Within(vec![is_seen]));
     let logit = push(DType::F32, Scalar::Select(is_seen, scaled, fill));
-    let value = push(DType::F32, Scalar::Attend { logit, value, precision });
+    let value = push(DType::F32, Scalar::Attend { logit, factor: None, value, precision });
     buffers.push(Buffer { dtype: DType::F32, elements: extents[0] * features, written: true });
     let kernel = Kernel {
         skeleton: Skeleton::Attention,

@@ -13,6 +13,7 @@ use std::f32::consts::{LN_2, LOG2_E};
 
 use fearless_simd::f32x16;
 use fearless_simd::prelude::*;
+use rexla_ir::ReduceOp;
 
 use super::{View, load, store};
 use crate::Level;
@@ -35,6 +36,21 @@ pub(crate) struct SoftmaxArgs {
     pub headroom: u32,
     /// Whether the state and the sums hold nothing yet.
     pub is_first: bool,
+}
+
+impl SoftmaxArgs {
+    /// A finished row's [`Statistic`](rexla_ir::kernel::Scalar::Statistic).
+    ///
+    /// # Safety
+    /// The state has the row.
+    pub unsafe fn statistic(&self, op: ReduceOp, row: usize) -> f32 {
+        // SAFETY: the caller's promise.
+        match (op, unsafe { *self.state.add(row) }) {
+            (ReduceOp::Max, [greatest, _]) => greatest,
+            (_, [_, 0.0]) => f32::NAN,
+            (_, [_, total]) => total * 2f32.powi(self.headroom as i32),
+        }
+    }
 }
 
 /// Both loops need the memory that [`SoftmaxArgs`] describes.

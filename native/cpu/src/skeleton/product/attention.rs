@@ -7,8 +7,8 @@
 //! affects rounding, and it depends on the kernel alone. A band skips a slice that its mask leaves empty.
 
 use rexla_host::interrupt::Pacer;
-use rexla_ir::Kernel;
-use rexla_ir::kernel::Role;
+use rexla_ir::kernel::{Role, Scalar};
+use rexla_ir::{BinaryOp, DType, Kernel, ReduceOp};
 use rexla_runtime::{Address, Result};
 
 use super::indirection::Rows;
@@ -42,6 +42,9 @@ pub(crate) struct Attention {
     queries: OperandA,
     keys: OperandB,
     logits: Tiling,
+    /// Multiplies the weights by the factor, if there is one.
+    scaling: Option<Tiling>,
+    statistics: Vec<(ReduceOp, Tiling)>,
     values: OperandB,
     epilogue: Tiling,
     softmax: OnlineSoftmax,
@@ -55,6 +58,7 @@ impl Attention {
             score,
             logit,
             attend,
+            factor,
             operands: [query, key, value],
             ..
         } = rexla_schedule::Attention::new(kernel);
@@ -74,8 +78,11 @@ impl Attention {
             ..=BAND_ROWS => queries.count.div_ceil((threads / batch.count).max(1)),
             count => even_piece(count, config.sized(tallest), BAND_ROWS),
         };
+        // The gradient packs its operands, and its scores must have the bits of these.
+        let is_differentiated = view.statistics().next().is_some();
         let operand_b = |value, grids, size: [usize; 2]| {
             Gemv::new(kernel, level, value, grids, [queries.count, size[0]])
+                .filter(|_| !is_differentiated)
                 .map_or_else(|| OperandB::packed(kernel, level, value, grids, size), OperandB::Gemv)
         };
         let [over_keys, over_features] = [[&queries, &keys], [&queries, &features]];
@@ -83,8 +90,27 @@ impl Attention {
         let values = operand_b(value, [&keys, &features], [slice, features.count]);
         let is_packed = |operand| matches!(operand, &OperandB::Packed(_));
         let may_skip = queries.count > BAND_ROWS && is_packed(&keys_operand) && is_packed(&values);
+        // A factor from memory may be NaN, which a weight of 0 does not hide.
+        let is_loaded = |&id| {
+            kernel.value(id).dtype.is_float()
+                && matches!(kernel.value(id).scalar, Scalar::Load { .. })
+        };
+        let may_skip = may_skip && !kernel.slice(factor).iter().any(is_loaded);
         let masking = view.masked_logit_rises().filter(|_| may_skip);
+        let scaling = factor.map(|factor| {
+            // The weights lie where the scores did.
+            let mut scaled = kernel.clone();
+            let product =
+                scaled.push(DType::F32, Scalar::Binary(BinaryOp::Multiply, score, factor));
+            Tiling::after(&scaled, config, (score, Some(product)), over_keys, [BAND_ROWS, slice])
+        });
+        let one_row = Grid::new(kernel, [], &[]);
+        let statistics = view.statistics().map(|(id, op, _)| {
+            (op, Tiling::after(kernel, config, (id, None), [&one_row, &queries], [1, BAND_ROWS]))
+        });
         Self {
+            scaling,
+            statistics: statistics.collect(),
             masking: masking.map(|is_rising| Masking { level, is_rising, depth: depth.count }),
             axes: kernel.axes.len(),
             query_count: queries.count,
@@ -134,6 +160,11 @@ impl Attention {
         let mut values = ReaderB::new(&self.values, buffers, scratch)?;
         let mut logits = Tiler::new(&self.logits, buffers, scratch)?;
         let mut epilogue = Tiler::new(&self.epilogue, buffers, scratch)?;
+        let mut scaling =
+            self.scaling.as_ref().map(|it| Tiler::new(it, buffers, scratch)).transpose()?;
+        let statistics =
+            self.statistics.iter().map(|(op, it)| Ok((*op, Tiler::new(it, buffers, scratch)?)));
+        let mut statistics = statistics.collect::<Result<Vec<_>>>()?;
         let point = &mut Point::from_elem(0, self.axes)[..];
         let down = query_count.div_ceil(self.height);
         let mut pacer = Pacer::default();
@@ -160,8 +191,8 @@ impl Attention {
                             is_first: slice.start == 0,
                         };
                         let own = queries.read(&band, &all_depth, point);
-                        let is_empty = match (self.masking, own) {
-                            (Some(masking), Rows::Strided(own)) if !weights.is_first => {
+                        let is_empty = match self.masking {
+                            Some(masking) if !weights.is_first => {
                                 let state = std::slice::from_raw_parts(weights.state, band.len());
                                 let of_keys = || {
                                     masking.magnitude(keys.panels())
@@ -177,12 +208,24 @@ impl Attention {
                             keys.multiply((own, band.len()), scores, false, point);
                             logits.fill([&band, &slice], scores, point);
                             (self.softmax.weigh)(&weights);
+                            if let Some(scaling) = &mut scaling {
+                                scaling.fill([&band, &slice], scores, point);
+                            }
                             let factors = (Rows::Strided(scores), band.len());
                             values.multiply(factors, weights.sums, !weights.is_first, point);
                         }
                         if slice.end == key_count {
                             (self.softmax.normalize)(&weights);
                             epilogue.finish([&band, &all_features], weights.sums, point);
+                            for (op, store) in &mut statistics {
+                                (0..band.len()).for_each(|row| {
+                                    scores
+                                        .at(0, row)
+                                        .cast::<f32>()
+                                        .write(weights.statistic(*op, row));
+                                });
+                                store.finish([&(0..1), &band], scores, point);
+                            }
                         }
                     }
                 }

@@ -6,6 +6,7 @@
 
 use rexla_host::{Level, vectorized};
 
+use super::indirection::Rows;
 use super::tiling::{Block, Tiler};
 use crate::simd::View;
 
@@ -30,6 +31,21 @@ impl Masking {
         f32::from_bits(vectorized!(self.level, _ => greatest()))
     }
 
+    /// # Safety
+    /// The rows are that many, of so many `f32` lanes.
+    pub unsafe fn magnitude_of_rows(self, rows: Rows, [count, lanes]: [usize; 2]) -> f32 {
+        let Rows::Strided(view) = rows else { return f32::NAN };
+        // SAFETY: the caller's promise.
+        let row = |at| unsafe { std::slice::from_raw_parts(view.at(at, 0).cast::<f32>(), lanes) };
+        let greatest = |all, at| row(at).iter().fold(all, |all, it| it.abs().to_bits().max(all));
+        f32::from_bits(vectorized!(self.level, _ => (0..count).fold(0, greatest)))
+    }
+
+    /// No score of operands of these magnitudes has a greater one.
+    pub fn bound(self, queries: f32, keys: f32) -> f32 {
+        queries * keys * self.depth as f32 * SLACK + f32::MIN_POSITIVE
+    }
+
     /// `state` is the band's online softmax. `keys` gives the keys' magnitude, or NaN if a value is not
     /// finite, since a weight of 0 then gives NaN.
     ///
@@ -40,7 +56,7 @@ impl Masking {
         (logits, scores): (&mut Tiler, View),
         block @ [band, slice]: Block,
         point: &mut [i64],
-        (queries, state): (View, &[[f32; 2]]),
+        (queries, state): (Rows, &[[f32; 2]]),
         keys: impl FnOnce() -> f32,
     ) -> bool {
         // SAFETY: the caller's promise.
@@ -60,14 +76,9 @@ impl Masking {
         if !is_negligible([&(band.end - 1..band.end), &(slice.start..slice.start + 1)], 0.0) {
             return false;
         }
-        let magnitudes = (0..band.len()).map(|at| {
-            // SAFETY: the caller's promise.
-            self.magnitude(unsafe {
-                std::slice::from_raw_parts(queries.at(at, 0).cast(), self.depth)
-            })
-        });
-        let greatest = f32::from_bits(magnitudes.map(f32::to_bits).max().unwrap_or(0));
-        let bound = greatest * keys() * self.depth as f32 * SLACK + f32::MIN_POSITIVE;
+        // SAFETY: the caller's promise.
+        let of_queries = unsafe { self.magnitude_of_rows(queries, [band.len(), self.depth]) };
+        let bound = self.bound(of_queries, keys());
         bound.is_finite()
             && is_negligible(block, bound)
             && (self.is_rising || is_negligible(block, -bound))

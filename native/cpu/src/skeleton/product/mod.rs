@@ -10,14 +10,17 @@ mod axes;
 mod batched;
 mod depthwise;
 mod gemm;
+mod gemm_chain;
 mod im2col;
 mod indirection;
 mod masking;
 mod operand_a;
 mod operand_b;
+mod panels;
 mod tiling;
 
 pub(crate) use attention::Attention;
 pub(crate) use batched::BatchedGemm;
 pub(crate) use depthwise::Depthwise;
 pub(crate) use gemm::BlockedGemm;
+pub(super) use gemm_chain::GemmChain;

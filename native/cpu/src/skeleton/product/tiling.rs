@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use rexla_ir::Kernel;
 use rexla_ir::index::AxisSet;
-use rexla_ir::kernel::{Scalar, ValueId};
+use rexla_ir::kernel::{Scalar, Store, ValueId};
 use rexla_runtime::{Address, Result};
 
 use crate::Level;
@@ -29,7 +29,8 @@ pub(super) struct Tiling {
     /// Whether a tile's lanes are the block's rows.
     is_transposed: bool,
     /// The sums that the program starts from.
-    given: Option<ValueId>,
+    given: Vec<ValueId>,
+    results: usize,
     pub bytes: usize,
     pub copier: CopyFn,
 }
@@ -59,10 +60,11 @@ impl Tiling {
         let (code, bytes) =
             (Code::new(kernel, level, shape, &request), kernel.value(value).dtype.bytes());
         let (grids, copier) = (grids.map(Grid::clone), simd::copy_fn(level, bytes));
-        Self { grids, code, is_transposed, given: None, bytes, copier }
+        Self { grids, code, is_transposed, given: Vec::new(), results: 1, bytes, copier }
     }
 
-    /// Starts from blocks of `sums` of at most `size`. Gives `result`, or else does the stores.
+    /// Starts from blocks of `sums` of at most `size`. Gives `result`, or else does the stores that need
+    /// those sums.
     pub fn after(
         kernel: &Kernel,
         config: Config,
@@ -70,21 +72,37 @@ impl Tiling {
         grids: [&Grid; 2],
         size: [usize; 2],
     ) -> Self {
-        let consumed = kernel.value(sums).scalar.consumes().expect("the sums are a reduction");
-        let all: AxisSet = (0..kernel.axes.len()).collect();
-        let request = Request {
-            given: vec![(sums, Span::Full, all.without(kernel.axes_with(consumed)))],
-            results: result.into_iter().collect(),
-            stores: kernel.stores.iter().filter(|_| result.is_none()).collect(),
-            ..Request::default()
+        let is_own = |store: &&Store| {
+            result.is_none()
+                && (!kernel.skeleton.has_scores() || kernel.reductions(store.operands()) == [sums])
         };
+        let stores = kernel.stores.iter().filter(is_own).collect();
+        Self::between(kernel, config, &[sums], (result.into_iter().collect(), stores), grids, size)
+    }
+
+    /// Starts from blocks of several sums of one type, and both gives results and does stores.
+    pub fn between(
+        kernel: &Kernel,
+        config: Config,
+        sums: &[ValueId],
+        (results, stores): (Vec<ValueId>, Vec<&Store>),
+        grids: [&Grid; 2],
+        size: [usize; 2],
+    ) -> Self {
+        let all: AxisSet = (0..kernel.axes.len()).collect();
+        let given = sums.iter().map(|&id| {
+            let consumed = kernel.value(id).scalar.consumes().expect("the sums are a reduction");
+            (id, Span::Full, all.without(kernel.axes_with(consumed)))
+        });
+        let request = Request { given: given.collect(), results, stores, ..Request::default() };
         let (level, elements) = (config.level, config.sized(TILE_ELEMENTS));
         let across = grids[1].side(even_piece(size[1], elements, CHUNK));
         let down = grids[0].side(even_piece(size[0], elements / across.length, 1));
         let code = Code::new(kernel, level, Shape::new(down, across), &request);
-        let bytes = kernel.value(sums).dtype.bytes();
+        let bytes = kernel.value(sums[0]).dtype.bytes();
         let (grids, copier) = (grids.map(Grid::clone), simd::copy_fn(level, bytes));
-        Self { grids, code, is_transposed: false, given: Some(sums), bytes, copier }
+        let (given, results) = (sums.to_vec(), request.results.len());
+        Self { grids, code, is_transposed: false, given, results, bytes, copier }
     }
 
     /// Moves `point` to the start of a block.
@@ -135,7 +153,7 @@ impl<'a> Tiler<'a> {
     unsafe fn tiles(
         &mut self,
         block: Block,
-        sums: View,
+        sums: &[View],
         point: &mut [i64],
         mut visit: impl FnMut(&Frame, [Range<usize>; 2]),
     ) {
@@ -150,7 +168,7 @@ impl<'a> Tiler<'a> {
                 grids[inner].place(across.start, point);
                 let mut tile = [inside(&down, outer), inside(&across, inner)];
                 tile.swap(0, outer);
-                if let Some(given) = given {
+                for (given, sums) in given.iter().zip(sums) {
                     self.frame.give(*given, sums.from(tile[0].start, tile[1].start));
                 }
                 // SAFETY: runs fit the code's shape; the rest is the caller's promise.
@@ -177,7 +195,26 @@ impl<'a> Tiler<'a> {
             if is_transposed { frame.result(0).transposed() } else { frame.result(0) }
         };
         // SAFETY: the caller's promise.
-        unsafe { self.tiles(block, sums, point, |frame, tile| visit(result(frame), tile)) }
+        unsafe { self.tiles(block, &[sums], point, |frame, tile| visit(result(frame), tile)) }
+    }
+
+    /// As [`Tiler::each`] for a program of [`Tiling::between`], with the number of each result.
+    ///
+    /// # Safety
+    /// As for [`Tiler::tiles`].
+    pub unsafe fn each_result(
+        &mut self,
+        block: Block,
+        sums: &[View],
+        point: &mut [i64],
+        mut visit: impl FnMut(usize, View, [Range<usize>; 2]),
+    ) {
+        let results = self.tiling.results;
+        let all = |frame: &Frame, tile: [Range<usize>; 2]| {
+            (0..results).for_each(|number| visit(number, frame.result(number), tile.clone()));
+        };
+        // SAFETY: the caller's promise.
+        unsafe { self.tiles(block, sums, point, all) }
     }
 
     /// Puts the value over a block in `to`, which holds the sums if the program starts from any.
@@ -203,7 +240,7 @@ impl<'a> Tiler<'a> {
     /// As for [`Tiler::tiles`].
     pub unsafe fn finish(&mut self, block: Block, sums: View, point: &mut [i64]) {
         // SAFETY: the caller's promise.
-        unsafe { self.tiles(block, sums, point, |_, _| ()) }
+        unsafe { self.tiles(block, &[sums], point, |_, _| ()) }
     }
 }
 

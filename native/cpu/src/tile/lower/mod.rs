@@ -136,6 +136,8 @@ impl Lowering<'_> {
             Scalar::Convert(a) => (Operation::Convert { from: type_of(a), to: dtype }, &[a]),
             Scalar::Reduce(..)
             | Scalar::Dot { .. }
+            | Scalar::TransposedDot { .. }
+            | Scalar::Statistic(..)
             | Scalar::Score { .. }
             | Scalar::Attend { .. } => unreachable!("{id} was not given"),
         };
