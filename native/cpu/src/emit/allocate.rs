@@ -6,47 +6,49 @@
 
 use smallvec::SmallVec;
 
-use super::encode::{Assembler, Opcode, Operand, Register, VECTOR_BYTES};
-use super::nodes::{Id, Kind, Node, Nodes};
+use super::assembler::{Assembler, Machine, Operand, Register};
+use super::nodes::{Id, Kind, Node, Nodes, Op};
 use super::{Body, Stream};
 use crate::simd::{CACHE_LINE, CHUNK};
 
-const REGISTERS: usize = 16;
-
 /// The vectors in a step of a loop. Derived: four chains cover the latency of an FMA.
 const MAX_UNROLL: usize = 4;
-/// A body with more live values is unrolled half as far, to spill less. Guessed.
+/// A body with more live values for each 16 registers is unrolled half as far, to spill less. Guessed.
 const MAX_LIVE_FOR_FULL_UNROLL: usize = 6;
 
 /// For each node, the later ones that read it and that a store needs, in order.
 type Readers = Vec<SmallVec<[Id; 2]>>;
 
 /// Writes a body's function, and gives the size of its workspace.
-pub(super) fn function(assembler: &mut Assembler, nodes: &Nodes, body: &Body) -> usize {
-    let list = &nodes.list[..];
+pub(super) fn function(assembler: &mut dyn Assembler, nodes: &Nodes, body: &Body) -> usize {
+    let (list, machine) = (&nodes.list[..], nodes.machine);
     let (order, readers) = live_nodes(list);
-    let lanes = VECTOR_BYTES / body.lane_bytes;
-    let copies = if max_live(list, &order, &readers) <= MAX_LIVE_FOR_FULL_UNROLL {
+    let lanes = machine.vector_bytes / body.lane_bytes;
+    let copies = if max_live(list, &order, &readers)
+        <= MAX_LIVE_FOR_FULL_UNROLL * machine.vector_registers / 16
+    {
         MAX_UNROLL
     } else {
         MAX_UNROLL / 2
     };
-    let spills = (body.streams * size_of::<Stream>()).next_multiple_of(VECTOR_BYTES);
+    let spills = (body.streams * size_of::<Stream>()).next_multiple_of(machine.vector_bytes);
     let mut workspace = spills;
-    assembler.each_row(body.streams, |assembler| {
+    assembler.each_row(body.streams, body.lane_bytes, &mut |assembler| {
         // Longer steps may leave a chunk over.
         let rest = (copies * lanes > CHUNK).then_some(CHUNK / lanes);
         for copies in [copies].into_iter().chain(rest) {
             let is_last = copies * lanes <= CHUNK;
-            assembler.while_lanes((copies * lanes) as u8, is_last, |assembler| {
+            assembler.while_lanes((copies * lanes) as u8, is_last, &mut |assembler| {
                 let mut step = Step {
                     assembler,
+                    machine,
                     list,
                     readers: &readers,
                     body,
                     copies,
                     now: (0, 0),
-                    holders: [None; REGISTERS],
+                    holders: [machine.vector_registers, machine.mask_registers]
+                        .map(|it| vec![None; it]),
                     places: vec![[Place::default(); MAX_UNROLL]; list.len()],
                     workspace: spills,
                 };
@@ -101,14 +103,16 @@ struct Place {
 
 /// One step of a loop, as it is being written.
 struct Step<'a> {
-    assembler: &'a mut Assembler,
+    assembler: &'a mut dyn Assembler,
+    machine: Machine,
     list: &'a [Node],
     readers: &'a Readers,
     body: &'a Body,
     copies: usize,
     /// What the current instruction computes.
     now: Value,
-    holders: [Option<Value>; REGISTERS],
+    /// The vector registers, and the mask registers.
+    holders: [Vec<Option<Value>>; 2],
     places: Vec<[Place; MAX_UNROLL]>,
     /// Where the spilled vectors end so far.
     workspace: usize,
@@ -126,81 +130,61 @@ impl Step<'_> {
     }
 
     fn instruction(&mut self, kind: Kind, operands: &[Value]) {
-        let ahead = self.now.1 * VECTOR_BYTES / self.body.lane_bytes;
-        match (kind, operands) {
-            (Kind::Load { stream, bytes, repeats }, _) => {
-                let opcode = match bytes {
-                    1 => Opcode::packed(2, 0x31, false), // vpmovzxbd
-                    2 => Opcode::packed(2, 0x33, false), // vpmovzxwd
-                    _ => Opcode::LOAD,
-                };
+        let lanes = self.machine.vector_bytes / self.body.lane_bytes;
+        let ahead = self.now.1 * lanes;
+        match kind {
+            Kind::Load { stream, bytes, repeats } => {
                 let from = if repeats { Operand::Row } else { Operand::Lanes { bytes, ahead } };
-                let to = self.result(&[]);
-                self.assembler.select(stream);
-                self.assembler.vector(opcode, to, 0, from);
+                let to = self.free_register(self.now);
+                self.hold(self.now, to);
+                self.assembler.select(stream, bytes);
+                self.assembler.load(to, from, bytes);
             }
-            (Kind::Store { stream, bytes }, &[x]) => {
-                let (from, size) = (self.register(x), bytes * VECTOR_BYTES / self.body.lane_bytes);
-                self.assembler.select(stream);
-                self.assembler.store(Operand::Lanes { bytes, ahead }, from, size);
+            Kind::Store { stream, bytes } => {
+                let from = self.register(operands[0]);
+                self.assembler.select(stream, bytes);
+                self.assembler.store(Operand::Lanes { bytes, ahead }, from, bytes * lanes);
                 self.release(operands);
             }
-            (Kind::Prefetch { stream, bytes }, _) => {
+            Kind::Prefetch { stream, bytes } => {
                 if (ahead * bytes).is_multiple_of(CACHE_LINE) {
-                    self.assembler.select(stream);
-                    self.assembler.prefetch(bytes, ahead);
+                    self.assembler.select(stream, bytes);
+                    self.assembler.prefetch(Operand::Lanes { bytes, ahead });
                 }
             }
-            (Kind::Unary { opcode, immediate }, &[x]) => {
-                let (x, to) = (self.operand(x), self.result(operands));
-                self.assembler.vector(opcode, to, 0, x);
-                self.assembler.code.extend(immediate);
-            }
-            (Kind::Binary { opcode, immediate, commutes }, &[x, y]) => {
-                let (x, y) = if commutes && !self.in_register(x) { (y, x) } else { (x, y) };
-                let (x, y, to) = (self.register(x), self.operand(y), self.result(operands));
-                self.assembler.vector(opcode, to, x, y);
-                self.assembler.code.extend(immediate);
-            }
-            (Kind::Shift { opcode, extension, count }, &[x]) => {
-                let (x, to) = (self.register(x), self.result(operands));
-                self.assembler.vector(opcode, extension, to, Operand::Register(x));
-                self.assembler.code.push(count);
-            }
-            (Kind::Blend(opcode), &[mask, yes, no]) => {
-                let (mask, no) = (self.register(mask), self.register(no));
-                let (yes, to) = (self.operand(yes), self.result(operands));
-                self.assembler.vector(opcode, to, no, yes);
-                self.assembler.code.push(mask << 4);
-            }
-            (Kind::Fma, &[x, y, z]) => self.fma(x, y, z),
-            _ => unreachable!("{kind:?} with {} operands", operands.len()),
+            Kind::Apply(op) => self.apply(op, operands.into()),
+            Kind::Constant(_) => unreachable!("a constant is loaded where it is used"),
         }
     }
 
-    /// The instruction overwrites an operand: one that ends here, or else a copy of the addend.
-    fn fma(&mut self, x: Value, y: Value, z: Value) {
-        let operands = [x, y, z];
-        let is_spent = |value| self.in_register(value) && self.is_last_use(value);
-        let (x, y) = if is_spent(y) || !self.in_register(x) { (y, x) } else { (x, y) };
-        let (byte, overwritten, second, last) = match (is_spent(x), self.in_register(z)) {
-            (true, true) => (0x98, x, z, y),  // vfmadd132
-            (true, false) => (0xa8, x, y, z), // vfmadd213
-            (false, _) => (0xb8, z, x, y),    // vfmadd231
-        };
-        let is_free = is_spent(overwritten);
-        let second = self.register(second);
-        let to = if is_free {
-            self.register(overwritten)
-        } else {
-            let copy = self.free_register();
-            self.assembler.vector(Opcode::LOAD, copy, 0, self.operand(overwritten));
-            copy
-        };
-        let opcode = Opcode::packed(2, byte, self.body.lane_bytes == 8);
-        self.assembler.vector(opcode, to, second, self.operand(last));
+    fn apply(&mut self, op: Op, mut operands: SmallVec<[Value; 3]>) {
+        if op.commutes() && !self.in_register(operands[0]) {
+            operands.swap(0, 1);
+        }
+        let (&last, first) = operands.split_last().expect("an op has an operand");
+        let first: SmallVec<[Register; 2]> = first.iter().map(|&it| self.register(it)).collect();
+        // With registers to spare, one load serves all copies.
+        let is_worth_loading =
+            self.machine.vector_registers > 16 && self.copies > 1 && is_shared(&self.list[last.0]);
+        let last =
+            match self.machine.has_memory_operands && op.takes_memory() && self.class(last) == 0 {
+                true if !is_worth_loading => self.operand(last),
+                _ => Operand::Register(self.register(last)),
+            };
+        let mut wanted = op.overwritten().iter().map(|&at| operands[at]);
+        let spent =
+            wanted.find(|&it| self.class(it) == 0 && self.in_register(it) && self.is_last_use(it));
+        let spent = spent.map(|it| self.register(it));
         self.release(&operands);
+        let to = spent.unwrap_or_else(|| self.free_register(self.now));
         self.hold(self.now, to);
+        self.assembler.apply(op, to, &first, last);
+    }
+
+    /// The position of its kind of register in [`Step::holders`].
+    fn class(&self, (id, _): Value) -> usize {
+        let is_mask = matches!(self.list[id].kind, Kind::Apply(op) if op.gives_mask());
+        usize::from(is_mask && self.machine.mask_registers > 0)
     }
 
     fn in_register(&self, (id, copy): Value) -> bool {
@@ -226,7 +210,7 @@ impl Step<'_> {
         match (self.places[id][copy], self.list[id].kind) {
             (Place { register: Some(register), .. }, _) => Operand::Register(register),
             (Place { spilled: Some(offset), .. }, _) => Operand::Spilled(offset as usize),
-            (_, Kind::Constant(at)) => Operand::Constant(at * VECTOR_BYTES),
+            (_, Kind::Constant(at)) => Operand::Constant(at * self.machine.vector_bytes),
             _ => unreachable!("a value is read after its end"),
         }
     }
@@ -236,22 +220,19 @@ impl Step<'_> {
         if let Operand::Register(register) = from {
             return register;
         }
-        let register = self.free_register();
-        self.assembler.vector(Opcode::LOAD, register, 0, from);
-        self.hold(value, register)
-    }
-
-    /// A register for the current result, which may be that of an operand that ends here.
-    fn result(&mut self, operands: &[Value]) -> Register {
-        self.release(operands);
-        let register = self.free_register();
-        self.hold(self.now, register)
-    }
-
-    fn hold(&mut self, value: Value, register: Register) -> Register {
-        self.holders[usize::from(register)] = Some(value);
-        self.places[value.0][value.1].register = Some(register);
+        let register = self.free_register(value);
+        match (self.class(value), from) {
+            (1, Operand::Spilled(offset)) => self.assembler.move_mask(register, offset, false),
+            _ => self.assembler.load(register, from, self.body.lane_bytes),
+        }
+        self.hold(value, register);
         register
+    }
+
+    fn hold(&mut self, value: Value, register: Register) {
+        let class = self.class(value);
+        self.holders[class][usize::from(register)] = Some(value);
+        self.places[value.0][value.1].register = Some(register);
     }
 
     fn release(&mut self, operands: &[Value]) {
@@ -259,31 +240,38 @@ impl Step<'_> {
             if self.is_last_use(value)
                 && let Some(register) = self.places[value.0][value.1].register.take()
             {
-                self.holders[usize::from(register)] = None;
+                let class = self.class(value);
+                self.holders[class][usize::from(register)] = None;
             }
         }
     }
 
-    /// Spills if it must. It never evicts an operand of the current instruction, whose next use is
-    /// now.
-    fn free_register(&mut self) -> Register {
-        if let Some(free) = self.holders.iter().position(Option::is_none) {
+    /// A register for `value`, spilling if it must. It never evicts an operand of the current
+    /// instruction, whose next use is now.
+    fn free_register(&mut self, value: Value) -> Register {
+        let class = self.class(value);
+        let holders = &self.holders[class];
+        if let Some(free) = holders.iter().position(Option::is_none) {
             return free as Register;
         }
-        let urgency = |&at: &usize| self.holders[at].and_then(|value| self.next_use(value));
-        let register = (0..self.holders.len()).max_by_key(urgency).expect("there are registers");
-        let (id, copy) = self.holders[register].take().expect("none is free");
+        let urgency = |&at: &usize| holders[at].and_then(|value| self.next_use(value));
+        let at = (0..holders.len()).max_by_key(urgency).expect("there are registers");
+        let ((id, copy), register) =
+            (self.holders[class][at].take().expect("none is free"), at as Register);
         let place = &mut self.places[id][copy];
         place.register = None;
         if place.spilled.is_none() && !matches!(self.list[id].kind, Kind::Constant(_)) {
             place.spilled = Some(self.workspace as u32);
-            self.assembler.store(
-                Operand::Spilled(self.workspace),
-                register as Register,
-                VECTOR_BYTES,
-            );
-            self.workspace += VECTOR_BYTES;
+            match class {
+                0 => self.assembler.store(
+                    Operand::Spilled(self.workspace),
+                    register,
+                    self.machine.vector_bytes,
+                ),
+                _ => self.assembler.move_mask(register, self.workspace, true),
+            }
+            self.workspace += self.machine.vector_bytes;
         }
-        register as Register
+        register
     }
 }

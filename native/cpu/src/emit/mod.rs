@@ -1,29 +1,34 @@
-//! The JIT: compiles a run of elementwise operations to one AVX2 loop, so that intermediate values
+//! The JIT: compiles a run of elementwise operations to one SIMD loop, so that intermediate values
 //! stay in registers and do not go through L1.
 //!
 //! `select` is instruction selection, into the SSA form of `nodes`. `allocate` unrolls and
-//! allocates registers, `encode` is the assembler, and `pages` makes its output executable.
+//! allocates registers, `x86` and `neon` are the assemblers, and `pages` makes their output executable.
+//! `check` proves each operation on first use.
 //!
 //! A loop gives the bits that the loops of `simd` give, NaN payloads aside: it rounds where they
 //! do, and takes its functions from `rexla-math` too. So it never matters to a result which of them
 //! ran.
 
 mod allocate;
-mod encode;
+mod assembler;
+mod check;
+#[cfg(test)]
+mod disassembly_tests;
+mod neon;
 mod nodes;
 mod pages;
 mod select;
+mod x86;
 
 use std::sync::LazyLock;
 
 use smallvec::SmallVec;
 
-pub(crate) use select::{is_transcendental, lane_bytes};
+pub(crate) use select::is_transcendental;
 
 use crate::Level;
 use crate::simd::Operation;
-use encode::Assembler;
-use nodes::Constant;
+use assembler::Assembler;
 pub(crate) use pages::Pages;
 
 /// Whether the user lets code be generated.
@@ -35,8 +40,17 @@ pub(crate) fn is_wanted() -> bool {
 
 /// Whether loops are generated for a level.
 pub(crate) fn is_enabled(level: Level) -> bool {
-    matches!(level, Level::Avx2 | Level::Avx512) && is_wanted()
+    level != Level::Baseline && is_wanted()
 }
+
+/// The lane width at which the JIT does the operation, or `None` to leave it to the interpreter.
+pub(crate) fn lane_bytes(level: Level, operation: Operation) -> Option<usize> {
+    select::lane_bytes(operation).filter(|&bytes| check::is_proven(level, operation, bytes))
+}
+
+/// A cache line of a loop's constants, each of which fills a vector.
+#[repr(C, align(64))]
+struct Constant([u64; 8]);
 
 /// One value of a [`Body`].
 #[derive(Clone, Debug)]
@@ -91,21 +105,29 @@ pub(crate) struct JitCode {
 
 impl JitCode {
     /// `None` if the system gives no executable memory.
-    pub fn new(bodies: &[Body]) -> Option<Self> {
-        let (mut assembler, mut workspace) = (Assembler::default(), 0);
+    pub fn new(level: Level, bodies: &[Body]) -> Option<Self> {
+        let assembler: &mut dyn Assembler = match level {
+            Level::Neon => &mut neon::Neon::default(),
+            _ => &mut x86::X86::new(level == Level::Avx512),
+        };
+        let (machine, mut workspace) = (assembler.machine(), 0);
         let entry = |body: &Body| {
-            let (start, mut nodes) = (assembler.code.len(), select::nodes(body));
-            workspace = workspace.max(allocate::function(&mut assembler, &nodes, body));
-            (start, std::mem::take(&mut nodes.constants))
+            let (start, nodes) = (assembler.code().len(), select::nodes(machine, body));
+            workspace = workspace.max(allocate::function(assembler, &nodes, body));
+            let words = machine.vector_bytes / size_of::<u64>();
+            let line = |own: &[u64]| {
+                Constant(std::array::from_fn(|at| own[(at / words).min(own.len() - 1)]))
+            };
+            (start, nodes.constants.chunks(8 / words).map(line).collect())
         };
         let entries = bodies.iter().map(entry).collect();
-        Some(Self { pages: Pages::new(&assembler.code)?, entries, workspace })
+        Some(Self { pages: Pages::new(assembler.code())?, entries, workspace })
     }
 
     /// Runs a loop over `rows` rows of `lanes`, and leaves the workspace undefined.
     ///
     /// # Safety
-    /// The processor has AVX2 and FMA. There is a row, and `lanes` is at least a chunk. The workspace
+    /// The processor has the level. There is a row, and `lanes` is at least a chunk. The workspace
     /// has its size and starts with the body's streams, which are valid for those lanes. One that is
     /// written is apart from all others.
     pub unsafe fn call(&self, number: usize, workspace: *mut Stream, rows: usize, lanes: usize) {

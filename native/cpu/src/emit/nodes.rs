@@ -8,14 +8,116 @@ use std::cell::RefCell;
 use rexla_math::Arith;
 use smallvec::SmallVec;
 
-use super::encode::Opcode;
+use super::assembler::Machine;
 
 /// A position in [`Nodes::list`].
 pub(super) type Id = usize;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-#[repr(C, align(32))]
-pub(super) struct Constant([u64; 4]);
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Rounding {
+    Even,
+    Down,
+    Up,
+}
+
+/// Those of floats are false for a NaN. Those of integers need lanes of 32 bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Comparison {
+    Equal,
+    Less,
+    LessEqual,
+    IntEqual,
+    IntGreater,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Shift {
+    Left,
+    Right,
+    /// To the right, copying the sign. It needs lanes of 32 bits.
+    Arithmetic,
+}
+
+/// What every instruction set does to a vector in one instruction, or in very few.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Op {
+    Add,
+    Subtract,
+    Multiply,
+    Divide,
+    /// `x * y + z`.
+    Fma,
+    Sqrt,
+    /// The second operand for a NaN or two zeros, unless [`Machine::has_ieee_extremes`].
+    Min,
+    Max,
+    Round(Rounding),
+    Compare(Comparison),
+    /// Takes a mask, then the lanes for where it is false, then the others.
+    Select,
+    MaskAnd,
+    MaskOr,
+    /// Only with mask registers.
+    MaskNot,
+    IntToFloat,
+    IntAdd,
+    IntSubtract,
+    IntMultiply,
+    IntMin {
+        is_signed: bool,
+    },
+    IntMax {
+        is_signed: bool,
+    },
+    And,
+    Or,
+    Xor,
+    /// By a constant from 1 to below the width.
+    Shift(Shift, u8),
+    /// By a count for each lane. One of the width or more shifts all bits out.
+    ShiftBy(Shift),
+    /// Puts elements of so many bytes side by side, at the low end of the vector.
+    Pack(usize),
+    /// The reverse of `Pack(2)`.
+    UnpackHalves,
+    /// Between `f32` lanes and `f16` elements that lie side by side.
+    FromHalves,
+    ToHalves,
+}
+
+impl Op {
+    pub fn gives_mask(self) -> bool {
+        matches!(self, Self::Compare(_) | Self::MaskAnd | Self::MaskOr | Self::MaskNot)
+    }
+
+    pub fn commutes(self) -> bool {
+        use Op::*;
+        matches!(
+            self,
+            Add | Multiply | IntAdd | IntMultiply | IntMin { .. } | IntMax { .. } | And | Or | Xor
+        )
+    }
+
+    /// Whether its last operand may be in memory, on a machine that has such operands.
+    pub fn takes_memory(self) -> bool {
+        !matches!(
+            self,
+            Self::Shift(..)
+                | Self::Pack(_)
+                | Self::UnpackHalves
+                | Self::FromHalves
+                | Self::ToHalves
+        )
+    }
+
+    /// The operands whose register an instruction may want for its result, best first.
+    pub fn overwritten(self) -> &'static [usize] {
+        match self {
+            Self::Fma | Self::Select => &[2, 1, 0],
+            _ => &[],
+        }
+    }
+}
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Kind {
@@ -36,25 +138,7 @@ pub(super) enum Kind {
         stream: usize,
         bytes: usize,
     },
-    Unary {
-        opcode: Opcode,
-        immediate: Option<u8>,
-    },
-    Binary {
-        opcode: Opcode,
-        immediate: Option<u8>,
-        commutes: bool,
-    },
-    /// By a constant. The opcode goes on in the field `reg`.
-    Shift {
-        opcode: Opcode,
-        extension: u8,
-        count: u8,
-    },
-    /// `x * y + z`.
-    Fma,
-    /// Takes a mask, then the lanes for where it is true, then the others.
-    Blend(Opcode),
+    Apply(Op),
 }
 
 impl Kind {
@@ -69,10 +153,11 @@ pub(super) struct Node {
     pub operands: SmallVec<[Id; 3]>,
 }
 
-#[derive(Default)]
 pub(super) struct Nodes {
+    pub machine: Machine,
     pub list: Vec<Node>,
-    pub constants: Vec<Constant>,
+    /// The 64 bits that repeat through each.
+    pub constants: Vec<u64>,
 }
 
 /// Adds nodes whose lanes have 64 bits if `DOUBLE`, and else 32.
@@ -93,45 +178,39 @@ impl<const DOUBLE: bool> Builder<'_, DOUBLE> {
     pub fn known(self, id: Id) -> Option<u64> {
         let nodes = self.0.borrow();
         let Kind::Constant(at) = nodes.list[id].kind else { return None };
-        Some(nodes.constants[at].0[0] >> (64 - Self::BITS))
+        Some(nodes.constants[at] >> (64 - Self::BITS))
     }
 
     pub fn sign(self) -> Id {
         self.int(1 << (Self::BITS - 1))
     }
 
-    pub fn unary(self, opcode: Opcode, immediate: Option<u8>, x: Id) -> Id {
-        self.push(Kind::Unary { opcode, immediate }, &[x])
+    pub fn machine(self) -> Machine {
+        self.0.borrow().machine
     }
 
-    pub fn ordered(self, opcode: Opcode, x: Id, y: Id) -> Id {
-        self.push(Kind::Binary { opcode, immediate: None, commutes: false }, &[x, y])
+    pub fn op(self, op: Op, operands: &[Id]) -> Id {
+        self.push(Kind::Apply(op), operands)
     }
 
-    pub fn commuting(self, opcode: Opcode, x: Id, y: Id) -> Id {
-        self.push(Kind::Binary { opcode, immediate: None, commutes: true }, &[x, y])
-    }
-
-    /// `vcmpps` with one of its predicates.
-    pub fn compare(self, predicate: u8, x: Id, y: Id) -> Id {
-        let opcode = Opcode::float(0xc2, DOUBLE);
-        self.push(Kind::Binary { opcode, immediate: Some(predicate), commutes: false }, &[x, y])
-    }
-
-    /// `vroundps` in one of its modes, raising no exception.
-    pub fn round(self, mode: u8, x: Id) -> Id {
-        self.unary(Opcode::packed(3, 0x08 + u8::from(DOUBLE), false), Some(8 | mode), x)
-    }
-
-    /// A shift that copies the sign, which only lanes of 32 bits have.
-    pub fn sar(self, i: Id, count: u32) -> Id {
-        self.shift(4, i, count)
+    /// See [`Op::Pack`].
+    pub fn packed(self, x: Id, bytes: usize) -> Id {
+        let source = match &self.0.borrow().list[x] {
+            Node { kind: Kind::Apply(Op::UnpackHalves), operands } if bytes == 2 => {
+                Some(operands[0])
+            }
+            _ => (bytes >= 4).then_some(x),
+        };
+        source.unwrap_or_else(|| self.op(Op::Pack(bytes), &[x]))
     }
 
     /// A count of the width or more shifts all bits out.
-    fn shift(self, extension: u8, i: Id, count: u32) -> Id {
-        let opcode = Opcode::packed(1, 0x72 + u8::from(DOUBLE), false);
-        self.push(Kind::Shift { opcode, extension, count: count.min(Self::BITS) as u8 }, &[i])
+    pub fn shift(self, shift: Shift, i: Id, count: u32) -> Id {
+        match count {
+            0 => i,
+            _ if count >= Self::BITS && shift != Shift::Arithmetic => self.int(0),
+            _ => self.op(Op::Shift(shift, count.min(Self::BITS - 1) as u8), &[i]),
+        }
     }
 }
 
@@ -158,8 +237,7 @@ impl<const DOUBLE: bool> Arith for Builder<'_, DOUBLE> {
 
     #[inline(never)]
     fn int(self, value: u64) -> Id {
-        let constant =
-            Constant([if DOUBLE { value } else { value << 32 | value & 0xffff_ffff }; 4]);
+        let constant = if DOUBLE { value } else { value << 32 | value & 0xffff_ffff };
         let at = {
             let constants = &mut self.0.borrow_mut().constants;
             constants.iter().position(|it| *it == constant).unwrap_or_else(|| {
@@ -171,32 +249,34 @@ impl<const DOUBLE: bool> Arith for Builder<'_, DOUBLE> {
     }
 
     methods! { a:
-        add(x, y) = a.commuting(Opcode::float(0x58, DOUBLE), x, y);
-        sub(x, y) = a.ordered(Opcode::float(0x5c, DOUBLE), x, y);
-        mul(x, y) = a.commuting(Opcode::float(0x59, DOUBLE), x, y);
-        div(x, y) = a.ordered(Opcode::float(0x5e, DOUBLE), x, y);
-        fma(x, y, z) = a.push(Kind::Fma, &[x, y, z]);
-        sqrt(x) = a.unary(Opcode::float(0x51, DOUBLE), None, x);
+        add(x, y) = a.op(Op::Add, &[x, y]);
+        sub(x, y) = a.op(Op::Subtract, &[x, y]);
+        mul(x, y) = a.op(Op::Multiply, &[x, y]);
+        div(x, y) = a.op(Op::Divide, &[x, y]);
+        fma(x, y, z) = a.op(Op::Fma, &[x, y, z]);
+        sqrt(x) = a.op(Op::Sqrt, &[x]);
         neg(x) = a.xor(x, a.sign());
         abs(x) = a.and(x, a.int(u64::MAX >> (65 - Self::BITS)));
-        round_even(x) = a.round(0, x);
-        at_most(x, limit) = a.ordered(Opcode::float(0x5d, DOUBLE), limit, x);
-        at_least(x, limit) = a.ordered(Opcode::float(0x5f, DOUBLE), limit, x);
+        round_even(x) = a.op(Op::Round(Rounding::Even), &[x]);
+        at_most(x, limit) = a.op(Op::Min, &[limit, x]);
+        at_least(x, limit) = a.op(Op::Max, &[limit, x]);
 
-        lt(x, y) = a.compare(1, x, y);
-        le(x, y) = a.compare(2, x, y);
-        eq(x, y) = a.compare(0, x, y);
-        mask_and(m, n) = a.and(m, n);
-        mask_or(m, n) = a.or(m, n);
-        mask_not(m) = a.xor(m, a.int(u64::MAX));
-        select(m, yes, no) =
-            a.push(Kind::Blend(Opcode::packed(3, 0x4a + u8::from(DOUBLE), false)), &[m, yes, no]);
+        lt(x, y) = a.op(Op::Compare(Comparison::Less), &[x, y]);
+        le(x, y) = a.op(Op::Compare(Comparison::LessEqual), &[x, y]);
+        eq(x, y) = a.op(Op::Compare(Comparison::Equal), &[x, y]);
+        mask_and(m, n) = a.op(Op::MaskAnd, &[m, n]);
+        mask_or(m, n) = a.op(Op::MaskOr, &[m, n]);
+        mask_not(m) = match a.machine().mask_registers {
+            0 => a.xor(m, a.int(u64::MAX)),
+            _ => a.op(Op::MaskNot, &[m]),
+        };
+        select(m, yes, no) = a.op(Op::Select, &[m, no, yes]);
 
-        int_add(i, j) = a.commuting(Opcode::packed(1, if DOUBLE { 0xd4 } else { 0xfe }, false), i, j);
-        int_sub(i, j) = a.ordered(Opcode::packed(1, 0xfa + u8::from(DOUBLE), false), i, j);
-        and(i, j) = a.commuting(Opcode::float(0x54, false), i, j);
-        or(i, j) = a.commuting(Opcode::float(0x56, false), i, j);
-        xor(i, j) = a.commuting(Opcode::float(0x57, false), i, j);
+        int_add(i, j) = a.op(Op::IntAdd, &[i, j]);
+        int_sub(i, j) = a.op(Op::IntSubtract, &[i, j]);
+        and(i, j) = a.op(Op::And, &[i, j]);
+        or(i, j) = a.op(Op::Or, &[i, j]);
+        xor(i, j) = a.op(Op::Xor, &[i, j]);
     }
 
     fn as_int(self, x: Id) -> Id {
@@ -208,11 +288,11 @@ impl<const DOUBLE: bool> Arith for Builder<'_, DOUBLE> {
     }
 
     fn shl(self, i: Id, count: u32) -> Id {
-        self.shift(6, i, count)
+        self.shift(Shift::Left, i, count)
     }
 
     fn shr(self, i: Id, count: u32) -> Id {
-        self.shift(2, i, count)
+        self.shift(Shift::Right, i, count)
     }
 
     fn when<const N: usize>(self, m: Id, no: [Id; N], body: impl FnOnce() -> [Id; N]) -> [Id; N] {

@@ -1,4 +1,4 @@
-//! Instruction selection: says which operations the JIT supports, and expands each to AVX2 nodes.
+//! Instruction selection: says which operations the JIT supports, and expands each to nodes.
 //!
 //! All lanes of a loop have one width. An element of 8 or 16 bits is zero-extended to a lane of 32,
 //! whatever its sign, since a bitcast changes a value's type and nothing else.
@@ -8,24 +8,22 @@ use std::cell::RefCell;
 use rexla_ir::{BinaryOp, CompareOp, DType, UnaryOp};
 use rexla_math::Arith;
 
-use super::encode::Opcode;
-use super::nodes::{Builder, Id, Kind, Nodes};
+use super::assembler::Machine;
+use super::nodes::{Builder, Comparison, Id, Kind, Nodes, Op, Rounding, Shift};
 use super::{Body, Statement, Term};
-use crate::Level;
 use crate::simd::Operation;
 
 /// Whether it is a math function of many instructions and no branch.
 pub(crate) fn is_transcendental(operation: Operation) -> bool {
-    use UnaryOp::{Erf, Exp, Sigmoid, Tanh};
-    matches!(operation, Operation::Unary(Exp | Sigmoid | Tanh | Erf, _))
+    use UnaryOp::{Erf, Exp, Expm1, Log, Log1p, Sigmoid, Tanh};
+    matches!(operation, Operation::Unary(Exp | Expm1 | Log | Log1p | Sigmoid | Tanh | Erf, _))
 }
 
 /// The lane width at which the JIT does the operation, or `None` to leave it to the interpreter.
-pub(crate) fn lane_bytes(level: Level, operation: Operation) -> Option<usize> {
+pub(super) fn lane_bytes(operation: Operation) -> Option<usize> {
     use {BinaryOp::*, UnaryOp::*};
     let (dtype, is_supported) = match operation {
-        // On a wider level, a function gains more from the width than from staying in registers.
-        Operation::Unary(_, dtype) if is_transcendental(operation) => (dtype, level == Level::Avx2),
+        Operation::Unary(_, dtype) if is_transcendental(operation) => (dtype, true),
         Operation::Unary(op, dtype) if dtype.is_float() => {
             (dtype, matches!(op, Negate | Abs | Floor | Ceil | Round | Sqrt | Rsqrt))
         }
@@ -41,15 +39,15 @@ pub(crate) fn lane_bytes(level: Level, operation: Operation) -> Option<usize> {
         },
         Operation::Compare(_, dtype) | Operation::Select(dtype) => (dtype, dtype.bytes() <= 4),
         Operation::Convert { from, to } => {
-            let fits = |dtype: DType| dtype.bytes() <= 4 && dtype != DType::F16;
+            let fits = |dtype: DType| dtype.bytes() <= 4;
             (from, fits(from) && fits(to) && (to.is_float() || !from.is_float()))
         }
     };
     is_supported.then_some(dtype.bytes().max(4))
 }
 
-pub(super) fn nodes(body: &Body) -> Nodes {
-    let nodes = RefCell::default();
+pub(super) fn nodes(machine: Machine, body: &Body) -> Nodes {
+    let nodes = RefCell::new(Nodes { machine, list: Vec::new(), constants: Vec::new() });
     match body.lane_bytes {
         8 => Builder::<true>(&nodes).body(body),
         _ => Builder::<false>(&nodes).body(body),
@@ -78,7 +76,7 @@ impl<const DOUBLE: bool> Builder<'_, DOUBLE> {
                 Term::Apply(operation, ref operands) => {
                     let at = |place: usize| values[operands[place.min(operands.len() - 1)]];
                     match self.as_mask(operation, at(0), at(1)) {
-                        Some(mask) => Value { lanes: self.shr(mask, 31), mask: Some(mask) },
+                        Some(mask) => Value { lanes: self.zero_or_one(mask), mask: Some(mask) },
                         None => plain(self.apply(operation, at(0), at(1).lanes, at(2).lanes)),
                     }
                 }
@@ -94,14 +92,11 @@ impl<const DOUBLE: bool> Builder<'_, DOUBLE> {
         self.push(Kind::Store { stream, bytes }, &[self.packed(x, bytes)]);
     }
 
-    /// Narrow elements side by side, at the low end of the vector.
-    fn packed(self, x: Id, bytes: usize) -> Id {
-        if bytes >= 4 {
-            return x;
+    fn zero_or_one(self, mask: Id) -> Id {
+        match self.machine().mask_registers {
+            0 => self.shr(mask, 31),
+            _ => self.select(mask, self.int(1), self.int(0)),
         }
-        let halves = self.ordered(Opcode::packed(2, 0x2b, false), x, x); // vpackusdw
-        let words = self.unary(Opcode::packed(3, 0x00, true), Some(0b1000), halves); // vpermq
-        if bytes == 2 { words } else { self.ordered(Opcode::packed(1, 0x67, false), words, words) } // vpackuswb
     }
 
     /// The result as a mask, if it is a truth value.
@@ -119,11 +114,11 @@ impl<const DOUBLE: bool> Builder<'_, DOUBLE> {
             DType::U32 => self.xor(i, self.sign()),
             _ => self.extended(i, dtype),
         };
-        // vpcmpgtd
-        let above = |i, j| self.ordered(Opcode::packed(1, 0x66, false), as_signed(i), as_signed(j));
+        let above =
+            |i, j| self.op(Op::Compare(Comparison::IntGreater), &[as_signed(i), as_signed(j)]);
         match (op, dtype.is_float()) {
             (CompareOp::Equal, true) => self.eq(x, y),
-            (CompareOp::NotEqual, true) => self.compare(4, x, y),
+            (CompareOp::NotEqual, true) => self.mask_not(self.eq(x, y)),
             (CompareOp::Less, true) => self.lt(x, y),
             (CompareOp::LessEqual, true) => self.le(x, y),
             (CompareOp::Equal, false) => self.same(x, y),
@@ -137,13 +132,15 @@ impl<const DOUBLE: bool> Builder<'_, DOUBLE> {
     }
 
     fn same(self, i: Id, j: Id) -> Id {
-        self.commuting(Opcode::packed(1, 0x76, false), i, j) // vpcmpeqd
+        self.op(Op::Compare(Comparison::IntEqual), &[i, j])
     }
 
     /// Sign-extends a narrow signed integer to the whole lane.
     fn extended(self, i: Id, dtype: DType) -> Id {
         match Self::BITS - 8 * dtype.bytes() as u32 {
-            spare @ 1.. if dtype.is_signed_int() => self.sar(self.shl(i, spare), spare),
+            spare @ 1.. if dtype.is_signed_int() => {
+                self.shift(Shift::Arithmetic, self.shl(i, spare), spare)
+            }
             _ => i,
         }
     }
@@ -160,7 +157,9 @@ impl<const DOUBLE: bool> Builder<'_, DOUBLE> {
         let x = first.lanes;
         match operation {
             Operation::Unary(op, dtype) if dtype.is_float() => self.function(op, x),
-            Operation::Unary(UnaryOp::Not, dtype) => self.wrapped(self.mask_not(x), dtype),
+            Operation::Unary(UnaryOp::Not, dtype) => {
+                self.wrapped(self.xor(x, self.int(u64::MAX)), dtype)
+            }
             Operation::Unary(UnaryOp::Negate, dtype) => {
                 self.wrapped(self.int_sub(self.int(0), x), dtype)
             }
@@ -181,12 +180,15 @@ impl<const DOUBLE: bool> Builder<'_, DOUBLE> {
         match op {
             UnaryOp::Negate => self.neg(x),
             UnaryOp::Abs => self.abs(x),
-            UnaryOp::Floor => self.round(1, x),
-            UnaryOp::Ceil => self.round(2, x),
+            UnaryOp::Floor => self.op(Op::Round(Rounding::Down), &[x]),
+            UnaryOp::Ceil => self.op(Op::Round(Rounding::Up), &[x]),
             UnaryOp::Sqrt => self.sqrt(x),
             UnaryOp::Round => rexla_math::round(self, x),
             UnaryOp::Rsqrt => rexla_math::rsqrt(self, x),
             UnaryOp::Exp => rexla_math::exp(self, x),
+            UnaryOp::Expm1 => rexla_math::expm1(self, x),
+            UnaryOp::Log => rexla_math::log(self, x),
+            UnaryOp::Log1p => rexla_math::log1p(self, x),
             UnaryOp::Sigmoid => rexla_math::sigmoid(self, x),
             UnaryOp::Tanh => rexla_math::tanh(self, x),
             UnaryOp::Erf => rexla_math::erf(self, x),
@@ -195,7 +197,7 @@ impl<const DOUBLE: bool> Builder<'_, DOUBLE> {
     }
 
     fn real(self, op: BinaryOp, x: Id, y: Id) -> Id {
-        // The hardware gives one operand for a NaN or two zeros, so both orders are joined.
+        // x86 gives one operand for a NaN or two zeros, so both orders are joined.
         let minimum = |x, y| self.or(self.at_most(x, y), self.at_most(y, x));
         let is_zero = |id| self.known(id) == Some(0);
         match op {
@@ -203,6 +205,8 @@ impl<const DOUBLE: bool> Builder<'_, DOUBLE> {
             BinaryOp::Subtract => self.sub(x, y),
             BinaryOp::Multiply => self.mul(x, y),
             BinaryOp::Divide => self.div(x, y),
+            BinaryOp::Min if self.machine().has_ieee_extremes => self.op(Op::Min, &[x, y]),
+            BinaryOp::Max if self.machine().has_ieee_extremes => self.op(Op::Max, &[x, y]),
             BinaryOp::Min => minimum(x, y),
             // ReLU lets only -0 through wrongly, and adding 0 changes nothing else.
             BinaryOp::Max if is_zero(y) => self.add(self.at_least(x, y), y),
@@ -215,36 +219,35 @@ impl<const DOUBLE: bool> Builder<'_, DOUBLE> {
     fn integer(self, op: BinaryOp, dtype: DType, i: Id, j: Id) -> Id {
         let is_signed = dtype.is_signed_int();
         let count = self.known(j).map(|count| count.min(64) as u32);
-        let shifted = |byte, i| self.ordered(Opcode::packed(2, byte, DOUBLE), i, j);
-        let extreme = |signed: u8| {
-            let opcode = Opcode::packed(2, if is_signed { signed } else { signed + 2 }, false);
-            self.commuting(opcode, self.extended(i, dtype), self.extended(j, dtype))
+        let shifted = |shift, i| match count {
+            Some(count) => self.shift(shift, i, count),
+            None => self.op(Op::ShiftBy(shift), &[i, j]),
         };
-        let whole = match (op, count) {
-            (BinaryOp::And, _) => return self.and(i, j),
-            (BinaryOp::Or, _) => return self.or(i, j),
-            (BinaryOp::Xor, _) => return self.xor(i, j),
-            (BinaryOp::Add, _) => self.int_add(i, j),
-            (BinaryOp::Subtract, _) => self.int_sub(i, j),
-            (BinaryOp::Multiply, _) => self.commuting(Opcode::packed(2, 0x40, false), i, j), // vpmulld
-            (BinaryOp::Min, _) => extreme(0x39), // vpminsd, vpminud
-            (BinaryOp::Max, _) => extreme(0x3d), // vpmaxsd, vpmaxud
-            (BinaryOp::ShiftLeft, Some(count)) => self.shl(i, count),
-            (BinaryOp::ShiftLeft, None) => shifted(0x47, i), // vpsllvd
-            (BinaryOp::ShiftRight, Some(count)) if is_signed => {
-                self.sar(self.extended(i, dtype), count)
+        let extreme = |op| self.op(op, &[self.extended(i, dtype), self.extended(j, dtype)]);
+        let whole = match op {
+            BinaryOp::And => return self.and(i, j),
+            BinaryOp::Or => return self.or(i, j),
+            BinaryOp::Xor => return self.xor(i, j),
+            BinaryOp::Add => self.int_add(i, j),
+            BinaryOp::Subtract => self.int_sub(i, j),
+            BinaryOp::Multiply => self.op(Op::IntMultiply, &[i, j]),
+            BinaryOp::Min => extreme(Op::IntMin { is_signed }),
+            BinaryOp::Max => extreme(Op::IntMax { is_signed }),
+            BinaryOp::ShiftLeft => shifted(Shift::Left, i),
+            BinaryOp::ShiftRight if is_signed => {
+                shifted(Shift::Arithmetic, self.extended(i, dtype))
             }
-            (BinaryOp::ShiftRight, None) if is_signed => shifted(0x46, self.extended(i, dtype)), // vpsravd
-            (BinaryOp::ShiftRight, Some(count)) => self.shr(i, count),
-            (BinaryOp::ShiftRight, None) => shifted(0x45, i), // vpsrlvd
+            BinaryOp::ShiftRight => shifted(Shift::Right, i),
             _ => unreachable!("{op} in a loop"),
         };
         self.wrapped(whole, dtype)
     }
 
     fn convert(self, from: DType, to: DType, x: Id) -> Id {
-        let real = |i| self.unary(Opcode::float(0x5b, false), None, i); // vcvtdq2ps
+        let real = |i| self.op(Op::IntToFloat, &[i]);
         match (from, to) {
+            (DType::F16, _) => self.op(Op::FromHalves, &[self.packed(x, 2)]),
+            (_, DType::F16) => self.op(Op::UnpackHalves, &[self.op(Op::ToHalves, &[x])]),
             (DType::BF16, _) => self.shl(x, 16),
             (_, DType::BF16) => {
                 let top = self.shr(x, 16);

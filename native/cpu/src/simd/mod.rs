@@ -115,7 +115,7 @@ pub(crate) struct ElementwiseArgs {
 pub(crate) type ElementwiseFn = unsafe fn(&ElementwiseArgs);
 
 /// An elementwise operation, with the type of its operands.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Operation {
     Unary(UnaryOp, DType),
     Binary(BinaryOp, DType),

@@ -48,7 +48,7 @@ fn fused(
 impl Code {
     pub fn new(kernel: &Kernel, level: Level, shape: Shape, request: &Request) -> Self {
         let (mut program, bodies) = fused(kernel, level, shape, request);
-        let jit = if bodies.is_empty() { None } else { JitCode::new(&bodies) };
+        let jit = if bodies.is_empty() { None } else { JitCode::new(level, &bodies) };
         if jit.is_none() && !bodies.is_empty() {
             program = lower::lower(kernel, shape, request);
         }
@@ -342,7 +342,7 @@ mod tests {
         let kernel = &plan.kernels[0].kernel;
         let shape = Shape::new(Side::NONE, Side { axis: Some(0), length: TILE_ELEMENTS });
         let request = Request { stores: kernel.stores.iter().collect(), ..Request::default() };
-        for level in Level::available().into_iter().filter(|&level| level != Level::Avx512) {
+        for level in Level::available() {
             let code = Code::new(kernel, level, shape, &request);
             let is_generated = emit::is_enabled(level);
             assert_eq!(code.jit.is_some(), is_generated);
