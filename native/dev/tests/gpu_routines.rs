@@ -14,15 +14,19 @@ use rexla_cuda::{CudaDevice, Driver};
 use rexla_ir::graph::Builder;
 use rexla_ir::plan::Step;
 use rexla_ir::{DType, Literal, Module, Number, Op, Routine, TensorType};
-use rexla_runtime::{Client, Progress, Run, Target};
+use rexla_runtime::{Client, Executable, Progress, Run, Target};
 
 const MATRIX_TYPES: [DType; 4] = [DType::F32, DType::F64, DType::C64, DType::C128];
 
+static GPU: LazyLock<Option<Arc<CudaDevice>>> = LazyLock::new(|| {
+    Driver::load().ok().map(|driver| Arc::new(CudaDevice::open(&driver, 0).unwrap()))
+});
+
 static CLIENTS: LazyLock<Vec<Client>> = LazyLock::new(|| {
     let cpu = Arc::new(CpuDevice::new(Options::default()).unwrap());
-    let gpu = Driver::load().ok().map(|driver| CudaDevice::open(&driver, 0).unwrap());
+    let gpu = GPU.clone();
     assert!(gpu.is_some() || std::env::var_os("REXLA_SIM_PROFILE").is_none(), "no simulator");
-    let gpu = gpu.map(|device| Client::new(Arc::new(device)));
+    let gpu = gpu.map(|device| Client::new(device));
     let expanding = Target { has_attention: false, bundled_map: 0, ..Target::GPU };
     std::iter::once(Client::with_target(expanding, cpu)).chain(gpu).collect()
 });
@@ -117,17 +121,23 @@ fn run<const N: usize>(routine: Routine, args: &[&Data]) -> Vec<[Data; N]> {
         assert!(
             executable.plan().routines.iter().all(|it| it.routine.has_gpu_kernels(&it.args[0]))
         );
-        let inputs = args.iter().map(|arg| client.upload(&arg.bytes).unwrap()).collect();
-        let mut run = Run::new(executable.clone(), inputs).unwrap();
-        let Progress::Done(outputs) = run.advance(Duration::from_secs(600)).unwrap() else {
-            panic!("{routine:?} does not end")
-        };
-        std::array::from_fn(|at| Data {
-            ty: executable.plan().outputs[at].ty.clone(),
-            bytes: outputs[at].to_vec().unwrap(),
-        })
+        // The host's routine would hide a kernel that has failed its check.
+        assert_eq!(GPU.iter().flat_map(|gpu| gpu.fallbacks()).next(), None);
+        results(client, executable, args)
     };
     CLIENTS.iter().map(on).collect()
+}
+
+fn results<const N: usize>(client: &Client, code: Arc<Executable>, args: &[&Data]) -> [Data; N] {
+    let inputs = args.iter().map(|arg| client.upload(&arg.bytes).unwrap()).collect();
+    let mut run = Run::new(code.clone(), inputs).unwrap();
+    let Progress::Done(outputs) = run.advance(Duration::from_secs(600)).unwrap() else {
+        panic!("it does not end")
+    };
+    std::array::from_fn(|at| Data {
+        ty: code.plan().outputs[at].ty.clone(),
+        bytes: outputs[at].to_vec().unwrap(),
+    })
 }
 
 #[test]
@@ -342,6 +352,31 @@ fn lu_pivots_and_takes_singular_matrices() {
     for (a, expected) in [(ties, [1, 0, 2]), (nan, [0, 1, 2])] {
         for [rows, _, _] in run(Routine::Lu, &[&a]) {
             assert!(rows == Data::ints(DType::S32, &[3], &expected), "{:?}", rows.values());
+        }
+    }
+}
+
+#[test]
+fn lu_passes_over_a_nan_as_the_host_does() {
+    let host = Client::new(Arc::new(CpuDevice::new(Options::default()).unwrap()));
+    let mut rng = Rng::with_seed(9);
+    for (dtype, n) in square_cases().filter(|&(_, n)| (2..=64).contains(&n)) {
+        // The first column has a NaN above its largest element, below it, and below a zero.
+        let a = Data::new(dtype, &[3, n as i64, n as i64], |at| {
+            match (at / (n * n), at / n % n, at % n) {
+                (0, 0, 0) => f64::NAN.into(),
+                (1 | 2, i, 0) if i == n - 1 => f64::NAN.into(),
+                (2, _, 0) => C::ZERO,
+                _ => random(&mut rng),
+            }
+        });
+        let module = Arc::new(module(Routine::Lu, &[&a.ty]));
+        let [rows, l, u] = results(&host, host.compile(&module).unwrap(), &[&a]);
+        let nans = |x: &Data| x.values().into_iter().map(C::is_nan).collect::<Vec<_>>();
+        assert!(u.matrices().iter().all(|u| !u[0][0].is_nan()), "{}", a.ty);
+        for found in run::<3>(Routine::Lu, &[&a]) {
+            assert_eq!(found[0].values(), rows.values(), "{}", a.ty);
+            assert!(nans(&found[1]) == nans(&l) && nans(&found[2]) == nans(&u), "{}", a.ty);
         }
     }
 }

@@ -36,7 +36,7 @@ pub enum Routine {
     Cholesky,
     /// `[..., n, n]` gives `s32` rows `[..., n]`, then `l` with ones on its diagonal, then `u`, where
     /// row `i` of `l u` is row `rows[i]` of `a`. The pivot is the first element of largest magnitude
-    /// in its column, and a column of zeros is left as it is.
+    /// in its column, where a NaN counts as 0, and a column of zeros is left as it is.
     Lu,
     /// `[..., m, n]` gives `q [..., m, k]` and `r [..., k, n]`; if `complete`, `k` is `m`. The
     /// diagonal of `r` is real and not negative.

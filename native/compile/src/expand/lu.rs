@@ -28,11 +28,12 @@ pub(super) fn lu(a: Tensor) -> [Tensor; 3] {
     [order, i.gt(j).select(both, i.eq(j).convert(a.dtype())), i.le(j).select(both, 0)]
 }
 
-/// The first row from `k` on with the largest magnitude, or with a NaN.
+/// The first row from `k` on with the largest magnitude. A NaN counts as 0, as on the host.
 fn pivot_row<'s>(column: Tensor<'s>, k: Tensor<'s>) -> Tensor<'s> {
     let ([_, n], [i, _]) = (column.dims(), column.coordinates());
-    let size = i.ge(k).select(column.abs(), -1);
-    let is_largest = size.eq(size.reduce(ReduceOp::Max, 1)) | size.ne(size);
+    let size = column.abs();
+    let size = i.ge(k).select(size.eq(size).select(size, 0), -1);
+    let is_largest = size.eq(size.reduce(ReduceOp::Max, 1));
     is_largest.select(i, n).reduce(ReduceOp::Min, 1)
 }
 

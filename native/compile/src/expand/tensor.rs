@@ -262,7 +262,6 @@ macro_rules! methods {
 methods! {
     min = Op::Binary(BinaryOp::Min),
     eq = Op::Compare(CompareOp::Equal),
-    ne = Op::Compare(CompareOp::NotEqual),
     lt = Op::Compare(CompareOp::Less),
     le = Op::Compare(CompareOp::LessEqual),
     gt = Op::Compare(CompareOp::Greater),

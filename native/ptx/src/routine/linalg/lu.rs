@@ -87,6 +87,8 @@ impl Launcher<'_> {
                 let best = k.count_to(n, threads, &nothing.values(), |i, best| {
                     let (row, guard) = (own + i, b.and(exists, (own + i).lt(n)));
                     let size = b.unary(UnaryOp::Abs, u.load([matrix, row, k], guard));
+                    // A NaN counts as 0, as on the host.
+                    let size = b.select(b.either_is_nan(size, size), size.like(0), size);
                     let found = Candidate { size: b.select(guard, size, nothing.size), row };
                     nothing.with(&best).better(b, found).values().into()
                 });
@@ -146,12 +148,9 @@ impl Candidate<'_> {
         Self { size: values[0], row: self.row.with(values[1]) }
     }
 
-    /// The larger, where NaN is the largest. Of two equals, the earlier row.
+    /// The larger. Of two equals, the earlier row.
     fn better(self, b: &Builder, other: Self) -> Self {
-        let exceeds = |x: Val, y: Val| {
-            let is_only_nan = b.and(b.either_is_nan(x, x), b.not(b.either_is_nan(y, y)));
-            b.or(b.compare(CompareOp::Greater, x, y), is_only_nan)
-        };
+        let exceeds = |x: Val, y: Val| b.compare(CompareOp::Greater, x, y);
         let wins_tie = b.and(self.row.lt(other.row), b.not(exceeds(other.size, self.size)));
         let wins = b.or(exceeds(self.size, other.size), wins_tie);
         Self {
