@@ -27,6 +27,16 @@ pub(crate) fn load(call: &Call, context: &Arc<Context>) -> Result<Box<dyn Progra
     Ok(Box::new(HostRoutine { prepared, threads, context: context.clone() }))
 }
 
+/// The results of `call` for operands that are on the host already, and aligned.
+pub(crate) fn evaluate(call: &Call, inputs: &[&[u8]]) -> Result<Vec<Vec<u8>>> {
+    let prepared = Prepared::new(call, rexla_routines::Level::best()).map_err(failure)?;
+    let results = call.results.iter().map(|ty| Mirror::new((&0, ty.bytes() as usize)));
+    let mut results = results.collect::<Result<Vec<_>>>()?;
+    let mut to: Vec<&mut [u8]> = results.iter_mut().map(Mirror::data_mut).collect();
+    prepared.run(inputs, &mut to, Workers::spawned(1)).map_err(failure)?;
+    Ok(results.iter().map(|mirror| mirror.data().to_vec()).collect())
+}
+
 fn failure(error: rexla_routines::Error) -> Error {
     match error {
         rexla_routines::Error::OutOfMemory { bytes } => host::shortage(bytes as u64),

@@ -48,7 +48,7 @@ pub use family::Family;
 pub use gpu::Gpu;
 pub use launch::{Argument, Emitted, Launch, TensorMap};
 pub use region::emit_region;
-pub use routine::emit_routine;
+pub use routine::{RoutineProbe, emit_routine, routine_probe};
 pub use variant::{Probe, Variant, variants};
 
 /// Why a kernel cannot run on a card.

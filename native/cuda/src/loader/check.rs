@@ -14,7 +14,7 @@ use crate::context::Context;
 use crate::launch::Launches;
 
 /// All bits set is a NaN in every float type.
-const POISON: u8 = 0xFF;
+pub(super) const POISON: u8 = 0xFF;
 
 /// What is wrong with the specialised program, if anything is, and the time that it took.
 /// `supervise` makes its launches and waits for them.

@@ -249,6 +249,6 @@ impl Loader {
 }
 
 /// A stored verdict is the fault that a check found, or an empty text.
-fn verdict(fault: String) -> Result<()> {
+pub(super) fn verdict(fault: String) -> Result<()> {
     if fault.is_empty() { Ok(()) } else { Err(Error::Device(fault)) }
 }

@@ -2,6 +2,7 @@
 //!
 //! A tuned kernel rests on assumptions about a card, a driver and its assembler. Whichever of them
 //! is wrong, the kernel moves one rung down, and the user loses some speed and gets one warning.
+//! Below the last rung, a routine that has a check still has the host.
 
 use std::fmt;
 
@@ -87,7 +88,7 @@ impl Loader {
     }
 
     /// Each source on the highest rung, from `ceiling` down, on which it works. `None` is a routine
-    /// that runs on the host. Fails with the refusal of a portable form.
+    /// that runs on the host. Fails with the refusal of a portable form that the host cannot replace.
     pub(super) fn descend(
         &self,
         order: Order,
@@ -101,6 +102,13 @@ impl Loader {
             let outcomes = self.choose(order, &pending, session)?;
             for ((at, _), (rung, loaded)) in std::mem::take(&mut pending).into_iter().zip(outcomes)
             {
+                let probe = self.routine_probe(&order.sources[at]);
+                let loaded = match (loaded, &probe) {
+                    (Ok(launches), Some(probe)) => {
+                        self.refusable(self.check_routine(probe, rung, session))?.map(|()| launches)
+                    }
+                    (loaded, _) => loaded,
+                };
                 match (loaded, rung.below()) {
                     (Ok(launches), _) => {
                         forms[at] = launches.map(|launches| Form { rung, launches });
@@ -111,6 +119,10 @@ impl Loader {
                     (Err(refusal), Some(below)) => {
                         first_refusals[at].get_or_insert((rung, refusal));
                         pending.push((at, below));
+                    }
+                    // A program that is loaded already has been planned as launches.
+                    (Err(refusal), None) if probe.is_some() && ceiling == self.top() => {
+                        self.report_host(&refusal);
                     }
                     (Err(refusal), None) => return Err(refusal),
                 }
@@ -127,6 +139,20 @@ impl Loader {
             "a {kind} kernel cannot be used on the {card}, so a slower {reached} one runs instead. \
              The cause: {refusal}"
         );
+        self.record(left, cause);
+    }
+
+    /// The same for a routine that has left the last rung.
+    fn report_host(&self, refusal: &Error) {
+        let card = &self.context.card.name;
+        let cause = format!(
+            "a routine's kernels cannot be used on the {card}, so it runs on the host instead, \
+             which is slower. The cause: {refusal}"
+        );
+        self.record(Rung::Portable, cause);
+    }
+
+    fn record(&self, left: Rung, cause: String) {
         let mut known = self.fallbacks.0.lock();
         let is_first = known.iter().all(|(rung, _)| *rung != left);
         if is_first {

@@ -1,8 +1,8 @@
 //! Kernels and routines to programs.
 //!
 //! All are written as PTX in parallel. Then each distinct module is found in memory or on disk, or
-//! is compiled, in parallel too. `choice` checks and times a kernel's schedules, and whatever fails
-//! goes round again on a lower rung of the `ladder`.
+//! is compiled, in parallel too. `choice` checks and times a kernel's schedules, `routine_check`
+//! checks a routine, and whatever fails goes round again on a lower rung of the `ladder`.
 
 mod ban;
 mod check;
@@ -10,6 +10,7 @@ mod choice;
 mod dump;
 mod fallback;
 mod ladder;
+mod routine_check;
 mod timing;
 mod trial;
 

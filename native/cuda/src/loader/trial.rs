@@ -25,6 +25,11 @@ impl Layout {
     pub fn new(kernel: &Kernel, programs: &[&Launches]) -> Self {
         let sizes =
             kernel.buffers.iter().map(|buffer| buffer.elements as usize * buffer.dtype.bytes());
+        Self::of_sizes(sizes, programs)
+    }
+
+    /// Room for any of `programs`, whose buffers have these sizes in bytes.
+    pub fn of_sizes(sizes: impl Iterator<Item = usize>, programs: &[&Launches]) -> Self {
         let scratch = programs.iter().map(|program| program.scratch_bytes() as usize).max();
         let mut bytes = GAP_BYTES;
         let place = |size: usize| {

@@ -15,6 +15,7 @@ mod hangs;
 mod ladder;
 mod phases;
 mod refusals;
+mod routines;
 mod schedules;
 mod sweep;
 mod tuning;

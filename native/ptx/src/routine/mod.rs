@@ -9,6 +9,7 @@ mod fft;
 mod linalg;
 mod number;
 mod prefix;
+mod probe;
 mod scan;
 mod scatter;
 mod sort;
@@ -17,6 +18,7 @@ use rexla_ir::routine::Call;
 use rexla_ir::{DType, Routine, TensorType};
 
 use self::number::Int;
+pub use self::probe::{RoutineProbe, routine_probe};
 use crate::builder::{Builder, Grid};
 use crate::{Argument, Emitted, Error, Gpu, Options};
 
@@ -35,12 +37,10 @@ pub fn emit_routine(call: &Call, gpu: &Gpu, options: Options) -> Result<Option<E
     if !call.routine.has_gpu_kernels(&call.args[0]) {
         return Ok(None);
     }
-    let is_large = |ty: &TensorType| ty.elements().max(ty.bytes() as i64 / 4) > NARROW_ELEMENTS;
-    let is_wide = options.wide_indices || call.args.iter().chain(&call.results).any(is_large);
     let mut sequence = Sequence {
         gpu: *gpu,
         options,
-        index: if is_wide { DType::S64 } else { DType::S32 },
+        index: if has_wide_indices(call, options) { DType::S64 } else { DType::S32 },
         emitted: Emitted { launches: Vec::new(), scratch_bytes: 0 },
     };
     match call.routine {
@@ -56,6 +56,11 @@ pub fn emit_routine(call: &Call, gpu: &Gpu, options: Options) -> Result<Option<E
         }
     }
     Ok(Some(sequence.emitted))
+}
+
+fn has_wide_indices(call: &Call, options: Options) -> bool {
+    let is_large = |ty: &TensorType| ty.elements().max(ty.bytes() as i64 / 4) > NARROW_ELEMENTS;
+    options.wide_indices || call.args.iter().chain(&call.results).any(is_large)
 }
 
 /// The launches of a routine so far.

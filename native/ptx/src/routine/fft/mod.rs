@@ -32,6 +32,10 @@ const MAX_STAGE_RADIX: i64 = 16;
 /// A block takes at least so many neighbouring butterflies of a strided pass, to read whole sectors.
 const MIN_NEIGHBOURS: i64 = 4;
 
+/// The longest row of a probe. Derived: the first power of two that takes three passes in `c64`, so it
+/// has a first, a middle and a last pass, as any longer row does.
+const MAX_PROBE_LENGTH: i64 = 1 << 21;
+
 pub fn emit(sequence: &mut Sequence, call: &Call, inverse: bool) -> Result<(), Error> {
     let (ty, dtype) = (&call.results[0], call.results[0].dtype.real());
     let (n, points) = (ty.dims[ty.rank() - 1], BLOCK_BYTES / ty.dtype.bytes() as i64);
@@ -69,6 +73,13 @@ pub fn emit(sequence: &mut Sequence, call: &Call, inverse: bool) -> Result<(), E
         (from, done) = (to, done * radix);
     }
     Ok(())
+}
+
+/// The rows and the length of the probe for a transform to `n` points of `dtype`. It has several blocks,
+/// and several rows unless they are long.
+pub fn probe_dims(dtype: DType, n: i64) -> [i64; 2] {
+    let points = BLOCK_BYTES / dtype.bytes() as i64;
+    [if n <= 4 * points { points / n + 2 } else { 1 }, n.min(MAX_PROBE_LENGTH)]
 }
 
 /// Few and similar factors of `n`, none over `limit`.

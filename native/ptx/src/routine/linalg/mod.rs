@@ -10,6 +10,7 @@ mod substitution;
 mod update;
 mod view;
 
+use rexla_ir::Routine;
 use rexla_ir::routine::Call;
 
 use self::substitution::Diagonal;
@@ -79,6 +80,21 @@ pub fn lu(sequence: &mut Sequence, call: &Call) -> Result<(), Error> {
         launcher.for_each_element("lu_finish", lu::finish)?;
     }
     Ok(())
+}
+
+/// The batch of the probe for matrices of `n` rows. It has several blocks, and a ragged last panel.
+pub fn probe_dims(routine: Routine, n: i64) -> [i64; 3] {
+    let size = Team::size(n);
+    let (batch, rows) = if n <= PANEL {
+        (THREADS / size + 1, size - 1)
+    } else if routine == Routine::Lu && n > THREADS {
+        // Each thread then searches several rows for a pivot, and swaps several columns.
+        (2, THREADS + 7)
+    } else {
+        // The first trailing update has more than one tile each way.
+        (2, 3 * PANEL + 7)
+    };
+    [batch, rows, rows]
 }
 
 /// Each panel's first column and width, and the columns after it.
