@@ -36,6 +36,8 @@ pub struct Launch {
     /// Dynamic shared memory. Over 48 KiB the function must opt in before it is launched.
     pub shared_bytes: u32,
     pub arguments: Vec<Argument>,
+    /// The multiplications of a tiled GEMM, with those on the padding of its tiles. Otherwise 0.
+    pub tile_multiplications: u64,
 }
 
 /// The value of one of an entry point's parameters.

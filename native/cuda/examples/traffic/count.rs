@@ -37,6 +37,8 @@ pub struct Counts {
     pub sector_use: f64,
     /// Bank conflicts of instructions that run more than once for each warp.
     pub loop_conflicts: f64,
+    /// Those of the tensor cores' instructions, and of FMAs.
+    pub multiplications: f64,
 }
 
 /// Products that are bound by arithmetic, in each layout of their operands.
@@ -130,6 +132,23 @@ fn data(ty: &TensorType) -> Vec<u8> {
     (0..ty.bytes()).map(byte).collect()
 }
 
+/// What one warp multiplies when it executes an instruction.
+fn multiplications(opcode: &str) -> f64 {
+    // From a modifier such as `m16n8k16`.
+    let volume = || {
+        let shape = opcode.split('.').find(|it| it.starts_with("m16n") || it.starts_with("m64n"));
+        let extents = shape.expect(opcode)[1..].split(['n', 'k']);
+        extents.map(|extent| extent.parse::<f64>().unwrap()).product::<f64>()
+    };
+    match opcode.split('.').collect::<Vec<_>>()[..] {
+        ["fma", ..] => 32.0,
+        ["mma", ..] => volume(),
+        // Four warps share it.
+        ["wgmma", "mma_async", ..] => volume() / 4.0,
+        _ => 0.0,
+    }
+}
+
 impl Counts {
     fn new(report: &str, minimum: f64) -> Self {
         let (mut counts, mut sectors, mut warps) = (Self::default(), 0.0, 0.0);
@@ -150,9 +169,13 @@ impl Counts {
                 counts.l2 += both("l2_sectors") * SECTOR_BYTES / minimum;
                 counts.dram += both("dram_sectors") * SECTOR_BYTES / minimum;
                 sectors += both("sectors");
-            } else if field("executions") > warps {
+                continue;
+            }
+            if field("executions") > warps {
                 counts.loop_conflicts += field("bank_conflicts");
             }
+            let opcode = line.split(' ').find_map(|pair| pair.strip_prefix("opcode="));
+            counts.multiplications += field("executions") * multiplications(opcode.unwrap());
         }
         assert!(counts.launches > 0, "the simulator reported no launch");
         Self { sector_use: counts.asked * minimum / (sectors * SECTOR_BYTES), ..counts }

@@ -28,7 +28,7 @@ fn main() -> ExitCode {
     let all = workloads::streams(SCALE).into_iter().chain(products(SCALE));
     for workload in all.filter(|workload| workload.name.contains(&filter)) {
         let counts = simulator.count(&workload);
-        let Counts { launches, blocks, asked, l2, dram, sector_use, loop_conflicts } = counts;
+        let Counts { launches, blocks, asked, l2, dram, sector_use, loop_conflicts, .. } = counts;
         let misses = counts.misses(workload.bound).join(", ");
         println!(
             "| {} | {launches} | {blocks} | {asked:.2} | {l2:.2} | {dram:.2} | {:.0}% | {loop_conflicts} | {misses} |",

@@ -68,6 +68,16 @@ impl Builder {
         let each = |(launches, _)| watchdog::blocks_each(blocks, launches, &self.gpu);
         let (max_blocks, registers) =
             (state.launch_split.map_or(blocks, each), state.starting_registers);
-        Ok(Launch { text, entry, blocks, max_blocks, threads, registers, shared_bytes, arguments })
+        Ok(Launch {
+            text,
+            entry,
+            blocks,
+            max_blocks,
+            threads,
+            registers,
+            shared_bytes,
+            arguments,
+            tile_multiplications: 0,
+        })
     }
 }

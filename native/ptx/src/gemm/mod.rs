@@ -24,9 +24,10 @@ pub use self::probe::probe;
 pub use self::schedule::Schedule;
 use crate::body::Body;
 use crate::builder::Builder;
+use crate::index::padded;
 use crate::tensor::Generation;
 use crate::variant::{Kind, Variant};
-use crate::{Argument, Emitted, Error, Gpu, Options, emit_with};
+use crate::{Argument, Emitted, Error, Gpu, Launch, Options, emit_with};
 
 /// With M or N this short, a GEMM is a memory-bound GEMV and runs as a reduction. Guessed.
 const MAX_UNTILED_SIDE: i64 = 8;
@@ -92,7 +93,12 @@ fn emit_whole(
         Some(it) if it.generation == Generation::Mma => (mma::emit(&body, &gemm, it), "mma"),
         Some(it) => (wgmma::emit(&body, &gemm, it), "wgmma"),
     };
-    let own = builder.finish(format!("rexla_{name}"), grid).map(Emitted::from);
+    let (block, depth) =
+        schedule.map_or_else(|| fma::tile_extents(&gemm), |it| (it.tiling.block, it.tiling.depth));
+    let factors = [gemm.tiles(block), block[0], block[1], padded(gemm.terms(), depth)];
+    let tile_multiplications = factors.into_iter().fold(1, i64::saturating_mul) as u64;
+    let own = builder.finish(format!("rexla_{name}"), grid);
+    let own = own.map(|launch| Emitted::from(Launch { tile_multiplications, ..launch }));
     let plain = |kernel| emit_with(kernel, gpu, options);
     let stages =
         before.iter().map(plain).chain([own]).chain(split.iter().map(|it| plain(&it.join)));

@@ -47,6 +47,17 @@ fn tile_for(gemm: &Gemm, copies: i64, terms: i64) -> Tile {
     Tile::choose(gemm, copies, if is_long { 2 } else { 1 })
 }
 
+/// The block tile, and the length of a K tile.
+pub fn tile_extents(gemm: &Gemm) -> ([i64; 2], i64) {
+    let tile = tile_for(gemm, 1, gemm.terms());
+    (tile.block, if has_light_operands(gemm) { tile.depth(gemm.terms()) } else { MIN_DEPTH })
+}
+
+/// Prefetching takes a second copy of the operands' bodies, and registers for their loads.
+fn has_light_operands(gemm: &Gemm) -> bool {
+    cost::max_unroll(gemm.kernel, gemm.kernel.slice(gemm.operands)) >= 16
+}
+
 /// One block's tile, as one of its threads sees it. Pairs are for the left axes, then the right.
 struct Block<'a> {
     body: &'a Body<'a>,
@@ -70,10 +81,8 @@ pub fn emit(body: &Body, gemm: &Gemm) -> Grid {
     let is_blocked = sums_over(if tile.results() <= 16 { 4 * CHAIN_BLOCK } else { MAX_CHAIN });
     let grid = Grid { blocks: gemm.tiles(tile.block), threads: tile.thread_count() };
 
-    // Prefetching takes a second copy of the operands' bodies, and registers for their loads.
     let operand_values = kernel.slice(operands.iter().copied());
-    let is_light = cost::max_unroll(kernel, operand_values.iter().copied()) >= 16;
-    let depth = if is_light { tile.depth(k_extent) } else { MIN_DEPTH };
+    let (is_light, (_, depth)) = (has_light_operands(gemm), tile_extents(gemm));
     let loads =
         operand_values.iter().filter(|&&id| matches!(kernel.value(id).scalar, Scalar::Load { .. }));
     if tile.results() == 64 && is_light && loads.count() <= 2 {
