@@ -125,6 +125,7 @@ defmodule Bench.GPU do
           {:fft, [16, 1_048_576], []},
           {:cholesky, [2048], []},
           {:lu, [2048], label: "LU"},
+          {:qr, [2048], label: "QR"},
           {:triangular_solve, [2048, 512], label: "triangular solve"},
           {:loop, [10_000, 16], label: "while"}
         ],

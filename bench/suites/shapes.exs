@@ -102,6 +102,9 @@ defmodule Bench.Shapes do
   defp describe(:lu, [n], type, _options),
     do: {[definite(n, type)], work: {:flops, div(2 * n ** 3, 3)}}
 
+  defp describe(:qr, [n], type, _options),
+    do: {[definite(n, type)], work: {:flops, div(8 * n ** 3, 3)}}
+
   defp describe(:triangular_solve, [n, sides], type, _options),
     do: {[definite(n, type), floats([n, sides], type)], work: {:flops, n * n * sides}}
 

@@ -67,6 +67,12 @@ defmodule Bench.Workloads.Kernels do
   defn triangular_solve({a, b}), do: Nx.LinAlg.triangular_solve(a, b)
   defn svd({x}), do: Nx.LinAlg.svd(x, full_matrices?: false)
 
+  # Magnitudes, since the sides choose different signs.
+  defn qr({x}) do
+    {q, r} = Nx.LinAlg.qr(x)
+    {Nx.abs(q), Nx.abs(r)}
+  end
+
   defn loop({x, a, b}, opts \\ []) do
     {x, _, _, _} = while({x, a, b, i = 0}, i < opts[:steps], do: {x * a + b, a, b, i + 1})
     x

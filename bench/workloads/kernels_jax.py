@@ -92,5 +92,10 @@ def svd(x):
     return jnp.linalg.svd(x, full_matrices=False)
 
 
+def qr(x):
+    q, r = jnp.linalg.qr(x)
+    return jnp.abs(q), jnp.abs(r)
+
+
 def loop(x, a, b, steps):
     return lax.fori_loop(0, steps, lambda _, x: x * a + b, x)

@@ -106,6 +106,11 @@ def triangular_solve(a, b):
     return torch.linalg.solve_triangular(a, b, upper=False)
 
 
+def qr(x):
+    q, r = torch.linalg.qr(x)
+    return q.abs(), r.abs()
+
+
 def svd(x):
     return torch.linalg.svd(x, full_matrices=False)
 

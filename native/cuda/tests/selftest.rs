@@ -42,8 +42,9 @@ const EXPECTED: [(&str, &str, &str); FAMILIES.len()] = [
     ("top_k", "sort_select", "shr.u64=>shl.b64"),
     ("scan", "scan", "add.rn.f32=>sub.rn.f32"),
     ("scatter", "scatter", "add.rn.f32=>sub.rn.f32"),
-    ("fft", "fft", "sub.rn.f64=>add.rn.f64"),
-    ("linear_algebra", "cholesky map reduce rows", "sqrt.rn.f32=>abs.f32"),
+    // First-use checks cover the kernels of these two, but not the ops of their expansions.
+    ("fft", "fft", "sub.rn.f32=>add.rn.f32"),
+    ("linear_algebra", "cholesky qr project map reduce rows", "sqrt.rn.f32=>abs.f32"),
     ("control_flow", "map", "xor.b32=>or.b32"),
     ("attention_decode", "attention_decode attention_join", NO_EXPONENTIAL),
     ("wide_indices", "map reduce contract sort_short", CLAMP),
@@ -154,6 +155,18 @@ fn a_miscompile_that_the_first_use_check_catches_is_reported_as_a_fallback() {
         } else {
             assert!(session.cases.is_empty());
         }
+    });
+}
+
+#[test]
+fn a_routine_that_fails_its_first_use_check_is_reported_as_a_fallback() {
+    alone(&["fft", "linear_algebra"], |name| {
+        let session = open(name);
+        // No expanded case is in double precision.
+        child::set("REXLA_SIM_REWRITE", "sub.rn.f64=>add.rn.f64");
+        assert_eq!(first_fault(&session), None);
+        let fallbacks = session.fallbacks();
+        assert!(fallbacks.iter().any(|why| why.contains("runs on the host")), "{fallbacks:?}");
     });
 }
 

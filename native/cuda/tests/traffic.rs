@@ -48,6 +48,13 @@ fn kernels_move_few_bytes_in_whole_sectors_and_products_have_no_bank_conflicts()
     faults.extend(
         (launches > 100).then(|| format!("a Cholesky of 1,024 rows takes {launches} launches")),
     );
+    for (x, most) in [("f32[100,20,32]", 1), ("f32[256,256]", 55)] {
+        let (name, parameters) = ("QR".into(), format!("%x: {x}"));
+        let statements = "%f = qr %x; %y = result %f index=0".into();
+        let workload = Workload { name, parameters, statements, bound: Bound::Other };
+        let launches = simulator.count(&workload).launches;
+        faults.extend((launches > most).then(|| format!("a QR of {x} takes {launches} launches")));
+    }
     faults.extend(miscounted_multiplications(&simulator));
     assert!(faults.is_empty(), "{}", faults.join("\n"));
 }

@@ -382,16 +382,45 @@ fn lu_passes_over_a_nan_as_the_host_does() {
 }
 
 #[test]
+fn qr_ends_on_a_nan_and_keeps_it_from_the_rest_of_the_batch() {
+    for n in [3, 40] {
+        let element = |at: usize| if at % (n + 1) == 0 { -2.0 } else { 0.0 };
+        let a = Data::new(DType::F32, &[2, n as i64, n as i64], |at| match at {
+            0 => f64::NAN.into(),
+            _ => element(at % (n * n)).into(),
+        });
+        for [q, r] in run(Routine::Qr { complete: false }, &[&a]) {
+            for (factor, scale) in [(q, 0.5), (r, -1.0)] {
+                let wanted: Vec<C> = (0..n * n).map(|at| (scale * element(at)).into()).collect();
+                assert!(factor.values()[0].is_nan());
+                assert_eq!(factor.values()[n * n..], wanted);
+            }
+        }
+    }
+}
+
+#[test]
 fn qr_is_orthonormal_at_any_shape_rank_and_scale() {
     let mut rng = Rng::with_seed(8);
     let shapes = [[1, 1], [1, 3], [2, 1], [5, 3], [12, 31], [33, 33]];
     let small = shapes.into_iter().flat_map(|dims| MATRIX_TYPES.map(|dtype| (dtype, dims, 1.0)));
-    let others = [(DType::F32, [257, 11], 1e30), (DType::C64, [13, 11], 1e-30)];
-    for (dtype, dims @ [m, n], scale) in small.chain(others) {
+    // The edges of teams, panels and tiles, and then a matrix that is too skinny for the kernels.
+    let real =
+        [[4, 4], [16, 9], [32, 32], [33, 1], [2, 70], [32, 33], [64, 64], [97, 65], [70, 131]];
+    let real = real.into_iter().zip([DType::F32, DType::F64].into_iter().cycle());
+    let real = real.chain([([1030, 3], DType::F32)]).map(|(dims, dtype)| (dtype, dims, 1.0));
+    let others = [
+        (DType::F32, [257, 11], 1e30),
+        (DType::F32, [40, 37], 1e-30),
+        (DType::F64, [7, 6], 1e300),
+        (DType::F64, [7, 6], 1e-290),
+        (DType::C64, [13, 11], 1e-30),
+    ];
+    for (dtype, dims @ [m, n], scale) in small.chain(real).chain(others) {
         let a = of_every_rank(&mut rng, dtype, dims);
         let values = a.values();
         let a = Data::new(dtype, &a.ty.dims, |at| values[at] * scale);
-        for complete in [false, true].into_iter().take(1 + usize::from(m > n)) {
+        for complete in [false, true].into_iter().take(1 + usize::from(m > n && m < 1000)) {
             for [q, r] in run(Routine::Qr { complete }, &[&a]) {
                 for ((whole, q), r) in a.matrices().iter().zip(q.matrices()).zip(r.matrices()) {
                     assert!(entries(&r).all(|(i, j, x)| i <= j || x == C::ZERO), "{}", a.ty);

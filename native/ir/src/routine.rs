@@ -10,6 +10,11 @@ use crate::{DType, Dims, ReduceOp, TensorType};
 /// The factors of the lengths that a GPU's kernels transform.
 pub const FFT_PRIMES: [i64; 6] = [2, 3, 5, 7, 11, 13];
 
+/// One block of a GPU factors a panel of QR. With over this many rows, and this many for each column of
+/// the batch, launches for each column are faster, since they use the whole card. Guessed.
+const QR_SKINNY_ROWS: i64 = 1024;
+const QR_SKINNY_RATIO: i64 = 8;
+
 /// In the linear algebra, all axes but the last two are a batch, the element type is `f32`, `f64` or
 /// complex, and `k` is the lesser of `m` and `n`. No input is an error: a matrix that does not meet
 /// a routine's condition gives infinities or NaN, and one that holds a NaN still ends.
@@ -86,7 +91,13 @@ impl Routine {
                 rest == 1
             }
             Self::TriangularSolve { .. } | Self::Cholesky | Self::Lu => !a.dtype.is_complex(),
-            Self::Qr { .. } | Self::Eigh | Self::Svd { .. } => false,
+            Self::Qr { .. } => {
+                let rows = a.dims[a.rank() - 2];
+                let is_skinny = rows
+                    > QR_SKINNY_ROWS.max((a.elements() / rows).saturating_mul(QR_SKINNY_RATIO));
+                !a.dtype.is_complex() && !is_skinny
+            }
+            Self::Eigh | Self::Svd { .. } => false,
         }
     }
 

@@ -91,8 +91,13 @@ fn in_loops(module: &Module) -> FxHashSet<*const Graph> {
 /// Whether a region does its ops in less time than it takes to call the routine.
 fn is_tiny(routine: Routine, operands: &[TensorType], budget: RegionBudget) -> bool {
     let limit = if budget.has_calls { MAX_TINY_ELEMENTS } else { MAX_INLINED_ELEMENTS };
-    matches!(routine, Routine::TriangularSolve { .. } | Routine::Cholesky | Routine::Lu)
-        && operands.iter().all(|ty| !ty.dtype.is_complex() && ty.elements() <= limit)
+    let is_direct = match routine {
+        Routine::TriangularSolve { .. } | Routine::Cholesky | Routine::Lu => true,
+        // Its expansion is long, so it pays only where a call would keep the loop from being a region.
+        Routine::Qr { .. } => !budget.has_calls,
+        _ => false,
+    };
+    is_direct && operands.iter().all(|ty| !ty.dtype.is_complex() && ty.elements() <= limit)
 }
 
 /// The algorithms see the axes that they do not work along as one. They work in `f64` if `is_wide`, as

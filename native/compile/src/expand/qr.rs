@@ -1,4 +1,6 @@
-//! Householder QR. One loop reflects the matrix into `r` and keeps the reflectors. A second applies
+//! Householder QR of complex and of skinny matrices, and in regions.
+//!
+//! One loop reflects the matrix into `r` and keeps the reflectors. A second applies
 //! them backwards to as many columns of the identity as `q` has, so a tall matrix needs no square.
 //!
 //! Reflector `k` is a column `v` that is zero above row `k`, and has `|v|² = 2 |v[k]|`. It stands for

@@ -231,6 +231,7 @@ fn factorisations(scale: i64) -> Vec<Workload> {
         ("cholesky", "%y = cholesky %x"),
         ("solve", "%y = triangular_solve %x, %x"),
         ("lu", "%f = lu %x; %y = result %f index=2"),
+        ("qr", "%f = qr %x; %y = result %f index=0"),
     ];
     let shapes = [("f32", 1, 64 * scale), ("f64", 2, 65), ("f32", 64 * scale, 7)];
     let each = |(t, batch, n): (&str, i64, i64)| {

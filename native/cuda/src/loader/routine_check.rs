@@ -120,12 +120,17 @@ fn operands(call: &Call) -> Vec<Vec<f64>> {
     if matches!(call.routine, Routine::Fft { .. }) {
         return operands;
     }
-    let n = call.args[0].dims[call.args[0].rank() - 1] as usize;
-    for matrix in operands[0].chunks_mut(n * n) {
-        // The diagonal is in 1..2, and the rest has a spectral norm of about 0.6. The two triangles
-        // differ, so reading the wrong one shows.
+    let [m, n] = call.args[0].dims.last_chunk().expect("a matrix").map(|extent| extent as usize);
+    let spread = 0.5 / (m.max(n) as f64).sqrt();
+    for matrix in operands[0].chunks_mut(m * n) {
+        // The diagonal's magnitudes are in 1..2, and the rest has a spectral norm of about 0.6. The two
+        // triangles differ, so reading the wrong one shows.
         for (at, x) in matrix.iter_mut().enumerate() {
-            *x = if at / n == at % n { 1.0 + x.abs() } else { *x / (2.0 * (n as f64).sqrt()) };
+            *x = match at / n == at % n {
+                true if call.routine == Routine::Cholesky => 1.0 + x.abs(),
+                true => x.signum() + *x,
+                false => *x * spread,
+            };
         }
         if call.routine == Routine::Lu {
             let mut rows: Vec<Vec<f64>> = matrix.chunks(n).map(<[f64]>::to_vec).collect();

@@ -47,6 +47,12 @@ impl Vm {
             "cholesky" => ("%y = cholesky %a", &l),
             "triangular_solve" => ("%y = triangular_solve %l, %a lower=true", &|i, j| l(j, i)),
             "lu" => ("%f = lu %a\n%y = result %f index=2", &|i, j| 2.0 * l(j, i)),
+            // A triangle with a positive diagonal is its own `r`.
+            "qr" => {
+                ("%u = transpose %l axes=[1,0]\n%f = qr %u\n%y = result %f index=1", &|i, j| {
+                    l(j, i)
+                })
+            }
             _ => ("%f = fft %a\n%y = real %f", &cosines),
         };
         let ty = format!("{t}[{n},{n}]");
@@ -83,10 +89,23 @@ impl Vm {
 fn sound_routines_pass_their_checks() {
     let child = |_: &str| {
         let vm = Vm::start(None);
-        for routine in ["fft", "cholesky", "lu", "triangular_solve"] {
+        for routine in ["fft", "cholesky", "lu", "qr", "triangular_solve"] {
             for (t, n) in [("f32", 3), ("f64", 12), ("f32", 40), ("f64", 40)] {
                 vm.run(routine, t, n).unwrap();
             }
+        }
+        // Loading is enough for those that are too large to run here.
+        for (x, statements) in [
+            ("f32[1,4194304]", "%y = fft %x"),
+            ("f64[5,10000]", "%y = fft %x inverse=true"),
+            ("f32[2048,2048]", "%f = lu %x\n%y = result %f index=2"),
+            ("f64[2048,1024]", "%f = qr %x complete=true\n%y = result %f index=0"),
+            ("f32[40000,300,300]", "%y = cholesky %x"),
+        ] {
+            let text = format!("graph main(%x: {x}) {{\n{statements}\nreturn %y\n}}");
+            let (module, before) = (rexla_ir::syntax::parse(&text).unwrap(), count("launches"));
+            vm.subject.client.compile(&Arc::new(module)).unwrap();
+            assert!(count("launches") > before, "{text} is not checked");
         }
         assert_eq!(vm.device.fallbacks(), [""; 0]);
     };
@@ -110,8 +129,10 @@ fn a_miscompiled_routine_runs_on_the_host() {
             ("cholesky 5", WRONG_DIVISION),
             ("lu 5", WRONG_DIVISION),
             ("lu 40", "abs.f32=>neg.f32"),
+            ("qr 5", WRONG_DIVISION),
             ("triangular_solve 5", WRONG_DIVISION),
-            // In these two, only the trailing update subtracts.
+            // In these, only the trailing update subtracts.
+            ("qr 40", WRONG_SUBTRACTION),
             ("cholesky 40", WRONG_SUBTRACTION),
             ("triangular_solve 40", WRONG_SUBTRACTION),
         ] {

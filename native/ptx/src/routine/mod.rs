@@ -1,5 +1,5 @@
 //! The routines that have kernels of their own: sorting, top-k, scans, scatter, the Fourier transform,
-//! and real triangular solves, Cholesky and LU.
+//! and real triangular solves, Cholesky, LU and QR.
 //!
 //! Every extent but a transform's length is a parameter, so a module depends only on types and on a
 //! class of sizes, and the launches of one routine share few modules. No block waits for another, and
@@ -51,7 +51,8 @@ pub fn emit_routine(call: &Call, gpu: &Gpu, options: Options) -> Result<Option<E
         Routine::TriangularSolve { lower } => linalg::triangular_solve(&mut sequence, call, lower)?,
         Routine::Cholesky => linalg::cholesky(&mut sequence, call)?,
         Routine::Lu => linalg::lu(&mut sequence, call)?,
-        Routine::Qr { .. } | Routine::Eigh | Routine::Svd { .. } => {
+        Routine::Qr { .. } => linalg::qr(&mut sequence, call)?,
+        Routine::Eigh | Routine::Svd { .. } => {
             unreachable!("it has no kernel")
         }
     }

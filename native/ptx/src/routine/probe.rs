@@ -34,8 +34,15 @@ pub fn routine_probe(call: &Call, options: Options) -> Option<RoutineProbe> {
             let sides = if last(&call.args[1]) == 1 { 1 } else { n + 2 };
             vec![typed(&dims), typed(&[batch, n, sides])]
         }
+        Routine::Qr { .. } => {
+            let (m, n) = (a.dims[a.rank() - 2], last(a));
+            let [batch, long, _] = linalg::probe_dims(routine, m.max(n));
+            // At most three panels, the last of them ragged.
+            let short = (long - 1).min(71);
+            vec![typed(&if m < n { [batch, short, long] } else { [batch, long, short] })]
+        }
         Routine::Argsort { .. } | Routine::Scan { .. } | Routine::Scatter { .. } => return None,
-        Routine::Qr { .. } | Routine::Eigh | Routine::Svd { .. } => return None,
+        Routine::Eigh | Routine::Svd { .. } => return None,
     };
     let results = routine.result_types(&Vec::from_iter(&args)).expect("only the extents differ");
     let options = Options { wide_indices: has_wide_indices(call, options), ..options };
@@ -71,6 +78,9 @@ mod tests {
                 let a = &[batch, n, n][..];
                 assert_same_modules(Routine::Cholesky, dtype, &[a]);
                 assert_same_modules(Routine::Lu, dtype, &[a]);
+                for (complete, dims) in [(true, [batch, n, 1]), (false, [batch, 2, n])] {
+                    assert_same_modules(Routine::Qr { complete }, dtype, &[&dims]);
+                }
                 for (lower, sides) in [(true, 1), (false, 2)] {
                     let routine = Routine::TriangularSolve { lower };
                     assert_same_modules(routine, dtype, &[a, &[batch, n, sides]]);

@@ -142,8 +142,8 @@ pub fn linear_algebra() -> Vec<Case> {
     for t in ["f32", "f64", "c64"] {
         cases.extend(direct.iter().map(|statements| case(t, 11.0, statements)));
     }
-    // Two panels. QR has none.
-    cases.extend(direct[..3].iter().map(|statements| case("f32", 41.0, statements)));
+    // Two panels.
+    cases.extend(direct.iter().map(|statements| case("f32", 41.0, statements)));
     // The host computes these for both devices.
     let on_host = [factors("eigh", 2), factors("svd", 3)];
     cases.extend(on_host.map(|statements| case("f32", 11.0, &statements).within(Tolerance::Bits)));

@@ -4,7 +4,7 @@
 use rexla_ir::{BinaryOp, CompareOp, DType, UnaryOp};
 
 use super::view::{Launcher, Matrices, View};
-use super::{PANEL, Team};
+use super::{PANEL, ROWS_AT_ONCE, Team};
 use crate::Error;
 use crate::builder::{Builder, Pred, Val, WARP};
 use crate::index::div_ceil;
@@ -13,9 +13,6 @@ use crate::routine::{THREADS, Thread};
 
 /// The buffer of `u`, after those of the operand, the order of the rows and `l`.
 pub const U: usize = 3;
-
-/// Rows whose loads a team has in flight at once. Guessed.
-const ROWS_AT_ONCE: i64 = 8;
 
 /// Work on one element of the operand, the order, `l` and `u`, where the guard holds.
 type Elementwise = for<'a> fn(&Builder, [Matrices<'a>; 4], [Int<'a>; 3], Pred);

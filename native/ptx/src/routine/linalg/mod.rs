@@ -1,4 +1,4 @@
-//! Blocked, right-looking triangular solves, Cholesky and LU of real matrices, in place in a result.
+//! Blocked, right-looking triangular solves, Cholesky, LU and QR of real matrices.
 //!
 //! Each step factors a panel, substitutes with its triangle, and subtracts a product from all that is
 //! left. No triangle is inverted, so the errors are those of the unblocked algorithms. A batch of
@@ -6,6 +6,7 @@
 
 mod cholesky;
 mod lu;
+mod qr;
 mod substitution;
 mod update;
 mod view;
@@ -13,6 +14,7 @@ mod view;
 use rexla_ir::Routine;
 use rexla_ir::routine::Call;
 
+pub use self::qr::qr;
 use self::substitution::Diagonal;
 use self::view::{Launcher, View};
 use super::number::Int;
@@ -24,11 +26,15 @@ use crate::index::{div_ceil, power_above};
 /// A panel has a column for each lane of a warp.
 const PANEL: i64 = WARP;
 
+/// Rows whose loads a team has in flight at once. Guessed.
+const ROWS_AT_ONCE: i64 = 8;
+
 pub fn triangular_solve(sequence: &mut Sequence, call: &Call, lower: bool) -> Result<(), Error> {
-    let (mut launcher, [n, count]) = Launcher::new(sequence, &call.args[1]);
+    let (mut launcher, [n, _]) = Launcher::new(sequence, &call.args[0]);
+    let count = call.args[1].dims[call.args[1].rank() - 1];
     let (mut a, [mut b, mut x]) = (View::new(0, n, n), [1, 2].map(|at| View::new(at, n, count)));
     if !lower {
-        a = a.upside_down(n).transposed().upside_down(n).transposed();
+        a = a.reversed(n);
         [b, x] = [b, x].map(|view| view.upside_down(n));
     }
     for (k, width, rest) in panels(n) {
@@ -37,7 +43,7 @@ pub fn triangular_solve(sequence: &mut Sequence, call: &Call, lower: bool) -> Re
         launcher.substitute(views, [width, count], Diagonal::Stored)?;
         if rest > 0 {
             let views = [a.at(next, k), x.at(k, 0), from.at(next, 0), x.at(next, 0)];
-            launcher.update(views, [rest, count], false)?;
+            launcher.update(views, [rest, count, width], false)?;
         }
     }
     Ok(())
@@ -54,7 +60,7 @@ pub fn cholesky(sequence: &mut Sequence, call: &Call) -> Result<(), Error> {
             let views = [l.at(k, k), from.at(next, k).transposed(), below.transposed()];
             launcher.substitute(views, [width, rest], Diagonal::Cholesky)?;
             let views = [below, below.transposed(), from.at(next, next), l.at(next, next)];
-            launcher.update(views, [rest, rest], true)?;
+            launcher.update(views, [rest, rest, width], true)?;
         }
     }
     Ok(())
@@ -73,7 +79,11 @@ pub fn lu(sequence: &mut Sequence, call: &Call) -> Result<(), Error> {
             let next = k + width;
             let (right, trailing) = (u.at(k, next), u.at(next, next));
             launcher.substitute([u.at(k, k), right, right], [width, rest], Diagonal::Unit)?;
-            launcher.update([u.at(next, k), right, trailing, trailing], [rest, rest], false)?;
+            launcher.update(
+                [u.at(next, k), right, trailing, trailing],
+                [rest, rest, width],
+                false,
+            )?;
         }
     }
     if n > PANEL {
@@ -87,8 +97,8 @@ pub fn probe_dims(routine: Routine, n: i64) -> [i64; 3] {
     let size = Team::size(n);
     let (batch, rows) = if n <= PANEL {
         (THREADS / size + 1, size - 1)
-    } else if routine == Routine::Lu && n > THREADS {
-        // Each thread then searches several rows for a pivot, and swaps several columns.
+    } else if matches!(routine, Routine::Lu | Routine::Qr { .. }) && n > THREADS {
+        // Each thread then searches several rows of a column.
         (2, THREADS + 7)
     } else {
         // The first trailing update has more than one tile each way.

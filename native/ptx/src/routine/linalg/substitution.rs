@@ -18,13 +18,15 @@ pub enum Diagonal {
     Unit,
     /// Stored, and the solution is a transposed panel of Cholesky's factor. Its mirror image is cleared.
     Cholesky,
+    /// Stored. The number of right-hand sides changes between a routine's launches, which share a module.
+    Householder,
 }
 
 impl Diagonal {
     pub fn divide(self, b: &Builder, x: Val, pivot: Val) -> Val {
         let is_zero = |x: Val| b.compare(CompareOp::Equal, x, x.like(0));
         match self {
-            Self::Stored => b.binary(BinaryOp::Divide, x, pivot),
+            Self::Stored | Self::Householder => b.binary(BinaryOp::Divide, x, pivot),
             Self::Unit => x,
             // A semidefinite matrix has only zeros below a pivot of 0.
             Self::Cholesky => {

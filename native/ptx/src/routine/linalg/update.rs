@@ -1,4 +1,4 @@
-//! The trailing update: a GEMM as deep as a panel, subtracted in place.
+//! The trailing update: a GEMM no deeper than a panel, subtracted in place.
 //!
 //! At that depth it is bound by memory, so the tuned GEMMs would gain little, and each extent would
 //! be another module of theirs.
@@ -26,13 +26,13 @@ impl Launcher<'_> {
     pub fn update(
         &mut self,
         views: [View; 4],
-        [rows, columns]: [i64; 2],
+        [rows, columns, depth]: [i64; 3],
         is_symmetric: bool,
     ) -> Result<(), Error> {
         let ([down, across], dtype) = ([rows, columns].map(|it| div_ceil(it, TILE)), self.dtype);
-        let (blocks, extents) = (self.batch * down * across, [down, across, rows, columns]);
+        let (blocks, extents) = (self.batch * down * across, [down, across, rows, columns, depth]);
         self.launch("update", blocks, views, extents, |thread, views, extents| {
-            let ([left, right, from, to], [down, across, rows, columns]) = (views, extents);
+            let ([left, right, from, to], [down, across, rows, columns, depth]) = (views, extents);
             let (b, (rest, tile_column)) = (thread.b, thread.block.div_rem(across));
             let (matrix, tile_row) = rest.div_rem(down);
             let [top, first] = [tile_row, tile_column].map(|tile| tile * TILE);
@@ -41,12 +41,16 @@ impl Launcher<'_> {
                 let mut staged = Vec::new();
                 for element in (0..TILE * PANEL).step_by(THREADS as usize) {
                     let (at, k) = (thread.number + element).split(PANEL);
-                    let value = left.load([matrix, top + at, k], (top + at).lt(rows));
+                    let value =
+                        left.load([matrix, top + at, k], b.and((top + at).lt(rows), k.lt(depth)));
                     staged.push((k * LINE + at, value));
                     // Neighbouring threads read neighbouring elements.
                     let (k, at) =
                         if is_symmetric { (k, at) } else { (thread.number + element).split(TILE) };
-                    let value = right.load([matrix, k, first + at], (first + at).lt(columns));
+                    let value = right.load(
+                        [matrix, k, first + at],
+                        b.and((first + at).lt(columns), k.lt(depth)),
+                    );
                     // A thread's columns are far apart, so that its neighbours' are adjacent.
                     let (nth, owner) = at.split(TILE / PART);
                     staged.push(((k + PANEL) * LINE + owner * PART + nth, value));

@@ -8,10 +8,17 @@ use crate::routine::number::Int;
 use crate::routine::{Sequence, Thread};
 use crate::{Argument, Error};
 
-/// The same part of each matrix in one of the routine's buffers.
+/// The `Buffer` or the `Scratch` of an [`Argument`].
+#[derive(Clone, Copy)]
+enum Base {
+    Buffer(usize),
+    Scratch(u64),
+}
+
+/// The same part of each matrix in one of the routine's buffers, or in its scratch memory.
 #[derive(Clone, Copy)]
 pub struct View {
-    buffer: usize,
+    base: Base,
     offset: i64,
     /// Between matrices, rows and columns.
     strides: [i64; 3],
@@ -19,7 +26,7 @@ pub struct View {
 
 impl View {
     pub fn new(buffer: usize, rows: i64, columns: i64) -> Self {
-        Self { buffer, offset: 0, strides: [rows * columns, columns, 1] }
+        Self { base: Base::Buffer(buffer), offset: 0, strides: [rows * columns, columns, 1] }
     }
 
     /// The part from this element on.
@@ -43,9 +50,21 @@ impl View {
         view
     }
 
+    /// Both axes of a square of `n` rows backwards, which makes an upper triangle a lower one.
+    pub fn reversed(self, n: i64) -> Self {
+        self.upside_down(n).transposed().upside_down(n).transposed()
+    }
+
+    fn address(self) -> Argument {
+        match self.base {
+            Base::Buffer(at) => Argument::Buffer(at),
+            Base::Scratch(start) => Argument::Scratch(start),
+        }
+    }
+
     fn arguments(self) -> impl Iterator<Item = Argument> {
         let numbers = [self.offset].into_iter().chain(self.strides);
-        [Argument::Buffer(self.buffer)].into_iter().chain(numbers.map(scalar))
+        [self.address()].into_iter().chain(numbers.map(scalar))
     }
 }
 
@@ -83,7 +102,7 @@ impl<'a> Matrices<'a> {
     }
 }
 
-/// Adds the launches for `batch` matrices of `n` rows.
+/// Adds the launches for `batch` matrices whose longer side is `n`.
 pub struct Launcher<'s> {
     sequence: &'s mut Sequence,
     pub dtype: DType,
@@ -98,7 +117,14 @@ impl<'s> Launcher<'s> {
     pub fn new(sequence: &'s mut Sequence, ty: &TensorType) -> (Self, [i64; 2]) {
         let (batch, &dims) = ty.dims.split_last_chunk().expect("the operand is a matrix");
         let (batch, written) = (batch.iter().product(), FxHashMap::default());
-        (Self { sequence, dtype: ty.dtype, batch, n: dims[0], written }, dims)
+        (Self { sequence, dtype: ty.dtype, batch, n: dims[0].max(dims[1]), written }, dims)
+    }
+
+    /// A batch of matrices in scratch memory.
+    pub fn scratch(&mut self, [rows, columns]: [i64; 2]) -> View {
+        let base = Base::Scratch(self.sequence.emitted.scratch_bytes);
+        self.sequence.scratch(self.dtype, self.batch * rows * columns);
+        View { base, ..View::new(0, rows, columns) }
     }
 
     /// `write` must add no parameter, and give the same code each time for one `name`.
@@ -122,10 +148,7 @@ impl<'s> Launcher<'s> {
         self.sequence.launch(name, blocks, |thread| {
             let matrices = views.map(|view| Matrices {
                 thread,
-                array: thread
-                    .b
-                    .buffer_parameter(Argument::Buffer(view.buffer), self.dtype)
-                    .updated(),
+                array: thread.b.buffer_parameter(view.address(), self.dtype).updated(),
                 offset: thread.extent(view.offset),
                 strides: view.strides.map(|stride| thread.extent(stride)),
             });
