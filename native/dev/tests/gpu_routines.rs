@@ -384,7 +384,7 @@ fn lu_passes_over_a_nan_as_the_host_does() {
 #[test]
 fn qr_ends_on_a_nan_and_keeps_it_from_the_rest_of_the_batch() {
     for n in [3, 40] {
-        let element = |at: usize| if at % (n + 1) == 0 { -2.0 } else { 0.0 };
+        let element = |at: usize| if at.is_multiple_of(n + 1) { -2.0 } else { 0.0 };
         let a = Data::new(DType::F32, &[2, n as i64, n as i64], |at| match at {
             0 => f64::NAN.into(),
             _ => element(at % (n * n)).into(),
@@ -397,6 +397,36 @@ fn qr_ends_on_a_nan_and_keeps_it_from_the_rest_of_the_batch() {
             }
         }
     }
+}
+
+#[test]
+fn a_real_qr_has_kernels_unless_it_is_skinny_or_tiny_and_in_a_loop() {
+    let has_kernels = |x: &str, is_looped: bool| {
+        let factor = "%f = qr %x\n%y = result %f index=0";
+        let text = match is_looped {
+            false => format!("graph main(%x: {x}) {{\n{factor}\nreturn %y\n}}"),
+            true => format!(
+                "graph test(%x: {x}) {{
+                   %go = any %x
+                   return %go
+                 }}
+                 graph body(%x: {x}) {{
+                   {factor}
+                   return %y
+                 }}
+                 graph main(%x: {x}) {{
+                   %loop = while %x test=@test body=@body
+                   %y = result %loop index=0
+                   return %y
+                 }}"
+            ),
+        };
+        let executable = CLIENTS[0].compile(&Arc::new(rexla_ir::syntax::parse(&text).unwrap()));
+        !executable.unwrap().plan().routines.is_empty()
+    };
+    let alone = ["f32[4,4]", "f32[1024,2]", "f64[99,2000,3]", "f32[2000,3]", "c64[4,4]"];
+    assert_eq!(alone.map(|x| has_kernels(x, false)), [true, true, true, false, false]);
+    assert_eq!(["f32[4,4]", "f32[17,17]"].map(|x| has_kernels(x, true)), [false, true]);
 }
 
 #[test]
