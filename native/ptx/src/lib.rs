@@ -68,6 +68,8 @@ impl std::error::Error for Error {}
 pub struct Options {
     /// Computes indices in 64 bits even where 32 are enough, so that small tests reach that code.
     pub wide_indices: bool,
+    /// The same for only a routine's positions in global memory, which is the code of a very large call.
+    pub wide_positions: bool,
     /// Uses only what the oldest card has, for when the driver refuses the PTX for its own card.
     pub portable: bool,
     /// One of the kernel's [`variants`], in place of the first. `portable` overrules it.

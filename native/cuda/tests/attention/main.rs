@@ -31,8 +31,13 @@ fn main() {
     harness::main();
 }
 
-const PORTABLE: Options =
-    Options { portable: true, wide_indices: false, variant: None, exits_on_deadlock: false };
+const PORTABLE: Options = Options {
+    portable: true,
+    wide_indices: false,
+    wide_positions: false,
+    variant: None,
+    exits_on_deadlock: false,
+};
 
 fn kernel(heads: Heads) -> Kernel {
     common::kernel(&heads.parameters(), &heads.statements())

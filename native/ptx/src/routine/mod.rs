@@ -40,7 +40,7 @@ pub fn emit_routine(call: &Call, gpu: &Gpu, options: Options) -> Result<Option<E
     let mut sequence = Sequence {
         gpu: *gpu,
         options,
-        index: if has_wide_indices(call, options) { DType::S64 } else { DType::S32 },
+        index: if has_wide_positions(call, options) { DType::S64 } else { DType::S32 },
         emitted: Emitted { launches: Vec::new(), scratch_bytes: 0 },
     };
     match call.routine {
@@ -59,9 +59,11 @@ pub fn emit_routine(call: &Call, gpu: &Gpu, options: Options) -> Result<Option<E
     Ok(Some(sequence.emitted))
 }
 
-fn has_wide_indices(call: &Call, options: Options) -> bool {
+fn has_wide_positions(call: &Call, options: Options) -> bool {
     let is_large = |ty: &TensorType| ty.elements().max(ty.bytes() as i64 / 4) > NARROW_ELEMENTS;
-    options.wide_indices || call.args.iter().chain(&call.results).any(is_large)
+    options.wide_indices
+        || options.wide_positions
+        || call.args.iter().chain(&call.results).any(is_large)
 }
 
 /// The launches of a routine so far.

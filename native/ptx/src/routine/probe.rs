@@ -6,7 +6,7 @@
 use rexla_ir::routine::Call;
 use rexla_ir::{Routine, TensorType};
 
-use super::{fft, has_wide_indices, linalg};
+use super::{fft, has_wide_positions, linalg};
 use crate::Options;
 
 /// A small ragged call that takes the same paths through the emitter as another does.
@@ -45,7 +45,7 @@ pub fn routine_probe(call: &Call, options: Options) -> Option<RoutineProbe> {
         Routine::Eigh | Routine::Svd { .. } => return None,
     };
     let results = routine.result_types(&Vec::from_iter(&args)).expect("only the extents differ");
-    let options = Options { wide_indices: has_wide_indices(call, options), ..options };
+    let options = Options { wide_positions: has_wide_positions(call, options), ..options };
     Some(RoutineProbe { call: Call { routine, args, results }, options })
 }
 
