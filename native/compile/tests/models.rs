@@ -156,3 +156,21 @@ fn small_updates_share_a_launch_on_a_gpu_and_large_ones_do_not() {
     let many = optimiser(&Target::GPU, &[100; 320]);
     assert!(many.launches().iter().sum::<usize>() <= 11, "{:?}", many.launches());
 }
+
+#[test]
+fn the_sums_of_a_norms_gradient_share_one_pass() {
+    let parameters = "%dy: f32[4000,96], %x: f32[4000,96]";
+    let statements =
+        "%shift = sum %dy axes=[0]; %both = multiply %dy, %x; %scale = sum %both axes=[0];
+        %later = multiply %dy, %scale; %last = sum %later axes=[0]";
+    for target in [Target::CPU, Target::GPU] {
+        let together = plan(&target, parameters, statements, "%shift, %scale");
+        assert_eq!(skeletons(&together), [Skeleton::Reduce]);
+        assert_eq!(together.kernels[0].kernel.bytes_read(), 2 * 4000 * 96 * 4);
+        // A sum that needs another cannot join it.
+        assert_eq!(
+            skeletons(&plan(&target, parameters, statements, "%shift, %scale, %last")).len(),
+            2
+        );
+    }
+}

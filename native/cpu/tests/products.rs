@@ -300,3 +300,70 @@ fn random_convolutions_run_in_any_order_of_axes() {
         );
     }
 }
+
+#[test]
+fn narrow_operands_are_multiplied_in_groups_in_every_layout() {
+    let types = [
+        ("bf16", "bf16", "f32"),
+        ("s8", "s8", "s32"),
+        ("u8", "s8", "s32"),
+        ("s8", "u8", "s32"),
+        ("u8", "u8", "u32"),
+    ];
+    for (a, b, sum) in types {
+        for (m, k, n, [left, right]) in [
+            (67, 64, 80, [1, 0]),
+            (29, 131, 37, [1, 1]),
+            (31, 70, 129, [0, 0]),
+            (18, 2101, 21, [1, 0]),
+            (70, 3, 40, [0, 1]),
+        ] {
+            let dims = |other, axis| if axis == 0 { [k, other] } else { [other, k] };
+            let (first, second) = (dims(m, left), dims(n, right));
+            check(
+                &format!("%a: {a}{first:?}, %b: {b}{second:?}"),
+                &format!(
+                    "%c = convert %a : {sum}{first:?}; %d = convert %b : {sum}{second:?}
+                     %y = dot %c, %d left=[{left}] right=[{right}]"
+                ),
+            );
+        }
+    }
+    for channels in [3, 6, 16] {
+        let parameters = format!("%x: bf16[2,7,9,{channels}], %w: bf16[3,3,{channels},35]");
+        check(&parameters, &channels_last("low=[1,1] high=[1,1]"));
+    }
+}
+
+#[test]
+fn the_highest_precision_keeps_denormal_factors() {
+    let text = "# input 0: 9.183549615799121e-41
+        # input 1: 1.2676506002282294e30
+        graph main(%a: bf16[70,256], %b: bf16[256,80]) {
+            %y = dot %a, %b left=[1] right=[0] precision=highest
+            return %y
+        }";
+    let case = Case::parse(text, Values::Ordinary).unwrap();
+    let expected = case.check(&rexla_dev::devices()).unwrap();
+    assert!(
+        !expected.outputs[0].elements[0].admits(rexla_ir::Literal::int(rexla_ir::DType::BF16, 0))
+    );
+}
+
+#[test]
+fn a_weights_gradient_reads_its_transposed_operand_in_place() {
+    for t in ["f32", "f64", "s32"] {
+        check(&format!("%a: {t}[150,1013], %b: {t}[150,19]"), "%y = dot %a, %b left=[0] right=[0]");
+    }
+    for (channels, attributes) in
+        [(16, "low=[1,1] high=[1,1]"), (41, "low=[2,0] high=[1,3] dilations=[2,1]")]
+    {
+        check(
+            &format!("%x: f32[3,9,7,{channels}], %g: f32[3,5,6,64]"),
+            &format!(
+                "%a = transpose %x axes=[3,0,1,2]; %b = transpose %g axes=[3,0,1,2]
+                 %c = conv %a, %b {attributes}; %y = transpose %c axes=[2,3,0,1]"
+            ),
+        );
+    }
+}

@@ -5,10 +5,9 @@
 //! the second time multiplied by `i`, and meets the interleaved parts of A. The blocks of K depend
 //! on K alone, so threads may split C anywhere and change no bits.
 
-use rexla_host::gemm::{self, BAND_ROWS, ElementType, GemmArgs, GemmMicrokernel, MR};
+use rexla_host::gemm::{self, BAND_ROWS, ElementType, GemmArgs, GemmMicrokernel, MR, OperandA};
 use rexla_host::interrupt::Pacer;
 use rexla_host::vector::*;
-use rexla_host::view::Prefetcher;
 use rexla_host::{Result, Scratch, vectorized};
 
 use crate::context::Context;
@@ -110,16 +109,15 @@ fn multiply_band<T: Scalar>(
     let run = |c: MatMut<T>, column: usize, update| {
         let b = packed.as_ptr().wrapping_add((column - column % panel) * k + column % panel);
         let args = GemmArgs {
-            a: &rows,
-            segments: &[k],
-            a_row_stride: a.row_stride,
+            a: OperandA::Rows { starts: &rows, segments: &[k], row_stride: a.row_stride },
+            unpacked: None,
             b: b.cast_mut().cast(),
             c: c.view().raw::<T::Part>(),
             m,
             n: c.columns() * T::PARTS,
             k,
             update,
-            prefetcher: &mut Prefetcher::default(),
+            prefetchers: &mut [],
         };
         // SAFETY: packing has checked the level. A is `m` by `k`, and `packed` has the panels of all
         // `n` columns. `c` is `m` rows of whole half panels, and only this call reaches it.

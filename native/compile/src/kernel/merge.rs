@@ -1,12 +1,14 @@
-//! Builds the kernels of horizontal fusion, each from several flat maps.
+//! Builds the kernels of horizontal fusion, each from several flat maps, and those of sibling fusion.
 //!
 //! The maps of one *part* run over the same points, and a later one takes what an earlier one wrote
 //! straight from its registers. Several parts make a `Bundle`, with an axis for each.
 
 use std::sync::Arc;
 
+use rexla_ir::graph::Origin;
 use rexla_ir::kernel::{
-    Buffer, Scalar, Skeleton, Store, ValueId, rename, renumber_buffers, renumber_values,
+    Buffer, Scalar, Skeleton, Store, ValueId, rename, rename_in_store, renumber_buffers,
+    renumber_values,
 };
 use rexla_ir::{Atom, Error, Index, Kernel, NodeId};
 use rustc_hash::FxHashMap;
@@ -32,6 +34,42 @@ pub(crate) fn reads_in_step(Launch { kernel, inputs, .. }: &Launch, node: NodeId
         }
         _ => true,
     })
+}
+
+/// One launch for two on the same axes, neither of which reads what the other writes. Its written buffers
+/// are the first one's and then the second one's.
+pub(crate) fn merge_siblings([first, second]: [&Launch; 2]) -> Result<Launch, Error> {
+    let mut merged = Kernel::clone(&first.kernel);
+    let mut sources: Vec<_> =
+        (0..merged.buffers.len()).map(|at| first.inputs.get(at).copied()).collect();
+    let place = |(at, &declared): (usize, &Buffer)| {
+        let source = second.inputs.get(at).copied();
+        let mut known = sources.iter().zip(&merged.buffers);
+        known.position(|it| source.is_some() && it == (&source, &declared)).unwrap_or_else(|| {
+            sources.push(source);
+            merged.buffers.push(declared);
+            sources.len() - 1
+        })
+    };
+    let places: Vec<usize> = second.kernel.buffers.iter().enumerate().map(place).collect();
+    let moved = |id: ValueId| ValueId(first.kernel.values.len() as u32 + id.0);
+    for mut value in second.kernel.values.iter().cloned() {
+        rename(&mut value.scalar, &moved);
+        if let Scalar::Load { buffer, .. } = &mut value.scalar {
+            *buffer = places[*buffer];
+        }
+        merged.values.push(value);
+    }
+    for mut store in second.kernel.stores.iter().cloned() {
+        rename_in_store(&mut store, &moved);
+        merged.stores.push(Store { buffer: places[store.buffer], ..store });
+    }
+    finish(
+        merged,
+        &sources,
+        [&first.ops[..], &second.ops].concat(),
+        [&first.origins[..], &second.origins].concat(),
+    )
 }
 
 /// The launch of `parts`, whose written buffers are those of the stored members, in order. A member
@@ -88,6 +126,16 @@ pub(crate) fn merge(parts: Vec<Vec<Member>>) -> Result<Launch, Error> {
             origins.extend(from);
         }
     }
+    finish(merged, &sources, ops, origins)
+}
+
+/// `sources` has the input of each buffer that is read.
+fn finish(
+    mut merged: Kernel,
+    sources: &[Option<Input>],
+    ops: Vec<&'static str>,
+    origins: Vec<Origin>,
+) -> Result<Launch, Error> {
     renumber_values(&mut merged);
     let inputs = renumber_buffers(&mut merged).into_iter().filter_map(|old| sources[old]).collect();
     merged.skeleton = merged.derive_skeleton()?;

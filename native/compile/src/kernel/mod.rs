@@ -15,7 +15,7 @@ use rustc_hash::FxHashMap;
 
 use crate::fuse::{Access, Destination, Element, Group, Operand, starts};
 pub(crate) use body::{Body, stored_as};
-pub(crate) use merge::{Member, merge, reads_in_step};
+pub(crate) use merge::{Member, merge, merge_siblings, reads_in_step};
 
 /// A concatenation of more parts than this gives each part's start at run time, so that parts of
 /// one shape share a kernel. Guessed.

@@ -11,6 +11,7 @@ mod loops;
 mod memory;
 mod peak;
 mod selects;
+mod sibling_fusion;
 mod tasks;
 
 use std::sync::Arc;

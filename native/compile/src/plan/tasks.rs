@@ -12,6 +12,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::horizontal_fusion::fuse_horizontally;
 use super::host::HostScalars;
+use super::sibling_fusion::fuse_siblings;
 use crate::Target;
 use crate::fuse::{Group, early_reads, fuse, is_alias, is_opaque};
 use crate::kernel::{self, Input, Launch};
@@ -114,6 +115,7 @@ pub(super) fn tasks(
     let Some(ordered) = schedule(graph, tasks, demand.clone(), &early_reads) else {
         return with_less_fusion();
     };
+    let ordered = fuse_siblings(graph, ordered, &mut demand, target)?;
     let ordered = fuse_horizontally(ordered, &mut demand, target)?;
     Ok(Tasks { ordered, storage, demand })
 }
@@ -127,7 +129,7 @@ pub(super) fn loaded(launch: &Launch) -> impl Iterator<Item = NodeId> {
 }
 
 /// The node whose task fills a buffer, if any task does.
-fn producer(graph: &Graph, buffer: NodeId) -> NodeId {
+pub(super) fn producer(graph: &Graph, buffer: NodeId) -> NodeId {
     let node = graph.node(buffer);
     if matches!(node.op, Op::Result(_)) { node.args[0] } else { buffer }
 }

@@ -68,6 +68,7 @@ mod convert;
 mod copy;
 mod float;
 mod integer;
+mod interleave;
 mod microkernel;
 mod number;
 mod reduce;
@@ -77,6 +78,7 @@ pub(crate) use rexla_host::view::{CACHE_LINE, Prefetcher, View, load, prefetch, 
 use rexla_ir::{BinaryOp, CompareOp, DType, UnaryOp};
 
 pub(crate) use copy::{CopyFn, copy_fn};
+pub(crate) use interleave::pack_groups;
 pub(crate) use microkernel::*;
 pub(crate) use reduce::{Direction, ReduceArgs, ReduceFn, reduce_fn};
 pub(crate) use transpose::{TRANSPOSE_TILE, TransposeArgs, TransposeFn, transpose_fn};

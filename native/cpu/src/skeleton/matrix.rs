@@ -46,6 +46,18 @@ impl Matrix {
             .filter(|_| store.operands().eq([value]))
     }
 
+    /// The loads and stores outside the kernel's sums that have contiguous lanes and move with the rows.
+    pub fn streams(kernel: &Kernel, down: &Grid, across: &Grid) -> Vec<Self> {
+        let axes = [down, across].map(Grid::last_axis);
+        let loads = kernel.slice(kernel.roots()).into_iter().filter_map(|id| {
+            Self::loaded(kernel, id, down, across)
+                .filter(|_| kernel.value(id).scalar.is_direct_load())
+        });
+        let stores = kernel.stores.iter().filter(|store| store.operands().count() == 1);
+        let stores = stores.filter_map(|store| Self::new(kernel, store.buffer, &store.index, axes));
+        loads.chain(stores).filter(|it| it.lane_stride == 1 && it.row_stride != 0).collect()
+    }
+
     /// Elements from one position along an axis to the next, if that is the same everywhere.
     pub fn stride(&self, axis: usize) -> Option<i64> {
         self.index.stride(axis)

@@ -18,7 +18,7 @@ use rexla_ir::DType;
 pub(crate) use batched::{BatchedGemmArgs, BatchedGemmFn, batched_gemm_fn};
 pub(crate) use depthwise::{DepthwiseArgs, DepthwiseMicrokernel, TAP_ROWS, TapRun};
 pub(crate) use gemv::{GemvArgs, GemvMicrokernels};
-pub(crate) use rexla_host::gemm::{BAND_ROWS, GemmArgs, GemmMicrokernel, MR, Update};
+pub(crate) use rexla_host::gemm::{BAND_ROWS, GemmArgs, GemmMicrokernel, MR, NarrowTypes, Update};
 pub(crate) use softmax::{OnlineSoftmax, SoftmaxArgs};
 
 use super::{CACHE_LINE, LONG_STREAM, Prefetcher, View, load, store};

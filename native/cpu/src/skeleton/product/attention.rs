@@ -18,7 +18,7 @@ use super::operand_b::{Gemv, OperandB, ReaderB};
 use super::tiling::{Tiler, Tiling, take_rows};
 use crate::arena::Arena;
 use crate::pool::Tasks;
-use crate::simd::{BAND_ROWS, CHUNK, OnlineSoftmax, SoftmaxArgs};
+use crate::simd::{BAND_ROWS, CHUNK, OnlineSoftmax, SoftmaxArgs, gemm_microkernel};
 use crate::skeleton::config::Config;
 use crate::skeleton::grid::{Grid, Point, even_piece, piece, pieces};
 
@@ -83,7 +83,18 @@ impl Attention {
         let operand_b = |value, grids, size: [usize; 2]| {
             Gemv::new(kernel, level, value, grids, [queries.count, size[0]])
                 .filter(|_| !is_differentiated)
-                .map_or_else(|| OperandB::packed(kernel, level, value, grids, size), OperandB::Gemv)
+                .map_or_else(
+                    || {
+                        OperandB::packed(
+                            kernel,
+                            level,
+                            (value, gemm_microkernel(level, DType::F32)),
+                            grids,
+                            size,
+                        )
+                    },
+                    OperandB::Gemv,
+                )
         };
         let [over_keys, over_features] = [[&queries, &keys], [&queries, &features]];
         let keys_operand = operand_b(key, [&depth, &keys], [depth.count, slice]);

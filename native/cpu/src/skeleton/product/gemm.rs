@@ -13,13 +13,15 @@ use rexla_ir::kernel::ValueId;
 use rexla_runtime::{Address, Result};
 use rexla_schedule::{Gemm, Operand};
 
+use super::affine::AffineLoad;
 use super::axes::GemmAxes;
+use super::factors::factors;
 use super::operand_a::{OperandA, ReaderA};
 use super::operand_b::{Gemv, OperandB, ReaderB};
 use super::tiling::{Tiler, Tiling, take_rows};
 use crate::arena::Arena;
 use crate::pool::Tasks;
-use crate::simd::{BAND_ROWS, CHUNK, MR, gemm_microkernel};
+use crate::simd::{BAND_ROWS, CHUNK, MR, Prefetcher};
 use crate::skeleton::config::Config;
 use crate::skeleton::grid::{Grid, Point, divide, even_piece, piece, pieces};
 use crate::skeleton::matrix::Matrix;
@@ -54,6 +56,8 @@ pub(crate) struct BlockedGemm {
     epilogue: Tiling,
     /// The output, if the sums themselves are all that is stored, along contiguous columns.
     output: Option<Matrix>,
+    /// What the epilogue reads and writes for each result, which the last slice prefetches.
+    streams: Vec<Matrix>,
     /// In nanoseconds.
     pub estimate: f64,
 }
@@ -90,22 +94,32 @@ impl BlockedGemm {
             // Packing pays when each packed element is used several times.
             None if rows == 1 || columns == 1 || rows.saturating_mul(columns) <= 32 => return None,
             None => {
-                let dims = GemmAxes::new(kernel, [a_value, b_value], [m, n]);
+                let (values @ [a_value, b_value], microkernel) =
+                    factors(kernel, level, [a_value, b_value], gemm.precision);
+                let (dims, bytes) =
+                    (GemmAxes::new(kernel, values, [m, n]), kernel.value(a_value).dtype.bytes());
                 let GemmAxes { batch, rows, columns, depth, .. } = &dims;
                 // A few rows are soon done with their panels, which then share the cache with the
                 // next ones.
                 let share = if rows.count <= FEW_BANDS * BAND_ROWS { 2 } else { 1 };
-                // An A that must be transposed is transposed for each block, so those are wider.
-                let is_transposed = Matrix::loaded(kernel, a_value, rows, depth)
-                    .is_some_and(|it| it.lane_stride > 1);
-                let max = config.sized(SLICE_BYTES) / if is_transposed { 2 } else { share };
+                // A transposed A takes a cache line for each step of K, so its slices are thinner.
+                let is_transposed = AffineLoad::of(kernel, a_value).is_some_and(|it| {
+                    it.step(rows.last_axis()).index == 1 && it.step(depth.last_axis()).index > 1
+                });
+                let max = config.sized(SLICE_BYTES) / if is_transposed { 4 } else { share };
                 let slice = even_piece(depth.count, max / bytes, CHUNK);
                 let widest =
                     config.sized((PANEL_BYTES / share / bytes / slice).min(MAX_BLOCK_COLUMNS));
-                let unit = gemm_microkernel(level, dtype).panel.max(CHUNK);
+                let unit = microkernel.panel.max(CHUNK);
                 let (height, width) =
                     block_size(batch.count, (rows.count, columns.count), widest, unit, config);
-                let b = OperandB::packed(kernel, level, b_value, [depth, columns], [slice, width]);
+                let b = OperandB::packed(
+                    kernel,
+                    level,
+                    (b_value, microkernel),
+                    [depth, columns],
+                    [slice, width],
+                );
                 (dims, b, [height, width, slice])
             }
         };
@@ -123,6 +137,7 @@ impl BlockedGemm {
             ),
             output: Matrix::stored(kernel, dot, rows, columns)
                 .filter(|it| it.lane_stride == 1 && (rows.count == 1 || !b.revisits_sums())),
+            streams: Matrix::streams(kernel, rows, columns),
             dims,
             height,
             width,
@@ -196,7 +211,7 @@ impl BlockedGemm {
                 let is_last = slice.end == depth.count;
                 // SAFETY: the block is this task's, and the pieces are within the product's sizes.
                 unsafe {
-                    b.pack(entry, &slice, &block, point);
+                    b.pack_lazily(entry, &slice, &block, point);
                     if !is_last {
                         b.prefetch(
                             &(slice.end..depth.count.min(slice.end + self.slice)),
@@ -207,13 +222,21 @@ impl BlockedGemm {
                         let next = piece(column + 1, self.width, columns.count);
                         b.prefetch(&(0..self.slice), &next, point);
                     }
-                    for band in pieces(rows.clone(), BAND_ROWS) {
+                    for band in self.a.bands(rows.clone()) {
                         pacer.step(block.len() * slice.len());
                         let stored = output.and_then(|it| {
                             self.epilogue.locate(it, buffers, [&band, &block], point)
                         });
                         let row = if has_many_slices { band.start - rows.start } else { 0 };
                         let c = stored.unwrap_or(sums.from(row, 0));
+                        if is_last && stored.is_none() {
+                            let views = self.streams.iter().filter_map(|it| {
+                                self.epilogue.locate(it, buffers, [&band, &block], point)
+                            });
+                            b.prefetch_first(
+                                views.map(|view| Prefetcher::new(view, band.len(), block.len())),
+                            );
+                        }
                         let factors = (a.read(&band, &slice, point), band.len());
                         b.multiply(factors, c, slice.start > 0, point);
                         if is_last && stored.is_none() {

@@ -71,6 +71,7 @@ impl GemmChain {
             [Role::Outer, Role::Left, Role::Inner, Role::Depth, Role::Right]
                 .map(|role| Grid::new(kernel, kernel.axes_with(role).iter(), &[]));
         let slice = even_piece(columns.count, config.sized(SLICE), 4 * CHUNK);
+        let microkernel = gemm_microkernel(level, DType::F32);
         let wanted = if threads > 1 { (4 * threads).div_ceil(batch.count) } else { 1 };
         let tallest = rows.count.div_ceil(wanted).clamp(4 * BAND_ROWS, MAX_TASK_ROWS);
         let height = match view.sums.iter().any(|sum| sum.is_transposed) {
@@ -98,7 +99,7 @@ impl GemmChain {
                 let values = OperandB::packed(
                     kernel,
                     level,
-                    sum.value,
+                    (sum.value, microkernel),
                     [&columns, &features],
                     [slice, features.count],
                 );
@@ -130,7 +131,7 @@ impl GemmChain {
                 OperandB::packed(
                     kernel,
                     level,
-                    score.key,
+                    (score.key, microkernel),
                     [&depth, &columns],
                     [depth.count, slice],
                 ),
@@ -145,7 +146,7 @@ impl GemmChain {
             scores: view.scores.iter().map(operands).collect(),
             weight_count: weights.len(),
             weights: program(weights, view.weight_stores().collect()),
-            microkernel: gemm_microkernel(level, DType::F32),
+            microkernel,
             batch,
             height,
             slice,

@@ -7,6 +7,7 @@
 
 use std::ops::Range;
 
+use rexla_host::gemm::OperandA;
 use rexla_runtime::{Address, Result};
 
 use super::affine::{AffineLoad, Offset};
@@ -14,16 +15,13 @@ use crate::arena::Arena;
 use crate::simd::{BAND_ROWS, View};
 use crate::skeleton::grid::{Grid, Point};
 
-/// A band of rows of A, whose elements are contiguous.
+/// A band of rows of A.
 #[derive(Clone, Copy)]
 pub(super) enum Rows<'a> {
+    /// Each row's elements are contiguous.
     Strided(View),
-    /// As in [`crate::simd::GemmArgs`].
-    Indirect {
-        starts: &'a [[*mut u8; BAND_ROWS]],
-        segments: &'a [usize],
-        step: isize,
-    },
+    /// Only a packed GEMM takes these.
+    Indirect(OperandA<'a>),
 }
 
 #[derive(Clone, Copy)]
@@ -59,7 +57,7 @@ pub(super) struct Indirection<'a> {
 
 /// # Safety
 /// Any bits are a `T`, and the result is dropped before the scratch memory is.
-unsafe fn take<'a, T>(scratch: &mut Arena, count: usize) -> Result<&'a mut [T]> {
+pub(super) unsafe fn take<'a, T>(scratch: &mut Arena, count: usize) -> Result<&'a mut [T]> {
     let start = scratch.take(count * size_of::<T>())?;
     // SAFETY: scratch memory is initialised, aligned to a cache line, and handed out once.
     Ok(unsafe { std::slice::from_raw_parts_mut(start.cast(), count) })
@@ -159,11 +157,8 @@ impl<'a> Indirection<'a> {
                 lane += self.lengths[number];
             }
         }
-        Rows::Indirect {
-            starts: &self.starts[..self.count],
-            segments: &self.lengths[..self.count],
-            step,
-        }
+        let (starts, segments) = (&self.starts[..self.count], &self.lengths[..self.count]);
+        Rows::Indirect(OperandA::Rows { starts, segments, row_stride: step })
     }
 
     /// Copies some runs of the row at `origin`, with zeros where a bound fails.

@@ -1,7 +1,7 @@
 //! The operand A of a product, a band of rows by a slice of K at a time.
 //!
 //! It is not packed. Contiguous rows are read directly, and so are a convolution's windows in a
-//! packed GEMM, through an indirection buffer. Anything else is copied, or computed by a tile
+//! packed GEMM, and an A that is transposed, through an indirection buffer. Anything else is copied, or computed by a tile
 //! program.
 
 use std::ops::Range;
@@ -11,6 +11,7 @@ use rexla_ir::kernel::ValueId;
 use rexla_runtime::{Address, Result};
 
 use super::affine::{AffineLoad, Offset};
+use super::columns::Columns;
 use super::indirection::{Indirection, Rows};
 use super::tiling::{Block, Tiler, Tiling, take_rows};
 use crate::arena::Arena;
@@ -24,6 +25,9 @@ pub(super) struct OperandA {
     tiling: Tiling,
     matrix: Option<Matrix>,
     windows: Option<AffineLoad>,
+    columns: Option<AffineLoad>,
+    /// The terms that the microkernel takes at once. Zeros fill the last group.
+    group: usize,
     /// The operand with its steps, if it can be copied without a tile program.
     rectangles: Option<(AffineLoad, [Offset; 2])>,
     slice: usize,
@@ -31,7 +35,7 @@ pub(super) struct OperandA {
 
 impl OperandA {
     /// `grids` are the rows and the depth. Only if it `may_be_indirect` does it give
-    /// [`Rows::Indirect`].
+    /// [`Rows::Indirect`]. A type of under 32 bits is multiplied in groups of that size.
     pub fn new(
         kernel: &Kernel,
         config: Config,
@@ -42,13 +46,21 @@ impl OperandA {
     ) -> Self {
         let dtype = kernel.value(value).dtype;
         let matrix = Matrix::loaded(kernel, value, rows, depth);
-        let matrix = matrix.filter(|it| it.dtype == dtype && it.lane_stride == 1);
+        let group = (4 / dtype.bytes()).max(1);
+        let has_whole_groups = depth.side(usize::MAX).length.is_multiple_of(group);
+        let matrix =
+            matrix.filter(|it| it.dtype == dtype && it.lane_stride == 1 && has_whole_groups);
         let is_whole = matrix.is_some() && rows.is_flat() && depth.is_flat();
         let windows = AffineLoad::of(kernel, value).filter(|it| {
             may_be_indirect
+                && has_whole_groups
                 && !is_whole
                 && it.dtype == dtype
                 && it.step(depth.last_axis()).index == 1
+        });
+        let columns = AffineLoad::of(kernel, value).filter(|it| {
+            let is_transposed = it.step(depth.last_axis()).index != 1 && Columns::suits(it, rows);
+            may_be_indirect && it.dtype == dtype && group == 1 && is_transposed
         });
         let rectangles = AffineLoad::of(kernel, value)
             .filter(|it| it.dtype == dtype)
@@ -60,9 +72,25 @@ impl OperandA {
             tiling: Tiling::operand(kernel, config.level, value, grids, sizes),
             matrix,
             windows,
+            columns,
+            group,
             rectangles,
             slice,
         }
+    }
+
+    /// Cuts rows into the bands that a reader takes.
+    pub fn bands(&self, mut rows: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        let run = self
+            .columns
+            .as_ref()
+            .map_or(usize::MAX, |_| self.tiling.grids[0].side(usize::MAX).length);
+        std::iter::from_fn(move || {
+            let start = rows.start;
+            rows.start +=
+                rows.len().min(BAND_ROWS).min(run - if start < run { start } else { start % run });
+            (start < rows.start).then_some(start..rows.start)
+        })
     }
 }
 
@@ -72,12 +100,13 @@ pub(super) struct ReaderA<'a> {
     buffers: &'a [Address],
     tiler: Tiler<'a>,
     indirection: Option<Indirection<'a>>,
+    columns: Option<Columns<'a>>,
     band: View,
 }
 
 impl<'a> ReaderA<'a> {
     pub fn new(operand: &'a OperandA, buffers: &'a [Address], scratch: &mut Arena) -> Result<Self> {
-        let OperandA { tiling, windows, slice, .. } = operand;
+        let OperandA { tiling, windows, columns, slice, .. } = operand;
         let band = take_rows(scratch, BAND_ROWS.min(tiling.grids[0].count), *slice, tiling.bytes)?;
         let indirection =
             |windows| Indirection::new(windows, &tiling.grids, buffers, (band, *slice), scratch);
@@ -87,25 +116,32 @@ impl<'a> ReaderA<'a> {
             buffers,
             tiler: Tiler::new(tiling, buffers, scratch)?,
             indirection,
+            columns: columns
+                .as_ref()
+                .map(|it| Columns::new(it, &tiling.grids, buffers, *slice, scratch))
+                .transpose()?,
             band,
         })
     }
 
     /// # Safety
-    /// The band and the slice are in the domain, and no longer than [`BAND_ROWS`] and the operand's
-    /// slice.
+    /// The band is one of [`OperandA::bands`], and the slice is in the domain and no longer than the
+    /// operand's.
     pub unsafe fn read(
         &mut self,
         band: &Range<usize>,
         slice: &Range<usize>,
         point: &mut [i64],
     ) -> Rows<'_> {
-        let (OperandA { tiling, matrix, rectangles, .. }, block): (_, Block) =
+        let (OperandA { tiling, matrix, rectangles, group, .. }, block): (_, Block) =
             (self.operand, [band, slice]);
         // SAFETY: the caller's promise, and the band's memory covers any such block.
         unsafe {
             if let Some(indirection) = &mut self.indirection {
                 return indirection.rows(band, slice, point);
+            }
+            if let Some(columns) = &mut self.columns {
+                return columns.rows(band, slice, point);
             }
             let direct =
                 matrix.as_ref().and_then(|it| tiling.locate(it, self.buffers, block, point));
@@ -124,6 +160,10 @@ impl<'a> ReaderA<'a> {
                         }
                     }
                 }
+            }
+            let padding = (slice.len().next_multiple_of(*group) - slice.len()) * tiling.bytes;
+            for row in (0..band.len()).filter(|_| padding > 0) {
+                self.band.at(row, slice.len()).write_bytes(0, padding);
             }
         }
         Rows::Strided(self.band)

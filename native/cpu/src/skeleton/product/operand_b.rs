@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 
+use rexla_host::gemm::OperandA;
 use rexla_ir::Kernel;
 use rexla_ir::kernel::ValueId;
 use rexla_runtime::{Address, Result};
@@ -16,7 +17,7 @@ use crate::Level;
 use crate::arena::Arena;
 use crate::simd::{
     BAND_ROWS, CHUNK, GemmArgs, GemmMicrokernel, GemvArgs, GemvMicrokernels, Prefetcher, Update,
-    View, gemm_microkernel,
+    View, pack_groups,
 };
 use crate::skeleton::grid::Grid;
 use crate::skeleton::matrix::Matrix;
@@ -33,6 +34,9 @@ const MAX_SMALL_BYTES: usize = 128 << 10;
 
 /// GEMV's sums are blocked less than packed GEMM's and so round worse, which limits K. Guessed.
 const MAX_GEMV_DEPTH: usize = 1 << 15;
+
+/// The most blocks that are prefetched for an epilogue. Guessed.
+const MAX_STREAMS: usize = 3;
 
 /// A B that is read directly, by a GEMV microkernel. The limits on M in [`Gemv::new`] are guessed.
 pub(super) struct Gemv {
@@ -94,6 +98,9 @@ pub(super) struct Packed {
     tiling: Tiling,
     /// The operand's memory, for prefetching.
     matrix: Option<Matrix>,
+    /// Whether the microkernel could read that as it is.
+    is_plain: bool,
+    level: Level,
     im2col: Option<Im2col>,
     microkernel: GemmMicrokernel,
     /// The largest slice and block.
@@ -111,17 +118,20 @@ impl OperandB {
     pub fn packed(
         kernel: &Kernel,
         level: Level,
-        value: ValueId,
+        (value, microkernel): (ValueId, GemmMicrokernel),
         grids @ [depth, columns]: [&Grid; 2],
         size: [usize; 2],
     ) -> Self {
-        let microkernel = gemm_microkernel(level, kernel.value(value).dtype);
         let sizes = [[CHUNK, size[1]], [size[0].min(256), microkernel.panel]];
         let tiling = Tiling::operand(kernel, level, value, grids, sizes);
         let matrix = Matrix::loaded(kernel, value, depth, columns);
         let matrix = matrix.filter(|it| it.lane_stride == 1 || it.row_stride == 1);
-        let im2col = Im2col::new(kernel, value, depth, columns);
-        Self::Packed(Packed { tiling, matrix, im2col, microkernel, size })
+        let im2col = Im2col::new(kernel, value, depth, columns).filter(|_| microkernel.group == 1);
+        let is_plain = matrix
+            .as_ref()
+            .is_some_and(|it| it.lane_stride == 1 && it.dtype == kernel.value(value).dtype)
+            && microkernel.group == 1;
+        Self::Packed(Packed { level, is_plain, tiling, matrix, im2col, microkernel, size })
     }
 
     /// Whether it returns to each sum many times. Those should then not lie in an output whose rows
@@ -146,7 +156,10 @@ pub(super) struct ReaderB<'a> {
     packer: Option<(Tiler<'a>, *mut u8)>,
     /// The batch entry, slice and block that are current.
     current: (usize, Range<usize>, Range<usize>),
-    prefetcher: Prefetcher,
+    /// The current part, if the next product is to pack it.
+    unpacked: Option<View>,
+    /// For a band's epilogue, and then for the next part.
+    prefetchers: [Prefetcher; MAX_STREAMS + 1],
 }
 
 impl<'a> ReaderB<'a> {
@@ -154,11 +167,50 @@ impl<'a> ReaderB<'a> {
         let packer = match b {
             OperandB::Gemv(_) => None,
             OperandB::Packed(Packed { tiling, microkernel, size: [slice, width], .. }) => {
-                let bytes = slice * width.next_multiple_of(microkernel.panel) * tiling.bytes;
+                let bytes = slice.next_multiple_of(microkernel.group)
+                    * width.next_multiple_of(microkernel.panel)
+                    * tiling.bytes;
                 Some((Tiler::new(tiling, buffers, scratch)?, scratch.take(bytes)?))
             }
         };
-        Ok(Self { b, buffers, packer, current: (0, 0..0, 0..0), prefetcher: Prefetcher::default() })
+        Ok(Self {
+            b,
+            buffers,
+            packer,
+            current: (0, 0..0, 0..0),
+            unpacked: None,
+            prefetchers: Default::default(),
+        })
+    }
+
+    /// As [`ReaderB::pack`], but leaves what it can to the next [`ReaderB::multiply`], whose arithmetic
+    /// hides the copy.
+    ///
+    /// # Safety
+    /// As for [`ReaderB::pack`].
+    pub unsafe fn pack_lazily(
+        &mut self,
+        entry: usize,
+        slice: &Range<usize>,
+        block: &Range<usize>,
+        point: &mut [i64],
+    ) {
+        let wanted = (entry, slice.clone(), block.clone());
+        if let OperandB::Packed(Packed {
+            tiling,
+            matrix: Some(matrix),
+            is_plain: true,
+            microkernel,
+            ..
+        }) = self.b
+            && self.current != wanted
+            && block.len().is_multiple_of(microkernel.panel)
+            && let Some(view) = tiling.locate(matrix, self.buffers, [slice, block], point)
+        {
+            (self.current, self.unpacked) = (wanted, Some(view));
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.pack(entry, slice, block, point) }
     }
 
     /// Makes a slice by a block of the batch entry at `point` the current part of B, and packs it
@@ -181,10 +233,12 @@ impl<'a> ReaderB<'a> {
         let (OperandB::Packed(packed), Some((tiler, panels))) = (self.b, &mut self.packer) else {
             return;
         };
-        let (width, bytes) = (packed.microkernel.panel, packed.tiling.bytes);
+        let GemmMicrokernel { panel: width, group, .. } = packed.microkernel;
+        // From here on, an element is a group.
+        let (groups, bytes) = (slice.len().div_ceil(group), packed.tiling.bytes * group);
         let panel = |column: usize| {
             let within = column & (width - 1);
-            let start = panels.wrapping_add((column - within) * slice.len() * bytes);
+            let start = panels.wrapping_add((column - within) * groups * bytes);
             (View::new(start, width * bytes, bytes).from(0, within), width - within)
         };
         // SAFETY: the scratch area holds whole panels, and each piece is inside a tile and a panel.
@@ -192,18 +246,19 @@ impl<'a> ReaderB<'a> {
             if !block.len().is_multiple_of(width) {
                 // Leftovers in the padding could be denormal, which slows some processors.
                 let (last, _) = panel(block.len() - block.len() % width);
-                last.start.write_bytes(0, slice.len() * width * bytes);
+                last.start.write_bytes(0, groups * width * bytes);
+            }
+            for column in (0..block.len()).step_by(width).filter(|_| groups * group > slice.len()) {
+                panel(column).0.at(groups - 1, 0).write_bytes(0, width * bytes);
             }
             if let Some(im2col) = &packed.im2col {
                 return im2col.pack(&packed.tiling, self.buffers, [slice, block], point, panel);
             }
             tiler.each([slice, block], View::default(), point, |tile, [rows, lanes]| {
                 // Panels cut across the rows, in an order that the hardware prefetcher cannot follow.
-                if packed
-                    .matrix
-                    .as_ref()
-                    .is_some_and(|it| it.lane_stride == 1 && it.dtype.bytes() == bytes)
-                {
+                if packed.matrix.as_ref().is_some_and(|it| {
+                    it.lane_stride == 1 && it.dtype.bytes() == packed.tiling.bytes
+                }) {
                     tile.from(rows.len(), 0).prefetch(rows.len(), lanes.len());
                 }
                 let mut column = lanes.start;
@@ -211,7 +266,10 @@ impl<'a> ReaderB<'a> {
                     let (to, remaining) = panel(column);
                     let (from, count) =
                         (tile.from(0, column - lanes.start), remaining.min(lanes.end - column));
-                    packed.tiling.copy(to.from(rows.start, 0), from, rows.len(), count);
+                    match group {
+                        1 => packed.tiling.copy(to.from(rows.start, 0), from, rows.len(), count),
+                        _ => pack_groups(packed.level, group, to, from, rows.clone(), count),
+                    }
                     column += count;
                 }
             });
@@ -234,9 +292,17 @@ impl<'a> ReaderB<'a> {
     pub fn prefetch(&mut self, slice: &Range<usize>, block: &Range<usize>, point: &mut [i64]) {
         if let OperandB::Packed(Packed { tiling, matrix: Some(matrix), .. }) = self.b {
             tiling.place([slice, block], point);
-            self.prefetcher =
+            self.prefetchers[MAX_STREAMS] =
                 Prefetcher::new(matrix.at(self.buffers, point), slice.len(), block.len());
         }
+    }
+
+    /// Makes the next product prefetch these blocks first.
+    pub fn prefetch_first(&mut self, blocks: impl Iterator<Item = Prefetcher>) {
+        self.prefetchers[..MAX_STREAMS]
+            .iter_mut()
+            .zip(blocks)
+            .for_each(|(own, block)| *own = block);
     }
 
     /// Writes to `c`, or adds to it, the product of some rows of A with the current part of B.
@@ -280,28 +346,31 @@ impl<'a> ReaderB<'a> {
             }
             (OperandB::Packed(packed), _, &Some((_, b))) => {
                 let whole;
-                let (a, segments, a_row_stride) = match a {
-                    Rows::Indirect { starts, segments, step } => (starts, segments, step),
+                let a = match a {
+                    Rows::Indirect(a) => a,
                     Rows::Strided(view) => {
                         whole = (
                             [std::array::from_fn::<_, BAND_ROWS, _>(|row| view.at(row, 0))],
                             [depth],
                         );
-                        (&whole.0[..], &whole.1[..], view.row_stride)
+                        OperandA::Rows {
+                            starts: &whole.0,
+                            segments: &whole.1,
+                            row_stride: view.row_stride,
+                        }
                     }
                 };
-                let prefetcher = &raw mut self.prefetcher;
+                let prefetchers = &raw mut self.prefetchers[..];
                 let args = GemmArgs {
                     a,
-                    segments,
-                    a_row_stride,
+                    unpacked: self.unpacked.take(),
                     b,
                     c,
                     m: rows,
                     n: columns,
                     k: depth,
                     update: Update::add_if(adds),
-                    prefetcher,
+                    prefetchers,
                 };
                 // SAFETY: the panels hold the slice by the block; the rest is the caller's promise.
                 unsafe { (packed.microkernel.run)(&args) };

@@ -3,13 +3,12 @@
 
 use std::ops::Range;
 
+use rexla_host::gemm::OperandA;
 use rexla_runtime::Result;
 
 use super::indirection::Rows;
 use crate::arena::Arena;
-use crate::simd::{
-    BAND_ROWS, CopyArgs, CopyFn, GemmArgs, GemmMicrokernel, Prefetcher, Update, View,
-};
+use crate::simd::{BAND_ROWS, CopyArgs, CopyFn, GemmArgs, GemmMicrokernel, Update, View};
 use crate::skeleton::grid::pieces;
 
 const BYTES: usize = size_of::<f32>();
@@ -65,7 +64,11 @@ impl Panels {
             self.starts.push(std::array::from_fn(|row| view.at(row, 0)));
             self.segments.push(panel.len());
         }
-        Rows::Indirect { starts: &self.starts, segments: &self.segments, step: 0 }
+        Rows::Indirect(OperandA::Rows {
+            starts: &self.starts,
+            segments: &self.segments,
+            row_stride: 0,
+        })
     }
 
     /// Adds to `c` the product of `a` with the first `k` rows and `n` columns.
@@ -73,20 +76,18 @@ impl Panels {
     /// # Safety
     /// `a` is at most a band of `m` contiguous rows of `k`, and `c` is `m` by `n`, padded to half panels.
     pub unsafe fn add_product(&self, a: View, c: View, [m, n, k]: [usize; 3]) {
-        let (starts, mut prefetcher) =
-            ([std::array::from_fn(|row| a.at(row, 0))], Prefetcher::default());
+        let starts = [std::array::from_fn(|row| a.at(row, 0))];
         for panel in pieces(0..n, self.microkernel.panel) {
             let args = GemmArgs {
-                a: &starts,
-                segments: &[k],
-                a_row_stride: 0,
+                a: OperandA::Rows { starts: &starts, segments: &[k], row_stride: 0 },
+                unpacked: None,
                 b: self.view(0, panel.start).start,
                 c: c.from(0, panel.start),
                 m,
                 n: panel.len(),
                 k,
                 update: Update::Add,
-                prefetcher: &raw mut prefetcher,
+                prefetchers: &mut [],
             };
             // SAFETY: the caller's promise.
             unsafe { (self.microkernel.run)(&args) };

@@ -1,0 +1,116 @@
+//! The packed GEMM microkernel, in the style of GotoBLAS and BLIS: `C = A B`, `C += A B` or `C -= A B`.
+//!
+//! The caller blocks its problem and packs a K × N block of B into *panels* a few vectors wide. The
+//! microkernel holds [`MR`] rows of a panel's results in registers, and adds one outer product for
+//! each step of K. A is not packed. It comes as an indirection buffer, with a pointer for each row
+//! and each contiguous segment of K, so a convolution needs no im2col copy. A transposed A, as in a
+//! weight's gradient, has a pointer for each step of K instead.
+//!
+//! Each result adds its terms in the order of K, wherever it lies in a block. So neither the way
+//! that threads split M and N nor the width of a vector changes any bits.
+
+#![allow(clippy::needless_range_loop, reason = "constant indices keep the arrays in registers")]
+
+mod dot_products;
+mod element;
+mod tile;
+
+use fearless_simd::prelude::*;
+
+pub use dot_products::NarrowTypes;
+pub use element::{Accumulators, Element, Update};
+use element::{Multiplier, Plain, Vector};
+
+use crate::level::Isa;
+use crate::view::{Prefetcher, View};
+use crate::{Level, at_level, compiled};
+
+/// Rows of the register tile. Derived: at two vectors a row, the accumulators take 12 of 16
+/// registers, which leaves two for B and two for A. With 32 registers a row is four vectors.
+pub const MR: usize = 6;
+
+/// The most rows of A in one call. Guessed: enough to cover the cost of a call, and few enough that
+/// their results are still in L1 for an epilogue.
+pub const BAND_ROWS: usize = 4 * MR;
+
+/// Names an [`Element`] at run time, so that the microkernel is compiled in this crate alone.
+#[derive(Clone, Copy)]
+pub enum ElementType {
+    F32,
+    F64,
+    U32,
+    U64,
+}
+
+/// Where the elements of A are.
+#[derive(Clone, Copy)]
+pub enum OperandA<'a> {
+    Rows {
+        /// For each segment of K, where each row's contiguous elements start.
+        starts: &'a [[*mut u8; BAND_ROWS]],
+        /// The length of each segment. They add up to `k`, and zeros fill the last one's last group.
+        segments: &'a [usize],
+        /// The likely bytes from one row to the next, if those are worth prefetching.
+        row_stride: isize,
+    },
+    /// For each step of K, a contiguous column whose rows begin `offset` bytes past its start. Only for
+    /// groups of one.
+    Columns { starts: &'a [*mut u8], offset: usize },
+}
+
+/// One call of the microkernel.
+#[derive(Clone, Copy)]
+pub struct GemmArgs<'a> {
+    pub a: OperandA<'a>,
+    /// Panels one after another, each `k` by [`GemmMicrokernel::panel`].
+    pub b: *mut u8,
+    /// If the panels are yet to be filled, B itself, in contiguous rows of whole panels. The first tile of
+    /// rows then packs it while it multiplies. Only for groups of one.
+    pub unpacked: Option<View>,
+    /// `m` contiguous rows of `n`, padded to whole half panels.
+    pub c: View,
+    pub m: usize,
+    pub n: usize,
+    pub k: usize,
+    pub update: Update,
+    /// Over memory that will be needed soon, most urgent first.
+    pub prefetchers: *mut [Prefetcher],
+}
+
+#[derive(Clone, Copy)]
+pub struct GemmMicrokernel {
+    /// Needs the level that it was made for, and the memory that [`GemmArgs`] describes.
+    pub run: unsafe fn(&GemmArgs),
+    /// Columns in a panel, which BLIS calls NR. It is a power of two.
+    pub panel: usize,
+    /// The steps of K that lie side by side for each column of a panel.
+    pub group: usize,
+}
+
+impl GemmMicrokernel {
+    pub fn new(level: Level, element: ElementType) -> Self {
+        at_level!(level, S => match element {
+            ElementType::F32 => Self::of::<S, Plain<f32>>(),
+            ElementType::F64 => Self::of::<S, Plain<f64>>(),
+            ElementType::U32 => Self::of::<S, Plain<u32>>(),
+            ElementType::U64 => Self::of::<S, Plain<u64>>(),
+        })
+    }
+
+    /// The accumulators take three quarters of the registers, and the operands the rest.
+    fn of<S: Isa, M: Multiplier<S>>() -> Self {
+        if const { S::REGISTERS >= 32 } {
+            Self::with::<S, M, 4, 2>()
+        } else {
+            Self::with::<S, M, 2, 1>()
+        }
+    }
+
+    fn with<S: Isa, M: Multiplier<S>, const VECTORS: usize, const HALF: usize>() -> Self {
+        Self {
+            run: compiled!(S, |simd, args| tile::run::<S, M, VECTORS, HALF>(simd, args)),
+            panel: VECTORS * Vector::<S, M>::LEN,
+            group: M::GROUP,
+        }
+    }
+}
