@@ -109,7 +109,7 @@ impl Target {
         results_in_step: 1,
         has_routines: false,
         has_attention: true,
-        has_gemm_chains: false,
+        has_gemm_chains: true,
         min_chain_side: 32,
         two_sided_chains: None,
         max_phases: 16,

@@ -43,6 +43,7 @@ use rexla_ir::kernel::Skeleton;
 use crate::body::Body;
 use crate::builder::Builder;
 
+pub use attention::SharedScores;
 pub use builder::DEADLOCK_TIMEOUT;
 pub use family::Family;
 pub use gpu::Gpu;
@@ -99,7 +100,7 @@ pub fn emit_with(kernel: &Kernel, gpu: &Gpu, options: Options) -> Result<Emitted
             return reduce::emit(kernel, gpu, options);
         }
         Skeleton::Attention => return attention::emit(kernel, gpu, options),
-        Skeleton::GemmChain => return Err(Error("the GPU's target asks for no GEMM chain".into())),
+        Skeleton::GemmChain => return attention::chain::emit(kernel, gpu, options),
     };
     builder.finish(format!("rexla_{}", kernel.skeleton), grid).map(Emitted::from)
 }

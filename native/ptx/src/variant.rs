@@ -6,6 +6,7 @@ use std::fmt;
 use rexla_ir::Kernel;
 use rexla_ir::kernel::Skeleton;
 
+use crate::attention::chain;
 use crate::{Family, Gpu, attention, gemm};
 
 /// One specialised schedule, for [`crate::Options::variant`]. Its text is a stable name, which is
@@ -17,6 +18,7 @@ pub struct Variant(pub(crate) Kind);
 pub(crate) enum Kind {
     Gemm(gemm::Schedule),
     Attention(attention::Schedule),
+    Chain(chain::Schedule),
 }
 
 /// A small ragged problem that takes the same paths through the emitter as a variant does.
@@ -44,6 +46,9 @@ pub fn variants(kernel: &Kernel, gpu: &Gpu) -> Vec<Variant> {
             .into_iter()
             .map(|it| Variant(Kind::Attention(it)))
             .collect(),
+        Skeleton::GemmChain => {
+            chain::schedules(kernel, gpu).into_iter().map(|it| Variant(Kind::Chain(it))).collect()
+        }
         _ => Vec::new(),
     }
 }
@@ -53,6 +58,7 @@ impl Variant {
         match self.0 {
             Kind::Gemm(schedule) => schedule.generation.family(),
             Kind::Attention(schedule) => schedule.generation.family(),
+            Kind::Chain(_) => Family::Mma,
         }
     }
 
@@ -60,6 +66,7 @@ impl Variant {
         match self.0 {
             Kind::Gemm(schedule) => gemm::probe(schedule),
             Kind::Attention(schedule) => attention::probe(schedule),
+            Kind::Chain(schedule) => chain::probe(schedule),
         }
     }
 }
@@ -69,6 +76,7 @@ impl fmt::Display for Variant {
         match self.0 {
             Kind::Gemm(schedule) => schedule.fmt(f),
             Kind::Attention(schedule) => schedule.fmt(f),
+            Kind::Chain(schedule) => schedule.fmt(f),
         }
     }
 }

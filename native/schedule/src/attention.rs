@@ -69,6 +69,10 @@ impl<'a> Attention<'a> {
         })
     }
 
+    pub fn has_statistics(&self) -> bool {
+        self.statistics().next().is_some()
+    }
+
     pub fn all_rows(&self) -> i64 {
         self.batches * self.rows
     }

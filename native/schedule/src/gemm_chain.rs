@@ -1,9 +1,10 @@
 //! A `GemmChain` kernel: scores, elementwise work that turns them into weights, and sums of those
 //! weights. The gradient of attention is one.
 
-use rexla_ir::kernel::{Role, Scalar, Store, ValueId};
-use rexla_ir::{BinaryOp, Kernel, Precision, UnaryOp};
+use rexla_ir::kernel::{Role, Scalar, Store, ValueId, renumber_values};
+use rexla_ir::{Atom, BinaryOp, Index, Kernel, Precision, UnaryOp};
 
+use crate::Span;
 use crate::masking::masked_logit_rises;
 
 #[derive(Clone, Copy)]
@@ -67,6 +68,32 @@ impl<'a> GemmChain<'a> {
     pub fn weight_stores(&self) -> impl Iterator<Item = &'a Store> {
         let features = self.kernel.axes_with(Role::Right);
         self.kernel.stores.iter().filter(move |store| !store.index.axes().intersects(features))
+    }
+
+    /// The position of a score whose key is the same matrix as the value of `sum`, with `Depth` axes in
+    /// the place of `Right` ones. The gradient of the queries sums the keys, for example.
+    pub fn score_with_value_of(&self, sum: &WeightedSum) -> Option<usize> {
+        let spans = [Role::Depth, Role::Right].map(|role| Span::of(self.kernel, role));
+        if spans[0].extent() != spans[1].extent() {
+            return None;
+        }
+        // With both spans at one position, equal matrices are equal values, which renumbering merges.
+        let position = Index::axis(spans[0].axes[0], spans[0].extent());
+        let moved =
+            |span: &Span| span.axes.clone().into_iter().zip(position.delinearize(&span.dims));
+        let moved: Vec<(usize, Index)> = spans.iter().flat_map(moved).collect();
+        let mut merged = self.kernel.clone();
+        for index in merged.values.iter_mut().flat_map(|value| value.scalar.indices_mut()) {
+            *index = index.substitute(&|atom| {
+                let is_it = |at: usize| matches!(*atom, Atom::Axis { axis, .. } if axis == at);
+                let found = moved.iter().find(|(axis, _)| is_it(*axis));
+                found.map_or_else(|| atom.clone().into(), |(_, index)| index.clone())
+            });
+        }
+        let roots = [sum.value].into_iter().chain(self.scores.iter().map(|score| score.key));
+        merged.stores = roots.map(|value| Store { buffer: 0, index: 0.into(), value }).collect();
+        renumber_values(&mut merged);
+        merged.stores[1..].iter().position(|key| key.value == merged.stores[0].value)
     }
 
     /// Where its exponential is 0, each weight is 0 or NaN.

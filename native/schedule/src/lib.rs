@@ -31,7 +31,7 @@ pub use conv::Conv;
 pub use gemm::Gemm;
 pub use gemm_chain::{ChainMask, GemmChain, Score, WeightedSum};
 pub use masking::masked_logit_rises;
-pub use operand::{Operand, widened_from};
+pub use operand::{Operand, narrow_type, widened_from};
 pub use relayout::Relayout;
 pub use span::Span;
 pub use split_k::SplitK;

@@ -58,7 +58,7 @@ pub fn widened_from(kernel: &Kernel, value: ValueId) -> Option<ValueId> {
 }
 
 /// The 16-bit type that all of `values` were widened from.
-pub(crate) fn narrow_type(kernel: &Kernel, values: &[ValueId]) -> Option<DType> {
+pub fn narrow_type(kernel: &Kernel, values: &[ValueId]) -> Option<DType> {
     let of = |&value: &ValueId| Some(kernel.value(widened_from(kernel, value)?).dtype);
     of(&values[0]).filter(|&first| values.iter().all(|value| of(value) == Some(first)))
 }

@@ -1,14 +1,16 @@
 //! What all attention kernels share: a block's coordinates, the masking of keys past the end, and
 //! the output of its rows.
 
+use rexla_ir::Index;
 use rexla_ir::kernel::Role;
-use rexla_ir::{DType, Index};
 
 use super::partials::{self, Partials};
 use super::problem::{Partition, Problem};
-use super::softmax::{Row, Softmax, float};
+use super::scores::{ByRow, ScoreCoords, ScoreTile};
+use super::softmax::{Row, Softmax};
+use super::statistics;
 use crate::body::{Body, Point};
-use crate::builder::{Guard, Place, Val};
+use crate::builder::{Guard, Place};
 use crate::index::{div_ceil, split};
 use crate::tensor::Epilogue;
 
@@ -25,14 +27,6 @@ pub struct Block<'a> {
     split_index: Index,
     /// Where its rows go if the keys are cut into splits.
     scratch: Option<Partials<'a>>,
-}
-
-/// Which scores one thread holds: each of `rows`, with `run` neighbouring keys from each of `runs`.
-pub struct ScoreCoords {
-    /// From the block's first row, and from an iteration's first key.
-    pub rows: Vec<Index>,
-    pub runs: Vec<Index>,
-    pub run: i64,
 }
 
 impl<'a> Block<'a> {
@@ -65,49 +59,36 @@ impl<'a> Block<'a> {
     }
 
     pub fn softmax(&self, is_fused: bool) -> Softmax {
-        // Sums of `f16` values cannot overflow, and its weights have no range to spare.
-        let is_narrow = self.problem.narrow_type() == Some(DType::F16);
-        let headroom = if is_narrow { 0 } else { self.problem.keys.ilog2() + 1 };
-        Softmax { scale: self.problem.logit.scale(), is_fused, headroom: headroom.into() }
+        let Self { problem, .. } = self;
+        // A fused exponent rounds, by a factor that would stay in the stored total.
+        let is_fused = is_fused && !problem.has_statistics();
+        Softmax { scale: problem.logit.scale(), is_fused, headroom: problem.headroom() }
     }
 
-    /// The logits of an iteration's scores, both by row. A key past the end gets minus infinity.
-    pub fn logits(
-        &self,
-        coords: &ScoreCoords,
-        iteration: &Index,
-        scores: &[Vec<Val>],
-    ) -> Vec<Vec<Val>> {
-        let Self { body, problem, .. } = *self;
-        let (b, first, run) = (body.b, self.first_key(iteration), coords.run as usize);
-        let unguarded = |(at, _): Place| (at, None);
-        let rows: Vec<Place> = coords.rows.iter().map(|row| unguarded(self.row(row))).collect();
-        let rows = body.spread(std::slice::from_ref(&self.batch), &problem.span(Role::Left), &rows);
-        let mut logits = vec![Vec::new(); rows.len()];
-        // A run at a time, so that few of a mask's values wait in registers.
-        for (nth, start) in coords.runs.iter().enumerate() {
-            let group = (first.clone() + start.clone()).quotient(coords.run);
-            let keys = b.clamp_vector(&group, coords.run, problem.keys).into_iter().map(unguarded);
-            let points = body.spread(&rows, &problem.span(Role::Inner), &keys.collect::<Vec<_>>());
-            let own = scores.iter().flat_map(|row| &row[nth * run..][..run]).copied().collect();
-            let own = problem.logit.evaluate(body, points, own);
-            logits.iter_mut().zip(own.chunks(run)).for_each(|(row, own)| row.extend(own));
-        }
-
-        let Some(is_whole) = b.below(&(first.clone() + (self.partition.keys - 1)), problem.keys)
-        else {
-            return logits;
-        };
-        let all = logits.concat();
-        let cropped = b.when(Some(b.not(is_whole)), &all, || {
-            let keys =
-                coords.runs.iter().flat_map(|start| (0..coords.run).map(|at| start.clone() + at));
-            let exist: Vec<Guard> =
-                keys.map(|key| b.below(&(first.clone() + key), problem.keys)).collect();
-            let pairs = all.iter().zip(exist.iter().cycle());
-            pairs.map(|(&x, &exists)| b.select(exists, x, float(f64::NEG_INFINITY))).collect()
+    /// The logits of an iteration's scores. A key past the end gets minus infinity.
+    pub fn logits(&self, coords: &ScoreCoords, iteration: &Index, scores: ByRow) -> ByRow {
+        let tile = self.score_tile(coords, iteration);
+        let mut logits = tile.map(&[scores], false, |points, mut scores| {
+            vec![self.problem.logit.evaluate(self.body, points, scores.remove(0))]
         });
-        cropped.chunks(logits[0].len()).map(<[_]>::to_vec).collect()
+        tile.crop(logits.remove(0), f64::NEG_INFINITY)
+    }
+
+    /// An iteration's weights times dropout's factor, if there is one.
+    pub fn apply_factor(&self, coords: &ScoreCoords, iteration: &Index, weights: ByRow) -> ByRow {
+        let Some(factor) = self.problem.factor else { return weights };
+        let multiply = |points: Vec<Point>, weights: ByRow| {
+            let values = self.body.evaluate(&points, [factor]);
+            let pairs = weights[0].iter().zip(&values[factor]);
+            vec![pairs.map(|(&weight, &factor)| self.body.b.mul(weight, factor)).collect()]
+        };
+        self.score_tile(coords, iteration).map(&[weights], false, multiply).remove(0)
+    }
+
+    /// Stores the statistics of the block's row `at`, if the kernel has any.
+    pub fn store_statistics(&self, at: &Index, row: &Row, leads: Guard) {
+        let at = self.top.clone() + at.clone();
+        statistics::store(self.body, self.problem, &self.batch, &at, row, leads);
     }
 
     pub fn epilogue(&self) -> Epilogue<'a> {
@@ -142,6 +123,7 @@ impl<'a> Block<'a> {
                     if splits > 1 {
                         return self.write_partial(&at, &row, &features, b.below(&group, 1));
                     }
+                    self.store_statistics(&at, &row, b.below(&group, 1));
                     let (epilogue, first) =
                         (self.epilogue(), [self.top.clone() + at, group * width]);
                     epilogue.store(epilogue.points(&first, width), &row.quotients(b));
@@ -149,6 +131,11 @@ impl<'a> Block<'a> {
                 nothing
             });
         });
+    }
+
+    fn score_tile<'t>(&'t self, coords: &'t ScoreCoords, iteration: &Index) -> ScoreTile<'t> {
+        let corner = [self.top.clone(), self.first_key(iteration)];
+        ScoreTile { body: self.body, coords, batch: &self.batch, corner, keys: self.partition.keys }
     }
 
     fn row(&self, at: &Index) -> Place {

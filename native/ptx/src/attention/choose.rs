@@ -4,20 +4,21 @@
 use rexla_ir::{DType, Kernel};
 use rexla_schedule::Attention;
 
-use super::problem::{KEY, Problem, VALUE};
+use super::problem::{KEY, Problem, QUERY, VALUE};
 use super::schedule::{Schedule, head};
+use super::training::{SharedScores, score_element};
 use super::{decode, mma, wgmma};
 use crate::builder::WARP;
 use crate::gpu::Isa;
 use crate::index::div_ceil;
-use crate::tensor::{Generation, Path, Transfer};
+use crate::tensor::{Generation, Path, Tile, Transfer};
 use crate::{Family, Gpu};
 
 /// Derived: without tensor cores, less work still takes no longer than a launch.
 const MIN_MULTIPLICATIONS: i64 = 1 << 20;
 
 /// From this size on, attention uses TF32 and `wgmma`. Guessed.
-const LARGE_MULTIPLICATIONS: i64 = 1 << 26;
+pub const LARGE_MULTIPLICATIONS: i64 = 1 << 26;
 
 /// Derived: with no more rows or keys, or no wider a head, `wgmma`'s tiles are half padding.
 const SHORT_SIDE: i64 = 64;
@@ -29,7 +30,7 @@ const MMA_BLOCKS: [(i64, i64); 5] = [(4, 2), (8, 1), (4, 1), (2, 1), (1, 1)];
 const WGMMA_BLOCKS: [(i64, i64); 2] = [(8, 1), (12, 1)];
 
 /// The hardware's limit, and a guess at what each family needs for addresses and temporaries.
-const MAX_THREAD_REGISTERS: i64 = 255;
+pub const MAX_THREAD_REGISTERS: i64 = 255;
 const MMA_SPARE: i64 = 56;
 const WGMMA_SPARE: i64 = 40;
 
@@ -51,6 +52,7 @@ pub fn schedules(kernel: &Kernel, gpu: &Gpu) -> Vec<Schedule> {
     // `wgmma` would take TF32 values only if the keys were contiguous.
     let suits_hopper = Isa::HOPPER.runs_on(gpu)
         && element != DType::F32
+        && !problem.is_training()
         && problem.multiplications() >= LARGE_MULTIPLICATIONS
         && problem.rows.min(problem.keys) > SHORT_SIDE
         && problem.depth.min(problem.features) > NARROW_HEAD
@@ -94,6 +96,12 @@ pub fn schedules(kernel: &Kernel, gpu: &Gpu) -> Vec<Schedule> {
 
 /// The type in which the tensor cores would take the operands.
 fn element(problem: &Problem, gpu: &Gpu) -> Option<DType> {
+    if let Some(shared) = SharedScores::of(problem.kernel) {
+        let element = problem.narrow_type().unwrap_or(DType::F32);
+        let of_scores = score_element(problem.kernel, [QUERY, KEY].map(|at| problem.operands[at]));
+        let suits = element == of_scores && shared.suit_tensor_cores(problem.may_round, gpu);
+        return suits.then_some(element);
+    }
     let (element, isa, least) = match problem.narrow_type() {
         _ if gpu.max_family == Family::Fma || problem.rows <= decode::MAX_ROWS => return None,
         Some(DType::F16) => (DType::F16, Isa::TURING, MIN_MULTIPLICATIONS),
@@ -104,24 +112,27 @@ fn element(problem: &Problem, gpu: &Gpu) -> Option<DType> {
     (isa.runs_on(gpu) && problem.multiplications() >= least).then_some(element)
 }
 
+/// The registers that each thread holds while one stage of `tile` is on its way.
+pub fn staging_registers(tile: &Tile, Transfer { path, width, .. }: Transfer, warps: i64) -> i64 {
+    let slots = div_ceil(tile.extents[0] * tile.extents[1], width * warps * WARP);
+    let words = div_ceil(width * tile.element.bytes() as i64, 4);
+    if path == Path::Registers { slots * (words + 1) } else { slots }
+}
+
 /// Whether the card has the shared memory for it, and by an estimate the registers.
 fn fits(problem: &Problem, gpu: &Gpu, schedule: &Schedule) -> bool {
-    let Schedule { keys, strips, warps, features, element, .. } = *schedule;
+    let Schedule { keys, strips, warps, features, .. } = *schedule;
     let scores = strips * keys / 2;
     // A mask or a bias holds values and addresses of its own.
-    let held = strips * features / 2 + scores + if problem.logit.is_bare() { 0 } else { keys / 2 };
+    let is_bare = problem.logit.is_bare() && problem.factor.is_none();
+    let held = strips * features / 2 + scores + if is_bare { 0 } else { keys / 2 };
     let (bytes, needed, available) = match schedule.generation {
         Generation::Wgmma => {
             (wgmma::shared_bytes(schedule), held + WGMMA_SPARE, wgmma::registers(schedule).consumer)
         }
         Generation::Mma => {
-            let staging = |at: usize| {
-                let Transfer { path, width, .. } = schedule.transfers[at];
-                let [side, depth] = schedule.tiles()[at].extents;
-                let slots = div_ceil(side * depth, width * warps * WARP);
-                let words = div_ceil(width * element.bytes() as i64, 4);
-                if path == Path::Registers { slots * (words + 1) } else { slots }
-            };
+            let staging =
+                |at: usize| staging_registers(&schedule.tiles()[at], schedule.transfers[at], warps);
             let kept =
                 Some(mma::query_registers(schedule)).filter(|&it| it <= mma::MAX_QUERY_REGISTERS);
             let needed = held + kept.unwrap_or(0) + staging(KEY) + staging(VALUE) + MMA_SPARE;

@@ -9,9 +9,10 @@ use rexla_ir::Index;
 use rexla_ir::kernel::Role;
 use rexla_schedule::Span;
 
-use super::block::{Block, ScoreCoords};
+use super::block::Block;
 use super::partials::{self, Partials};
 use super::problem::{KEY, Partition, Problem, QUERY, VALUE};
+use super::scores::ScoreCoords;
 use super::softmax::{self, Row, butterfly, float};
 use crate::access::Accesses;
 use crate::body::{Body, Point};
@@ -122,7 +123,7 @@ pub fn emit(body: &Body, problem: &Problem) -> Partition {
             .iter()
             .map(|query| keys.iter().map(|key| score(query, key)).collect())
             .collect();
-        for (row, logits) in rows.iter_mut().zip(block.logits(&coords, &iteration, &scores)) {
+        for (row, logits) in rows.iter_mut().zip(block.logits(&coords, &iteration, scores)) {
             let weights = softmax.advance(b, row, &logits, 1);
             weights.into_iter().zip(&values).for_each(|(weight, value)| row.add(b, weight, value));
         }

@@ -1,9 +1,10 @@
 //! Turns scores into logits. This runs once for every score, so the usual forms (a scale, a bias, a
-//! mask) are matched and take fewer instructions than the kernel spells out.
+//! mask) are matched and take fewer instructions than the kernel spells out. Those round
+//! differently, so a kernel whose logits a gradient computes again keeps to the spelling.
 
 use rexla_ir::kernel::{Scalar, ValueId};
 use rexla_ir::{BinaryOp, CompareOp, DType, Kernel, Number};
-use rexla_schedule::widened_from;
+use rexla_schedule::{Attention, widened_from};
 
 use crate::body::{Body, Point};
 use crate::builder::{Pred, Val};
@@ -34,7 +35,8 @@ enum Form {
 }
 
 impl Logit {
-    pub fn new(kernel: &Kernel, score: ValueId, logit: ValueId) -> Self {
+    pub fn new(attention: &Attention) -> Self {
+        let Attention { kernel, score, logit, factor, .. } = *attention;
         let scale = |id| scale_of(kernel, score, id).filter(|scale| MOVABLE.contains(scale));
         let biased = |[scaled, bias]: [ValueId; 2]| {
             let scale = scale(scaled).filter(|_| !kernel.slice([bias]).contains(&score))?;
@@ -42,13 +44,14 @@ impl Logit {
             Some(if is_zero { Form::Scaled(scale) } else { Form::Biased(scale, bias) })
         };
         let form = match kernel.value(uncast(kernel, logit)).scalar {
+            _ if attention.has_statistics() => None,
             Scalar::Binary(BinaryOp::Add, x, y) => [[x, y], [y, x]].into_iter().find_map(biased),
             _ => scale(logit).map(Form::Scaled),
         };
         // What belongs to one row or one key is shared by several logits, and costs little.
         let uses_score = |id: &ValueId| kernel.slice([*id]).contains(&score);
-        let own = kernel.slice([logit]).into_iter().filter(uses_score);
-        let all = cost::max_unroll(kernel, kernel.slice([logit]));
+        let own = kernel.slice([logit]).into_iter().filter(uses_score).chain(kernel.slice(factor));
+        let all = cost::max_unroll(kernel, kernel.slice(factor.into_iter().chain([logit])));
         let max_unroll = (2 * cost::max_unroll(kernel, own)).min(8 * all);
         let is_mask = |id: &ValueId| {
             matches!(kernel.value(*id).scalar, Scalar::Select(condition, ..) if is_truth(kernel, condition))

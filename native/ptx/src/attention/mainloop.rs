@@ -8,7 +8,7 @@ use rexla_ir::{DType, Index};
 use super::block::Block;
 use super::problem::{KEY, QUERY, VALUE};
 use super::softmax::{self, Row};
-use crate::builder::Guard;
+use crate::builder::{Builder, Guard};
 use crate::tensor::{Path, Source, Tile, TileLoader, TileRequest, Transfer};
 
 /// The three operands' tiles from the start of shared memory on, for a block of so many rows and keys
@@ -53,15 +53,15 @@ impl<'a> Mainloop<'a> {
         &self,
         rows: &[Row],
         score: impl FnOnce(&Index) -> T,
-        add: impl FnOnce(T, &mut [Row]),
+        add: impl FnOnce(&Index, T, &mut [Row]),
     ) -> Vec<Row> {
         let (b, iterations) = (self.block.body.b, self.block.partition.iterations);
         softmax::fold(b, iterations, rows, |iteration, rows| {
             let scores = self.stage(&[VALUE], &iteration, None, || score(&iteration));
             b.barrier();
-            let (next, exists) = b.clamp(&(iteration + 1), iterations);
+            let (next, exists) = b.clamp(&(iteration.clone() + 1), iterations);
             self.stage(if iterations > 1 { &[KEY] } else { &[] }, &next, exists, || {
-                add(scores, rows)
+                add(&iteration, scores, rows)
             });
             b.barrier();
         })
@@ -97,13 +97,22 @@ impl<'a> Mainloop<'a> {
                 },
             )
         };
-        let jobs: Vec<_> = operands.iter().map(job).collect();
-        let is_async = operands.iter().any(|&at| self.transfers[at].path == Path::CpAsync);
-        jobs.iter().for_each(|(loader, request)| loader.begin(request, 0, 1));
-        is_async.then(|| body.b.cp_async_commit());
-        let result = meanwhile();
-        jobs.iter().for_each(|(loader, request)| loader.finish(request));
-        is_async.then(|| body.b.cp_async_wait(0));
-        result
+        copy(body.b, &operands.iter().map(job).collect::<Vec<_>>(), meanwhile)
     }
+}
+
+/// Runs `meanwhile` between asking for some tiles and having them. Other threads see them after a
+/// barrier.
+pub fn copy<T>(
+    b: &Builder,
+    jobs: &[(TileLoader, TileRequest)],
+    meanwhile: impl FnOnce() -> T,
+) -> T {
+    let is_async = jobs.iter().any(|(loader, _)| loader.transfer.path == Path::CpAsync);
+    jobs.iter().for_each(|(loader, request)| loader.begin(request, 0, 1));
+    is_async.then(|| b.cp_async_commit());
+    let result = meanwhile();
+    jobs.iter().for_each(|(loader, request)| loader.finish(request));
+    is_async.then(|| b.cp_async_wait(0));
+    result
 }

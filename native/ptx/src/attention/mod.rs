@@ -5,12 +5,15 @@
 //! which `mma` or `wgmma` emits, and without one `fma` does. If the blocks would be too few for the
 //! card, the keys are split among more (split-KV), and a second launch merges the splits in a fixed
 //! order.
+//!
+//! `chain` has the kernels of the gradient, and `training` what those and this one agree on.
 
 mod block;
+pub mod chain;
 mod choose;
 mod decode;
 mod fma;
-
+mod fragments;
 mod logit;
 mod mainloop;
 mod mma;
@@ -18,8 +21,12 @@ mod partials;
 mod probe;
 mod problem;
 mod schedule;
+mod scores;
+mod simt;
 mod softmax;
+mod statistics;
 mod strips;
+mod training;
 mod wgmma;
 
 use rexla_ir::Kernel;
@@ -29,6 +36,7 @@ pub use self::choose::schedules;
 pub use self::probe::probe;
 use self::problem::Problem;
 pub use self::schedule::Schedule;
+pub use self::training::SharedScores;
 use crate::body::Body;
 use crate::builder::Builder;
 use crate::tensor::Generation;
@@ -48,7 +56,9 @@ pub fn emit(kernel: &Kernel, gpu: &Gpu, options: Options) -> Result<Emitted, Err
     let (partition, name) = match &schedule {
         Some(it) if it.generation == Generation::Mma => (mma::emit(&body, &problem, it), "mma"),
         Some(it) => (wgmma::emit(&body, &problem, it), "wgmma"),
-        None if problem.rows <= decode::MAX_ROWS => (decode::emit(&body, &problem), "decode"),
+        None if problem.rows <= decode::MAX_ROWS && !problem.is_training() => {
+            (decode::emit(&body, &problem), "decode")
+        }
         None => (fma::emit(&body, &problem), "fma"),
     };
     let mut emitted =

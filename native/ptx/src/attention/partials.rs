@@ -9,6 +9,7 @@ use rexla_ir::{DType, Index};
 
 use super::problem::Problem;
 use super::softmax::{self, Row, Softmax, float};
+use super::statistics;
 use crate::access::Accesses;
 use crate::body::Body;
 use crate::builder::{Array, Builder, Grid, Guard, Place};
@@ -138,6 +139,7 @@ pub fn join(body: &Body, problem: &Problem, splits: i64) -> Grid {
     let row = Partials::in_scratch(b, problem, splits)
         .merge(&(entry.clone() * problem.rows + at.clone()), &features);
     let batch = body.moved(&body.origin(), &problem.span(Role::Outer), &(entry, is_own));
+    statistics::store(body, problem, &batch, &at, &row, b.below(&group, 1));
     let epilogue = Epilogue { body, batch, value: problem.attend };
     epilogue.store(epilogue.points(&[at, group * width], width), &row.quotients(b));
     grid

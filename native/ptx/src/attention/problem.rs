@@ -19,7 +19,7 @@ pub const KEY: usize = 1;
 pub const VALUE: usize = 2;
 
 /// The side and the depth of each operand in its GEMM.
-const ROLES: [[Role; 2]; 3] =
+pub const ROLES: [[Role; 2]; 3] =
     [[Role::Left, Role::Depth], [Role::Inner, Role::Depth], [Role::Right, Role::Inner]];
 
 /// A shorter split would not pay for the launch that merges it. Both limits are guessed.
@@ -54,7 +54,19 @@ pub struct Partition {
 impl<'a> Problem<'a> {
     pub fn new(kernel: &'a Kernel) -> Self {
         let view = Attention::new(kernel);
-        Self { view, logit: Logit::new(kernel, view.score, view.logit) }
+        Self { view, logit: Logit::new(&view) }
+    }
+
+    /// Whether it has a factor or statistics, which only the `fma` and `mma` forms support.
+    pub fn is_training(&self) -> bool {
+        self.factor.is_some() || self.has_statistics()
+    }
+
+    /// See [`super::softmax::Softmax::headroom`].
+    pub fn headroom(&self) -> f64 {
+        // Sums of `f16` values cannot overflow, and its weights have no range to spare.
+        let is_narrow = self.narrow_type() == Some(DType::F16);
+        if is_narrow { 0.0 } else { (self.keys.ilog2() + 1).into() }
     }
 
     pub fn span(&self, role: Role) -> Span {

@@ -11,7 +11,7 @@ use super::{mainloop, wgmma};
 use crate::builder::{WARP, WARPGROUP};
 use crate::gpu::Isa;
 use crate::index::padded;
-use crate::tensor::{Generation, Major, Path, Tile, Transfer};
+use crate::tensor::{Generation, Tile, Transfer};
 use crate::{Error, Gpu};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -73,6 +73,9 @@ impl Schedule {
         if self.element != DType::F32 && problem.narrow_type() != Some(self.element) {
             return refuse("the operands' types");
         }
+        if self.generation == Generation::Wgmma && problem.is_training() {
+            return refuse("attention with a factor or statistics");
+        }
         if head(self.generation, problem, self.element) != [self.depth, self.features] {
             return refuse("the size of the heads");
         }
@@ -92,15 +95,8 @@ impl fmt::Display for Schedule {
         let generation = self.generation.name(self.element);
         let rows = self.rows();
         write!(f, "attention-{generation}-{rows}x{keys}-head{depth}x{features}-{warps}warps")?;
-        for (Transfer { path, major, width }, side) in
-            self.transfers.into_iter().zip(['m', 'n', 'n'])
-        {
-            let along = if major == Major::K { 'k' } else { side };
-            match path {
-                Path::Tma => write!(f, "-tma.{along}")?,
-                Path::CpAsync => write!(f, "-copy{width}.{along}")?,
-                Path::Registers => write!(f, "-load{width}.{along}")?,
-            }
+        for (transfer, side) in self.transfers.into_iter().zip(['m', 'n', 'n']) {
+            write!(f, "-{}", transfer.name(side))?;
         }
         if self.splits > 1 {
             write!(f, "-split{}", self.splits)?;

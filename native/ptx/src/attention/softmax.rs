@@ -9,6 +9,7 @@ use std::f64::consts::LOG2_E;
 
 use rexla_ir::{CompareOp, DType, Index};
 
+use super::scores::ByRow;
 use crate::builder::{Builder, Val, tree};
 
 /// Derived: from here on, two different `f32` logits are at least 32 apart, so the lesser's weight
@@ -69,6 +70,14 @@ impl Row {
     }
 }
 
+pub fn sums(rows: &[Row]) -> ByRow {
+    rows.iter().map(|row| row.sums.clone()).collect()
+}
+
+pub fn set_sums(rows: &mut [Row], sums: ByRow) {
+    rows.iter_mut().zip(sums).for_each(|(row, sums)| row.sums = sums);
+}
+
 /// [`Builder::fold`] over rows.
 pub fn fold(
     b: &Builder,
@@ -115,6 +124,11 @@ impl Softmax {
         let weights: Vec<Val> = logits.iter().map(|&x| self.weight(b, x, row.max)).collect();
         row.total = b.add(row.total, tree(&weights, &|x, y| b.add(x, y)));
         weights
+    }
+
+    /// [`Softmax::advance`] for each row.
+    pub fn advance_all(&self, b: &Builder, rows: &mut [Row], logits: &ByRow, lanes: i64) -> ByRow {
+        rows.iter_mut().zip(logits).map(|(row, own)| self.advance(b, row, own, lanes)).collect()
     }
 
     /// Makes `row` relative to a maximum that is no lower.

@@ -7,11 +7,12 @@
 use rexla_ir::{CompareOp, DType, Index};
 
 use super::block::Block;
+use super::fragments::{as_left, by_row, interleave};
 use super::mainloop::Mainloop;
 use super::problem::{KEY, Partition, Problem, QUERY, VALUE};
 use super::schedule::Schedule;
 use super::softmax;
-use super::strips::{self, Strips};
+use super::strips::Strips;
 use crate::body::Body;
 use crate::builder::{Array, Builder, Factor, RegisterSplit, WARP, WARPGROUP_WARPS};
 use crate::index::{div_ceil, split};
@@ -153,15 +154,16 @@ fn consume(block: &Block, schedule: &Schedule, barriers: &Barriers, number: &Ind
         if element == DType::F16 && b.gpu.cuda < WAITS_TO_CONVERT {
             scores.as_flattened_mut().iter_mut().for_each(|x| *x = b.mul(*x, softmax::float(1.0)));
         }
-        let weights = strips.weigh(&strips.logits(&iteration, &vec![scores]), rows);
-        let sums = b.accumulators_of(strips::fragments(rows)[0].as_flattened());
+        let logits = strips.logits(&iteration, by_row(&[scores]));
+        let weights = as_left(b, element, &strips.weigh(&iteration, &logits, rows));
+        let sums = b.accumulators_of(interleave(&softmax::sums(rows))[0].as_flattened());
         barriers.wait(&barriers.full(VALUE, &iteration), &iteration);
         let mmas = weights[0].iter().zip(0..).map(|(&left, nth)| {
             (&sums, Factor::Registers(left), values.descriptor(b, &stage, [0.into(), deep(nth)]))
         });
         b.wgmma(element, &mmas.collect::<Vec<_>>());
         release(VALUE, &iteration);
-        strips::set_sums(rows, &vec![b.accumulated(&sums)]);
+        softmax::set_sums(rows, by_row(&[b.accumulated(&sums)]));
     });
     strips.finish(rows, &(number.clone() * SUBTILE + values.end() / 4));
 }

@@ -5,7 +5,7 @@
 //! uncoalesced accesses. So a warp stages its sums in shared memory of its own, a subtile at a
 //! time, and reads them back as whole vectors along the rows of the result.
 
-use rexla_ir::kernel::{Role, Scalar, ValueId};
+use rexla_ir::kernel::{Role, Scalar, Store, ValueId};
 use rexla_ir::{DType, Index, Kernel};
 use rexla_schedule::Span;
 
@@ -67,18 +67,26 @@ impl Epilogue<'_> {
     /// Performs the stores at each point, given its sum.
     pub fn store(&self, mut points: Vec<Point>, sums: &[Val]) {
         points.iter_mut().zip(sums).for_each(|(point, &sum)| point.reduced.push((self.value, sum)));
-        self.body.store(&points, &self.body.kernel.stores);
+        self.body.store(&points, self.stores());
+    }
+
+    /// The stores that need no other reduction.
+    fn stores(&self) -> Vec<&Store> {
+        let kernel = self.body.kernel;
+        let is_own =
+            |store: &&Store| kernel.reductions(store.operands()).iter().all(|&id| id == self.value);
+        kernel.stores.iter().filter(is_own).collect()
     }
 
     /// Stores a warp tile. The warp has [`SUBTILE`] elements of shared memory to itself from
     /// `buffer` on, which is a multiple of 32.
     pub fn store_warp_tile(&self, warp_tile: &WarpTile, buffer: &Index, lane: &Index) {
-        let (b, kernel, epilogue_values) =
-            (self.body.b, self.body.kernel, epilogue_values(self.body.kernel));
+        let (b, kernel, stores) = (self.body.b, self.body.kernel, self.stores());
+        let epilogue_values = kernel.slice(stores.iter().flat_map(|store| store.operands()));
         let columns = Span::of(kernel, Role::Right);
         let at_once = cost::max_unroll(kernel, epilogue_values.iter().copied()).min(SUBTILE / WARP);
         let limit = at_once.min(8).min(power_dividing(columns.extent()));
-        let width = Accesses::stores(kernel).vector_width(&columns, limit);
+        let width = Accesses::of(kernel, &stores).vector_width(&columns, limit);
         let staging = Staging { epilogue: self, warp_tile, buffer, lane, width };
 
         let is_load = |id: &ValueId| matches!(kernel.value(*id).scalar, Scalar::Load { .. });

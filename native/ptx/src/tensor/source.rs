@@ -33,6 +33,18 @@ pub struct Transfer {
     pub width: i64,
 }
 
+impl Transfer {
+    /// Its part of a variant's name, such as `copy8.k`. `side` names the axis that is not contracted.
+    pub fn name(self, side: char) -> String {
+        let (along, width) = (if self.major == Major::K { 'k' } else { side }, self.width);
+        match self.path {
+            Path::Tma => format!("tma.{along}"),
+            Path::CpAsync => format!("copy{width}.{along}"),
+            Path::Registers => format!("load{width}.{along}"),
+        }
+    }
+}
+
 pub struct Source<'a> {
     pub kernel: &'a Kernel,
     /// The operand in its element type.

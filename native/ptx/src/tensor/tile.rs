@@ -62,6 +62,12 @@ impl Tile {
         self.start + self.stages * self.stage_bytes()
     }
 
+    /// The same memory, with the side and the depth exchanged.
+    pub fn transposed(&self) -> Self {
+        let major = if self.major == Major::K { Major::Mn } else { Major::K };
+        Self { major, extents: [self.extents[1], self.extents[0]], ..*self }
+    }
+
     /// The array that cells are elements of.
     pub fn array(&self, b: &Builder) -> Array {
         b.shared_array(self.element, self.end() / self.size())
