@@ -51,7 +51,7 @@ const EXPECTED: [(&str, &str, &str); FAMILIES.len()] = [
     ("gemm_fma", "contract", CLAMP),
     ("split_k_fma", "contract reduce", CLAMP),
     ("conv_fma", "contract", CLAMP),
-    ("attention_fma", "attention_fma attention_join", NO_EXPONENTIAL),
+    ("attention_fma", "attention_fma attention_join chain_fma", NO_EXPONENTIAL),
     ("gemm_mma", "mma", TRUNCATE),
     ("split_k_mma", "mma reduce", TRUNCATE),
     ("conv_mma", "mma", TRUNCATE),

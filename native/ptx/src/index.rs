@@ -77,6 +77,15 @@ impl Builder {
         (self.variable(held, capacity), Some(self.less(index, extent)))
     }
 
+    /// The iteration after this one of a loop that stops at `end`, and whether there is one.
+    pub fn successor(&self, iteration: &Index, end: &Index) -> Place {
+        let next = iteration.clone() + 1;
+        match end.as_constant() {
+            Some(end) => self.clamp(&next, end),
+            None => self.clamp_to(&next, end, end.range().1),
+        }
+    }
+
     /// Position `nth` of run number `run`, where runs of `length` cover `0..extent`. A last run that
     /// would pass the edge starts early instead, so that its positions stay neighbours.
     pub fn place_in_run(&self, run: &Index, nth: &Index, length: i64, extent: i64) -> Place {

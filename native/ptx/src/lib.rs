@@ -71,6 +71,9 @@ pub struct Options {
     pub wide_indices: bool,
     /// The same for only a routine's positions in global memory, which is the code of a very large call.
     pub wide_positions: bool,
+    /// Looks for the tiles that attention's mask leaves empty even where that would not pay, for the
+    /// same reason.
+    pub always_skips: bool,
     /// Uses only what the oldest card has, for when the driver refuses the PTX for its own card.
     pub portable: bool,
     /// One of the kernel's [`variants`], in place of the first. `portable` overrules it.

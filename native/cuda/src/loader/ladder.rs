@@ -4,13 +4,14 @@
 //! is wrong, the kernel moves one rung down, and the user loses some speed and gets one warning.
 //! Below the last rung, a routine that has a check still has the host.
 
+use std::collections::HashSet;
 use std::fmt;
 
 use parking_lot::Mutex;
-use rexla_ptx::{Family, Gpu};
+use rexla_ptx::{Family, Gpu, SharedScores};
 use rexla_runtime::{Error, Result};
 
-use super::{Loader, Order};
+use super::{Loader, Order, Source};
 use crate::launch::Launches;
 use crate::store::Session;
 
@@ -82,6 +83,18 @@ impl Fallbacks {
     }
 }
 
+/// The kernels on the tensor cores that share their scores with one that is not. They must follow it
+/// down, since the two would round those scores differently.
+fn out_of_step(sources: &[Source], forms: &[Option<Form>]) -> Vec<usize> {
+    let sharing = sources.iter().zip(forms).enumerate().filter_map(|(at, (source, form))| {
+        let Source::Kernel(kernel) = source else { return None };
+        Some((at, SharedScores::of(kernel)?, form.as_ref()?.rung.family()))
+    });
+    let (plain, tensor): (Vec<_>, Vec<_>) = sharing.partition(|it| it.2 == Family::Fma);
+    let plain: HashSet<SharedScores> = plain.into_iter().map(|it| it.1).collect();
+    tensor.into_iter().filter(|it| plain.contains(&it.1)).map(|it| it.0).collect()
+}
+
 impl Loader {
     pub(super) fn top(&self) -> Rung {
         Rung::Native(self.gpu.max_family)
@@ -126,6 +139,10 @@ impl Loader {
                     }
                     (Err(refusal), None) => return Err(refusal),
                 }
+            }
+            if pending.is_empty() {
+                let followers = out_of_step(order.sources, &forms);
+                pending.extend(followers.into_iter().map(|at| (at, Rung::Native(Family::Fma))));
             }
         }
         Ok(forms)

@@ -29,6 +29,8 @@ pub struct Heads {
     pub transposed: bool,
     /// Whether the keys and values are computed, and the result goes through a heavy epilogue.
     pub fused: bool,
+    /// Whether a loaded noise drops some of the weights.
+    pub has_dropout: bool,
     pub precision: &'static str,
 }
 
@@ -46,6 +48,7 @@ impl Heads {
             mask,
             transposed: false,
             fused: false,
+            has_dropout: false,
             precision: "default",
         }
     }
@@ -66,6 +69,8 @@ impl Heads {
             Mask::Bias => Some(format!("%bias: f32[{queries},{keys}]")),
             Mask::None | Mask::Capped => None,
         });
+        let scores = format!("f32[{batch},{},{queries},{keys}]", heads * self.group);
+        all.extend(self.has_dropout.then(|| format!("%noise: {scores}")));
         all.join(", ")
     }
 
@@ -113,6 +118,17 @@ impl Heads {
             format!("{wide}[{batch},{all},{queries},1]"),
             format!("left_batch=[0,1] right_batch=[0,1] precision={precision}"),
         );
+        let (dropout, weights) = match self.has_dropout {
+            true => (
+                format!(
+                    "%limit = const value=1 : f32[]; %keeps = less %noise, %limit;
+                     %gain = const value=1.25 : {wide}[]; %dropped = const value=0 : {wide}[];
+                     %more = multiply %p, %gain; %kept = select %keeps, %more, %dropped;"
+                ),
+                "%kept",
+            ),
+            false => (String::new(), "%p"),
+        };
         let epilogue =
             if self.fused { "%bent = tanh %o; %y = transpose %bent" } else { "%y = transpose %o" };
         format!(
@@ -122,7 +138,7 @@ impl Heads {
              %m = reduce_max %x axes=[3]; %mk = reshape %m : {kept};
              %d = subtract %x, %mk; %e = exp %d; %t = sum %e axes=[3]; %tk = reshape %t : {kept};
              %one = const value=1 : {wide}[]; %r = divide %one, %tk; %p = multiply %r, %e;
-             %w = convert %p : {dtype}[{batch},{all},{queries},{keys}];
+             {dropout} %w = convert {weights} : {dtype}[{batch},{all},{queries},{keys}];
              %o = dot %w, %vr left=[3] right=[2] {batched}; {epilogue} axes=[0,2,1,3]",
             shared("k", self.depth),
             shared("v", self.features),

@@ -11,15 +11,20 @@ extern crate rexla_test_macro;
 #[path = "../common/harness.rs"]
 mod harness;
 
+mod backward;
+mod chain_reference;
 #[path = "../common/mod.rs"]
 mod common;
 mod emitting;
+mod gradients;
 mod heads;
 mod masks;
 mod reference;
 mod shapes;
+mod skipping;
 mod traffic;
 
+use rexla_ir::kernel::Skeleton;
 use rexla_ir::{DType, Kernel};
 use rexla_ptx::{Gpu, Options, Variant};
 
@@ -35,6 +40,7 @@ const PORTABLE: Options = Options {
     portable: true,
     wide_indices: false,
     wide_positions: false,
+    always_skips: false,
     variant: None,
     exits_on_deadlock: false,
 };
@@ -71,7 +77,11 @@ impl Card {
         let variant = options.variant.or_else(first).filter(|_| !options.portable);
         let name = variant.map_or("fma".into(), |variant| variant.to_string());
         let outcome = self.launch(problem.kernel, &problem.inputs, options);
-        if let Err(fault) = problem.admit(&outcome.0, &name) {
+        let verdict = match problem.kernel.skeleton {
+            Skeleton::GemmChain => problem.admit_chain(&outcome.0, &name),
+            _ => problem.admit(&outcome.0, &name),
+        };
+        if let Err(fault) = verdict {
             panic!("{name}: {fault}\n{}", problem.kernel);
         }
         outcome

@@ -2,9 +2,10 @@
 
 use rexla_dev::Tensor;
 use rexla_dev::scalar::{float, to_f64};
-use rexla_ir::{DType, TensorType};
+use rexla_ir::{DType, Kernel, TensorType};
 use rexla_ptx::Options;
 
+use crate::gradients::{self, ALL};
 use crate::heads::{Heads, Mask};
 use crate::{Card, PORTABLE, Problem, kernel, tensor_types, with};
 
@@ -34,8 +35,11 @@ const ROWS: [(Bias, bool); 12] = [
 
 /// Runs the queries from `first` on, with the biases of [`ROWS`] in turn.
 fn check(card: &Card, heads: Heads, options: Options, first: usize) {
-    let kernel = kernel(heads);
-    let mut problem = Problem::new(&kernel);
+    check_kernel(card, &kernel(heads), heads, options, first);
+}
+
+fn check_kernel(card: &Card, kernel: &Kernel, heads: Heads, options: Options, first: usize) {
+    let mut problem = Problem::new(kernel);
     let row = |query: i64| ROWS[(first + query as usize) % ROWS.len()];
     let mut inputs = problem.inputs.iter_mut();
     let bias = inputs.find(|it| it.ty.elements() == heads.queries * heads.keys).unwrap();
@@ -43,6 +47,12 @@ fn check(card: &Card, heads: Heads, options: Options, first: usize) {
         *element = float(DType::F32, row(at / heads.keys).0(heads.keys - 1 - at % heads.keys));
     }
     let (results, _) = card.check(&problem, options);
+    if heads.queries > 8 {
+        card.skipping(&problem, options);
+    }
+    if kernel.stores.len() > 1 {
+        return;
+    }
     let ty = TensorType::new(heads.dtype, &[heads.queries * HEAD]);
     for (at, &result) in (0..).zip(&Tensor::from_bytes(&ty, &results).elements) {
         assert_eq!(to_f64(result).is_nan(), row(at / HEAD).1, "{heads:?} at {at}");
@@ -61,6 +71,16 @@ fn masks_keep_their_meaning_without_tensor_cores() {
         for first in [0, 6] {
             check(&card, biased(DType::BF16, [6, keys]), Options::default(), first);
         }
+    }
+}
+
+#[test]
+fn masks_keep_their_meaning_in_the_statistics() {
+    let (card, heads) = (Card::open(), biased(DType::F32, [36, 280]));
+    check_kernel(&card, &gradients::kernels(heads, ALL)[0], heads, PORTABLE, 0);
+    if card.gpu.capability >= (8, 0) {
+        let (kernel, variants) = gradients::on_tensor_cores(&card, heads, ALL).remove(0);
+        check_kernel(&card, &kernel, heads, variants[0], 0);
     }
 }
 

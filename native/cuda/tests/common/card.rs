@@ -45,7 +45,7 @@ impl Card {
         card
     }
 
-    /// The bytes of the buffer after the inputs, and on the simulator its report of the traffic.
+    /// The bytes of the buffers after the inputs, and on the simulator its report of the traffic.
     pub fn launch(
         &self,
         kernel: &Kernel,
@@ -60,14 +60,18 @@ impl Card {
             sizes.chain(Some(program.scratch_bytes()).filter(|&it| it > 0)).collect();
         let regions: Vec<_> =
             sizes.iter().map(|&bytes| device.reserve(bytes).unwrap().unwrap()).collect();
-        let mut results = vec![0; sizes[inputs.len()] as usize];
+        let mut results = Vec::new();
         // SAFETY: each region has its buffer's size, and is used by nothing else.
         unsafe {
             for (&region, input) in regions.iter().zip(inputs) {
                 device.write(region, &input.to_bytes()).unwrap();
             }
             program.launch(&regions).unwrap_or_else(|error| fail(error));
-            device.read(regions[inputs.len()], &mut results).unwrap_or_else(|error| fail(error));
+            for at in inputs.len()..kernel.buffers.len() {
+                let start = results.len();
+                results.resize(start + sizes[at] as usize, 0);
+                device.read(regions[at], &mut results[start..]).unwrap_or_else(|error| fail(error));
+            }
             regions.iter().zip(&sizes).for_each(|(&region, &bytes)| device.release(region, bytes));
         }
         (results, self.traffic())
@@ -76,7 +80,7 @@ impl Card {
     /// What the simulator has counted since the last call.
     fn traffic(&self) -> Option<String> {
         type Traffic = unsafe extern "C" fn(*mut u8, usize) -> usize;
-        let mut text = vec![0; 1 << 22];
+        let mut text = vec![0; 1 << 23];
         // SAFETY: the signature is the simulator's, and the buffer has the size given.
         let length = unsafe {
             let traffic = self.simulator.as_ref()?.get::<Traffic>(b"rexla_sim_traffic").unwrap();

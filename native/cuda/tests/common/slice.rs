@@ -35,6 +35,12 @@ impl<'a> Slice<'a> {
 
     /// The value `root`, if the reduction that it uses is `sum`.
     pub fn at(&mut self, point: &[i64], sum: f64, root: ValueId) -> f64 {
+        self.evaluate(point, |_| sum);
+        self.get(root)
+    }
+
+    /// Evaluates all its values, given each reduction.
+    pub fn evaluate(&mut self, point: &[i64], sum: impl Fn(ValueId) -> f64) {
         for &id in &self.needed {
             let (value, of) = (self.kernel.value(id), |id: ValueId| self.known[id.index()]);
             let at = |index: &Index| self.index(index, point);
@@ -58,9 +64,13 @@ impl<'a> Slice<'a> {
                 | Scalar::TransposedDot { .. }
                 | Scalar::Statistic(..)
                 | Scalar::Score { .. }
-                | Scalar::Attend { .. } => float(value.dtype, sum),
+                | Scalar::Attend { .. } => float(value.dtype, sum(id)),
             };
         }
+    }
+
+    /// A value at the point that was evaluated last.
+    pub fn get(&self, root: ValueId) -> f64 {
         to_f64(self.known[root.index()])
     }
 

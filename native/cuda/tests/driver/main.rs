@@ -17,6 +17,7 @@ mod phases;
 mod refusals;
 mod routines;
 mod schedules;
+mod shared_scores;
 mod sweep;
 mod tuning;
 mod watchdog;

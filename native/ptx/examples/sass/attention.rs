@@ -1,5 +1,7 @@
-//! Attention over 4,096 tokens, and decoding from a cache of as many.
+//! Attention over 4,096 tokens, its gradient, and decoding from a cache of as many.
 
+#[path = "../../../cuda/tests/attention/backward.rs"]
+mod backward;
 #[path = "../../../cuda/tests/attention/heads.rs"]
 mod heads;
 
@@ -40,7 +42,23 @@ pub fn cases() -> Vec<Case> {
         let heads = Heads { group, ..new(dtype, [1, TOKENS - 1], head, Mask::Causal) };
         cases.extend([H100, T4].map(|gpu| case(gpu, heads, DECODE)));
     }
+    for (head, mask, has_dropout) in [(64, Mask::Causal, true), (128, Mask::None, false)] {
+        let [bf16, tf32] =
+            [BF16, F32].map(|it| Heads { has_dropout, ..new(it, [TOKENS; 2], head, mask) });
+        let exact = Heads { precision: "highest", ..tf32 };
+        cases.extend([gradient(H100, bf16, MMA), gradient(A100, tf32, MMA)]);
+        cases.extend([gradient(H100, exact, FMA), gradient(T4, bf16, FMA)]);
+    }
+    for (dtype, head) in [(F16, 80), (BF16, 128), (BF16, 256)] {
+        cases.push(gradient(RTX5090, new(dtype, [1001; 2], head, Mask::Causal), MMA));
+    }
     cases
+}
+
+fn gradient(gpu: Gpu, heads: Heads, wanted: &'static str) -> Case {
+    let Heads { dtype, precision, depth, mask, .. } = heads;
+    let name = format!("attention-gradient-{dtype}-{precision}-head{depth}-{mask:?}");
+    Case::of_graph(&name.to_lowercase(), gpu, heads.with_gradient("%y, %dq, %dk, %dv"), wanted)
 }
 
 fn case(gpu: Gpu, heads: Heads, wanted: &'static str) -> Case {

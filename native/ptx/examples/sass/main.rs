@@ -57,6 +57,10 @@ impl Case {
             "graph main({parameters}) {{\n{}\nreturn %y\n}}",
             statements.replace(';', "\n")
         );
+        Self::of_graph(name, gpu, graph, wanted)
+    }
+
+    pub fn of_graph(name: &str, gpu: Gpu, graph: String, wanted: &'static str) -> Self {
         let ((major, minor), cuda) = (gpu.capability, gpu.cuda);
         Self {
             name: format!("{name}-sm{major}{minor}-cuda{}.{}", cuda.0, cuda.1),

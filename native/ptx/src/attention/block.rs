@@ -1,6 +1,8 @@
 //! What all attention kernels share: a block's coordinates, the masking of keys past the end, and
 //! the output of its rows.
 
+use std::ops::Range;
+
 use rexla_ir::Index;
 use rexla_ir::kernel::Role;
 
@@ -25,6 +27,8 @@ pub struct Block<'a> {
     /// The first row.
     pub top: Index,
     split_index: Index,
+    /// Those of its split, without any at either end that a mask leaves empty.
+    pub iterations: Range<Index>,
     /// Where its rows go if the keys are cut into splits.
     scratch: Option<Partials<'a>>,
 }
@@ -40,6 +44,13 @@ impl<'a> Block<'a> {
         let batch = body.moved(&body.origin(), &problem.span(Role::Outer), &(entry.clone(), None));
         let scratch =
             (partition.splits > 1).then(|| Partials::in_scratch(body.b, problem, partition.splits));
+        let iterations = match problem.empty_tiles(&partition) {
+            Some(tiles) => {
+                let corner = [tile.clone(), split_index.clone() * partition.iterations];
+                tiles.trim(body, &batch, corner, partition.iterations, &thread)
+            }
+            None => 0.into()..partition.iterations.into(),
+        };
         Self {
             body,
             problem,
@@ -49,6 +60,7 @@ impl<'a> Block<'a> {
             batch,
             top: tile * partition.rows,
             split_index,
+            iterations,
             scratch,
         }
     }
@@ -56,6 +68,15 @@ impl<'a> Block<'a> {
     pub fn first_key(&self, iteration: &Index) -> Index {
         (self.split_index.clone() * self.partition.iterations + iteration.clone())
             * self.partition.keys
+    }
+
+    /// How many iterations the block has run before this one.
+    pub fn iterations_before(&self, iteration: &Index) -> Index {
+        let difference = iteration.clone() + self.iterations.start.clone() * -1;
+        match self.iterations.start.as_constant() {
+            Some(_) => difference,
+            None => self.body.b.variable(self.body.b.index(&difference), self.partition.iterations),
+        }
     }
 
     pub fn softmax(&self, is_fused: bool) -> Softmax {

@@ -106,7 +106,7 @@ pub fn emit(body: &Body, problem: &Problem) -> Partition {
     let (queries, softmax) = (keys.read(&block, QUERY, &rows), block.softmax(false));
 
     let start = vec![Row::new(values.features.len() as i64); rows.len()];
-    let mut rows = softmax::fold(b, block.partition.iterations, &start, |iteration, rows| {
+    let mut rows = softmax::fold(b, &block.iterations, &start, |iteration, rows| {
         let place =
             |run: &Index| b.clamp(&(block.first_key(&iteration) + run.clone()), problem.keys);
         let mut points = along(Role::Inner, coords.runs.iter().map(place).collect());

@@ -44,7 +44,10 @@ impl<'a> Mainloop<'a> {
     /// Brings in what the first iteration needs of these operands. Other threads see it after a
     /// barrier.
     pub fn prologue(&self, operands: &[usize]) {
-        self.block.body.b.without_hoisting(|| self.stage(operands, &0.into(), None, || ()));
+        self.block
+            .body
+            .b
+            .without_hoisting(|| self.stage(operands, &self.block.iterations.start, None, || ()));
     }
 
     /// Takes `rows` through the keys. `score` may read the queries and the keys, and `add` the values.
@@ -56,10 +59,10 @@ impl<'a> Mainloop<'a> {
         add: impl FnOnce(&Index, T, &mut [Row]),
     ) -> Vec<Row> {
         let (b, iterations) = (self.block.body.b, self.block.partition.iterations);
-        softmax::fold(b, iterations, rows, |iteration, rows| {
+        softmax::fold(b, &self.block.iterations, rows, |iteration, rows| {
             let scores = self.stage(&[VALUE], &iteration, None, || score(&iteration));
             b.barrier();
-            let (next, exists) = b.clamp(&(iteration.clone() + 1), iterations);
+            let (next, exists) = b.successor(&iteration, &self.block.iterations.end);
             self.stage(if iterations > 1 { &[KEY] } else { &[] }, &next, exists, || {
                 add(&iteration, scores, rows)
             });

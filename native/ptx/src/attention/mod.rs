@@ -6,6 +6,7 @@
 //! card, the keys are split among more (split-KV), and a second launch merges the splits in a fixed
 //! order.
 //!
+//! Under a mask, two launches of `masking` come first, and find the tiles that can be skipped.
 //! `chain` has the kernels of the gradient, and `training` what those and this one agree on.
 
 mod block;
@@ -16,6 +17,7 @@ mod fma;
 mod fragments;
 mod logit;
 mod mainloop;
+mod masking;
 mod mma;
 mod partials;
 mod probe;
@@ -41,24 +43,27 @@ use crate::body::Body;
 use crate::builder::Builder;
 use crate::tensor::Generation;
 use crate::variant::{Kind, Variant};
-use crate::{Emitted, Error, Gpu, Options};
+use crate::{Emitted, Error, Family, Gpu, Options};
 
 pub fn emit(kernel: &Kernel, gpu: &Gpu, options: Options) -> Result<Emitted, Error> {
     let kernel = &Attention::new(kernel).with_groups_as_rows();
-    let problem = Problem::new(kernel);
+    let mut problem = Problem::new(kernel);
     let schedule = match options.variant {
         _ if options.portable => None,
         Some(Variant(Kind::Attention(schedule))) => Some(schedule.verify(&problem, gpu)?),
         _ => schedules(kernel, gpu).into_iter().next(),
     };
+    let decodes = problem.rows <= decode::MAX_ROWS && !problem.is_training();
+    let family = schedule.map_or(Family::Fma, |it| it.generation.family());
+    problem.skips = !decodes
+        && problem.masked_logit_rises().is_some()
+        && masking::pays(kernel, family, options);
     let builder = Builder::new(*gpu, options);
     let body = Body::new(&builder, kernel);
     let (partition, name) = match &schedule {
         Some(it) if it.generation == Generation::Mma => (mma::emit(&body, &problem, it), "mma"),
         Some(it) => (wgmma::emit(&body, &problem, it), "wgmma"),
-        None if problem.rows <= decode::MAX_ROWS && !problem.is_training() => {
-            (decode::emit(&body, &problem), "decode")
-        }
+        None if decodes => (decode::emit(&body, &problem), "decode"),
         None => (fma::emit(&body, &problem), "fma"),
     };
     let mut emitted =
@@ -67,8 +72,10 @@ pub fn emit(kernel: &Kernel, gpu: &Gpu, options: Options) -> Result<Emitted, Err
         let builder = Builder::new(*gpu, options);
         let grid = partials::join(&Body::new(&builder, kernel), &problem, partition.splits);
         emitted.launches.push(builder.finish("rexla_attention_join".into(), grid)?);
-        emitted.scratch_bytes =
-            partials::bytes(&problem, partition.splits * problem.all_rows()) as u64;
+        emitted.scratch_bytes = problem.partials_bytes(&partition) as u64;
+    }
+    if let Some(tiles) = problem.empty_tiles(&partition) {
+        tiles.prepend(&mut emitted, gpu, options, |it| masking::of_attention(&problem, it))?;
     }
     Ok(emitted)
 }

@@ -99,17 +99,17 @@ impl<'a> Partials<'a> {
         // Each split is a key whose logit is its maximum, and whose value has its total as a last
         // feature.
         let start = [Row::new(features.len() as i64 + 1)];
-        let mut rows =
-            softmax::fold(b, div_ceil(self.splits, at_once), &start, |iteration, rows| {
-                let places = (0..at_once)
-                    .map(|nth| b.clamp(&(iteration.clone() * at_once + nth), self.splits));
-                let splits: Vec<Row> = places.map(read).collect();
-                let maxima: Vec<_> = splits.iter().map(|split_index| split_index.max).collect();
-                let weights = Softmax::PLAIN.advance(b, &mut rows[0], &maxima, 1);
-                for (split_index, weight) in splits.iter().zip(weights) {
-                    rows[0].add(b, weight, &[&split_index.sums[..], &[split_index.total]].concat());
-                }
-            });
+        let iterations = 0.into()..div_ceil(self.splits, at_once).into();
+        let mut rows = softmax::fold(b, &iterations, &start, |iteration, rows| {
+            let places =
+                (0..at_once).map(|nth| b.clamp(&(iteration.clone() * at_once + nth), self.splits));
+            let splits: Vec<Row> = places.map(read).collect();
+            let maxima: Vec<_> = splits.iter().map(|split_index| split_index.max).collect();
+            let weights = Softmax::PLAIN.advance(b, &mut rows[0], &maxima, 1);
+            for (split_index, weight) in splits.iter().zip(weights) {
+                rows[0].add(b, weight, &[&split_index.sums[..], &[split_index.total]].concat());
+            }
+        });
         let mut row = rows.remove(0);
         row.total = row.sums.remove(features.len());
         row

@@ -8,6 +8,8 @@ use rexla_ir::{DType, Kernel};
 use rexla_schedule::{Attention, Span};
 
 use super::logit::Logit;
+use super::masking::EmptyTiles;
+use super::partials;
 use crate::Gpu;
 use crate::builder::Grid;
 use crate::index::div_ceil;
@@ -29,6 +31,8 @@ const MAX_SPLITS: i64 = 128;
 pub struct Problem<'a> {
     view: Attention<'a>,
     pub logit: Logit,
+    /// Whether its blocks skip the tiles that a mask leaves empty.
+    pub skips: bool,
 }
 
 impl<'a> Deref for Problem<'a> {
@@ -54,7 +58,7 @@ pub struct Partition {
 impl<'a> Problem<'a> {
     pub fn new(kernel: &'a Kernel) -> Self {
         let view = Attention::new(kernel);
-        Self { view, logit: Logit::new(&view) }
+        Self { view, logit: Logit::new(&view), skips: false }
     }
 
     /// Whether it has a factor or statistics, which only the `fma` and `mma` forms support.
@@ -77,6 +81,27 @@ impl<'a> Problem<'a> {
     pub fn sources(&self, element: DType) -> [Source<'a>; 3] {
         [QUERY, KEY, VALUE]
             .map(|at| Source::new(self.kernel, self.operands[at], element, ROLES[at]))
+    }
+
+    /// The scratch memory through which the splits are merged.
+    pub fn partials_bytes(&self, partition: &Partition) -> i64 {
+        if partition.splits > 1 {
+            partials::bytes(self, partition.splits * self.all_rows())
+        } else {
+            0
+        }
+    }
+
+    /// `None` if no tile is skipped.
+    pub fn empty_tiles(&self, partition: &Partition) -> Option<EmptyTiles<'a>> {
+        (self.skips && partition.iterations > 1).then(|| EmptyTiles {
+            kernel: self.kernel,
+            operands: self.operands.into_iter().zip(ROLES).collect(),
+            roots: vec![self.view.logit],
+            tile: [partition.rows, partition.keys],
+            key_tiles: partition.splits * partition.iterations,
+            start: self.partials_bytes(partition),
+        })
     }
 
     /// The blocks of so many rows that cover the queries.

@@ -6,6 +6,7 @@
 //! weight ends as zero over zero. NaN and plus infinity make their own weight NaN, which stays.
 
 use std::f64::consts::LOG2_E;
+use std::ops::Range;
 
 use rexla_ir::{CompareOp, DType, Index};
 
@@ -81,7 +82,7 @@ pub fn set_sums(rows: &mut [Row], sums: ByRow) {
 /// [`Builder::fold`] over rows.
 pub fn fold(
     b: &Builder,
-    iterations: i64,
+    iterations: &Range<Index>,
     rows: &[Row],
     step: impl FnOnce(Index, &mut [Row]),
 ) -> Vec<Row> {
@@ -92,7 +93,7 @@ pub fn fold(
         let row = |all: &[Val]| Row { max: all[0], total: all[1], sums: all[2..].to_vec() };
         state.chunks(2 + rows[0].sums.len()).map(row).collect()
     };
-    restore(b.fold(iterations, &flatten(rows), |iteration, state| {
+    restore(b.fold_range(iterations, &flatten(rows), |iteration, state| {
         let mut rows = restore(state);
         step(iteration, &mut rows);
         flatten(&rows)
@@ -103,7 +104,7 @@ pub fn fold(
 /// `distances`, whose ends are powers of two.
 pub fn butterfly(
     b: &Builder,
-    distances: std::ops::Range<i64>,
+    distances: Range<i64>,
     x: Val,
     combine: impl Fn(Val, Val) -> Val,
 ) -> Val {

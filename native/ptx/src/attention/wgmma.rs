@@ -107,15 +107,16 @@ fn produce(block: &Block, schedule: &Schedule, barriers: &Barriers) {
         let map = tma.map(b, &tiles[at], false);
         (at, tma, map)
     });
-    b.fold(block.partition.iterations, &[], |iteration, nothing| {
+    b.fold_range(&block.iterations, &[], |iteration, nothing| {
+        let nth = block.iterations_before(&iteration);
         for &(at, ref tma, map) in &by_tma {
             // Waits for the stage's previous use, which has the parity of its next. At first all
             // are empty.
-            barriers.wait(&barriers.empty(at, &iteration), &(iteration.clone() + STAGES));
-            let (full, mut corner) = (barriers.full(at, &iteration), [0.into(), 0.into()]);
+            barriers.wait(&barriers.empty(at, &nth), &(nth.clone() + STAGES));
+            let (full, mut corner) = (barriers.full(at, &nth), [0.into(), 0.into()]);
             corner[usize::from(at == VALUE)] = block.first_key(&iteration);
             b.arrive_expecting(barriers.array, &full, tiles[at].stage_bytes());
-            let to = (&tiles[at], &iteration.modulo(STAGES));
+            let to = (&tiles[at], &nth.modulo(STAGES));
             tma.copy(b, (map, &block.entry, corner), to, (barriers.array, &full));
         }
         nothing
@@ -136,9 +137,10 @@ fn consume(block: &Block, schedule: &Schedule, barriers: &Barriers, number: &Ind
     };
 
     let start = strips.start(schedule.features);
-    let rows = softmax::fold(b, block.partition.iterations, &start, |iteration, rows| {
-        let (stage, scores) = (iteration.modulo(STAGES), b.accumulators(schedule.keys));
-        barriers.wait(&barriers.full(KEY, &iteration), &iteration);
+    let rows = softmax::fold(b, &block.iterations, &start, |iteration, rows| {
+        let done = block.iterations_before(&iteration);
+        let (stage, scores) = (done.modulo(STAGES), b.accumulators(schedule.keys));
+        barriers.wait(&barriers.full(KEY, &done), &done);
         let mmas = (0..div_ceil(block.problem.depth, step(element))).map(|nth| {
             let left = queries.descriptor(
                 b,
@@ -148,7 +150,7 @@ fn consume(block: &Block, schedule: &Schedule, barriers: &Barriers, number: &Ind
             (&scores, Factor::Shared(left), keys.descriptor(b, &stage, [0.into(), deep(nth)]))
         });
         b.wgmma_overwrite(element, &mmas.collect::<Vec<_>>());
-        release(KEY, &iteration);
+        release(KEY, &done);
 
         let mut scores = b.accumulated(&scores);
         if element == DType::F16 && b.gpu.cuda < WAITS_TO_CONVERT {
@@ -157,12 +159,12 @@ fn consume(block: &Block, schedule: &Schedule, barriers: &Barriers, number: &Ind
         let logits = strips.logits(&iteration, by_row(&[scores]));
         let weights = as_left(b, element, &strips.weigh(&iteration, &logits, rows));
         let sums = b.accumulators_of(interleave(&softmax::sums(rows))[0].as_flattened());
-        barriers.wait(&barriers.full(VALUE, &iteration), &iteration);
+        barriers.wait(&barriers.full(VALUE, &done), &done);
         let mmas = weights[0].iter().zip(0..).map(|(&left, nth)| {
             (&sums, Factor::Registers(left), values.descriptor(b, &stage, [0.into(), deep(nth)]))
         });
         b.wgmma(element, &mmas.collect::<Vec<_>>());
-        release(VALUE, &iteration);
+        release(VALUE, &done);
         softmax::set_sums(rows, by_row(&[b.accumulated(&sums)]));
     });
     strips.finish(rows, &(number.clone() * SUBTILE + values.end() / 4));

@@ -1,5 +1,7 @@
 //! Branches, loops and barriers. Values pass in and out of them as arguments and results.
 
+use std::ops::Range;
+
 use rexla_ir::{CompareOp, Index};
 
 use super::memory::prefix;
@@ -74,13 +76,28 @@ impl Builder {
         start: &[Val],
         step: impl FnOnce(Index, Vec<Val>) -> Vec<Val>,
     ) -> Vec<Val> {
-        if iterations == 1 {
+        self.fold_range(&(0.into()..iterations.into()), start, step)
+    }
+
+    /// [`Builder::fold`] over a range that may be known only at run time.
+    pub fn fold_range(
+        &self,
+        range: &Range<Index>,
+        start: &[Val],
+        step: impl FnOnce(Index, Vec<Val>) -> Vec<Val>,
+    ) -> Vec<Val> {
+        let capacity = range.end.range().1;
+        if capacity == 1 {
             return step(0.into(), start.to_vec());
         }
-        let limit = self.index(&iterations.into());
-        let mut state = self.iterate(&[&[limit.like(0)], start].concat(), |mut state| {
+        let limit = self.index(&range.end);
+        let first = match range.start.as_constant() {
+            Some(first) => limit.like(first),
+            None => self.resize(self.index(&range.start), limit.dtype),
+        };
+        let mut state = self.iterate(&[&[first], start].concat(), |mut state| {
             let counter = state.remove(0);
-            let mut state = step(self.variable(counter, iterations), state);
+            let mut state = step(self.variable(counter, capacity), state);
             state.insert(0, self.add(counter, counter.like(1)));
             let again = self.compare(CompareOp::Less, state[0], limit);
             (state, again)

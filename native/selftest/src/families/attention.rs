@@ -1,4 +1,4 @@
-//! Attention, as Bumblebee writes it.
+//! Attention, as Bumblebee writes it, and its gradient.
 
 use super::{U32, Unit};
 use crate::case::Case;
@@ -24,6 +24,11 @@ impl Heads {
     /// Queries and keys have 3 digits, so logits are the same on both devices. They are spread widely
     /// enough that a few keys carry each row, and a lost one shows.
     pub fn case(self) -> Case {
+        self.followed_by("", "")
+    }
+
+    /// With more parameters and statements.
+    fn followed_by(self, parameters: &str, statements: &str) -> Case {
         let Self { dtype: t, heads, group, queries, keys, size, causal } = self;
         let all = heads * group;
         let shared = |name| {
@@ -50,7 +55,7 @@ impl Heads {
         Case::exact(
             format!(
                 "%q: {t}[{queries},{all},{size}], %k: {t}[{keys},{heads},{size}], \
-                 %v: {t}[{keys},{heads},{size}]"
+                 %v: {t}[{keys},{heads},{size}]{parameters}"
             ),
             &format!(
                 "%qs = transpose %q axes=[1,0,2]; {}; {}
@@ -59,7 +64,8 @@ impl Heads {
                  %m = reduce_max {logits} axes=[2]; %ms = reshape %m : {kept}
                  %d = subtract {logits}, %ms; %e = exp %d
                  %t = sum %e axes=[2]; %ts = reshape %t : {kept}; %p = divide %e, %ts
-                 %o = dot %p, %vs left=[2] right=[1] {batched}; %y = transpose %o axes=[1,0,2]",
+                 %o = dot %p, %vs left=[2] right=[1] {batched}; %y = transpose %o axes=[1,0,2]
+                 {statements}",
                 shared("k"),
                 shared("v"),
             ),
@@ -78,6 +84,38 @@ impl Heads {
         let sums = 2.0 * 4.0 * (self.keys + 32) as f64 * U32;
         let bound = sums + result + if unit == Unit::Fma { 0.0 } else { weight };
         self.case().within(Tolerance::Absolute(bound))
+    }
+
+    /// With the backward pass that Nx traces, which is `f32` for any type.
+    fn gradient(self, unit: Unit) -> Case {
+        let Self { dtype, heads, group, queries, keys, size, causal } = self;
+        let wide = |rows: i64, columns: i64| format!("f32[{},{rows},{columns}]", heads * group);
+        let (all, rows, batched) =
+            (wide(queries, keys), wide(queries, 1), "left_batch=[0] right_batch=[0]");
+        let (of_queries, of_keys) = (wide(queries, size), wide(keys, size));
+        let dl = if causal { "select %seen, %dx, %none" } else { "add %dx, %none" };
+        let statements = format!(
+            "%qw = convert %qs : {of_queries}; %kw = convert %ks : {of_keys}; %vw = convert %vs : {of_keys}
+             %ew = convert %e : {all}; %pw = convert %p : {all}; %tw = convert %ts : {rows}
+             %dp = dot %g, %vw left=[2] right=[2] {batched}
+             %slope = divide %pw, %tw; %minus = negate %slope; %terms = multiply %dp, %minus
+             %sum = sum %terms axes=[2]; %dt = reshape %sum : {rows}
+             %direct = divide %dp, %tw; %de = add %direct, %dt; %dx = multiply %de, %ew
+             %none = const value=0 : f32[]; %dl = {dl}
+             %half = const value=0.5 : f32[]; %ds = multiply %half, %dl
+             %yq = dot %ds, %kw left=[2] right=[1] {batched}
+             %yk = dot %ds, %qw left=[1] right=[1] {batched}
+             %yv = dot %pw, %g left=[1] right=[1] {batched}"
+        );
+        // The gradient's terms cancel, so this is no bound but eight times the coarsest rounding: of a
+        // stored result or total, of a weight to TF32, or of a sum of some hundred terms.
+        let rounding = match (dtype, unit) {
+            ("bf16", _) => 2f64.powi(-8),
+            (_, Unit::Fma) => 32.0 * U32,
+            _ => 2f64.powi(-11),
+        };
+        self.followed_by(&format!(", %g: {of_queries}"), &statements)
+            .within(Tolerance::OfLargest(8.0 * rounding))
     }
 }
 
@@ -105,5 +143,25 @@ pub fn tiled(unit: Unit, t: &'static str) -> Vec<Case> {
     let large = Heads { heads: 17, causal: t == "bf16", ..Heads::new(t, [1003, 1027], 64) };
     let small =
         [Heads::new(t, tokens, 64), grouped].into_iter().chain((t != "f32").then_some(split));
-    small.map(|heads| heads.checked(unit)).chain([large.checked(unit).large()]).collect()
+    // Long enough for every unit to skip the tiles that its mask leaves empty.
+    let long = Heads { heads: 33, causal: true, ..Heads::new(t, [2063, 2071], 64) };
+    let large = [large].into_iter().chain((t == "bf16").then_some(long));
+    let forward = small.map(|heads| heads.checked(unit));
+    let forward = forward.chain(large.map(|heads| heads.checked(unit).large()));
+    forward.chain(gradients(unit, t)).collect()
+}
+
+fn gradients(unit: Unit, t: &'static str) -> Vec<Case> {
+    let tokens = match (unit, t) {
+        // Cards whose tensor cores take only `f16` have no gradient on them, and nor has `wgmma`.
+        (_, "f16") | (Unit::Wgmma, _) => return Vec::new(),
+        (Unit::Mma, _) => [523, 509],
+        (Unit::Fma, _) => [71, 135],
+    };
+    let small = Heads { causal: t == "bf16", ..Heads::new(t, tokens, 64) };
+    let long = Heads { heads: 33, causal: true, ..Heads::new(t, [1031, 1039], 64) };
+    [small.gradient(unit)]
+        .into_iter()
+        .chain((t == "bf16").then(|| long.gradient(unit).large()))
+        .collect()
 }

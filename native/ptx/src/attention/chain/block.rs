@@ -1,6 +1,8 @@
 //! What both forms of a GEMM chain share: a block's coordinates, its loop over the columns, and the
 //! elementwise work between its GEMMs.
 
+use std::ops::Range;
+
 use rexla_ir::Index;
 use rexla_ir::kernel::Role;
 use rexla_schedule::Span;
@@ -26,6 +28,8 @@ pub struct Block<'a> {
     /// The first row, and which part of the features it has.
     pub top: Index,
     pub part: Index,
+    /// Without any at either end that a mask leaves empty.
+    iterations: Range<Index>,
 }
 
 impl<'a> Block<'a> {
@@ -41,8 +45,13 @@ impl<'a> Block<'a> {
         let [entry, tile, part] =
             split(&number, [problem.batches, div_ceil(problem.rows, staging.rows), staging.parts]);
         let batch = body.moved(&body.origin(), &Span::of(body.kernel, Role::Outer), &(entry, None));
+        let all = staging.iterations(problem);
+        let iterations = match problem.empty_tiles(&staging) {
+            Some(tiles) => tiles.trim(body, &batch, [tile.clone(), 0.into()], all, &thread),
+            None => 0.into()..all.into(),
+        };
         let (tiles, top) = (staging.tiles(problem, routes), tile * staging.rows);
-        Self { body, problem, staging, routes, tiles, thread, batch, top, part }
+        Self { body, problem, staging, routes, tiles, thread, batch, top, part, iterations }
     }
 
     /// Takes a thread's sums of so many features through the columns. `score` gives the score at a
@@ -60,14 +69,14 @@ impl<'a> Block<'a> {
         let all: Vec<usize> = (0..problem.operands.len()).collect();
         let mut streamed = all.clone();
         streamed.retain(|&at| iterations > 1 && problem.operands[at].roles[0] == Role::Inner);
-        b.without_hoisting(|| self.stage(&all, &0.into(), None, || ()));
+        b.without_hoisting(|| self.stage(&all, &self.iterations.start, None, || ()));
         b.barrier();
 
         let by_sum = |state: &[_]| -> Vec<ByRow> {
             state.chunks(rows * features as usize).map(|sums| rows_of(sums, rows)).collect()
         };
         let zeros = vec![float(0.0); problem.sums.len() * rows * features as usize];
-        by_sum(&b.fold(iterations, &zeros, |iteration, state| {
+        by_sum(&b.fold_range(&self.iterations, &zeros, |iteration, state| {
             let compute = || {
                 let scores = (0..problem.scores.len()).map(|at| score(at, &iteration));
                 let weights = self.weights(coords, &iteration, &scores.collect::<Vec<_>>());
@@ -80,7 +89,7 @@ impl<'a> Block<'a> {
                 }
                 state
             };
-            let (next, exists) = b.clamp(&(iteration.clone() + 1), iterations);
+            let (next, exists) = b.successor(&iteration, &self.iterations.end);
             let state = if self.staging.prefetches {
                 self.stage(&streamed, &next, exists, compute)
             } else {

@@ -19,13 +19,14 @@ pub use self::choose::schedules;
 pub use self::probe::probe;
 use self::problem::Problem;
 pub use self::schedule::Schedule;
+use super::masking;
 use crate::body::Body;
 use crate::builder::Builder;
 use crate::variant::{Kind, Variant};
-use crate::{Emitted, Error, Gpu, Options};
+use crate::{Emitted, Error, Family, Gpu, Options};
 
 pub fn emit(kernel: &Kernel, gpu: &Gpu, options: Options) -> Result<Emitted, Error> {
-    let problem = Problem::new(kernel);
+    let mut problem = Problem::new(kernel);
     if problem.sums.iter().any(|sum| sum.is_transposed) {
         return Err(Error("a GEMM chain on the GPU can sum only over its columns".into()));
     }
@@ -34,11 +35,18 @@ pub fn emit(kernel: &Kernel, gpu: &Gpu, options: Options) -> Result<Emitted, Err
         Some(Variant(Kind::Chain(schedule))) => Some(schedule.verify(&problem, gpu)?),
         _ => schedules(kernel, gpu).into_iter().next(),
     };
+    let family = if schedule.is_some() { Family::Mma } else { Family::Fma };
+    problem.skipped = problem.skippable_mask().filter(|_| masking::pays(kernel, family, options));
     let builder = Builder::new(*gpu, options);
     let body = Body::new(&builder, kernel);
     let (staging, name) = match &schedule {
         Some(schedule) => (mma::emit(&body, &problem, schedule), "mma"),
         None => (fma::emit(&body, &problem), "fma"),
     };
-    builder.finish(format!("rexla_chain_{name}"), staging.grid(&problem)).map(Emitted::from)
+    let launch = builder.finish(format!("rexla_chain_{name}"), staging.grid(&problem))?;
+    let mut emitted = Emitted::from(launch);
+    if let (Some(tiles), Some(mask)) = (problem.empty_tiles(&staging), problem.skipped) {
+        tiles.prepend(&mut emitted, gpu, options, |it| masking::of_chain(&problem, mask, it))?;
+    }
+    Ok(emitted)
 }

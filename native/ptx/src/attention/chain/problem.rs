@@ -4,8 +4,10 @@ use std::ops::Deref;
 
 use rexla_ir::kernel::{Role, ValueId};
 use rexla_ir::{DType, Kernel};
-use rexla_schedule::{GemmChain, narrow_type};
+use rexla_schedule::{ChainMask, GemmChain, narrow_type};
 
+use super::staging::Staging;
+use crate::attention::masking::{EmptyTiles, axes_beside_scores};
 use crate::attention::training::score_element;
 use crate::cost;
 use crate::tensor::Source;
@@ -34,6 +36,8 @@ pub struct Problem<'a> {
     pub weight_cost: i64,
     /// The most weights of each sum that one thread should compute at once.
     pub max_unroll: i64,
+    /// Present if its blocks skip the tiles that this leaves empty.
+    pub skipped: Option<ChainMask>,
 }
 
 impl<'a> Deref for Problem<'a> {
@@ -83,6 +87,7 @@ impl<'a> Problem<'a> {
             features,
             weight_cost: cost::operations(kernel, own.iter().copied()),
             max_unroll: 2 * cost::max_unroll(kernel, own),
+            skipped: None,
         }
     }
 
@@ -90,6 +95,30 @@ impl<'a> Problem<'a> {
     pub fn source(&self, operand: usize, element: DType) -> Source<'a> {
         let Operand { value, roles, .. } = self.operands[operand];
         Source::new(self.kernel, value, element, roles)
+    }
+
+    /// The chain's mask, if there is no store to do where it leaves no weight.
+    pub fn skippable_mask(&self) -> Option<ChainMask> {
+        // The greatest logit varies along the queries, so only a mask can add the keys.
+        let is_masked = |mask: &ChainMask| {
+            let axes = axes_beside_scores(self.kernel, [mask.exponential]);
+            [Role::Left, Role::Inner]
+                .iter()
+                .all(|&side| axes.intersects(self.kernel.axes_with(side)))
+        };
+        self.mask().filter(|mask| is_masked(mask) && self.weight_stores().next().is_none())
+    }
+
+    /// `None` if no tile is skipped.
+    pub fn empty_tiles(&self, staging: &Staging) -> Option<EmptyTiles<'a>> {
+        (self.skipped.is_some() && staging.iterations(self) > 1).then(|| EmptyTiles {
+            kernel: self.kernel,
+            operands: self.operands.iter().map(|it| (it.value, it.roles)).collect(),
+            roots: self.sums.iter().map(|sum| sum.weight).collect(),
+            tile: [staging.rows, staging.columns],
+            key_tiles: staging.iterations(self),
+            start: 0,
+        })
     }
 
     /// The type in which the tensor cores take a sum's operands. Weights that are `f32` become TF32
