@@ -4,6 +4,7 @@ use rexla_ir::DType::{self, BF16, F16, F32};
 use rexla_ir::{Literal, TensorType};
 use rexla_ptx::Options;
 
+use crate::gradients::{self, ALL};
 use crate::heads::{Heads, Mask};
 use crate::{Card, PORTABLE, Problem, kernel, tensor_types, with};
 
@@ -104,12 +105,16 @@ fn few_blocks_share_out_the_keys() {
 #[test]
 fn a_probe_passes_and_would_notice_a_wrong_key() {
     let card = Card::at_least(7, 5);
-    for &dtype in tensor_types(&card.gpu) {
-        let probe = card.variants_like(Heads::new(dtype, [0, 0], 64, Mask::None))[0].probe();
+    let like = |dtype| Heads::new(dtype, [4096; 2], 64, Mask::None);
+    let types = tensor_types(&card.gpu).iter();
+    let forward = types.clone().map(|&dtype| card.variants_like(like(dtype))[0]);
+    let training = types.flat_map(|&dtype| gradients::kernels(like(dtype), ALL));
+    let training = training.filter_map(|it| rexla_ptx::variants(&it, &card.gpu).first().copied());
+    for probe in forward.chain(training).map(|variant| variant.probe()) {
         let mut inputs = Problem::new(&probe.kernel).inputs;
         for input in &mut inputs {
-            *input =
-                input.map(|x| rexla_dev::scalar::float(dtype, rexla_dev::scalar::to_f64(x) / 2.0));
+            *input = input
+                .map(|x| rexla_dev::scalar::float(x.dtype, rexla_dev::scalar::to_f64(x) / 2.0));
         }
         let run = |inputs: &[_], options| {
             let bytes = card.launch(&probe.kernel, inputs, options).0;
@@ -121,7 +126,12 @@ fn a_probe_passes_and_would_notice_a_wrong_key() {
             found.iter().zip(&expected).all(|(x, y)| (x - y).abs() <= probe.tolerance)
         };
         assert!(agrees(run(&inputs, with(probe.variant))), "{}", probe.variant);
-        inputs[1].elements.iter_mut().rev().take(8 * 56).for_each(|x| *x = Literal::int(dtype, 0));
+        inputs[1]
+            .elements
+            .iter_mut()
+            .rev()
+            .take(8 * 56)
+            .for_each(|x| *x = Literal::int(x.dtype, 0));
         assert!(!agrees(run(&inputs, with(probe.variant))), "{}", probe.variant);
     }
 }

@@ -1,7 +1,7 @@
 //! Tiles that a mask leaves empty are skipped, and that changes no bit of any result.
 
 use rexla_dev::scalar::float;
-use rexla_ir::DType::{BF16, F32};
+use rexla_ir::DType::{BF16, F32, S32};
 use rexla_ir::{Kernel, Literal};
 use rexla_ptx::Options;
 
@@ -49,23 +49,22 @@ fn multiplications(report: &str) -> f64 {
     if on_tensor_cores > 0.0 { on_tensor_cores } else { count(&["opcode=fma.rn.f32"]) }
 }
 
-/// Each query sees the keys up to its own, but for the first `padding` of them. A mask that several
-/// kernels use is one of their inputs.
+/// Each query sees the keys up to its own, but for the first `padding` of them.
 fn causal(kernel: &Kernel, heads: Heads, padding: i64) -> Problem<'_> {
     let Heads { queries, keys, .. } = heads;
-    let sees = |at: i64| (padding..=at / keys + keys - queries).contains(&(at % keys));
     let mut problem = gradients::problem(kernel, heads);
-    for input in &mut problem.inputs {
-        let (dtype, count) = (input.ty.dtype, input.ty.elements());
+    // If several kernels use the queries' positions, those are an input in place of the offset.
+    let has_offset = problem.inputs.iter().any(|it| it.ty.elements() == 1);
+    for input in problem.inputs.iter_mut().filter(|it| !it.ty.dtype.is_float()) {
+        let count = input.ty.elements();
         for (element, at) in input.elements.iter_mut().zip(0..) {
-            *element = match (dtype.is_float(), count) {
-                (true, _) if count != queries * keys => continue,
-                (true, _) => float(dtype, if sees(at) { 0.0 } else { -3e38 }),
+            let value = match count {
                 // The offset, which `Heads` counts from four keys earlier.
-                (false, 1) => Literal::int(dtype, 4),
-                (false, _) if count == keys => Literal::int(dtype, (at >= padding).into()),
-                (false, _) => Literal::int(dtype, sees(at).into()),
+                1 => 4,
+                _ if input.ty.dtype == S32 && !has_offset => at + keys - queries,
+                _ => (at >= padding).into(),
             };
+            *element = Literal::int(element.dtype, value);
         }
     }
     problem
@@ -78,8 +77,7 @@ fn a_causal_mask_saves_nearly_half_of_the_multiplications() {
     let heads = Heads { heads: 1, ..Heads::new(F32, [768, 768], 40, Mask::Causal) };
     for (heads, kernel, options) in card.in_every_form(heads) {
         let share = card.skipping(&causal(&kernel, heads, 0), options).unwrap();
-        println!("{} {}: {share:.3}", heads.dtype, card.forms(&kernel, options));
-        // The tiles on the diagonal, of up to 128 rows, are computed whole.
+        // The tiles on the diagonal, of up to 128 keys, are computed whole.
         assert!((0.5..0.6).contains(&share), "{options:?}: {share}");
     }
 }
@@ -102,6 +100,22 @@ fn padding_and_what_is_not_finite_give_the_same_bits() {
                 card.skipping(&problem, options);
             }
         }
+    }
+}
+
+#[test]
+fn a_split_of_the_keys_may_be_empty_throughout() {
+    let card = Card::open();
+    let heads = Heads { heads: 1, ..Heads::new(F32, [72, 1 << 15], 40, Mask::Causal) };
+    let mut forms = vec![(heads, Options { wide_indices: true, ..PORTABLE })];
+    for &dtype in tensor_types(&card.gpu) {
+        forms.push((Heads { dtype, ..heads }, Options::default()));
+    }
+    for (heads, options) in forms {
+        let kernel = kernel(heads);
+        assert!(card.forms(&kernel, options).ends_with("join"));
+        let share = card.skipping(&causal(&kernel, heads, heads.keys * 3 / 4), options);
+        assert!(share.is_none_or(|it| it < 0.6), "{options:?}: {share:?}");
     }
 }
 

@@ -1,8 +1,10 @@
 //! The simulator's counts: bank conflicts in the main loops, and the bytes that decoding moves.
 
 use rexla_ir::DType::{BF16, F32};
+use rexla_ir::Kernel;
 use rexla_ptx::Options;
 
+use crate::gradients::{self, ALL};
 use crate::harness::require_simulator;
 use crate::heads::{Heads, Mask};
 use crate::{Card, Problem, kernel, tensor_types, with};
@@ -11,12 +13,11 @@ impl Card {
     /// The totals of these counts over all launches, and the bytes of the kernel's buffers.
     fn count<const N: usize>(
         &self,
-        heads: Heads,
+        kernel: &Kernel,
         options: Options,
         names: [&str; N],
     ) -> ([f64; N], f64) {
-        let kernel = kernel(heads);
-        let report = self.launch(&kernel, &Problem::new(&kernel).inputs, options).1.unwrap();
+        let report = self.launch(kernel, &Problem::new(kernel).inputs, options).1.unwrap();
         let totals = names.map(|name| {
             let launches = report.lines().filter(|line| line.starts_with("launch"));
             let pairs =
@@ -42,10 +43,35 @@ fn more_keys_bring_no_bank_conflicts() {
         let exact = Heads { precision: "highest", heads: 8, ..like(F32) };
         for (heads, options) in tensors.chain([(exact, Options::default())]) {
             let counts = [128, 256].map(|keys| {
-                card.count(Heads { keys, ..heads }, options, ["bank_conflicts", "instructions"])
+                card.count(
+                    &kernel(Heads { keys, ..heads }),
+                    options,
+                    ["bank_conflicts", "instructions"],
+                )
             });
             let [(few, _), (many, _)] = counts;
             assert!(many[0] == few[0] && many[1] > few[1], "{heads:?}: {few:?}, then {many:?}");
+        }
+    }
+}
+
+#[test]
+fn more_columns_bring_a_chain_no_bank_conflicts() {
+    require_simulator();
+    let card = Card::at_least(8, 0);
+    for (dtype, head) in [(F32, 64), (BF16, 64), (BF16, 128)] {
+        // The kernel for `dQ` has the keys as its columns, and the other one the queries.
+        for (chain, tokens) in [(1, [[64, 128], [64, 256]]), (2, [[128, 64], [256, 64]])] {
+            let [(few, _), (many, _)] = tokens.map(|tokens| {
+                let heads = Heads { heads: 1, ..Heads::new(dtype, tokens, head, Mask::None) };
+                let (kernel, variants) =
+                    gradients::on_tensor_cores(&card, heads, ALL).remove(chain);
+                card.count(&kernel, variants[0], ["bank_conflicts", "instructions"])
+            });
+            assert!(
+                many[0] == few[0] && many[1] > few[1],
+                "{dtype} {head}: {few:?}, then {many:?}"
+            );
         }
     }
 }
@@ -58,7 +84,8 @@ fn decoding_moves_its_operands_once_in_whole_sectors() {
     for (dtype, head, group, keys) in cases {
         let heads = Heads { group, ..Heads::new(dtype, [1, keys], head, Mask::Causal) };
         let names = ["l2_sectors_", "sectors_", "bytes_"];
-        let ([moved, sectors, bytes], least) = card.count(heads, Options::default(), names);
+        let ([moved, sectors, bytes], least) =
+            card.count(&kernel(heads), Options::default(), names);
         assert!((least..=1.1 * least).contains(&(32.0 * moved)), "{heads:?}: {moved} sectors");
         assert!(bytes >= 0.9 * 32.0 * sectors, "{heads:?}: {bytes} bytes in {sectors} sectors");
     }

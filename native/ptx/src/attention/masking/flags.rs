@@ -42,6 +42,8 @@ pub fn emit(body: &Body, tiles: &EmptyTiles, exponents: impl Fn(&Sample) -> Vec<
     let (b, counts) = (body.b, tiles.counts());
     let all: i64 = counts.iter().product();
     let grid = Grid { blocks: div_ceil(all, WARPS), threads: WARPS * WARP };
+    // `ptxas` would otherwise spill a few registers to fit one more block.
+    b.min_blocks_per_sm(1);
     let ((block, thread), scratch) = (b.block_and_thread(grid), tiles.scratch(b));
     let [warp, lane] = split(&thread, [WARPS, WARP]);
     let (number, is_own) = b.clamp(&(block * WARPS + warp), all);
