@@ -152,3 +152,19 @@ fn a_variant_is_refused_for_other_heads() {
         assert!(error.to_string().ends_with(cause), "{error}");
     }
 }
+
+#[test]
+fn dropout_takes_only_the_forms_that_apply_it() {
+    let card = Card::open();
+    let new =
+        |dtype, tokens| Heads { has_dropout: true, ..Heads::new(dtype, tokens, 64, Mask::Causal) };
+    let few = kernel(new(F32, [3, 77]));
+    assert_eq!(card.forms(&few, Options::default()), "fma");
+    card.check(&Problem::new(&few), Options::default());
+    for &dtype in tensor_types(&card.gpu) {
+        let heads = new(dtype, [72, 136]);
+        let (kernel, options) = (kernel(heads), with(card.variants_like(heads)[0]));
+        assert_eq!(card.forms(&kernel, options), "mma");
+        card.check(&Problem::new(&kernel), options);
+    }
+}

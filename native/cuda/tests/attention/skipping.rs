@@ -74,7 +74,7 @@ fn causal(kernel: &Kernel, heads: Heads, padding: i64) -> Problem<'_> {
 fn a_causal_mask_saves_nearly_half_of_the_multiplications() {
     require_simulator();
     let card = Card::open();
-    let heads = Heads { heads: 1, ..Heads::new(F32, [768, 768], 40, Mask::Causal) };
+    let heads = Heads { heads: 1, ..Heads::new(F32, [1024, 1024], 40, Mask::Causal) };
     for (heads, kernel, options) in card.in_every_form(heads) {
         let share = card.skipping(&causal(&kernel, heads, 0), options).unwrap();
         // The tiles on the diagonal, of up to 128 keys, are computed whole.
