@@ -1,10 +1,11 @@
 //! Graph to Plan.
 //!
 //! `expand` writes out the routines that the device lacks, `complex` splits complex numbers into
-//! their parts, `attention` prepares its gradient for fusion, and `simplify` tidies up. Then, for each graph, `fuse` partitions it into groups,
-//! `kernel` turns each group into a [`rexla_ir::Kernel`], and `plan` orders the launches and gives
-//! them buffers. Last, `region` writes each loop of small steps as one function. Every pass is a loop
-//! over nodes; only the nesting of loops and branches recurses.
+//! their parts, `simplify` tidies up, and `attention` prepares attention's gradient for fusion. Then,
+//! for each graph, `fuse` partitions it into groups, `kernel` turns each group into a
+//! [`rexla_ir::Kernel`], and `plan` orders the launches and gives them buffers. Last, `region` writes
+//! each loop of small steps as one function. Every pass is a loop over nodes; only the nesting of loops
+//! and branches recurses.
 
 #![forbid(unsafe_code)]
 
@@ -35,9 +36,11 @@ pub fn compile(module: &Module, target: &Target) -> Result<Plan, Error> {
     let module = expanded.as_ref().unwrap_or(module);
     let split = complex::split(module, target)?;
     let module = split.as_ref().unwrap_or(module);
-    let rewritten = attention::rewrite_row_sums(module, target)?;
-    let module = rewritten.as_ref().unwrap_or(module);
-    let plan = plan::plan(&simplify::simplify(module, target)?, target)?;
+    let mut module = simplify::simplify(module, target)?;
+    if let Some(rewritten) = attention::rewrite_row_sums(&module, target)? {
+        module = simplify::simplify(&rewritten, target)?;
+    }
+    let plan = plan::plan(&module, target)?;
     let loops = target.regions.map(|budget| region::find(&plan, &budget)).unwrap_or_default();
     Ok(Plan { loops, ..plan })
 }

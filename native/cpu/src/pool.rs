@@ -5,6 +5,10 @@
 //! sleep, since waking a thread takes longer than many kernels. The one lock guards the queue of
 //! open jobs, and is never held while a task runs.
 //!
+//! A caller wakes at most two workers, and each of those two more, so waking many takes logarithmic time.
+//! Only a worker that has just helped spins, so those that small kernels do not need leave their cores to
+//! the VM's schedulers.
+//!
 //! While several jobs are open, a worker stays with one only for a visit, and then goes to that with
 //! the fewest. It shares the [cancellation](interrupt) of the caller that it helps.
 
@@ -30,6 +34,9 @@ pub(crate) const WORK_PER_THREAD: u64 = 1 << 17;
 /// How long a thread spins before it sleeps. Guessed: enough to span the gap between the kernels of
 /// one plan.
 const SPIN_TIMEOUT: Duration = Duration::from_micros(200);
+
+/// The sleepers that one thread wakes. Guessed: each takes it a system call.
+const WAKE_FAN_OUT: usize = 2;
 
 /// How long a worker stays with a job while another is open. Guessed: setting up again for a GEMM
 /// takes under a hundredth of it.
@@ -142,8 +149,10 @@ impl Job {
         self.next.fetch_update(Relaxed, Relaxed, advance).ok().map(|start| start..end(start))
     }
 
-    fn wants_help(&self) -> bool {
-        self.next.load(Relaxed) < self.tasks && self.helpers.load(Relaxed) + 1 < self.threads
+    /// How many more helpers it could use.
+    fn missing(&self) -> usize {
+        let room = self.threads.saturating_sub(self.helpers.load(Relaxed) + 1);
+        room.min(self.tasks.saturating_sub(self.next.load(Relaxed)))
     }
 
     fn work(&self, visit: Option<&Visit>) {
@@ -167,6 +176,8 @@ struct Queue {
     open: Vec<Arc<Job>>,
     /// The core on which each worker last began to wait.
     cores: Vec<Option<usize>>,
+    /// The workers that are looking for a job, and need no waking.
+    spinning: usize,
     closed: bool,
 }
 
@@ -174,7 +185,7 @@ impl Queue {
     /// The position of the job with the fewest helpers. Among equals, new jobs come first, and the
     /// others take turns.
     fn neediest(&self) -> Option<usize> {
-        let wanting = (0..self.open.len()).filter(|&at| self.open[at].wants_help());
+        let wanting = (0..self.open.len()).filter(|&at| self.open[at].missing() > 0);
         wanting.min_by_key(|&at| self.open[at].helpers.load(Relaxed))
     }
 }
@@ -203,6 +214,7 @@ impl Shared {
         queue.cores.push(None);
         // The end of the last visit to a long job, and whether a short job has been helped just now.
         let (mut left_long_job, mut expects_more) = (Instant::now(), false);
+        let mut idle_since = Instant::now();
         while !queue.closed {
             let neediest = queue.neediest();
             let is_long = neediest.is_some_and(|at| queue.open[at].opened.elapsed() >= VISIT);
@@ -213,8 +225,11 @@ impl Shared {
                 queue.open.push(job.clone());
                 job.helpers.fetch_add(1, Relaxed);
                 queue.cores[number] = None;
+                let missing = job.missing().saturating_sub(queue.spinning);
                 drop(queue);
+                self.wake(missing);
                 self.help(&job);
+                idle_since = Instant::now();
                 if is_long {
                     left_long_job = Instant::now();
                 }
@@ -223,15 +238,27 @@ impl Shared {
             } else {
                 let seen = self.version.load(Relaxed);
                 queue.cores[number] = affinity::current_core();
+                queue.spinning += 1;
                 drop(queue);
-                spin_until(|| self.version.load(Relaxed) != seen);
+                spin_until(idle_since, || self.version.load(Relaxed) != seen);
                 queue = self.queue.lock();
+                queue.spinning -= 1;
                 expects_more = false;
                 // A job may want help again, with no change to the queue, once a worker has left it.
-                if self.version.load(Relaxed) == seen && queue.neediest().is_none() {
+                if !queue.closed
+                    && idle_since.elapsed() >= SPIN_TIMEOUT
+                    && queue.neediest().is_none()
+                {
                     self.changed.wait(&mut queue);
+                    idle_since = Instant::now();
                 }
             }
+        }
+    }
+
+    fn wake(&self, wanted: usize) {
+        for _ in 0..wanted.min(WAKE_FAN_OUT) {
+            self.changed.notify_one();
         }
     }
 
@@ -250,10 +277,9 @@ impl Shared {
     }
 }
 
-/// Returns once `ready` holds or the spin timeout passes. It yields, so that it does not keep a core
+/// Returns once `ready` holds or the spin timeout from `start` passes. It yields, so that it does not keep a core
 /// from the thread that it is waiting for.
-fn spin_until(ready: impl Fn() -> bool) {
-    let start = Instant::now();
+fn spin_until(start: Instant, ready: impl Fn() -> bool) {
     while start.elapsed() < SPIN_TIMEOUT {
         for _ in 0..64 {
             if ready() {
@@ -318,16 +344,14 @@ impl Pool {
             core: affinity::current_core(),
             panic: Mutex::new(None),
         });
-        let mut shares_core = false;
+        let (mut shares_core, mut spinning) = (false, 0);
         self.shared.update(|queue| {
+            // Those that spin are this job's only if no other is open.
+            spinning = if queue.open.is_empty() { queue.spinning } else { 0 };
             queue.open.insert(0, job.clone());
             shares_core = job.core.is_some() && queue.cores.contains(&job.core);
         });
-        for _ in 1..threads {
-            if !self.shared.changed.notify_one() {
-                break;
-            }
-        }
+        self.shared.wake((threads - 1).saturating_sub(spinning));
         // A worker on this core has to run before it can leave.
         if shares_core {
             thread::yield_now();
@@ -338,7 +362,7 @@ impl Pool {
         self.shared.open_jobs.store(queue.open.len(), Relaxed);
         drop(queue);
         let is_finished = || job.helpers.load(Acquire) == 0;
-        spin_until(is_finished);
+        spin_until(Instant::now(), is_finished);
         while !is_finished() {
             thread::park_timeout(VISIT);
             interrupt::preemption_point();

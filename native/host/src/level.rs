@@ -17,6 +17,8 @@ pub enum Level {
     Baseline,
     /// AVX2 with FMA and F16C.
     Avx2,
+    /// AVX-512 as on Skylake and Cascade Lake, for GEMM and generated loops. Other loops are AVX2.
+    Avx512Skylake,
     /// AVX-512 as on Ice Lake, Zen 4 and later.
     Avx512,
     /// 64-bit Arm.
@@ -24,7 +26,8 @@ pub enum Level {
 }
 
 impl Level {
-    const ALL: [Self; 4] = [Self::Baseline, Self::Avx2, Self::Avx512, Self::Neon];
+    const ALL: [Self; 5] =
+        [Self::Baseline, Self::Avx2, Self::Avx512Skylake, Self::Avx512, Self::Neon];
 
     /// The levels that this processor can run, from slowest to fastest. There is at least one.
     pub fn available() -> Vec<Self> {
@@ -40,9 +43,14 @@ impl Level {
         match self {
             Self::Baseline => "baseline",
             Self::Avx2 => "avx2",
+            Self::Avx512Skylake => "avx512-skylake",
             Self::Avx512 => "avx512",
             Self::Neon => "neon",
         }
+    }
+
+    pub fn has_avx512(self) -> bool {
+        matches!(self, Self::Avx512Skylake | Self::Avx512)
     }
 
     pub fn from_name(name: &str) -> Option<Self> {
@@ -57,9 +65,15 @@ impl Level {
             Self::Avx2 => fearless_simd::Level::new().as_avx2().is_some(),
             #[cfg(target_arch = "x86_64")]
             Self::Avx512 => fearless_simd::Level::new().as_avx512().is_some(),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512Skylake => {
+                Self::Avx2.is_available()
+                    && is_x86_feature_detected!("avx512dq")
+                    && is_x86_feature_detected!("avx512vl")
+            }
             Self::Neon => cfg!(target_arch = "aarch64"),
             #[cfg(not(target_arch = "x86_64"))]
-            Self::Avx2 | Self::Avx512 => false,
+            Self::Avx2 | Self::Avx512Skylake | Self::Avx512 => false,
         }
     }
 }
@@ -136,7 +150,7 @@ macro_rules! at_level {
     ($level:expr, $isa:ident => $body:expr) => {
         match $level {
             #[cfg(target_arch = "x86_64")]
-            $crate::Level::Avx2 => {
+            $crate::Level::Avx2 | $crate::Level::Avx512Skylake => {
                 type $isa = $crate::level::Avx2;
                 $body
             }

@@ -122,7 +122,9 @@ fn memory_order(kernel: &Kernel) -> Reindexing {
     order.sort_by_key(|&axis| {
         let role = kernel.axes[axis].role;
         let leader = if matches!(role, Role::Left | Role::Right) { store } else { largest_load };
-        (role, Reverse(distance(leader, axis)))
+        // Kernels that compute the same scores must add their terms in one order.
+        let is_fixed = role == Role::Depth && !is_inference(kernel);
+        (role, Reverse(if is_fixed { 0 } else { distance(leader, axis) }))
     });
     Reindexing::permutation(&kernel.axes, &order)
 }

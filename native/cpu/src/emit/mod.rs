@@ -108,7 +108,7 @@ impl JitCode {
     pub fn new(level: Level, bodies: &[Body]) -> Option<Self> {
         let assembler: &mut dyn Assembler = match level {
             Level::Neon => &mut neon::Neon::default(),
-            _ => &mut x86::X86::new(level == Level::Avx512),
+            _ => &mut x86::X86::new(level.has_avx512()),
         };
         let (machine, mut workspace) = (assembler.machine(), 0);
         let entry = |body: &Body| {

@@ -1,11 +1,25 @@
 //! What a schedule is made for.
 
+use std::sync::LazyLock;
+
 use rexla_ir::Kernel;
 
 use crate::Level;
 
-/// Operands smaller than this are likely to be in L2 already. Guessed.
+/// Operands smaller than this are likely to be in L2 already. Guessed. It can decide the order of a sum,
+/// so it is the same on every processor.
 const CACHED_BYTES: usize = 512 << 10;
+
+/// The size of a core's L2, or a common one where the processor does not say. Only for blocking that
+/// changes no result.
+pub(crate) static L2_BYTES: LazyLock<usize> = LazyLock::new(|| {
+    // Intel and AMD both give its KiB here.
+    #[cfg(target_arch = "x86_64")]
+    if let kib @ 1.. = std::arch::x86_64::__cpuid(0x8000_0006).ecx >> 16 {
+        return (kib as usize).clamp(256, 2048) << 10;
+    }
+    512 << 10
+});
 
 #[derive(Clone, Copy)]
 pub(crate) struct Config {

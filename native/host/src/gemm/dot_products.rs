@@ -6,10 +6,9 @@
 
 use std::sync::OnceLock;
 
-use super::element::{Element, Multiplier};
+use super::register::{Multiplier, Portable};
 use super::{BAND_ROWS, GemmArgs, GemmMicrokernel, OperandA, Update};
 use crate::Level;
-use crate::level::Isa;
 use crate::view::View;
 
 /// The types of A and B. Sums of `bf16` are `f32`, and those of bytes 32-bit integers.
@@ -22,7 +21,7 @@ pub enum NarrowTypes {
 impl GemmMicrokernel {
     /// `None` if the processor has no instruction for the types at that level.
     pub fn narrow(level: Level, types: NarrowTypes) -> Option<Self> {
-        static VERDICTS: [[OnceLock<bool>; 5]; 4] = [const { [const { OnceLock::new() }; 5] }; 4];
+        static VERDICTS: [[OnceLock<bool>; 5]; 5] = [const { [const { OnceLock::new() }; 5] }; 5];
         let microkernel = native::microkernel(level, types).filter(|_| level.is_available())?;
         let number = match types {
             NarrowTypes::Bytes { is_signed: [a, b] } => 2 * usize::from(a) + usize::from(b),
@@ -75,41 +74,38 @@ impl GemmMicrokernel {
 
 /// Defines a [`Multiplier`] whose step is one instruction on the registers `sum`, `a` and `b`.
 macro_rules! multiplier {
-    ($name:ident: $sum:ty, $group:literal, flips: $flips:literal, $vector:ty, $class:ident, $($text:literal),+) => {
+    ($name:ident: $register:ty, $group:literal, flips: $flips:literal, $vector:ty, $class:ident, $($text:literal),+) => {
         struct $name;
 
-        impl<S: Isa> Multiplier<S> for $name {
-            type Sum = $sum;
+        impl Multiplier for $name {
+            type Register = $register;
             const GROUP: usize = $group;
             const FLIPS: bool = $flips;
 
             #[inline(always)]
-            unsafe fn multiply_add(a: Native<S, $sum>, b: Native<S, $sum>, sum: Native<S, $sum>) -> Native<S, $sum> {
-                assert_eq!(size_of::<Native<S, $sum>>(), size_of::<$vector>());
-                // SAFETY: the vectors have one size, and the caller vouches for the instruction.
+            unsafe fn step(a: $register, b: $register, sum: $register) -> $register {
+                // SAFETY: any bits are a register, and the caller vouches for the instruction.
                 unsafe {
-                    use std::mem::transmute_copy;
-                    let [a, b, sum] = [transmute_copy(&a), transmute_copy(&b), transmute_copy(&sum)];
-                    transmute_copy(&step!($vector, $class, [a, b, sum], $($text),+))
+                    let [a, b, sum] = std::mem::transmute::<[$register; 3], [$vector; 3]>([a, b, sum]);
+                    std::mem::transmute::<$vector, $register>(step!($class, $vector, [a, b, sum], $($text),+))
                 }
             }
         }
     };
 }
 
-type Native<S, T> = <T as Element<S>>::Native;
-
 #[cfg(target_arch = "x86_64")]
 mod native {
     use std::arch::x86_64::{__m256i, __m512i};
 
     use super::*;
-    use crate::level::{Avx2, Avx512};
+    use crate::gemm::register::Zmm;
+    use crate::level::Avx2;
 
     macro_rules! step {
-        ($vector:ty, zmm_reg, $($rest:tt)*) => { step!("avx512f", $vector, zmm_reg, $($rest)*) };
-        ($vector:ty, ymm_reg, $($rest:tt)*) => { step!("avx2", $vector, ymm_reg, $($rest)*) };
-        ($feature:literal, $vector:ty, $class:ident, [$($operand:ident),*], $text:literal) => {{
+        (zmm_reg, $($rest:tt)*) => { step!("avx512f", zmm_reg, $($rest)*) };
+        (ymm_reg, $($rest:tt)*) => { step!("avx2", ymm_reg, $($rest)*) };
+        ($feature:literal, $class:ident, $vector:ty, [$($operand:ident),*], $text:literal) => {{
             #[inline]
             #[target_feature(enable = $feature)]
             unsafe fn step(a: $vector, b: $vector, mut sum: $vector) -> $vector {
@@ -125,40 +121,42 @@ mod native {
     }
 
     // VNNI multiplies unsigned bytes by signed ones, so between two of a kind A changes its sign.
-    multiplier!(Bf16: f32, 2, flips: false, __m512i, zmm_reg, "vdpbf16ps {sum}, {a}, {b}");
-    multiplier!(WideUS: u32, 4, flips: false, __m512i, zmm_reg, "vpdpbusd {sum}, {a}, {b}");
-    multiplier!(WideSS: u32, 4, flips: true, __m512i, zmm_reg, "vpdpbusd {sum}, {a}, {b}");
-    multiplier!(WideSU: u32, 4, flips: false, __m512i, zmm_reg, "vpdpbusd {sum}, {b}, {a}");
-    multiplier!(WideUU: u32, 4, flips: true, __m512i, zmm_reg, "vpdpbusd {sum}, {b}, {a}");
-    multiplier!(US: u32, 4, flips: false, __m256i, ymm_reg, "{{vex}} vpdpbusd {sum}, {a}, {b}");
-    multiplier!(SS: u32, 4, flips: true, __m256i, ymm_reg, "{{vex}} vpdpbusd {sum}, {a}, {b}");
-    multiplier!(SU: u32, 4, flips: false, __m256i, ymm_reg, "{{vex}} vpdpbusd {sum}, {b}, {a}");
-    multiplier!(UU: u32, 4, flips: true, __m256i, ymm_reg, "{{vex}} vpdpbusd {sum}, {b}, {a}");
+    multiplier!(Bf16: Zmm<f32>, 2, flips: false, __m512i, zmm_reg, "vdpbf16ps {sum}, {a}, {b}");
+    multiplier!(WideUS: Zmm<u32>, 4, flips: false, __m512i, zmm_reg, "vpdpbusd {sum}, {a}, {b}");
+    multiplier!(WideSS: Zmm<u32>, 4, flips: true, __m512i, zmm_reg, "vpdpbusd {sum}, {a}, {b}");
+    multiplier!(WideSU: Zmm<u32>, 4, flips: false, __m512i, zmm_reg, "vpdpbusd {sum}, {b}, {a}");
+    multiplier!(WideUU: Zmm<u32>, 4, flips: true, __m512i, zmm_reg, "vpdpbusd {sum}, {b}, {a}");
+    multiplier!(US: Portable<Avx2, u32>, 4, flips: false, __m256i, ymm_reg, "{{vex}} vpdpbusd {sum}, {a}, {b}");
+    multiplier!(SS: Portable<Avx2, u32>, 4, flips: true, __m256i, ymm_reg, "{{vex}} vpdpbusd {sum}, {a}, {b}");
+    multiplier!(SU: Portable<Avx2, u32>, 4, flips: false, __m256i, ymm_reg, "{{vex}} vpdpbusd {sum}, {b}, {a}");
+    multiplier!(UU: Portable<Avx2, u32>, 4, flips: true, __m256i, ymm_reg, "{{vex}} vpdpbusd {sum}, {b}, {a}");
 
     pub fn microkernel(level: Level, types: NarrowTypes) -> Option<GemmMicrokernel> {
         use GemmMicrokernel as It;
         Some(match (level, types) {
-            (Level::Avx512, NarrowTypes::Bf16) if is_x86_feature_detected!("avx512bf16") => {
-                It::of::<Avx512, Bf16>()
+            (Level::Avx512 | Level::Avx512Skylake, NarrowTypes::Bf16)
+                if is_x86_feature_detected!("avx512bf16") =>
+            {
+                It::of::<Bf16>()
             }
-            (Level::Avx512, NarrowTypes::Bytes { is_signed })
+            (Level::Avx512 | Level::Avx512Skylake, NarrowTypes::Bytes { is_signed })
                 if is_x86_feature_detected!("avx512vnni") =>
             {
                 match is_signed {
-                    [false, true] => It::of::<Avx512, WideUS>(),
-                    [true, true] => It::of::<Avx512, WideSS>(),
-                    [true, false] => It::of::<Avx512, WideSU>(),
-                    [false, false] => It::of::<Avx512, WideUU>(),
+                    [false, true] => It::of::<WideUS>(),
+                    [true, true] => It::of::<WideSS>(),
+                    [true, false] => It::of::<WideSU>(),
+                    [false, false] => It::of::<WideUU>(),
                 }
             }
             (Level::Avx2, NarrowTypes::Bytes { is_signed })
                 if is_x86_feature_detected!("avxvnni") =>
             {
                 match is_signed {
-                    [false, true] => It::of::<Avx2, US>(),
-                    [true, true] => It::of::<Avx2, SS>(),
-                    [true, false] => It::of::<Avx2, SU>(),
-                    [false, false] => It::of::<Avx2, UU>(),
+                    [false, true] => It::of::<US>(),
+                    [true, true] => It::of::<SS>(),
+                    [true, false] => It::of::<SU>(),
+                    [false, false] => It::of::<UU>(),
                 }
             }
             _ => return None,
@@ -175,7 +173,7 @@ mod native {
     use crate::level::Baseline as Neon;
 
     macro_rules! step {
-        ($vector:ty, $class:ident, [$a:ident, $b:ident, $sum:ident], $($text:literal),+) => {{
+        ($class:ident, $vector:ty, [$a:ident, $b:ident, $sum:ident], $($text:literal),+) => {{
             let [a, b, mut sum]: [$vector; 3] = [$a, $b, $sum];
             std::arch::asm!($($text),+, sum = inout($class) sum, a = in($class) a, b = in($class) b,
                 options(pure, nomem, nostack, preserves_flags));
@@ -183,28 +181,20 @@ mod native {
         }};
     }
 
-    multiplier!(Bf16: f32, 2, flips: false, uint32x4_t, vreg, ".arch_extension bf16", "bfdot {sum:v}.4s, {a:v}.8h, {b:v}.8h");
-    multiplier!(SS: u32, 4, flips: false, uint32x4_t, vreg, ".arch_extension dotprod", "sdot {sum:v}.4s, {a:v}.16b, {b:v}.16b");
-    multiplier!(UU: u32, 4, flips: false, uint32x4_t, vreg, ".arch_extension dotprod", "udot {sum:v}.4s, {a:v}.16b, {b:v}.16b");
-    multiplier!(US: u32, 4, flips: false, uint32x4_t, vreg, ".arch_extension i8mm", "usdot {sum:v}.4s, {a:v}.16b, {b:v}.16b");
-    multiplier!(SU: u32, 4, flips: false, uint32x4_t, vreg, ".arch_extension i8mm", "usdot {sum:v}.4s, {b:v}.16b, {a:v}.16b");
+    multiplier!(Bf16: Portable<Neon, f32>, 2, flips: false, uint32x4_t, vreg, ".arch_extension bf16", "bfdot {sum:v}.4s, {a:v}.8h, {b:v}.8h");
+    multiplier!(SS: Portable<Neon, u32>, 4, flips: false, uint32x4_t, vreg, ".arch_extension dotprod", "sdot {sum:v}.4s, {a:v}.16b, {b:v}.16b");
+    multiplier!(UU: Portable<Neon, u32>, 4, flips: false, uint32x4_t, vreg, ".arch_extension dotprod", "udot {sum:v}.4s, {a:v}.16b, {b:v}.16b");
+    multiplier!(US: Portable<Neon, u32>, 4, flips: false, uint32x4_t, vreg, ".arch_extension i8mm", "usdot {sum:v}.4s, {a:v}.16b, {b:v}.16b");
+    multiplier!(SU: Portable<Neon, u32>, 4, flips: false, uint32x4_t, vreg, ".arch_extension i8mm", "usdot {sum:v}.4s, {b:v}.16b, {a:v}.16b");
 
     pub fn microkernel(_: Level, types: NarrowTypes) -> Option<GemmMicrokernel> {
         use GemmMicrokernel as It;
         match types {
-            NarrowTypes::Bf16 => has!("bf16").then(It::of::<Neon, Bf16>),
-            NarrowTypes::Bytes { is_signed: [true, true] } => {
-                has!("dotprod").then(It::of::<Neon, SS>)
-            }
-            NarrowTypes::Bytes { is_signed: [false, false] } => {
-                has!("dotprod").then(It::of::<Neon, UU>)
-            }
-            NarrowTypes::Bytes { is_signed: [false, true] } => {
-                has!("i8mm").then(It::of::<Neon, US>)
-            }
-            NarrowTypes::Bytes { is_signed: [true, false] } => {
-                has!("i8mm").then(It::of::<Neon, SU>)
-            }
+            NarrowTypes::Bf16 => has!("bf16").then(It::of::<Bf16>),
+            NarrowTypes::Bytes { is_signed: [true, true] } => has!("dotprod").then(It::of::<SS>),
+            NarrowTypes::Bytes { is_signed: [false, false] } => has!("dotprod").then(It::of::<UU>),
+            NarrowTypes::Bytes { is_signed: [false, true] } => has!("i8mm").then(It::of::<US>),
+            NarrowTypes::Bytes { is_signed: [true, false] } => has!("i8mm").then(It::of::<SU>),
         }
     }
 }

@@ -1,7 +1,5 @@
 //! The arithmetic of a microkernel, and the tile of registers that it adds into.
 
-use std::marker::PhantomData;
-
 use fearless_simd::prelude::*;
 
 use crate::level::Isa;
@@ -30,41 +28,6 @@ macro_rules! element {
 }
 element!(i32: i32s, u32: u32s, i64: i64s, u64: u64s => |x, y, z| x * y + z);
 element!(f32: f32s, f64: f64s => |x, y, z| x.mul_add(y, z));
-
-/// What a packed microkernel does for each group of terms.
-pub(super) trait Multiplier<S: Isa> {
-    /// The type of a sum, which is as large as a group.
-    type Sum: Element<S>;
-    /// The terms in a group.
-    const GROUP: usize;
-    /// Whether the instruction needs the top bit of each byte of A inverted. That adds or subtracts 128,
-    /// so what a row of zeros gives must be taken off each result.
-    const FLIPS: bool;
-
-    /// # Safety
-    /// The processor has the instruction.
-    unsafe fn multiply_add(
-        a: Vector<S, Self>,
-        b: Vector<S, Self>,
-        sum: Vector<S, Self>,
-    ) -> Vector<S, Self>;
-}
-
-pub(super) type Vector<S, M> = <<M as Multiplier<S>>::Sum as Element<S>>::Native;
-
-/// One term at a time, in the type of the sum.
-pub(super) struct Plain<T>(PhantomData<T>);
-
-impl<S: Isa, T: Element<S>> Multiplier<S> for Plain<T> {
-    type Sum = T;
-    const GROUP: usize = 1;
-    const FLIPS: bool = false;
-
-    #[inline(always)]
-    unsafe fn multiply_add(a: T::Native, b: T::Native, sum: T::Native) -> T::Native {
-        T::multiply_add(a, b, sum)
-    }
-}
 
 /// What happens to C.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -13,17 +13,17 @@
 
 mod dot_products;
 mod element;
+mod register;
 mod tile;
-
-use fearless_simd::prelude::*;
 
 pub use dot_products::NarrowTypes;
 pub use element::{Accumulators, Element, Update};
-use element::{Multiplier, Plain, Vector};
+#[cfg(target_arch = "x86_64")]
+use register::Zmm;
+use register::{Multiplier, Portable, Register};
 
-use crate::level::Isa;
+use crate::Level;
 use crate::view::{Prefetcher, View};
-use crate::{Level, at_level, compiled};
 
 /// Rows of the register tile. Derived: at two vectors a row, the accumulators take 12 of 16
 /// registers, which leaves two for B and two for A. With 32 registers a row is four vectors.
@@ -89,27 +89,44 @@ pub struct GemmMicrokernel {
 
 impl GemmMicrokernel {
     pub fn new(level: Level, element: ElementType) -> Self {
-        at_level!(level, S => match element {
-            ElementType::F32 => Self::of::<S, Plain<f32>>(),
-            ElementType::F64 => Self::of::<S, Plain<f64>>(),
-            ElementType::U32 => Self::of::<S, Plain<u32>>(),
-            ElementType::U64 => Self::of::<S, Plain<u64>>(),
-        })
-    }
-
-    /// The accumulators take three quarters of the registers, and the operands the rest.
-    fn of<S: Isa, M: Multiplier<S>>() -> Self {
-        if const { S::REGISTERS >= 32 } {
-            Self::with::<S, M, 4, 2>()
-        } else {
-            Self::with::<S, M, 2, 1>()
+        macro_rules! with_registers {
+            ($register:ident $(<$isa:ty>)?) => {
+                match element {
+                    ElementType::F32 => Self::of::<$register<$($isa,)? f32>>(),
+                    ElementType::F64 => Self::of::<$register<$($isa,)? f64>>(),
+                    ElementType::U32 => Self::of::<$register<$($isa,)? u32>>(),
+                    ElementType::U64 => Self::of::<$register<$($isa,)? u64>>(),
+                }
+            };
+        }
+        match level {
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512 | Level::Avx512Skylake => with_registers!(Zmm),
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2 => with_registers!(Portable<crate::level::Avx2>),
+            _ => with_registers!(Portable<crate::level::Baseline>),
         }
     }
 
-    fn with<S: Isa, M: Multiplier<S>, const VECTORS: usize, const HALF: usize>() -> Self {
+    /// The accumulators take three quarters of the registers, and the operands the rest.
+    fn of<M: Multiplier>() -> Self {
+        if const { M::Register::COUNT >= 32 } {
+            Self::with::<M, 4, 2>()
+        } else {
+            Self::with::<M, 2, 1>()
+        }
+    }
+
+    fn with<M: Multiplier, const VECTORS: usize, const HALF: usize>() -> Self {
         Self {
-            run: compiled!(S, |simd, args| tile::run::<S, M, VECTORS, HALF>(simd, args)),
-            panel: VECTORS * Vector::<S, M>::LEN,
+            // SAFETY: the pointer's type is unsafe to call, and its caller vouches for the level and the memory.
+            run: |args| unsafe {
+                M::Register::enabled(
+                    #[inline(always)]
+                    || tile::run::<M, VECTORS, HALF>(args),
+                )
+            },
+            panel: VECTORS * tile::lanes::<M>(),
             group: M::GROUP,
         }
     }

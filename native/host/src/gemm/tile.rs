@@ -1,10 +1,7 @@
 //! The microkernel's loops: over the register tiles of a band, and along K inside each.
 
-use fearless_simd::prelude::*;
-
-use super::element::{Multiplier, Vector};
-use super::{Accumulators, GemmArgs, MR, OperandA};
-use crate::level::Isa;
+use super::register::{Multiplier, Register};
+use super::{GemmArgs, MR, OperandA, Update};
 use crate::view::{CACHE_LINE, View, load, prefetch, store};
 
 /// How far down an unpacked B is prefetched. Guessed: about the latency of memory.
@@ -15,11 +12,8 @@ const ROWS_AHEAD: usize = 16;
 /// # Safety
 /// As for [`super::GemmMicrokernel::run`].
 #[inline(always)]
-pub(super) unsafe fn run<S: Isa, M: Multiplier<S>, const VECTORS: usize, const HALF: usize>(
-    simd: S,
-    args: &GemmArgs,
-) {
-    let panel = VECTORS * Vector::<S, M>::LEN;
+pub(super) unsafe fn run<M: Multiplier, const VECTORS: usize, const HALF: usize>(args: &GemmArgs) {
+    let panel = VECTORS * lanes::<M>();
     for row in (0..args.m).step_by(MR) {
         for column in (0..args.n).step_by(panel) {
             let at = (row, column);
@@ -27,49 +21,37 @@ pub(super) unsafe fn run<S: Isa, M: Multiplier<S>, const VECTORS: usize, const H
             unsafe {
                 match (args.m - row, args.n - column > panel / 2) {
                     _ if M::GROUP == 1 && row == 0 && args.unpacked.is_some() => {
-                        tile::<S, M, MR, VECTORS, VECTORS, true>(simd, args, at)
+                        tile::<M, MR, VECTORS, VECTORS, true>(args, at)
                     }
-                    (5.., true) => tile::<S, M, MR, VECTORS, VECTORS, false>(simd, args, at),
-                    (3.., true) => tile::<S, M, 4, VECTORS, VECTORS, false>(simd, args, at),
-                    (_, true) => tile::<S, M, 2, VECTORS, VECTORS, false>(simd, args, at),
-                    (3.., false) => tile::<S, M, MR, HALF, VECTORS, false>(simd, args, at),
-                    (_, false) => tile::<S, M, 2, HALF, VECTORS, false>(simd, args, at),
+                    (5.., true) => tile::<M, MR, VECTORS, VECTORS, false>(args, at),
+                    (3.., true) => tile::<M, 4, VECTORS, VECTORS, false>(args, at),
+                    (_, true) => tile::<M, 2, VECTORS, VECTORS, false>(args, at),
+                    (3.., false) => tile::<M, MR, HALF, VECTORS, false>(args, at),
+                    (_, false) => tile::<M, 2, HALF, VECTORS, false>(args, at),
                 }
             }
         }
     }
     for column in (0..args.n).step_by(panel).filter(|_| M::FLIPS) {
         // SAFETY: as above.
-        unsafe { subtract_zero_row::<S, M, VECTORS>(simd, args, column) };
+        unsafe { subtract_zero_row::<M, VECTORS>(args, column) };
     }
+}
+
+pub(super) const fn lanes<M: Multiplier>() -> usize {
+    size_of::<M::Register>() / M::Register::LANE_BYTES
 }
 
 /// The top bit of each byte. If the compiler knew that, it would flip a group before it is broadcast, and
 /// so lose the broadcast from memory.
-#[inline(always)]
-fn top_bits<S: Isa, M: Multiplier<S>>(simd: S) -> S::u32s {
-    let bits = S::u32s::splat(simd, 0x8080_8080);
-    if M::FLIPS { std::hint::black_box(bits) } else { bits }
-}
-
-/// A vector of A's group at `at`, as the instruction takes it.
 ///
 /// # Safety
-/// The group is readable.
+/// As for [`Register`].
 #[inline(always)]
-unsafe fn broadcast<S: Isa, M: Multiplier<S>>(
-    simd: S,
-    at: *mut u8,
-    flips: S::u32s,
-) -> Vector<S, M> {
-    // SAFETY: the caller's promise. Vectors of one level have one size, and any bits are a vector.
-    unsafe {
-        let group = Vector::<S, M>::splat(simd, load(at, 0));
-        if !M::FLIPS {
-            return group;
-        }
-        std::mem::transmute_copy(&(std::mem::transmute_copy::<_, S::u32s>(&group) ^ flips))
-    }
+unsafe fn top_bits<M: Multiplier>() -> M::Register {
+    // SAFETY: the caller's promise, and no lane is wider than this.
+    let bits = unsafe { M::Register::splat([0x80u8; 8].as_mut_ptr()) };
+    if M::FLIPS { std::hint::black_box(bits) } else { bits }
 }
 
 /// See [`Multiplier::FLIPS`].
@@ -77,28 +59,23 @@ unsafe fn broadcast<S: Isa, M: Multiplier<S>>(
 /// # Safety
 /// As for [`run`], with `column` at the start of a panel.
 #[inline(always)]
-unsafe fn subtract_zero_row<S: Isa, M: Multiplier<S>, const VECTORS: usize>(
-    simd: S,
-    args: &GemmArgs,
-    column: usize,
-) {
-    let (groups, lanes, mut zeros) = (args.k.div_ceil(M::GROUP), Vector::<S, M>::LEN, 0u64);
-    let panel = args.b.wrapping_add(column * groups * size_of::<M::Sum>());
-    // Two chains hide the instruction's latency.
-    let mut sums = Accumulators::<S, M::Sum, 2, VECTORS>::new(simd).0;
+unsafe fn subtract_zero_row<M: Multiplier, const VECTORS: usize>(args: &GemmArgs, column: usize) {
+    let (groups, lanes) = (args.k.div_ceil(M::GROUP), lanes::<M>());
+    let panel = args.b.wrapping_add(column * groups * M::Register::LANE_BYTES);
     // SAFETY: reads stay within the panel, and writes within the padded output.
     unsafe {
-        let zero = broadcast::<S, M>(simd, (&raw mut zeros).cast(), top_bits::<S, M>(simd));
+        // Two chains hide the instruction's latency.
+        let (zero, mut sums) = (top_bits::<M>(), std::mem::zeroed::<[[M::Register; VECTORS]; 2]>());
         for group in 0..groups {
             sums.swap(0, 1);
             for at in 0..VECTORS {
-                sums[0][at] = M::multiply_add(zero, load(panel, group * VECTORS + at), sums[0][at]);
+                sums[0][at] = M::step(zero, load(panel, group * VECTORS + at), sums[0][at]);
             }
         }
         for row in 0..args.m {
             let c = args.c.at(row, column);
             for at in (0..VECTORS).filter(|at| column + at * lanes < args.n) {
-                store(c, at, load::<Vector<S, M>>(c, at) - sums[0][at] - sums[1][at]);
+                store(c, at, load::<M::Register>(c, at).subtract(sums[0][at].add(sums[1][at])));
             }
         }
     }
@@ -111,23 +88,19 @@ unsafe fn subtract_zero_row<S: Isa, M: Multiplier<S>, const VECTORS: usize>(
 /// As for [`run`], with `first` and `column` inside C.
 #[inline(always)]
 unsafe fn tile<
-    S: Isa,
-    M: Multiplier<S>,
+    M: Multiplier,
     const ROWS: usize,
     const VECTORS: usize,
     const PANEL: usize,
     const PACKS: bool,
 >(
-    simd: S,
     args: &GemmArgs,
     (first, column): (usize, usize),
 ) {
-    let (size, width) = (size_of::<M::Sum>(), PANEL * size_of::<Vector<S, M>>());
-    let mut sums = Accumulators::<S, M::Sum, ROWS, VECTORS>::new(simd);
+    let (size, width) = (M::Register::LANE_BYTES, PANEL * size_of::<M::Register>());
     let mut panel = args.b.wrapping_add(column * args.k.div_ceil(M::GROUP) * size);
     let mut source =
         args.unpacked.filter(|_| PACKS).map_or(View::default(), |it| it.from(0, column));
-    let flips = top_bits::<S, M>(simd);
     let (c, rows) = (args.c.from(first, column), args.m - first);
     for row in 0..ROWS {
         prefetch(c.at(row, 0));
@@ -135,10 +108,12 @@ unsafe fn tile<
     // SAFETY: reads stay within A and within B or its panel, and writes within the panel and the padded
     // output.
     unsafe {
+        let (flips, mut sums) =
+            (top_bits::<M>(), std::mem::zeroed::<[[M::Register; VECTORS]; ROWS]>());
         // Adds the outer product of a column of A and the next row of B.
         macro_rules! step {
             (|$row:ident| $a:expr) => {
-                let b: [Vector<S, M>; VECTORS] = load(if PACKS { source.start } else { panel }, 0);
+                let b: [M::Register; VECTORS] = load(if PACKS { source.start } else { panel }, 0);
                 if PACKS {
                     store(panel, 0, b);
                     for line in (0..width).step_by(CACHE_LINE) {
@@ -147,9 +122,10 @@ unsafe fn tile<
                     source = source.from(1, 0);
                 }
                 for $row in 0..ROWS {
-                    let a = broadcast::<S, M>(simd, $a, flips);
+                    let a = M::Register::splat($a);
+                    let a = if M::FLIPS { a.xor(flips) } else { a };
                     for at in 0..VECTORS {
-                        sums.0[$row][at] = M::multiply_add(a, b[at], sums.0[$row][at]);
+                        sums[$row][at] = M::step(a, b[at], sums[$row][at]);
                     }
                 }
                 panel = panel.wrapping_add(width);
@@ -190,7 +166,7 @@ unsafe fn tile<
             OperandA::Rows { starts, segments, row_stride } => {
                 // The next rows of A are too short for the hardware prefetcher to notice in time. Each of
                 // the first few panels prefetches one of them.
-                let number = column / (PANEL * Vector::<S, M>::LEN);
+                let number = column / (PANEL * lanes::<M>());
                 let next = (MR + number.min(MR - 1)) as isize * row_stride;
                 for (starts, &depth) in starts.iter().zip(segments) {
                     let mut a = [panel; ROWS];
@@ -224,6 +200,25 @@ unsafe fn tile<
             }
             OperandA::Columns { .. } => unreachable!("a group is contiguous along K"),
         }
-        sums.write(c, rows, args.update);
+        macro_rules! write {
+            (|$old:ident, $sum:ident| $new:expr) => {
+                for row in 0..ROWS {
+                    if row >= rows {
+                        break;
+                    }
+                    for at in 0..VECTORS {
+                        let ($old, $sum) =
+                            (c.at(row, 0).cast::<M::Register>().add(at), sums[row][at]);
+
+                        $old.write_unaligned($new);
+                    }
+                }
+            };
+        }
+        match args.update {
+            Update::Assign => write!(|old, sum| sum),
+            Update::Add => write!(|old, sum| old.read_unaligned().add(sum)),
+            Update::Subtract => write!(|old, sum| old.read_unaligned().subtract(sum)),
+        }
     }
 }

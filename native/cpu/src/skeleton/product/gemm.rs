@@ -22,15 +22,12 @@ use super::tiling::{Tiler, Tiling, take_rows};
 use crate::arena::Arena;
 use crate::pool::Tasks;
 use crate::simd::{BAND_ROWS, CHUNK, MR, Prefetcher};
-use crate::skeleton::config::Config;
+use crate::skeleton::config::{Config, L2_BYTES};
 use crate::skeleton::grid::{Grid, Point, divide, even_piece, piece, pieces};
 use crate::skeleton::matrix::Matrix;
 
 /// A row of A in one slice, which sets BLIS's KC. Derived: [`MR`] of them are a third of a 32 KiB L1.
 const SLICE_BYTES: usize = 2048;
-
-/// The packed panels of one slice. Derived: half of a 512 KiB L2.
-const PANEL_BYTES: usize = 256 << 10;
 
 /// Up to this many bands, slices and panels are halved, to leave L2 space for prefetching. Guessed.
 const FEW_BANDS: usize = 10;
@@ -108,8 +105,9 @@ impl BlockedGemm {
                 });
                 let max = config.sized(SLICE_BYTES) / if is_transposed { 4 } else { share };
                 let slice = even_piece(depth.count, max / bytes, CHUNK);
+                // The panels take half of L2.
                 let widest =
-                    config.sized((PANEL_BYTES / share / bytes / slice).min(MAX_BLOCK_COLUMNS));
+                    config.sized((*L2_BYTES / 2 / share / bytes / slice).min(MAX_BLOCK_COLUMNS));
                 let unit = microkernel.panel.max(CHUNK);
                 let (height, width) =
                     block_size(batch.count, (rows.count, columns.count), widest, unit, config);
