@@ -4,7 +4,9 @@
 //! it where it is used. So views stay in the loop, and so does cheap arithmetic on large tensors:
 //! weights are neither copied nor widened ahead of their dot.
 
-use rexla_ir::{Graph, Op, TensorType};
+use std::ops::RangeInclusive;
+
+use rexla_ir::{Graph, Node, NodeId, Op};
 
 use crate::fuse::{is_alias, is_view, stored_operands};
 
@@ -16,6 +18,9 @@ const GROWN_BYTES: u64 = 16 << 20;
 
 /// Longer rows fill enough vectors as they are. Guessed.
 const MAX_NARROW_COLUMNS: i64 = 48;
+
+/// With fewer rows a GEMM reads its other operand in place, and with more it hides the cost of packing that.
+const SHORT_ROWS: RangeInclusive<i64> = 17..=128;
 
 /// A flag for each node of a loop's test or body. `fixed` marks the state that never changes.
 pub(super) fn worth_hoisting(graph: &Graph, fixed: &[bool]) -> Vec<bool> {
@@ -56,26 +61,28 @@ pub(super) fn worth_hoisting(graph: &Graph, fixed: &[bool]) -> Vec<bool> {
     hoistable
 }
 
-/// The unchanging state that is better carried transposed: a tall, narrow matrix that the body only
-/// multiplies by vectors, as regression does its data. Vectors can then run along its long axis.
+/// The unchanging state that is better carried transposed, since the body only multiplies by it in one of
+/// these ways:
+///
+/// - A tall, narrow matrix meets vectors, as regression's data does. Lanes can then run along its long axis.
+/// - Each of its rows meets those of a short matrix, as in the gradient of a recurrent layer. The GEMM would
+///   otherwise spend much of its time on transposing it.
 pub(super) fn worth_transposing(body: &Graph, fixed: &[bool]) -> Vec<bool> {
-    let is_narrow = |ty: &TensorType| {
-        matches!(ty.dims[..], [rows, 2..=MAX_NARROW_COLUMNS] if rows >= 4 * MAX_NARROW_COLUMNS)
-            && ty.bytes() <= GROWN_BYTES
+    let gains = |id: NodeId, user: &Node| {
+        let (Op::Dot(dot), &[rows, columns]) = (&user.op, &body.ty(id).dims[..]) else { return false };
+        let is_narrow = (2..=MAX_NARROW_COLUMNS).contains(&columns) && rows >= 4 * MAX_NARROW_COLUMNS;
+        let is_second = user.args[0] != id && dot.contract[1][..] == [1];
+        dot.batch[0].is_empty()
+            && (is_narrow && [rows, columns].contains(&user.ty.elements())
+                || is_second && rows > MAX_NARROW_COLUMNS && SHORT_ROWS.contains(&(user.ty.elements() / rows)))
     };
-    let mut worth: Vec<bool> = body
-        .parameters()
-        .iter()
-        .zip(fixed)
-        .map(|(&id, &fixed)| fixed && is_narrow(body.ty(id)))
-        .collect();
+    let is_small = |(&id, &fixed): (&NodeId, &bool)| fixed && body.ty(id).bytes() <= GROWN_BYTES;
+    let mut worth: Vec<bool> = body.parameters().iter().zip(fixed).map(is_small).collect();
     let mut is_used = vec![false; fixed.len()];
     for (_, node) in body.nodes() {
         for &arg in &node.args {
             if let Op::Parameter(at) = body.node(arg).op {
-                let is_vector = body.ty(arg).dims.contains(&node.ty.elements());
-                worth[at] &=
-                    matches!(&node.op, Op::Dot(dot) if dot.batch[0].is_empty() && is_vector);
+                worth[at] &= gains(arg, node);
                 is_used[at] = true;
             }
         }

@@ -8,6 +8,7 @@
 use rexla_ir::graph::Builder;
 use rexla_ir::{Graph, GraphId, NodeId, Op};
 
+use super::distribution::distribute;
 use super::invariants::{worth_hoisting, worth_transposing};
 use super::{Simplifier, literal};
 use crate::rewrite::{Result, Rewritten, Site};
@@ -37,6 +38,8 @@ impl Simplifier<'_> {
         {
             return Ok(Rewritten::Results(results));
         }
+        let distributed = trip_count.map(|count| distribute(self.builder, body, count)).transpose()?;
+        let ids @ [_, body] = [test, distributed.flatten().unwrap_or(body)];
         let graphs = [self.builder.closed(test)?.clone(), self.builder.closed(body)?.clone()];
         let constants: Vec<_> = args.iter().map(|&arg| self.literal(arg)).collect();
         let is_fixed = |at: usize| {

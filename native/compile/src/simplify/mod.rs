@@ -6,6 +6,7 @@
 //! the bits of an elementwise result.
 
 mod branches;
+mod distribution;
 mod guards;
 mod invariants;
 mod loops;
