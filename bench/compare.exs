@@ -21,7 +21,7 @@ suites = %{
 }
 
 suite = Map.fetch!(suites, options.suite)
-all = suite.rows(options.tiny)
+all = suite.rows(options)
 rows = Options.select!(all, options)
 saved = Saved.read!(options)
 

@@ -6,7 +6,6 @@ defmodule Bench.Report do
 
   alias Bench.{Options, Side, Target}
 
-  @columns [-46, 10, 10, 10, 7, 15, 8]
   @program_columns [-36, 10, 10, 7, 13, 10, 7]
   @table [-58, 18, 18]
 
@@ -32,10 +31,10 @@ defmodule Bench.Report do
   def row(results, options) do
     %{row: row} = result = List.last(results)
     status = status(result)
-    lines = figures(result, results)
+    lines = figures(result, results, shown(options))
 
     if options.tiny,
-      do: IO.puts(line([row.name], @columns) <> "  " <> status),
+      do: IO.puts(line([row.name], columns([])) <> "  " <> status),
       else: IO.puts(Enum.join([hd(lines) <> "  " <> status | tl(lines)], "\n"))
 
     Enum.each(result.faults ++ result.notes, &IO.puts("    " <> &1))
@@ -75,10 +74,19 @@ defmodule Bench.Report do
     IO.puts(line(["", "Rexla", "peer", "ratio", "first call", "peer", "ratio"], @program_columns))
   end
 
-  defp heading(_options) do
-    IO.puts("Medians. The ratio is the faster peer's time over Rexla's. The rate is Rexla's.\n")
-    IO.puts(line(["", "Rexla", "JAX", "PyTorch", "ratio", "rate", "of peak"], @columns))
+  defp heading(options) do
+    sides = shown(options)
+    IO.puts("Medians. The ratio is the fastest peer's time over Rexla's. The rate is Rexla's.\n")
+    labels = ["" | Enum.map(sides, &Side.label/1)] ++ ["ratio", "rate", "of peak"]
+    IO.puts(line(labels, columns(sides)))
   end
+
+  # The sides that have a column.
+  defp shown(%{suite: :models}), do: [:rexla, :torch | Side.runtimes()]
+  defp shown(_options), do: [:rexla, :jax, :torch]
+
+  defp columns(sides),
+    do: [-52 | Enum.map(sides, &max(String.length(Side.label(&1)) + 2, 10))] ++ [7, 15, 8]
 
   defp describe(name, {:ok, %{"text" => text} = reply}, options) do
     if reply["simulated"] == true and not options.tiny,
@@ -98,10 +106,12 @@ defmodule Bench.Report do
   defp status(%{checked: true}), do: "agrees"
   defp status(_result), do: "not compared"
 
-  defp figures(%{row: %{group: :probe} = row} = result, _results),
-    do: [line(times(row.name, result, :warm) ++ [rate(Target.best_rate(result), row)], @columns)]
+  defp figures(%{row: %{group: :probe} = row} = result, _results, sides) do
+    cells = times(row.name, result, :warm, sides) ++ [rate(Target.best_rate(result), row)]
+    [line(cells, columns(sides))]
+  end
 
-  defp figures(%{row: %{mode: :program, sides: [:rexla, peer]} = row} = result, _results) do
+  defp figures(%{row: %{mode: :program, sides: [:rexla, peer]} = row} = result, _results, _) do
     cells =
       Enum.flat_map([:warm, :first], fn which ->
         times = for side <- row.sides, do: duration(Target.seconds(result, side, which))
@@ -111,24 +121,27 @@ defmodule Bench.Report do
     [line([row.name | cells], @program_columns)]
   end
 
-  defp figures(%{row: %{timed: :first} = row} = result, _results),
-    do: [line(times(row.name, result, :first), @columns)]
+  defp figures(%{row: %{timed: :first} = row} = result, _results, sides),
+    do: [line(times(row.name, result, :first, sides), columns(sides))]
 
-  defp figures(%{row: row} = result, results) do
+  defp figures(%{row: row} = result, results, sides) do
     rates = [rate(Target.rate(result), row), number(Target.percent_of_peak(result, results), "%")]
-    first = if row.timed == :both, do: [times("  its first call", result, :first)], else: []
+
+    first =
+      if row.timed == :both, do: [times("  its first call", result, :first, sides)], else: []
 
     threads =
       for side <- row.sides -- [:rexla | Side.peers()],
           do: ["  " <> Side.label(side), duration(Target.seconds(result, side))]
 
-    Enum.map([times(row.name, result, :warm) ++ rates] ++ first ++ threads, &line(&1, @columns))
+    lines = [times(row.name, result, :warm, sides) ++ rates] ++ first ++ threads
+    Enum.map(lines, &line(&1, columns(sides)))
   end
 
   # PyTorch compiles nothing, so a first call is set against JAX's.
-  defp times(name, result, which) do
+  defp times(name, result, which, sides) do
     peers = if which == :first, do: [:jax], else: Side.peers()
-    times = for side <- [:rexla, :jax, :torch], do: duration(Target.seconds(result, side, which))
+    times = for side <- sides, do: duration(Target.seconds(result, side, which))
     [name | times] ++ [number(Target.speedup(result, peers, which), "")]
   end
 

@@ -10,18 +10,25 @@ defmodule Bench.Side do
   use GenServer
   alias Bench.Options
 
-  @peers [:jax, :torch, :sklearn]
+  @runtimes [:onnxruntime, :openvino]
+  @peers [:jax, :torch, :sklearn | @runtimes]
   @workers Path.expand("../workers", __DIR__)
   @patience 600_000
 
   @spec peers() :: [atom()]
   def peers, do: @peers
 
+  @doc "The peers that run models exported to ONNX."
+  @spec runtimes() :: [atom()]
+  def runtimes, do: @runtimes
+
   @spec label(atom()) :: String.t()
   def label(:rexla), do: "Rexla"
   def label(:jax), do: "JAX"
   def label(:torch), do: "PyTorch"
   def label(:sklearn), do: "scikit-learn"
+  def label(:onnxruntime), do: "ONNX Runtime"
+  def label(:openvino), do: "OpenVINO"
   def label(:one_thread), do: "Rexla on one thread"
   def label(:two_threads), do: "Rexla on two threads"
 
@@ -30,6 +37,8 @@ defmodule Bench.Side do
   def start_all(rows, options) do
     names = Enum.uniq([:rexla | Enum.flat_map(rows, & &1.sides)])
     names = if options.alone or options.against != nil, do: names -- @peers, else: names
+    # ONNX Runtime has no setting that holds it to AVX2, and the two share their target.
+    names = if options.avx2, do: names -- @runtimes, else: names
 
     Map.new(names, fn name ->
       {:ok, side} = GenServer.start_link(__MODULE__, {name, options})
@@ -120,6 +129,10 @@ defmodule Bench.Side do
 
   defp environment(:sklearn, options),
     do: [OMP_NUM_THREADS: options.threads, OPENBLAS_NUM_THREADS: options.threads]
+
+  # Neither reads OMP_NUM_THREADS itself, so their workers pass it on.
+  defp environment(name, options) when name in @runtimes,
+    do: [OMP_NUM_THREADS: options.threads, OPENBLAS_NUM_THREADS: 1, ORT_DISABLE_TELEMETRY: 1]
 
   # OpenMP's threads spin for 20 ms, which outlasts any gap within a turn, in place of 200.
   defp environment(:torch, options) do

@@ -3,7 +3,7 @@ defmodule Bench.Target do
   A line of a suite's closing table, and the figures that such lines are made of.
 
   `:each` gives a figure for one result, or `nil` if a side that it needs is absent, and `:combine`
-  makes one of those of a group. Only a figure that covers its whole group gets a verdict.
+  makes one of those of a group, or of a list of groups. Only a figure that covers them gets a verdict.
   """
 
   alias Bench.{Measure, Side}
@@ -12,16 +12,18 @@ defmodule Bench.Target do
 
   @type t :: %__MODULE__{}
   @type results :: [Measure.result()]
+  @type bound :: {:at_least | :at_most, number()}
 
-  @spec new(String.t(), atom(), {:at_least | :at_most, number()}, String.t(), keyword()) :: t()
+  @spec new(String.t(), atom() | [atom()], bound(), String.t(), keyword()) :: t()
   def new(label, group, bound, unit, fields),
     do: struct!(%__MODULE__{label: label, group: group, bound: bound, unit: unit}, fields)
 
   @doc "The figure, if there is one, and the verdict."
   @spec judge(t(), [Bench.Row.t()], results()) :: {number() | nil, String.t()}
-  def judge(%{group: group} = target, rows, results) do
-    wanted = Enum.count(rows, &(&1.group == group))
-    ran = Enum.filter(results, &(&1.row.group == group))
+  def judge(target, rows, results) do
+    groups = List.wrap(target.group)
+    wanted = Enum.count(rows, &(&1.group in groups))
+    ran = Enum.filter(results, &(&1.row.group in groups))
     figures = for %{faults: []} = result <- ran, x = target.each.(result, results), do: x
     figure = if figures != [], do: target.combine.(figures)
 
@@ -44,6 +46,11 @@ defmodule Bench.Target do
     best = peers |> Enum.map(&seconds(result, &1, which)) |> Enum.filter(& &1)
     if best != [], do: ratio(Enum.min(best), seconds(result, :rexla, which))
   end
+
+  @doc "The same for warm calls, but `nil` unless every one of `peers` was measured."
+  @spec speedup_over_all(Measure.result(), [atom()]) :: float() | nil
+  def speedup_over_all(result, peers),
+    do: if(Enum.all?(peers, &seconds(result, &1)), do: speedup(result, peers))
 
   @doc "Bytes, operations or tokens a second."
   @spec rate(Measure.result(), atom()) :: float() | nil

@@ -87,8 +87,8 @@ defmodule Bench.CPU do
     {:attention, [2, 1024, 8, 64], label: "threads, attention"}
   ]
 
-  @spec rows(boolean()) :: [Bench.Row.t()]
-  def rows(tiny?) do
+  @spec rows(Bench.Options.t()) :: [Bench.Row.t()]
+  def rows(%{tiny: tiny?}) do
     rows = &Shapes.rows(&1, tiny?, &2)
 
     List.flatten([

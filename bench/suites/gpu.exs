@@ -7,8 +7,8 @@ defmodule Bench.GPU do
   # Calls go round enough sets of inputs to fill this, which is over twice an H100's L2 cache.
   @past_cache 2 ** 27
 
-  @spec rows(boolean()) :: [Row.t()]
-  def rows(tiny?) do
+  @spec rows(Bench.Options.t()) :: [Row.t()]
+  def rows(%{tiny: tiny?}) do
     kernels = &for(row <- Shapes.rows(&1, tiny?, []), do: past_cache(row, tiny?))
     eager = Shapes.rows([{:add, [16], label: "eager add"}], tiny?, group: :eager)
 

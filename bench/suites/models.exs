@@ -1,35 +1,35 @@
 defmodule Bench.Models do
-  @moduledoc "The rows and targets for trained models on the CPU, beside PyTorch."
+  @moduledoc "The rows and targets for trained models on the CPU."
 
   import Bench.Target
-  alias Bench.Row
+  alias Bench.{Row, Side}
 
   @minilm "sentence-transformers/all-MiniLM-L6-v2"
   @smollm2 "HuggingFaceTB/SmolLM2-135M-Instruct"
   @common [mode: :model, sides: [:rexla, :torch], stages: 4]
 
-  @spec rows(boolean()) :: [Row.t()]
-  def rows(tiny?) do
+  @spec rows(Bench.Options.t()) :: [Row.t()]
+  def rows(%{tiny: tiny?}) do
     size = &if(tiny?, do: &2, else: &1)
     text = &[Row.integers(&1, 1000..29_999), Row.integers(&1, 1..1)]
+    images = &[Row.floats([size.(&1, 1), &2, &2, 3])]
 
     encoders =
-      for [batch, tokens] = shape <- [[8, 128], [1, 37]] do
-        fields = [group: :minilm, options: %{model: @minilm}, work: {:tokens, batch * tokens}]
-
-        Row.new(
-          "MiniLM #{batch}x#{tokens}",
-          :encode,
-          text.(size.(shape, [1, 5])),
-          fields ++ @common
-        )
+      for type <- [:f32, :bf16], [batch, tokens] = shape <- [[8, 128], [1, 37]] do
+        fields = [work: {:tokens, batch * tokens}] ++ forward(@minilm, :minilm, type)
+        Row.new("MiniLM #{type} #{batch}x#{tokens}", :encode, text.(size.(shape, [1, 5])), fields)
       end
 
+    # ViT's position embeddings fix the size of its images.
     classifiers =
-      for batch <- [1, 8] do
-        image = Row.floats(size.([batch, 224, 224, 3], [1, 32, 32, 3]))
-        fields = [group: :resnet, options: %{model: "microsoft/resnet-50"}]
-        Row.new("ResNet-50 #{batch}x224x224", :classify, [image], fields ++ @common)
+      for {name, model, group, side, batches} <- [
+            {"ResNet-50", "microsoft/resnet-50", :resnet, size.(224, 32), [1, 8]},
+            {"ViT-base", "google/vit-base-patch16-224", :vit, 224, [1, 4]}
+          ],
+          type <- [:f32, :bf16],
+          batch <- batches do
+        fields = forward(model, group, type)
+        Row.new("#{name} #{type} #{batch}x224x224", :classify, images.(batch, side), fields)
       end
 
     generators =
@@ -50,8 +50,12 @@ defmodule Bench.Models do
   @spec targets() :: [Bench.Target.t()]
   def targets do
     torch = [each: fn result, _ -> speedup(result, [:torch]) end]
+    runtimes = [each: fn result, _ -> speedup_over_all(result, Side.runtimes()) end]
+    against = &"the worst #{&1} row, against ONNX Runtime and OpenVINO"
 
     [
+      new(against.(:f32), [:minilm, :resnet, :vit], {:at_least, 1.0}, "x", runtimes),
+      new(against.(:bf16), :forward_bf16, {:at_least, 1.0}, "x", runtimes),
       new("MiniLM, against PyTorch", :minilm, {:at_least, 1.1}, "x", torch),
       new("ResNet-50, against PyTorch", :resnet, {:at_least, 1.0}, "x", torch),
       new(
@@ -64,6 +68,15 @@ defmodule Bench.Models do
       new("SmolLM2's tokens a second, against PyTorch", :smollm2, {:at_least, 1.5}, "x", torch),
       new("SmolLM2 in bf16, against its own f32", :bf16, {:at_least, 1.6}, "x", each: &narrow/2)
     ]
+  end
+
+  defp forward(model, group, type) do
+    Keyword.merge(@common,
+      group: if(type == :f32, do: group, else: :forward_bf16),
+      type: type,
+      options: %{model: model, type: type},
+      sides: [:rexla, :torch | Side.runtimes()]
+    )
   end
 
   defp narrow(result, results) do

@@ -8,8 +8,8 @@ defmodule Bench.Programs do
   import Bench.Target
   alias Bench.Row
 
-  @spec rows(boolean()) :: [Row.t()]
-  def rows(tiny?) do
+  @spec rows(Bench.Options.t()) :: [Row.t()]
+  def rows(%{tiny: tiny?}) do
     size = &if(tiny?, do: &2, else: &1)
     programs = simulations(size) ++ algorithms(size) ++ solvers(size) ++ learning(size)
     rows(programs, :programs, :jax) ++ rows(scholar(size), :scholar, :sklearn)

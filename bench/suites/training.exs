@@ -9,8 +9,8 @@ defmodule Bench.Training do
   import Bench.Target
   alias Bench.Row
 
-  @spec rows(boolean()) :: [Row.t()]
-  def rows(tiny?) do
+  @spec rows(Bench.Options.t()) :: [Row.t()]
+  def rows(%{tiny: tiny?}) do
     size = &if(tiny?, do: &2, else: &1)
 
     steps =

@@ -1,4 +1,4 @@
-"""A peer's side of the comparison: python peer.py jax|torch|sklearn host|cuda|any
+"""A peer's side of the comparison: python peer.py jax|torch|sklearn|onnxruntime|openvino host|cuda|any
 
 It answers the requests of harness/side.exs until its input ends:
 

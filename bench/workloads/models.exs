@@ -11,20 +11,20 @@ defmodule Bench.Workloads.Models do
   @type calls :: {(tuple() -> term()), (tuple() -> term()) | nil}
 
   @spec encode(map()) :: calls()
-  def encode(%{model: name}) do
-    forward = forward(load(name, architecture: :base), & &1.hidden_state)
+  def encode(%{model: name, type: type}) do
+    forward = forward(load(name, type, architecture: :base), & &1.hidden_state)
     {fn {ids, mask} -> forward.(%{"input_ids" => ids, "attention_mask" => mask}) end, nil}
   end
 
   @spec classify(map()) :: calls()
-  def classify(%{model: name}) do
-    forward = forward(load(name, []), & &1.logits)
+  def classify(%{model: name, type: type}) do
+    forward = forward(load(name, type), & &1.logits)
     {fn {pixels} -> forward.(%{"pixel_values" => pixels}) end, nil}
   end
 
   @spec generate(map()) :: calls()
   def generate(%{model: name, type: type, tokens: tokens}) do
-    %{model: model, spec: spec, params: params} = info = load(name, type: String.to_atom(type))
+    %{model: model, spec: spec, params: params} = info = load(name, type)
     {:ok, config} = Bumblebee.load_generation_config(Examples.repository(name))
     # No token is the end token, so that it runs to its length.
     ends = [eos_token_id: spec.vocab_size, pad_token_id: 0]
@@ -39,7 +39,8 @@ defmodule Bench.Workloads.Models do
      if(type == "bf16", do: &logits.(inputs.(&1)))}
   end
 
-  defp load(name, opts) do
+  defp load(name, type, opts \\ []) do
+    opts = [type: String.to_atom(type)] ++ opts
     {:ok, info} = Bumblebee.load_model(Examples.repository(name), opts)
     info
   end

@@ -9,24 +9,35 @@ transformers.logging.disable_progress_bar()
 transformers.logging.set_verbosity_error()
 
 
-def load(kind, name, **options):
-    return kind.from_pretrained(os.path.join(os.environ["REXLA_MODELS"], name), **options).eval()
+class Forward(torch.nn.Module):
+    """A network and the way to call it, as a module, since only modules can be exported."""
+
+    def __init__(self, net, call):
+        super().__init__()
+        self.net, self.call = net, call
+
+    def forward(self, *inputs):
+        return self.call(self.net, *inputs)
 
 
-def encode(model):
-    net = load(transformers.AutoModel, model, add_pooling_layer=False)
-    return lambda ids, mask: net(ids, mask).last_hidden_state, None
+def load(kind, name, type, **options):
+    dtype = torch.bfloat16 if type == "bf16" else torch.float32
+    return kind.from_pretrained(os.path.join(os.environ["REXLA_MODELS"], name), dtype=dtype, **options).eval()
 
 
-def classify(model):
-    net = load(transformers.AutoModelForImageClassification, model)
-    net = net.to(memory_format=torch.channels_last)
-    return lambda pixels: net(pixels.permute(0, 3, 1, 2)).logits, None
+def encode(model, type):
+    net = load(transformers.AutoModel, model, type, add_pooling_layer=False)
+    return Forward(net, lambda net, ids, mask: net(ids, mask).last_hidden_state), None
+
+
+def classify(model, type):
+    net = load(transformers.AutoModelForImageClassification, model, type)
+    net, dtype = net.to(memory_format=torch.channels_last), net.dtype
+    return Forward(net, lambda net, pixels: net(pixels.permute(0, 3, 1, 2).to(dtype)).logits), None
 
 
 def generate(model, type, tokens):
-    dtype = torch.bfloat16 if type == "bf16" else torch.float32
-    net = load(transformers.AutoModelForCausalLM, model, dtype=dtype)
+    net = load(transformers.AutoModelForCausalLM, model, type)
     net.generation_config.eos_token_id = None
 
     def new_tokens(ids, mask):
