@@ -2,15 +2,16 @@ defmodule Bench.Options do
   @moduledoc "The command line of the comparison. Wrong use ends the VM with status 2."
 
   defstruct [:suite, :threads, :against, :save, :deadline] ++
-              [filters: [], tiny: false, headline: false, alone: false, avx2: false]
+              [filters: [], seed: 1, tiny: false, headline: false, alone: false, avx2: false]
 
   @type t :: %__MODULE__{}
 
   @usage "usage: scripts/bench gpu | cpu | models | programs | training [FILTER...] " <>
-           "[--tiny] [--threads N] [--avx2] [--headline] [--alone | --against FILE] [--save FILE]"
+           "[--tiny] [--seed N] [--threads N] [--avx2] [--headline] " <>
+           "[--alone | --against FILE] [--save FILE]"
 
   @switches [tiny: :boolean, headline: :boolean, alone: :boolean, avx2: :boolean] ++
-              [threads: :integer, against: :string, save: :string]
+              [seed: :integer, threads: :integer, against: :string, save: :string]
 
   # Cards are rented by the minute. This leaves time to start, and to print the table, in eight.
   @gpu_seconds 450
@@ -29,6 +30,7 @@ defmodule Bench.Options do
         options = struct!(__MODULE__, defaults ++ [filters: filters] ++ switches)
         if options.threads < 1, do: refuse("--threads must be at least 1")
         if options.headline and options.suite != :gpu, do: refuse("--headline is for gpu alone")
+        if switches[:seed] && options.suite != :cpu, do: refuse("--seed is for cpu alone")
         check_files(options)
         %{options | deadline: deadline(options)}
 

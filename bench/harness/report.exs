@@ -21,6 +21,7 @@ defmodule Bench.Report do
     |> Enum.each(fn {:ok, {name, reply}} -> describe(name, reply, options) end)
 
     if options.suite != :gpu, do: IO.puts("Threads for each side: #{options.threads}")
+    if options.suite == :cpu, do: IO.puts("Seed of the shapes: #{options.seed}")
     if saved, do: IO.puts(saved_notice(options) <> " It is from #{saved["date"]}.")
 
     heading(options)

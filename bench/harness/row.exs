@@ -43,11 +43,11 @@ defmodule Bench.Row do
     floats(shape, type, spread: spread, kernel: length(shape) == 4)
   end
 
-  @spec integers([pos_integer()], Range.t()) :: input()
-  def integers(shape, range),
-    do: %{shape: shape, type: :s32, first: range.first, count: Range.size(range)}
+  @spec integers([pos_integer()], Range.t(), :s32 | :s8) :: input()
+  def integers(shape, range, type \\ :s32),
+    do: %{shape: shape, type: type, first: range.first, count: Range.size(range)}
 
-  @spec bytes(input() | [input()]) :: pos_integer()
+  @spec bytes(input() | list()) :: pos_integer()
   def bytes(inputs) when is_list(inputs), do: Enum.sum_by(inputs, &bytes/1)
   def bytes(%{shape: shape, type: type}), do: Enum.product(shape) * width(type)
 
@@ -55,6 +55,7 @@ defmodule Bench.Row do
   @spec request(t()) :: map()
   def request(row), do: Map.take(row, ~w(workload inputs options type precision mode copies)a)
 
+  defp width(:s8), do: 1
   defp width(:bf16), do: 2
   defp width(:f64), do: 8
   defp width(_type), do: 4

@@ -49,6 +49,8 @@ defmodule Bench.Saved do
 
   defp key(row), do: "#{row.name} #{:erlang.phash2(Row.request(row))}"
 
-  defp settings(options),
-    do: "#{options.suite} --threads #{options.threads}#{if options.avx2, do: " --avx2"}"
+  defp settings(options) do
+    seed = if options.suite == :cpu, do: " --seed #{options.seed}"
+    "#{options.suite}#{seed} --threads #{options.threads}#{if options.avx2, do: " --avx2"}"
+  end
 end

@@ -4,11 +4,13 @@ defmodule Bench.Shapes do
   import Bench.Row, only: [floats: 1, floats: 2, floats: 3, integers: 2, weights: 2, bytes: 1]
   alias Bench.Row
 
+  @type entry :: {atom(), [pos_integer()], keyword()}
+
   @doc """
   A row for each `{workload, sizes, fields}`. Fields that `Bench.Row` lacks are the workload's
   options, but for `:label`. Tiny sizes keep what was small, and equal sizes stay equal.
   """
-  @spec rows([{atom(), [pos_integer()], keyword()}], boolean(), keyword()) :: [Row.t()]
+  @spec rows([entry()], boolean(), keyword()) :: [Row.t()]
   def rows(table, tiny?, common) do
     for {workload, sizes, fields} <- table do
       {label, fields} = Keyword.pop(Keyword.merge(common, fields), :label, words(workload))
@@ -32,6 +34,9 @@ defmodule Bench.Shapes do
 
   defp describe(workload, shape, type, _options) when workload in [:copy, :transpose],
     do: passes([floats(shape, type)], 2, check: :exact)
+
+  defp describe(:transpose_add, [m, n], type, _options),
+    do: passes([floats([m, n], type), floats([n, m], type)], 3, check: :exact)
 
   defp describe(:layer_norm, shape, type, _options) do
     row = floats([List.last(shape)], type)
@@ -58,6 +63,11 @@ defmodule Bench.Shapes do
     {inputs, work: {:flops, 2 * Enum.product(sizes)}}
   end
 
+  defp describe(:integer_product, [m, k, n], type, _options) do
+    inputs = for shape <- [[m, k], [k, n]], do: Row.integers(shape, -128..127, type)
+    {inputs, check: :exact, work: {:flops, 2 * m * k * n}}
+  end
+
   defp describe(:attention, [_batch, tokens, _heads, _depth] = shape, type, _options) do
     input = floats(shape, type, spread: 1.7)
     {[input, input, input], work: {:flops, 4 * tokens * Enum.product(shape)}}
@@ -69,6 +79,12 @@ defmodule Bench.Shapes do
 
   defp describe(:conv, [batch, side, window, from, to], type, options),
     do: convolution([batch, side, side, from], [window, window, from, to], type, options)
+
+  defp describe(:conv_channels_first, [batch, side, window, from, to] = sizes, type, _options) do
+    {[_image, filter], work} = describe(:conv, sizes, type, %{stride: 1})
+    filter = floats([to, from, window, window], type, spread: filter.spread)
+    {[floats([batch, from, side, side], type), filter], work}
+  end
 
   defp describe(:conv_gradients, [batch, side | _] = sizes, type, options) do
     {inputs, work: {:flops, flops}} = describe(:conv, sizes, type, options)

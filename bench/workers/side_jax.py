@@ -74,8 +74,9 @@ class Side:
 
     def make(self, shape, type, start, diagonal=None, **range):
         start, shape = np.uint32(start), tuple(shape)
-        if type == "s32":
-            return integers(start, shape, np.int32(range["first"]), np.int32(range["count"]))
+        if type in ("s32", "s8"):
+            x = integers(start, shape, np.int32(range["first"]), np.int32(range["count"]))
+            return x.astype(jnp.int8) if type == "s8" else x
         step, centre = np.float32(range["spread"] / 2**23), np.float32(range["centre"])
         x = floats(start, shape, type, step, centre)
         return x + x.T + diagonal * jnp.eye(len(x), dtype=x.dtype) if diagonal else x

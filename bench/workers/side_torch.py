@@ -45,8 +45,9 @@ class Side:
 
     def make(self, shape, type, start, diagonal=None, kernel=False, **range):
         x = self.bits(start, shape)
-        if type == "s32":
-            return range["first"] + x.long() % range["count"]
+        if type in ("s32", "s8"):
+            x = range["first"] + x.long() % range["count"]
+            return x.to(torch.int8) if type == "s8" else x
         x = x.sub_(2**23).float().mul_(range["spread"] / 2**23).add_(range["centre"]).to(TYPES[type])
         if kernel:
             # The axes keep their order, and in memory the filter is channels_last.

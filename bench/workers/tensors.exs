@@ -6,9 +6,10 @@ defmodule Bench.Tensors do
   @sampled 4096
 
   @spec make(map() | list()) :: Nx.Container.t()
-  def make(%{shape: shape, type: "s32"} = input) do
+  def make(%{shape: shape, type: type} = input) when type in ~w(s32 s8) do
     opts = [shape: List.to_tuple(shape)]
-    integers(Nx.u32(input.start), input.first, input.count, opts)
+    x = integers(Nx.u32(input.start), input.first, input.count, opts)
+    if type == "s8", do: Nx.as_type(x, :s8), else: x
   end
 
   def make(%{shape: shape} = input) do

@@ -1,7 +1,7 @@
 defmodule Bench.Workloads.Kernels do
   @moduledoc """
   Single operations, each taking a tuple of its inputs. `kernels_jax.py` and `kernels_torch.py` have
-  the same in the same order. Images are NHWC and filters HWIO, as in Axon.
+  the same in the same order. Images are NHWC and filters HWIO, as in Axon, unless a name says not.
   """
 
   import Nx.Defn
@@ -17,8 +17,10 @@ defmodule Bench.Workloads.Kernels do
   defn layer_norm({x, scale, shift}), do: Axon.Layers.layer_norm(x, scale, shift)
   defn sum({x}, opts \\ []), do: Nx.sum(x, axes: opts[:axes])
   defn transpose({x}, opts \\ []), do: Nx.transpose(x, axes: opts[:axes])
+  defn transpose_add({a, b}), do: Nx.transpose(a) + b
   defn product({a, b}), do: Nx.dot(a, b)
   defn batched_product({a, b}), do: Nx.dot(a, [2], [0], b, [1], [0])
+  defn integer_product({a, b}), do: Nx.dot(Nx.as_type(a, :s32), Nx.as_type(b, :s32))
   defn attention({q, k, v}), do: attend(q, k, v, Nx.broadcast(1, {1, 1, 1, 1}))
 
   @doc "Attention over `{batch, tokens, heads, depth}`, in the ops that Bumblebee's layers trace to."
@@ -46,6 +48,7 @@ defmodule Bench.Workloads.Kernels do
     )
   end
 
+  defn conv_channels_first({x, w}), do: Nx.conv(x, w, padding: :same)
   defn conv_gradients({x, w, dy}, opts \\ []), do: grad({x, w}, &Nx.sum(conv(&1, opts) * dy))
   defn sort({x}), do: Nx.sort(x, axis: -1)
   defn argsort({x}), do: Nx.argsort(x, axis: -1, stable: true)

@@ -28,7 +28,17 @@ def sum(x, axes):
 
 
 transpose = jnp.transpose
+
+
+def transpose_add(a, b):
+    return a.T + b
+
+
 product = batched_product = jnp.matmul
+
+
+def integer_product(a, b):
+    return jnp.matmul(a, b, preferred_element_type=jnp.int32)
 
 
 def attention(q, k, v):
@@ -46,6 +56,10 @@ def conv(x, w, stride):
         dimension_numbers=("NHWC", "HWIO", "NHWC"),
         feature_group_count=x.shape[3] // w.shape[2],
     )
+
+
+def conv_channels_first(x, w):
+    return lax.conv(x, w, (1, 1), "SAME")
 
 
 def conv_gradients(x, w, dy, stride):

@@ -42,8 +42,14 @@ def transpose(x, axes):
     return x.permute(axes).contiguous()
 
 
+def transpose_add(a, b):
+    """A sum takes its first operand's layout, so this is one pass with a row-major result."""
+    return (b + a.T).contiguous()
+
+
 product = torch.matmul
 batched_product = torch.bmm
+integer_product = torch._int_mm
 
 
 def attention(q, k, v, mask=None):
@@ -55,6 +61,10 @@ def conv(x, w, stride, bias=None):
     pad, groups = w.shape[0] // 2, x.shape[3] // w.shape[2]
     y = F.conv2d(x.permute(0, 3, 1, 2), w.permute(3, 2, 0, 1), bias, stride, pad, groups=groups)
     return y.permute(0, 2, 3, 1)
+
+
+def conv_channels_first(x, w):
+    return F.conv2d(x, w, padding=w.shape[2] // 2)
 
 
 def conv_gradients(x, w, dy, stride):
