@@ -6,10 +6,13 @@ defmodule Bench.Measure do
 
   alias Bench.{Agreement, Options, Row, Saved, Side}
 
-  @typedoc "Seconds by side, and what went wrong. A result with `:faults` counts toward no target."
+  @typedoc "The seconds of a side's calls, and the bytes that one holds at its peak."
+  @type figures :: %{first: float(), warm: float() | nil, peak: integer() | nil, digest: [map()]}
+
+  @typedoc "Figures by side, and what went wrong. A result with `:faults` counts toward no target."
   @type result :: %{
           row: Row.t(),
-          figures: %{atom() => %{first: float(), warm: float() | nil, digest: [map()]}},
+          figures: %{atom() => figures()},
           checked: boolean(),
           faults: [String.t()],
           notes: [String.t()]
@@ -27,7 +30,7 @@ defmodule Bench.Measure do
       %{row: row, figures: %{}, checked: false, faults: ["not run: time is up"], notes: []}
     else
       live = for name <- row.sides, side = sides[name], do: {name, side}
-      outcomes = live |> Enum.map(&prepare(&1, row)) |> time(row, options)
+      outcomes = live |> Enum.map(&prepare(&1, row)) |> time(row, options) |> weigh(row)
       judge(row, outcomes, Saved.figures(saved, row), options)
     end
   end
@@ -37,7 +40,8 @@ defmodule Bench.Measure do
 
     with {:ok, %{"first" => first, "digest" => digest}} <-
            Side.ask(side, :prepare, Row.request(row)) do
-      {:ok, %{side: side, first: first, digest: digest, calls: 1, count: 1, samples: []}}
+      {:ok,
+       %{side: side, first: first, digest: digest, calls: 1, count: 1, samples: [], peak: nil}}
     end
     |> then(&{name, &1})
   end
@@ -52,6 +56,17 @@ defmodule Bench.Measure do
       outcomes |> each(&turn/1) |> Enum.split(1) |> then(fn {first, rest} -> rest ++ first end)
     end)
   end
+
+  # After the timing, since PyTorch's profiler is not free.
+  defp weigh(outcomes, %{memory: false}), do: outcomes
+
+  defp weigh(outcomes, _row) do
+    {weighed, others} = Keyword.split(outcomes, [:rexla, :torch])
+    each(weighed, &peak/1) ++ others
+  end
+
+  defp peak(state),
+    do: with({:ok, bytes} <- Side.ask(state.side, :peak), do: {:ok, %{state | peak: bytes}})
 
   defp each(outcomes, fun) do
     for {name, outcome} <- outcomes, do: {name, with({:ok, state} <- outcome, do: fun.(state))}
@@ -79,7 +94,8 @@ defmodule Bench.Measure do
   defp judge(row, outcomes, saved, options) do
     figures =
       for {name, {:ok, state}} <- outcomes, into: saved do
-        {name, %{first: state.first, digest: state.digest, warm: Bench.median(state.samples)}}
+        warm = Bench.median(state.samples)
+        {name, %{first: state.first, digest: state.digest, warm: warm, peak: state.peak}}
       end
 
     {notes, faults} = failures(outcomes)

@@ -8,6 +8,7 @@ defmodule Bench.Report do
 
   @program_columns [-36, 10, 10, 7, 13, 10, 7]
   @table [-58, 18, 18]
+  @relations %{at_least: ">=", at_most: "<=", below: "<"}
 
   @spec header(%{atom() => pid()}, map() | nil, Options.t()) :: :ok
   def header(sides, saved, options) do
@@ -48,7 +49,7 @@ defmodule Bench.Report do
     for %{bound: {relation, bound}, unit: unit} = target <- targets do
       {figure, verdict} = Target.judge(target, rows, results)
       {figure, verdict} = if options.tiny, do: {nil, "not measured"}, else: {figure, verdict}
-      wanted = "#{if relation == :at_least, do: ">=", else: "<="} #{bound}#{unit}"
+      wanted = "#{@relations[relation]} #{bound}#{unit}"
       IO.puts(line([target.label, wanted, number(figure, unit)], @table) <> "  " <> verdict)
     end
 
@@ -131,11 +132,13 @@ defmodule Bench.Report do
     first =
       if row.timed == :both, do: [times("  its first call", result, :first, sides)], else: []
 
+    memory = if row.memory, do: [peaks(result, sides)], else: []
+
     threads =
       for side <- row.sides -- [:rexla | Side.peers()],
           do: ["  " <> Side.label(side), duration(Target.seconds(result, side))]
 
-    lines = [times(row.name, result, :warm, sides) ++ rates] ++ first ++ threads
+    lines = [times(row.name, result, :warm, sides) ++ rates] ++ first ++ memory ++ threads
     Enum.map(lines, &line(&1, columns(sides)))
   end
 
@@ -144,6 +147,12 @@ defmodule Bench.Report do
     peers = if which == :first, do: [:jax], else: Side.peers()
     times = for side <- sides, do: duration(Target.seconds(result, side, which))
     [name | times] ++ [number(Target.speedup(result, peers, which), "")]
+  end
+
+  defp peaks(result, sides) do
+    sizes = for side <- sides, do: number(Target.ratio(Target.peak(result, side), 1.0e6), " MB")
+    ratio = Target.ratio(Target.peak(result, :torch), Target.peak(result, :rexla))
+    ["  its peak memory" | sizes] ++ [number(ratio, "")]
   end
 
   defp duration(nil), do: "-"

@@ -12,12 +12,14 @@ defmodule Bench.Row do
     * `:mode` - `:jit`, `:eager`, `:program` for a jitted function under `workloads/programs/`, or
       `:model` for a function that loads a model and returns a call
     * `:timed` - `:warm` calls, only the `:first`, or `:both`, in a new OS process
+    * `:memory` - whether the peak memory of a call is measured, in Rexla and PyTorch
     * `:copies` - how many sets of inputs the calls go round
   """
 
   defstruct [:name, :workload, :inputs, :work, :group, :outputs] ++
               [options: %{}, type: :f32, precision: :highest, stages: 1, check: :close] ++
-              [mode: :jit, timed: :warm, copies: 1, count: 1, sides: [:rexla, :jax, :torch]]
+              [mode: :jit, timed: :warm, copies: 1, count: 1, sides: [:rexla, :jax, :torch]] ++
+              [memory: false]
 
   @type t :: %__MODULE__{}
   @type input :: %{required(:shape) => [pos_integer()], optional(atom()) => term()}

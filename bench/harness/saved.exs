@@ -33,7 +33,8 @@ defmodule Bench.Saved do
   @spec figures(map() | nil, Row.t()) :: %{atom() => map()}
   def figures(saved, row) do
     for name <- Side.peers(), found = saved["rows"][key(row)]["#{name}"], into: %{} do
-      {name, %{first: found["first"], warm: found["warm"], digest: found["digest"]}}
+      {name,
+       %{first: found["first"], warm: found["warm"], peak: found["peak"], digest: found["digest"]}}
     end
   end
 

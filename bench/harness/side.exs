@@ -134,7 +134,8 @@ defmodule Bench.Side do
   defp environment(name, options) when name in @runtimes,
     do: [OMP_NUM_THREADS: options.threads, OPENBLAS_NUM_THREADS: 1, ORT_DISABLE_TELEMETRY: 1]
 
-  # OpenMP's threads spin for 20 ms, which outlasts any gap within a turn, in place of 200.
+  # OpenMP's threads spin for 20 ms, which outlasts any gap within a turn, in place of 200. The
+  # profiler would log each start and stop.
   defp environment(:torch, options) do
     avx2 = [
       ATEN_CPU_CAPABILITY: "avx2",
@@ -143,6 +144,7 @@ defmodule Bench.Side do
     ]
 
     [OMP_NUM_THREADS: options.threads, MKL_NUM_THREADS: options.threads, KMP_BLOCKTIME: 20] ++
+      [KINETO_LOG_LEVEL: 6] ++
       if(options.avx2, do: avx2, else: [])
   end
 

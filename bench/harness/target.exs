@@ -12,7 +12,7 @@ defmodule Bench.Target do
 
   @type t :: %__MODULE__{}
   @type results :: [Measure.result()]
-  @type bound :: {:at_least | :at_most, number()}
+  @type bound :: {:at_least | :at_most | :below, number()}
 
   @spec new(String.t(), atom() | [atom()], bound(), String.t(), keyword()) :: t()
   def new(label, group, bound, unit, fields),
@@ -52,6 +52,10 @@ defmodule Bench.Target do
   def speedup_over_all(result, peers),
     do: if(Enum.all?(peers, &seconds(result, &1)), do: speedup(result, peers))
 
+  @doc "The bytes that a side's call holds at its peak, beyond its arguments."
+  @spec peak(Measure.result(), atom()) :: integer() | nil
+  def peak(result, side), do: result.figures[side][:peak]
+
   @doc "Bytes, operations or tokens a second."
   @spec rate(Measure.result(), atom()) :: float() | nil
   def rate(result, side \\ :rexla)
@@ -87,5 +91,6 @@ defmodule Bench.Target do
   def capped_mean(ratios), do: ratios |> Enum.map(&min(&1, 3)) |> geometric_mean()
 
   defp met?({:at_least, bound}, figure), do: figure >= bound
+  defp met?({:below, bound}, figure), do: figure < bound
   defp met?({:at_most, bound}, figure), do: figure <= bound
 end

@@ -87,6 +87,7 @@ defmodule Bench.GPU do
   defp others do
     bf16 = [type: :bf16, precision: :default]
     tf32 = [precision: :default]
+    gradients = Shapes.attention_gradients([]) ++ Shapes.attention_gradients(bf16)
 
     for {workload, sizes, fields} <- [
           {:gelu, [32_768, 4096], type: :bf16},
@@ -127,7 +128,7 @@ defmodule Bench.GPU do
           {:lu, [2048], label: "LU"},
           {:qr, [2048], label: "QR"},
           {:triangular_solve, [2048, 512], label: "triangular solve"},
-          {:loop, [10_000, 16], label: "while"}
+          {:loop, [10_000, 16], label: "while"} | gradients
         ],
         do: {workload, sizes, [group: :others] ++ fields}
   end

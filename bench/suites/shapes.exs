@@ -1,5 +1,5 @@
 defmodule Bench.Shapes do
-  @moduledoc "Rows for the workloads of `workloads/kernels.exs`, from their sizes."
+  @moduledoc "Rows for single kernels and gradients, from their sizes."
 
   import Bench.Row, only: [floats: 1, floats: 2, floats: 3, integers: 2, weights: 2, bytes: 1]
   alias Bench.Row
@@ -21,6 +21,15 @@ defmodule Bench.Shapes do
       sizes = if tiny?, do: Enum.map(sizes, &shrink/1), else: sizes
       {inputs, implied} = describe(workload, sizes, type, Map.new(options))
       Row.new(name, workload, inputs, [options: Map.new(options)] ++ implied ++ fields)
+    end
+  end
+
+  @doc "The gradients of attention, plain and causal, for the CPU and a GPU alike."
+  @spec attention_gradients(keyword()) :: [entry()]
+  def attention_gradients(fields) do
+    for sizes <- [[1, 2048, 8, 64], [16, 512, 12, 32]], causal? <- [false, true] do
+      label = "#{if causal?, do: "causal "}attention gradients"
+      {:attention_gradients, sizes, [label: label, causal: causal?] ++ fields}
     end
   end
 
@@ -71,6 +80,13 @@ defmodule Bench.Shapes do
   defp describe(:attention, [_batch, tokens, _heads, _depth] = shape, type, _options) do
     input = floats(shape, type, spread: 1.7)
     {[input, input, input], work: {:flops, 4 * tokens * Enum.product(shape)}}
+  end
+
+  # Two products forward and four backward, of which a causal mask leaves half.
+  defp describe(:attention_gradients, shape, type, options) do
+    {inputs, work: {:flops, forward}} = describe(:attention, shape, type, options)
+    flops = if options.causal, do: div(3 * forward, 2), else: 3 * forward
+    {inputs ++ [floats(shape, type)], work: {:flops, flops}}
   end
 
   # With no output channels given, it is depthwise.

@@ -7,15 +7,19 @@ defmodule Bench.Training do
   import Bench.Networks, only: [layer: 1, training: 5]
   import Bench.Row, only: [floats: 1, floats: 3, integers: 2, weights: 1]
   import Bench.Target
-  alias Bench.Row
+  alias Bench.{Row, Shapes}
 
   @spec rows(Bench.Options.t()) :: [Row.t()]
   def rows(%{tiny: tiny?}) do
     size = &if(tiny?, do: &2, else: &1)
 
     steps =
-      for {name, workload, params, batch, options} <- transformers(size) ++ others(size),
-          do: training(name, workload, params, batch, options: options, group: :steps, stages: 64)
+      for {name, workload, params, batch, options} <- transformers(size) ++ others(size) do
+        fields = [options: options, group: :steps, stages: 64, memory: true]
+        training(name, workload, params, batch, fields)
+      end
+
+    narrow = steps |> Enum.find(&(&1.workload == :encoder_step)) |> in_bf16()
 
     heads = List.duplicate(floats([1, size.(2048, 9), 8, 64], :f32, spread: 1.7), 3)
 
@@ -24,7 +28,8 @@ defmodule Bench.Training do
       Row.new("causal attention 1x2048x8x64", :causal_attention, heads, group: :causal)
     ]
 
-    steps ++ gradients(size) ++ attention
+    backward = Shapes.rows(Shapes.attention_gradients([]), tiny?, [])
+    steps ++ [narrow | gradients(size)] ++ attention ++ backward
   end
 
   @spec targets() :: [Bench.Target.t()]
@@ -37,9 +42,26 @@ defmodule Bench.Training do
         combine: &geometric_mean/1
       ),
       new("the worst step", :steps, {:at_least, 1.0}, "x", each: each),
+      new("the worst step's peak memory, of PyTorch's", [:steps, :bf16], {:below, 100}, "%",
+        each: fn result, _ -> times(ratio(peak(result, :rexla), peak(result, :torch)), 100) end,
+        combine: &Enum.max/1
+      ),
       new("causal attention, against unmasked", :causal, {:at_least, 1.7}, "x", each: &masked/2)
     ]
   end
+
+  # It has the bound of a whole network, since that of a step would let any bf16 result pass. The
+  # peers' gradients of biases are up to a third off their own in f32, so no vector is compared.
+  defp in_bf16(%Row{inputs: [params, velocity | _]} = row) do
+    results = Enum.with_index(List.flatten([params, velocity]), 1)
+    outputs = [0 | for({%{shape: [_, _]}, place} <- results, do: place)]
+    row = %{row | inputs: narrowed(row.inputs), type: :bf16, stages: 4, outputs: outputs}
+    %{row | name: row.name <> " in bf16", group: :bf16}
+  end
+
+  defp narrowed(inputs) when is_list(inputs), do: Enum.map(inputs, &narrowed/1)
+  defp narrowed(%{type: :f32} = input), do: %{input | type: :bf16}
+  defp narrowed(input), do: input
 
   defp masked(result, results) do
     unmasked = Enum.find(results, &match?(%{row: %{group: :unmasked}, faults: []}, &1))

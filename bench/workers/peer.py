@@ -5,6 +5,7 @@ It answers the requests of harness/side.exs until its input ends:
   describe  its version and device
   prepare   makes a row's inputs, and gives the seconds and the digest of the first call
   time      the seconds for a call, in each of `count` runs of `calls` calls with one wait at the end
+  peak      the most bytes that a call holds at once, with its results and without its arguments
 
 Element i of an input comes from the top 24 bits of a 32-bit hash of start + i, so that every side
 makes the same data on its own device.
@@ -44,6 +45,10 @@ class Worker:
     def time(self, calls, count):
         run = list(itertools.islice(itertools.cycle(self.calls), calls))
         return [self.timed(run)[0] / calls for _ in range(count)]
+
+    def peak(self):
+        with self.side.context():
+            return self.side.peak(self.calls[0])
 
     def timed(self, calls):
         with self.side.context():

@@ -57,6 +57,14 @@ defmodule Bench.Worker do
     {for(_ <- 1..count, do: elem(timed(run, client), 0) / n), calls}
   end
 
+  defp answer("peak", _arguments, [call | _] = calls, client) do
+    Rexla.Sweeper.collect(:everyone)
+    Rexla.Client.reset_peak_memory(client)
+    before = Rexla.Client.get_memory_statistics(client).allocated
+    timed(call, client)
+    {Rexla.Client.get_memory_statistics(client).peak - before, calls}
+  end
+
   defp function(%{mode: "model"} = row, _client) do
     Code.require_file("../workloads/models.exs", __DIR__)
     apply(Bench.Workloads.Models, String.to_atom(row.workload), [row.options])

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import itertools
 import math
 
 import torch
@@ -65,6 +66,14 @@ class Side:
             function = functools.partial(workload, **row["options"])
         calls = [functools.partial(function, *inputs) for inputs in sets]
         return calls, checked and functools.partial(checked, *sets[0])
+
+    def peak(self, call):
+        """The profiler has an event for each allocation on the CPU, and a negative one for each release."""
+        with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+            call()
+        events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+        events.sort(key=lambda event: event.start_ns())
+        return max(itertools.accumulate(event.nbytes() for event in events))
 
     def sample(self, x, places):
         x = x.detach().reshape(-1)

@@ -41,9 +41,9 @@ def integer_product(a, b):
     return jnp.matmul(a, b, preferred_element_type=jnp.int32)
 
 
-def attention(q, k, v):
+def attention(q, k, v, causal=False):
     fused = jax.default_backend() == "gpu" and q.dtype == jnp.bfloat16 and q.shape[3] % 8 == 0
-    return jax.nn.dot_product_attention(q, k, v, implementation="cudnn" if fused else None)
+    return jax.nn.dot_product_attention(q, k, v, is_causal=causal, implementation="cudnn" if fused else None)
 
 
 def conv(x, w, stride):

@@ -50,7 +50,7 @@ defmodule Bench.Workloads.Networks do
     end)
   end
 
-  # Cross-entropy, and gradient descent with momentum.
+  # Cross-entropy, and gradient descent with momentum. Nx's gradients are f32 or wider.
   defn step(params, velocity, labels, predict) do
     {loss, gradient} =
       value_and_grad(params, fn params ->
@@ -58,7 +58,7 @@ defmodule Bench.Workloads.Networks do
         -Nx.mean(Nx.take_along_axis(scores, Nx.new_axis(labels, 1), axis: 1))
       end)
 
-    velocity = zip(velocity, gradient, &(0.9 * &1 + &2))
+    velocity = zip(velocity, gradient, &Nx.as_type(0.9 * &1 + &2, Nx.type(&1)))
     {loss, zip(params, velocity, &(&1 - 0.01 * &2)), velocity}
   end
 

@@ -69,6 +69,12 @@ defmodule Bench.Workloads.Training do
 
   defn causal_attention({q, k, v}), do: attend(q, k, v, causal(Nx.axis_size(q, 1)))
 
+  defn attention_gradients({q, k, v, dy}, opts \\ []) do
+    mask = if opts[:causal], do: causal(Nx.axis_size(q, 1)), else: Nx.broadcast(1, {1, 1, 1, 1})
+    {dq, dk, dv} = grad({q, k, v}, fn {q, k, v} -> Nx.sum(attend(q, k, v, mask) * dy) end)
+    {Nx.as_type(dq, Nx.type(q)), Nx.as_type(dk, Nx.type(k)), Nx.as_type(dv, Nx.type(v))}
+  end
+
   defn patch_gradient({x, w, dy}),
     do: grad(x, &Nx.sum(Layers.conv(&1, w, strides: Nx.axis_size(w, 0)) * dy))
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.nn import sigmoid, silu
 
-from kernels_jax import conv, gelu, layer_norm
+from kernels_jax import attention, conv, gelu, layer_norm
 from networks_jax import dense, step
 
 LAYOUT = "NHWC", "HWIO", "NHWC"
@@ -75,6 +75,10 @@ def lstm_step(params, velocity, inputs, labels):
 
 def causal_attention(q, k, v):
     return jax.nn.dot_product_attention(q, k, v, is_causal=True)
+
+
+def attention_gradients(q, k, v, dy, causal):
+    return jax.vjp(lambda *operands: attention(*operands, causal), q, k, v)[1](dy)
 
 
 def patch_gradient(x, w, dy):

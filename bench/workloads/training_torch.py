@@ -83,6 +83,13 @@ def causal_attention(*operands):
 
 
 @trains
+def attention_gradients(q, k, v, dy, causal):
+    heads = [x.requires_grad_().transpose(1, 2) for x in (q, k, v)]
+    y = F.scaled_dot_product_attention(*heads, is_causal=causal).transpose(1, 2)
+    return torch.autograd.grad(y, (q, k, v), dy)
+
+
+@trains
 def patch_gradient(x, w, dy):
     return torch.autograd.grad(patches(x.requires_grad_(), w), x, dy)
 
