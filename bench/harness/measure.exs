@@ -99,15 +99,15 @@ defmodule Bench.Measure do
       end
 
     {notes, faults} = failures(outcomes)
-    others = Map.delete(figures, hd(row.sides))
-    ours = figures[hd(row.sides)]
-    checked = ours != nil and others != %{}
+    reference = if figures[row.reference], do: row.reference, else: hd(row.sides)
+    {wanted, others} = Map.pop(figures, reference)
+    checked = figures[hd(row.sides)] != nil and others != %{}
 
     differences =
       for {name, theirs} <- others,
           checked,
-          difference = Agreement.difference(ours.digest, theirs.digest, row),
-          do: "disagrees with #{Side.label(name)}: #{difference}"
+          difference = Agreement.difference(wanted.digest, theirs.digest, row),
+          do: "#{Side.label(reference)} and #{Side.label(name)} disagree: #{difference}"
 
     faults = faults ++ differences ++ unchecked(row, checked, options)
     %{row: row, figures: figures, checked: checked, faults: faults, notes: notes}

@@ -9,6 +9,7 @@ defmodule Bench.Row do
     * `:type`, `:precision`, `:stages` - what its tolerance follows from
     * `:check` - `:close`, `:exact`, or `:distribution` for random numbers
     * `:outputs` - the positions of the results to compare, if some are not unique
+    * `:reference` - the side that all others are compared with, if it ran. Otherwise the first is
     * `:mode` - `:jit`, `:eager`, `:program` for a jitted function under `workloads/programs/`, or
       `:model` for a function that loads a model and returns a call
     * `:timed` - `:warm` calls, only the `:first`, or `:both`, in a new OS process
@@ -16,7 +17,7 @@ defmodule Bench.Row do
     * `:copies` - how many sets of inputs the calls go round
   """
 
-  defstruct [:name, :workload, :inputs, :work, :group, :outputs] ++
+  defstruct [:name, :workload, :inputs, :work, :group, :outputs, :reference] ++
               [options: %{}, type: :f32, precision: :highest, stages: 1, check: :close] ++
               [mode: :jit, timed: :warm, copies: 1, count: 1, sides: [:rexla, :jax, :torch]] ++
               [memory: false]

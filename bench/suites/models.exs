@@ -12,7 +12,6 @@ defmodule Bench.Models do
   def rows(%{tiny: tiny?}) do
     size = &if(tiny?, do: &2, else: &1)
     text = &[Row.integers(&1, 1000..29_999), Row.integers(&1, 1..1)]
-    images = &[Row.floats([size.(&1, 1), &2, &2, 3])]
 
     encoders =
       for type <- [:f32, :bf16], [batch, tokens] = shape <- [[8, 128], [1, 37]] do
@@ -20,16 +19,17 @@ defmodule Bench.Models do
         Row.new("MiniLM #{type} #{batch}x#{tokens}", :encode, text.(size.(shape, [1, 5])), fields)
       end
 
-    # ViT's position embeddings fix the size of its images.
+    # ViT takes no smaller image, and on a small one ResNet-50 in bf16 misses the bound in PyTorch too.
     classifiers =
-      for {name, model, group, side, batches} <- [
-            {"ResNet-50", "microsoft/resnet-50", :resnet, size.(224, 32), [1, 8]},
-            {"ViT-base", "google/vit-base-patch16-224", :vit, 224, [1, 4]}
+      for {name, model, group, batches} <- [
+            {"ResNet-50", "microsoft/resnet-50", :resnet, [1, 8]},
+            {"ViT-base", "google/vit-base-patch16-224", :vit, [1, 4]}
           ],
           type <- [:f32, :bf16],
           batch <- batches do
+        images = Row.floats([size.(batch, 1), 224, 224, 3])
         fields = forward(model, group, type)
-        Row.new("#{name} #{type} #{batch}x224x224", :classify, images.(batch, side), fields)
+        Row.new("#{name} #{type} #{batch}x224x224", :classify, [images], fields)
       end
 
     generators =
@@ -70,10 +70,12 @@ defmodule Bench.Models do
     ]
   end
 
+  # Two results in bf16 can err in opposite directions, so each is set against ONNX Runtime's f32.
   defp forward(model, group, type) do
     Keyword.merge(@common,
       group: if(type == :f32, do: group, else: :forward_bf16),
       type: type,
+      reference: if(type == :bf16, do: :onnxruntime),
       options: %{model: model, type: type},
       sides: [:rexla, :torch | Side.runtimes()]
     )
