@@ -11,7 +11,11 @@ use crate::rewrite::{Result, Rewritten, Site, inline};
 const MAX_BYTES: u64 = 64 << 20;
 
 /// The new body of a loop of so many iterations, if it has such products.
-pub(super) fn distribute(builder: &mut Builder, body: GraphId, iterations: u64) -> Result<Option<GraphId>> {
+pub(super) fn distribute(
+    builder: &mut Builder,
+    body: GraphId,
+    iterations: u64,
+) -> Result<Option<GraphId>> {
     let graph = builder.closed(body)?;
     if !graph.nodes().any(|(id, _)| slice_behind(graph, id, iterations).is_some()) {
         return Ok(None);
@@ -27,7 +31,9 @@ pub(super) fn distribute(builder: &mut Builder, body: GraphId, iterations: u64) 
         .map(Rewritten::Node)
     };
     let types = graph.types(graph.parameters());
-    builder.subgraph(&types, |builder, parameters| inline(builder, &graph, parameters, &rule)).map(Some)
+    builder
+        .subgraph(&types, |builder, parameters| inline(builder, &graph, parameters, &rule))
+        .map(Some)
 }
 
 fn without_reshape(graph: &Graph, id: NodeId) -> NodeId {
@@ -37,11 +43,15 @@ fn without_reshape(graph: &Graph, id: NodeId) -> NodeId {
 
 /// If the node is such a product, its slice. The loop must be long enough to need every slice.
 fn slice_behind(body: &Graph, id: NodeId, iterations: u64) -> Option<NodeId> {
-    let is_fixed = |id: NodeId| matches!(body.node(id).op, Op::Parameter(at) if body.outputs()[at] == id);
+    let is_fixed =
+        |id: NodeId| matches!(body.node(id).op, Op::Parameter(at) if body.outputs()[at] == id);
     let node = body.node(id);
     let Op::Dot(dot) = &node.op else { return None };
     let slice = without_reshape(body, node.args[0]);
-    let (Op::DynamicSlice(dims), whole) = (&body.node(slice).op, *body.node(slice).args.first()?) else { return None };
+    let (Op::DynamicSlice(dims), whole) = (&body.node(slice).op, *body.node(slice).args.first()?)
+    else {
+        return None;
+    };
     let (&steps, rest) = body.ty(whole).dims.split_first()?;
     let fits = dot.batch[0].is_empty()
         && is_fixed(whole)
@@ -52,15 +62,22 @@ fn slice_behind(body: &Graph, id: NodeId, iterations: u64) -> Option<NodeId> {
     fits.then_some(slice)
 }
 
-fn sliced_product(builder: &mut Builder, dot: &Dot, args: &[NodeId], dims: &[i64]) -> Result<NodeId> {
+fn sliced_product(
+    builder: &mut Builder,
+    dot: &Dot,
+    args: &[NodeId],
+    dims: &[i64],
+) -> Result<NodeId> {
     let slice = builder.graph().node(without_reshape(builder.graph(), args[0])).clone();
     let steps = builder.ty(slice.args[0]).dims[0];
-    let whole = builder.reshape(slice.args[0], &[&[steps], &builder.ty(args[0]).dims[..]].concat())?;
+    let whole =
+        builder.reshape(slice.args[0], &[&[steps], &builder.ty(args[0]).dims[..]].concat())?;
     let mut dot = dot.clone();
     dot.contract[0].iter_mut().for_each(|axis| *axis += 1);
     let product = builder.add(Op::Dot(Box::new(dot)), &[whole, args[1]])?;
     let zero = builder.splat(Literal::int(DType::S32, 0), &[])?;
-    let args: Vec<NodeId> = [product, slice.args[1]].into_iter().chain(dims.iter().map(|_| zero)).collect();
+    let args: Vec<NodeId> =
+        [product, slice.args[1]].into_iter().chain(dims.iter().map(|_| zero)).collect();
     let part = builder.add(Op::DynamicSlice([&[1], dims].concat().into()), &args)?;
     builder.reshape(part, dims)
 }

@@ -69,12 +69,17 @@ pub(super) fn worth_hoisting(graph: &Graph, fixed: &[bool]) -> Vec<bool> {
 ///   otherwise spend much of its time on transposing it.
 pub(super) fn worth_transposing(body: &Graph, fixed: &[bool]) -> Vec<bool> {
     let gains = |id: NodeId, user: &Node| {
-        let (Op::Dot(dot), &[rows, columns]) = (&user.op, &body.ty(id).dims[..]) else { return false };
-        let is_narrow = (2..=MAX_NARROW_COLUMNS).contains(&columns) && rows >= 4 * MAX_NARROW_COLUMNS;
+        let (Op::Dot(dot), &[rows, columns]) = (&user.op, &body.ty(id).dims[..]) else {
+            return false;
+        };
+        let is_narrow =
+            (2..=MAX_NARROW_COLUMNS).contains(&columns) && rows >= 4 * MAX_NARROW_COLUMNS;
         let is_second = user.args[0] != id && dot.contract[1][..] == [1];
         dot.batch[0].is_empty()
             && (is_narrow && [rows, columns].contains(&user.ty.elements())
-                || is_second && rows > MAX_NARROW_COLUMNS && SHORT_ROWS.contains(&(user.ty.elements() / rows)))
+                || is_second
+                    && rows > MAX_NARROW_COLUMNS
+                    && SHORT_ROWS.contains(&(user.ty.elements() / rows)))
     };
     let is_small = |(&id, &fixed): (&NodeId, &bool)| fixed && body.ty(id).bytes() <= GROWN_BYTES;
     let mut worth: Vec<bool> = body.parameters().iter().zip(fixed).map(is_small).collect();

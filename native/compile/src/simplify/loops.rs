@@ -38,7 +38,8 @@ impl Simplifier<'_> {
         {
             return Ok(Rewritten::Results(results));
         }
-        let distributed = trip_count.map(|count| distribute(self.builder, body, count)).transpose()?;
+        let distributed =
+            trip_count.map(|count| distribute(self.builder, body, count)).transpose()?;
         let ids @ [_, body] = [test, distributed.flatten().unwrap_or(body)];
         let graphs = [self.builder.closed(test)?.clone(), self.builder.closed(body)?.clone()];
         let constants: Vec<_> = args.iter().map(|&arg| self.literal(arg)).collect();

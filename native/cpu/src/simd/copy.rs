@@ -2,7 +2,7 @@
 //! and reversed rows, broadcasts, a stride of 2 and transposes. Unlike arithmetic, it writes exactly
 //! the elements that it is asked to, and reads nothing past the ends of a row.
 
-use super::transpose::transpose;
+use super::transpose::{TransposeArgs, by_lines, transpose};
 use super::{CACHE_LINE, CHUNK, CopyArgs, View, load, store};
 use crate::Level;
 use rexla_host::level::Isa;
@@ -55,6 +55,10 @@ unsafe fn copy<S: Isa, T: Copy>(args: &CopyArgs) {
             // Tiles advance along the lanes, so the next one's source is a new set of rows.
             if from.lane_stride > CACHE_LINE as isize {
                 from.from(0, lanes).transposed().prefetch(lanes, rows);
+            }
+            if size_of::<S::u32s>() == CACHE_LINE && rows.min(lanes) >= CHUNK {
+                let block = CopyArgs { to, from, rows, lanes };
+                return by_lines::<S>(&TransposeArgs { block, prefetchers: &mut [] });
             }
             transpose::<S>(to, from, whole_rows, whole_lanes);
             let (right, below) = (lanes - whole_lanes, rows - whole_rows);

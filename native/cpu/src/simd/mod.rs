@@ -81,7 +81,7 @@ pub(crate) use copy::{CopyFn, copy_fn};
 pub(crate) use interleave::pack_groups;
 pub(crate) use microkernel::*;
 pub(crate) use reduce::{Direction, ReduceArgs, ReduceFn, reduce_fn};
-pub(crate) use transpose::{TRANSPOSE_TILE, TransposeArgs, TransposeFn, transpose_fn};
+pub(crate) use transpose::{TransposeArgs, TransposeFn, transpose_fn};
 
 use crate::Level;
 use rexla_host::level::Isa;

@@ -1,31 +1,27 @@
-//! Transposes blocks of four-byte elements in registers, as 4 x 4 squares, so that every load and
-//! store is a whole vector.
+//! Transposes blocks of four-byte elements in registers, in squares, so that every load and store is a
+//! whole vector. A square of a cache line each way touches each line once, so no stride can make its
+//! rows evict each other.
 
 use fearless_simd::prelude::*;
-use fearless_simd::u32x4;
+use fearless_simd::{u32x4, u32x16};
 
-use super::{CopyArgs, Prefetcher, View, load, store};
+use super::{CHUNK, CopyArgs, Prefetcher, View, load, store};
 use crate::Level;
 use rexla_host::level::Isa;
 
-/// The rows and lanes that move together. Derived: two squares fill AVX registers.
-pub(crate) const TRANSPOSE_TILE: [usize; 2] = [4, 8];
-
-/// A block of at least [`TRANSPOSE_TILE`], too large to be in L2.
+/// A block of at least a chunk each way.
 pub(crate) struct TransposeArgs {
     /// The lanes of `to` and the rows of `from` are contiguous.
     pub block: CopyArgs,
-    /// Whether to finish rows of `to` one after another, and not rows of `from`.
-    pub writes_in_order: bool,
     /// Advanced meanwhile, each at about the pace of the copy.
-    pub prefetchers: [Prefetcher; 2],
+    pub prefetchers: *mut [Prefetcher],
 }
 
 /// Needs what a [`super::CopyFn`] does.
 pub(crate) type TransposeFn = unsafe fn(&TransposeArgs);
 
 pub(crate) fn transpose_fn(level: Level) -> TransposeFn {
-    at_level!(level, S => compiled!(S, |_, args| large::<S>(args)))
+    at_level!(level, S => compiled!(S, |_, args| by_lines::<S>(args)))
 }
 
 /// The last squares each way overlap those before them.
@@ -33,39 +29,56 @@ pub(crate) fn transpose_fn(level: Level) -> TransposeFn {
 /// # Safety
 /// As for [`TransposeFn`].
 #[inline(always)]
-unsafe fn large<S: Isa>(args: &TransposeArgs) {
-    let TransposeArgs {
-        block: CopyArgs { to, from, rows, lanes },
-        writes_in_order,
-        mut prefetchers,
-    } = *args;
-    let [height, width] = TRANSPOSE_TILE;
-    macro_rules! step {
-        ($down:expr, $across:expr) => {
-            // Two squares are two cache lines, or parts of three.
-            for prefetcher in &mut prefetchers {
-                if !prefetcher.is_done() {
-                    (0..2 + ($down + $across) % 2).for_each(|_| prefetcher.advance());
+pub(super) unsafe fn by_lines<S: Isa>(args: &TransposeArgs) {
+    let CopyArgs { to, from, rows, lanes } = args.block;
+    for lane in (0..lanes.div_ceil(CHUNK)).map(|at| (at * CHUNK).min(lanes - CHUNK)) {
+        for row in (0..rows.div_ceil(CHUNK)).map(|at| (at * CHUNK).min(rows - CHUNK)) {
+            // SAFETY: the caller's promise, and the square lies inside the block.
+            unsafe {
+                for own in &mut *args.prefetchers {
+                    let mut prefetcher = *own;
+                    // Rows that are not aligned have parts of more lines.
+                    for _ in 0..CHUNK + CHUNK / 4 {
+                        if !prefetcher.is_done() {
+                            prefetcher.advance();
+                        }
+                    }
+                    *own = prefetcher;
                 }
-            }
-            let (row, lane) =
-                ((height * $down).min(rows - height), (width * $across).min(lanes - width));
-            // SAFETY: the squares lie inside the block.
-            unsafe { transpose_4x8::<S>(to.from(row, lane), from.from(row, lane)) }
-        };
-    }
-    let (downs, acrosses) = (0..rows.div_ceil(height), 0..lanes.div_ceil(width));
-    if writes_in_order {
-        for down in downs {
-            for across in acrosses.clone() {
-                step!(down, across);
+                transpose_16x16::<S>(to.from(row, lane), from.from(row, lane));
             }
         }
-    } else {
-        for across in acrosses {
-            for down in downs.clone() {
-                step!(down, across);
+    }
+}
+
+/// # Safety
+/// As for [`transpose`], with a block of a chunk each way.
+#[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "constant indices keep the arrays in registers")]
+unsafe fn transpose_16x16<S: Isa>(to: View, from: View) {
+    // SAFETY: the caller's promise, and any bits are a vector.
+    unsafe {
+        let mut lines: [u32x16<S>; CHUNK] = std::mem::zeroed();
+        for lane in 0..CHUNK {
+            lines[lane] = load(from.at(0, lane), 0);
+        }
+        if S::u32s::LEN == CHUNK {
+            // Each perfect shuffle rotates the bits of an element's position by one.
+            for _ in 0..CHUNK.ilog2() {
+                let before = lines;
+                for at in 0..CHUNK / 2 {
+                    (lines[2 * at], lines[2 * at + 1]) =
+                        before[at].interleave(before[at + CHUNK / 2]);
+                }
             }
+        } else {
+            let mut before = lines;
+            let [to, from] =
+                [&raw mut lines, &raw mut before].map(|it| View::new(it.cast(), 4 * CHUNK, 4));
+            transpose::<S>(to, from.transposed(), CHUNK, CHUNK);
+        }
+        for row in 0..CHUNK {
+            store(to.at(row, 0), 0, lines[row]);
         }
     }
 }
@@ -91,7 +104,7 @@ pub(super) unsafe fn transpose<S: Isa>(to: View, from: View, rows: usize, lanes:
 }
 
 /// # Safety
-/// As for [`transpose`], with a block of [`TRANSPOSE_TILE`].
+/// As for [`transpose`], with a block of four rows by eight lanes.
 #[inline(always)]
 unsafe fn transpose_4x8<S: Isa>(to: View, from: View) {
     // SAFETY: the caller's promise, and every x86 level with FMA has AVX.

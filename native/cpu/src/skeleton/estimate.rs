@@ -27,9 +27,7 @@ pub(super) fn of_schedule(kernel: &Kernel, schedule: &Schedule, config: Config) 
         Schedule::BlockedGemm(it) => overhead(kernel) + it.estimate,
         Schedule::Depthwise(it) => overhead(kernel) + it.estimate(),
         Schedule::Reduce(_) => of_tiles(kernel, config),
-        Schedule::SingleOp(_) | Schedule::Map(_) | Schedule::Transpose(_) => {
-            of_tiles(&unrolled(kernel)?, config)
-        }
+        Schedule::SingleOp(_) | Schedule::Map(_) => of_tiles(&unrolled(kernel)?, config),
     })
 }
 

@@ -58,6 +58,10 @@ impl Matrix {
         loads.chain(stores).filter(|it| it.lane_stride == 1 && it.row_stride != 0).collect()
     }
 
+    pub fn transpose(&mut self) {
+        std::mem::swap(&mut self.row_stride, &mut self.lane_stride);
+    }
+
     /// Elements from one position along an axis to the next, if that is the same everywhere.
     pub fn stride(&self, axis: usize) -> Option<i64> {
         self.index.stride(axis)

@@ -14,7 +14,6 @@ mod passes;
 mod product;
 mod reduce;
 pub(crate) mod relayout;
-mod transpose;
 
 use rexla_ir::Kernel;
 use rexla_ir::kernel::Skeleton;
@@ -38,7 +37,6 @@ const MAX_UNROLLED_ROW: i64 = 4;
 pub(crate) enum Schedule {
     SingleOp(Box<SingleOp>),
     Map(Box<map::Map>),
-    Transpose(Box<transpose::Transpose>),
     BatchedGemm(Box<product::BatchedGemm>),
     Reduce(Box<reduce::Reduce>),
     BlockedGemm(Box<product::BlockedGemm>),
@@ -52,9 +50,6 @@ impl Schedule {
     pub fn new(kernel: &Kernel, config: Config) -> Result<Self> {
         Ok(match kernel.skeleton {
             _ if let Some(map) = unrolled(kernel) => Self::new(&map, config)?,
-            Skeleton::Map if let Some(it) = transpose::Transpose::new(kernel, config) => {
-                Self::Transpose(it.into())
-            }
             Skeleton::Map if let Some(it) = map::single_op(kernel, config) => {
                 Self::SingleOp(it.into())
             }
@@ -94,7 +89,6 @@ impl Schedule {
         match self {
             Self::SingleOp(_) => 1,
             Self::Map(map) => map.tasks(),
-            Self::Transpose(transpose) => transpose.tasks(),
             Self::BatchedGemm(batched) => batched.tasks(),
             Self::Reduce(reduce) => reduce.tasks(),
             Self::BlockedGemm(product) => product.tasks(),
@@ -130,7 +124,6 @@ impl Schedule {
                     Ok(())
                 }
                 Self::Map(map) => map.run(buffers, tasks, scratch),
-                Self::Transpose(transpose) => transpose.run(buffers, tasks, scratch),
                 Self::BatchedGemm(batched) => batched.run(buffers, tasks, scratch),
                 Self::Reduce(reduce) => reduce.run(buffers, tasks, scratch),
                 Self::BlockedGemm(product) => product.run(buffers, tasks, scratch),

@@ -12,7 +12,7 @@ use super::gather::{copy_lanes, gather, gather_narrow, gather_short_rows};
 use super::position::{Buffer, Limit, Position, narrow, rectangle};
 use super::{Access, Frame, Load, SlotId, Span};
 use crate::address::pointer;
-use crate::simd::{CACHE_LINE, CHUNK, View};
+use crate::simd::{CACHE_LINE, CHUNK, CopyArgs, TransposeArgs, View};
 
 /// What [`rexla_ir::kernel::Scalar::Within`] loads.
 static TRUE: u8 = 1;
@@ -116,6 +116,12 @@ impl Frame<'_> {
                 let from = buffer.block(&at, at.origin, extent);
                 if self.can_alias(slot, &at) && at.range(extent).1 + padding < buffer.length {
                     self.places[slot].view = from;
+                } else if !self.prefetchers.is_empty()
+                    && [to.lane_stride, from.row_stride] == [4; 2]
+                    && rows.min(lanes) >= CHUNK
+                {
+                    let block = CopyArgs { to, from, rows, lanes };
+                    (self.code.transpose)(&TransposeArgs { block, prefetchers: self.prefetchers });
                 } else {
                     self.copy(slot, to, from, extent);
                 }

@@ -16,7 +16,9 @@ use super::{
 use crate::Level;
 use crate::arena::Arena;
 use crate::emit::{self, Body, JitCode, Stream};
-use crate::simd::{self, CHUNK, CopyArgs, CopyFn, ElementwiseArgs, ElementwiseFn, View};
+use crate::simd::{
+    self, CHUNK, CopyArgs, CopyFn, ElementwiseArgs, ElementwiseFn, Prefetcher, TransposeFn, View,
+};
 
 /// A program with its loops chosen or generated for a level.
 pub(crate) struct Code {
@@ -27,6 +29,7 @@ pub(crate) struct Code {
     jit: Option<JitCode>,
     /// By the logarithm of the element's size.
     copiers: [CopyFn; 4],
+    pub(super) transpose: TransposeFn,
     /// The number of hoisted instructions.
     hoisted: usize,
     /// The axes that any of those depends on.
@@ -63,7 +66,16 @@ impl Code {
             (count + 1, axes | program.slots[it.slot].axes)
         });
         let copiers = [1, 2, 4, 8].map(|bytes| simd::copy_fn(level, bytes));
-        Self { level, program, loops, jit, copiers, hoisted, hoisted_axes }
+        Self {
+            level,
+            program,
+            loops,
+            jit,
+            copiers,
+            transpose: simd::transpose_fn(level),
+            hoisted,
+            hoisted_axes,
+        }
     }
 
     /// Whether such code would take its elements from buffers to buffers with no register in between,
@@ -104,6 +116,8 @@ pub(crate) struct Frame<'a> {
     pub(super) places: &'a mut [Place],
     memory: *mut u8,
     workspace: *mut Stream,
+    /// What a transposed load prefetches as it goes.
+    pub prefetchers: &'a mut [Prefetcher],
     /// The first point of the current tile.
     pub(super) point: SmallVec<[i64; 8]>,
     /// The size of the current tile; 0 before the first.
@@ -125,7 +139,18 @@ impl<'a> Frame<'a> {
             *place = Place { view: home, home };
         }
         let point = SmallVec::new();
-        Ok(Self { code, program, buffers, places, memory, workspace, point, rows: 0, columns: 0 })
+        Ok(Self {
+            code,
+            program,
+            buffers,
+            places,
+            memory,
+            workspace,
+            prefetchers: &mut [],
+            point,
+            rows: 0,
+            columns: 0,
+        })
     }
 
     pub(super) fn slot_of(&self, value: ValueId) -> SlotId {
