@@ -5,8 +5,10 @@
 //! thread starts when a job finds none idle, and ends after a while without work.
 
 use std::collections::VecDeque;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use once_cell::sync::Lazy;
 use parking_lot::{Condvar, Mutex, MutexGuard};
@@ -16,6 +18,10 @@ use crate::failure::{Result, surviving};
 
 /// Guessed.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// How long a thread looks for another job before it sleeps. Guessed: longer than a process takes from one
+/// run's reply to its next run, which then waits for no wake-up.
+const SPIN_TIMEOUT: Duration = Duration::from_micros(150);
 
 /// Past this many at once, jobs wait for a thread. Short ones may have as many again, so that long
 /// ones never keep them waiting. Guessed: well within a container's usual limit on threads.
@@ -28,9 +34,14 @@ struct Pool {
     jobs: VecDeque<Box<dyn FnOnce() + Send>>,
     threads: usize,
     busy: usize,
+    /// Whether a thread is looking for a job. One at most does.
+    is_watched: bool,
 }
 
-static POOL: Mutex<Pool> = Mutex::new(Pool { jobs: VecDeque::new(), threads: 0, busy: 0 });
+static POOL: Mutex<Pool> =
+    Mutex::new(Pool { jobs: VecDeque::new(), threads: 0, busy: 0, is_watched: false });
+/// Counts the jobs ever posted, so that a thread can poll without the lock.
+static POSTS: AtomicUsize = AtomicUsize::new(0);
 static POSTED: Condvar = Condvar::new();
 
 /// Runs `job` on another thread, and does not wait.
@@ -46,8 +57,12 @@ pub fn submit(is_short: bool, job: impl FnOnce() + Send + 'static) -> Result<()>
         }
     }
     pool.jobs.insert(position, Box::new(job));
+    POSTS.fetch_add(1, Relaxed);
+    let is_seen = pool.is_watched && pool.jobs.len() == 1;
     drop(pool);
-    POSTED.notify_one();
+    if !is_seen {
+        POSTED.notify_one();
+    }
     Ok(())
 }
 
@@ -64,6 +79,15 @@ fn serve() {
             pool.busy += 1;
             MutexGuard::unlocked(&mut pool, || surviving(job));
             pool.busy -= 1;
+            if pool.jobs.is_empty() && !std::mem::replace(&mut pool.is_watched, true) {
+                let (seen, start) = (POSTS.load(Relaxed), Instant::now());
+                MutexGuard::unlocked(&mut pool, || {
+                    while POSTS.load(Relaxed) == seen && start.elapsed() < SPIN_TIMEOUT {
+                        thread::yield_now();
+                    }
+                });
+                pool.is_watched = false;
+            }
         } else if pool.threads - pool.busy > 2 * *CORE_COUNT
             || (POSTED.wait_for(&mut pool, IDLE_TIMEOUT).timed_out() && pool.jobs.is_empty())
         {

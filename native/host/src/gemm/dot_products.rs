@@ -74,13 +74,12 @@ impl GemmMicrokernel {
 
 /// Defines a [`Multiplier`] whose step is one instruction on the registers `sum`, `a` and `b`.
 macro_rules! multiplier {
-    ($name:ident: $register:ty, $group:literal, flips: $flips:literal, $vector:ty, $class:ident, $($text:literal),+) => {
+    ($name:ident: $register:ty, $group:literal, $vector:ty, $class:ident, $($text:literal),+) => {
         struct $name;
 
         impl Multiplier for $name {
             type Register = $register;
             const GROUP: usize = $group;
-            const FLIPS: bool = $flips;
 
             #[inline(always)]
             unsafe fn step(a: $register, b: $register, sum: $register) -> $register {
@@ -120,16 +119,11 @@ mod native {
         }};
     }
 
-    // VNNI multiplies unsigned bytes by signed ones, so between two of a kind A changes its sign.
-    multiplier!(Bf16: Zmm<f32>, 2, flips: false, __m512i, zmm_reg, "vdpbf16ps {sum}, {a}, {b}");
-    multiplier!(WideUS: Zmm<u32>, 4, flips: false, __m512i, zmm_reg, "vpdpbusd {sum}, {a}, {b}");
-    multiplier!(WideSS: Zmm<u32>, 4, flips: true, __m512i, zmm_reg, "vpdpbusd {sum}, {a}, {b}");
-    multiplier!(WideSU: Zmm<u32>, 4, flips: false, __m512i, zmm_reg, "vpdpbusd {sum}, {b}, {a}");
-    multiplier!(WideUU: Zmm<u32>, 4, flips: true, __m512i, zmm_reg, "vpdpbusd {sum}, {b}, {a}");
-    multiplier!(US: Portable<Avx2, u32>, 4, flips: false, __m256i, ymm_reg, "{{vex}} vpdpbusd {sum}, {a}, {b}");
-    multiplier!(SS: Portable<Avx2, u32>, 4, flips: true, __m256i, ymm_reg, "{{vex}} vpdpbusd {sum}, {a}, {b}");
-    multiplier!(SU: Portable<Avx2, u32>, 4, flips: false, __m256i, ymm_reg, "{{vex}} vpdpbusd {sum}, {b}, {a}");
-    multiplier!(UU: Portable<Avx2, u32>, 4, flips: true, __m256i, ymm_reg, "{{vex}} vpdpbusd {sum}, {b}, {a}");
+    multiplier!(Bf16: Zmm<f32>, 2, __m512i, zmm_reg, "vdpbf16ps {sum}, {a}, {b}");
+    multiplier!(WideUS: Zmm<u32>, 4, __m512i, zmm_reg, "vpdpbusd {sum}, {a}, {b}");
+    multiplier!(WideSU: Zmm<u32>, 4, __m512i, zmm_reg, "vpdpbusd {sum}, {b}, {a}");
+    multiplier!(US: Portable<Avx2, u32>, 4, __m256i, ymm_reg, "{{vex}} vpdpbusd {sum}, {a}, {b}");
+    multiplier!(SU: Portable<Avx2, u32>, 4, __m256i, ymm_reg, "{{vex}} vpdpbusd {sum}, {b}, {a}");
 
     pub fn microkernel(level: Level, types: NarrowTypes) -> Option<GemmMicrokernel> {
         use GemmMicrokernel as It;
@@ -144,9 +138,8 @@ mod native {
             {
                 match is_signed {
                     [false, true] => It::of::<WideUS>(),
-                    [true, true] => It::of::<WideSS>(),
                     [true, false] => It::of::<WideSU>(),
-                    [false, false] => It::of::<WideUU>(),
+                    _ => return None,
                 }
             }
             (Level::Avx2, NarrowTypes::Bytes { is_signed })
@@ -154,9 +147,8 @@ mod native {
             {
                 match is_signed {
                     [false, true] => It::of::<US>(),
-                    [true, true] => It::of::<SS>(),
                     [true, false] => It::of::<SU>(),
-                    [false, false] => It::of::<UU>(),
+                    _ => return None,
                 }
             }
             _ => return None,
@@ -181,11 +173,11 @@ mod native {
         }};
     }
 
-    multiplier!(Bf16: Portable<Neon, f32>, 2, flips: false, uint32x4_t, vreg, ".arch_extension bf16", "bfdot {sum:v}.4s, {a:v}.8h, {b:v}.8h");
-    multiplier!(SS: Portable<Neon, u32>, 4, flips: false, uint32x4_t, vreg, ".arch_extension dotprod", "sdot {sum:v}.4s, {a:v}.16b, {b:v}.16b");
-    multiplier!(UU: Portable<Neon, u32>, 4, flips: false, uint32x4_t, vreg, ".arch_extension dotprod", "udot {sum:v}.4s, {a:v}.16b, {b:v}.16b");
-    multiplier!(US: Portable<Neon, u32>, 4, flips: false, uint32x4_t, vreg, ".arch_extension i8mm", "usdot {sum:v}.4s, {a:v}.16b, {b:v}.16b");
-    multiplier!(SU: Portable<Neon, u32>, 4, flips: false, uint32x4_t, vreg, ".arch_extension i8mm", "usdot {sum:v}.4s, {b:v}.16b, {a:v}.16b");
+    multiplier!(Bf16: Portable<Neon, f32>, 2, uint32x4_t, vreg, ".arch_extension bf16", "bfdot {sum:v}.4s, {a:v}.8h, {b:v}.8h");
+    multiplier!(SS: Portable<Neon, u32>, 4, uint32x4_t, vreg, ".arch_extension dotprod", "sdot {sum:v}.4s, {a:v}.16b, {b:v}.16b");
+    multiplier!(UU: Portable<Neon, u32>, 4, uint32x4_t, vreg, ".arch_extension dotprod", "udot {sum:v}.4s, {a:v}.16b, {b:v}.16b");
+    multiplier!(US: Portable<Neon, u32>, 4, uint32x4_t, vreg, ".arch_extension i8mm", "usdot {sum:v}.4s, {a:v}.16b, {b:v}.16b");
+    multiplier!(SU: Portable<Neon, u32>, 4, uint32x4_t, vreg, ".arch_extension i8mm", "usdot {sum:v}.4s, {b:v}.16b, {a:v}.16b");
 
     pub fn microkernel(_: Level, types: NarrowTypes) -> Option<GemmMicrokernel> {
         use GemmMicrokernel as It;

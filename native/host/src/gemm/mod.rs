@@ -67,7 +67,7 @@ pub struct GemmArgs<'a> {
     /// If the panels are yet to be filled, B itself, in contiguous rows of whole panels. The first tile of
     /// rows then packs it while it multiplies. Only for groups of one.
     pub unpacked: Option<View>,
-    /// `m` contiguous rows of `n`, padded to whole half panels.
+    /// `m` contiguous rows of `n`, padded to whole vectors.
     pub c: View,
     pub m: usize,
     pub n: usize,
@@ -83,6 +83,8 @@ pub struct GemmMicrokernel {
     pub run: unsafe fn(&GemmArgs),
     /// Columns in a panel, which BLIS calls NR. It is a power of two.
     pub panel: usize,
+    /// Columns in a vector.
+    pub lanes: usize,
     /// The steps of K that lie side by side for each column of a panel.
     pub group: usize,
 }
@@ -110,23 +112,20 @@ impl GemmMicrokernel {
 
     /// The accumulators take three quarters of the registers, and the operands the rest.
     fn of<M: Multiplier>() -> Self {
-        if const { M::Register::COUNT >= 32 } {
-            Self::with::<M, 4, 2>()
-        } else {
-            Self::with::<M, 2, 1>()
-        }
+        if const { M::Register::COUNT >= 32 } { Self::with::<M, 4>() } else { Self::with::<M, 2>() }
     }
 
-    fn with<M: Multiplier, const VECTORS: usize, const HALF: usize>() -> Self {
+    fn with<M: Multiplier, const VECTORS: usize>() -> Self {
         Self {
             // SAFETY: the pointer's type is unsafe to call, and its caller vouches for the level and the memory.
             run: |args| unsafe {
                 M::Register::enabled(
                     #[inline(always)]
-                    || tile::run::<M, VECTORS, HALF>(args),
+                    || tile::run::<M, VECTORS>(args),
                 )
             },
             panel: VECTORS * tile::lanes::<M>(),
+            lanes: tile::lanes::<M>(),
             group: M::GROUP,
         }
     }

@@ -24,7 +24,6 @@ pub(super) trait Register: Copy {
     unsafe fn splat(at: *mut u8) -> Self;
     unsafe fn add(self, other: Self) -> Self;
     unsafe fn subtract(self, other: Self) -> Self;
-    unsafe fn xor(self, other: Self) -> Self;
     /// `self * other + sum`.
     unsafe fn multiply_add(self, other: Self, sum: Self) -> Self;
 }
@@ -35,9 +34,6 @@ pub(super) trait Multiplier {
     type Register: Register;
     /// The terms in a group.
     const GROUP: usize;
-    /// Whether the instruction needs the top bit of each byte of A inverted. That adds or subtracts 128,
-    /// so what a row of zeros gives must be taken off each result.
-    const FLIPS: bool;
 
     /// # Safety
     /// The processor has the instruction.
@@ -48,7 +44,6 @@ pub(super) trait Multiplier {
 impl<R: Register> Multiplier for R {
     type Register = R;
     const GROUP: usize = 1;
-    const FLIPS: bool = false;
 
     #[inline(always)]
     unsafe fn step(a: R, b: R, sum: R) -> R {
@@ -92,17 +87,6 @@ impl<S: Isa, T: Element<S>> Register for Portable<S, T> {
     #[inline(always)]
     unsafe fn subtract(self, other: Self) -> Self {
         Self(self.0 - other.0, PhantomData)
-    }
-
-    #[inline(always)]
-    unsafe fn xor(self, other: Self) -> Self {
-        use std::mem::transmute_copy;
-        // SAFETY: the registers of one level have one size, and any bits are a register.
-        unsafe {
-            transmute_copy(
-                &(transmute_copy::<_, S::u32s>(&self) ^ transmute_copy::<_, S::u32s>(&other)),
-            )
-        }
     }
 
     #[inline(always)]
@@ -168,7 +152,6 @@ mod zmm {
                     subtract(x, y) = $subtract(x, y);
                     multiply_add($x, $y, $z) = $multiply_add;
                 }
-                methods! { __m512i: xor(x, y) = _mm512_xor_si512(x, y); }
             }
         };
     }

@@ -12,73 +12,42 @@ const ROWS_AHEAD: usize = 16;
 /// # Safety
 /// As for [`super::GemmMicrokernel::run`].
 #[inline(always)]
-pub(super) unsafe fn run<M: Multiplier, const VECTORS: usize, const HALF: usize>(args: &GemmArgs) {
+pub(super) unsafe fn run<M: Multiplier, const VECTORS: usize>(args: &GemmArgs) {
     let panel = VECTORS * lanes::<M>();
     for row in (0..args.m).step_by(MR) {
         for column in (0..args.n).step_by(panel) {
             let at = (row, column);
             // SAFETY: the tile starts inside C, and covers at most a panel.
             unsafe {
-                match (args.m - row, args.n - column > panel / 2) {
+                // No tile is wider than a panel.
+                macro_rules! tile {
+                    ($rows:expr, $vectors:literal) => {
+                        if const { $vectors <= VECTORS } {
+                            tile::<M, $rows, $vectors, VECTORS, false>(args, at)
+                        }
+                    };
+                }
+                match (args.m - row, (args.n - column).min(panel).div_ceil(lanes::<M>())) {
                     _ if M::GROUP == 1 && row == 0 && args.unpacked.is_some() => {
                         tile::<M, MR, VECTORS, VECTORS, true>(args, at)
                     }
-                    (5.., true) => tile::<M, MR, VECTORS, VECTORS, false>(args, at),
-                    (3.., true) => tile::<M, 4, VECTORS, VECTORS, false>(args, at),
-                    (_, true) => tile::<M, 2, VECTORS, VECTORS, false>(args, at),
-                    (3.., false) => tile::<M, MR, HALF, VECTORS, false>(args, at),
-                    (_, false) => tile::<M, 2, HALF, VECTORS, false>(args, at),
+                    (5.., 4) => tile!(MR, 4),
+                    (3.., 4) => tile!(4, 4),
+                    (_, 4) => tile!(2, 4),
+                    (3.., 3) => tile!(MR, 3),
+                    (_, 3) => tile!(2, 3),
+                    (5.., 2) => tile!(MR, 2),
+                    (3.., 2) => tile!(4, 2),
+                    (_, 2) => tile!(2, 2),
+                    _ => tile!(MR, 1),
                 }
             }
         }
-    }
-    for column in (0..args.n).step_by(panel).filter(|_| M::FLIPS) {
-        // SAFETY: as above.
-        unsafe { subtract_zero_row::<M, VECTORS>(args, column) };
     }
 }
 
 pub(super) const fn lanes<M: Multiplier>() -> usize {
     size_of::<M::Register>() / M::Register::LANE_BYTES
-}
-
-/// The top bit of each byte. If the compiler knew that, it would flip a group before it is broadcast, and
-/// so lose the broadcast from memory.
-///
-/// # Safety
-/// As for [`Register`].
-#[inline(always)]
-unsafe fn top_bits<M: Multiplier>() -> M::Register {
-    // SAFETY: the caller's promise, and no lane is wider than this.
-    let bits = unsafe { M::Register::splat([0x80u8; 8].as_mut_ptr()) };
-    if M::FLIPS { std::hint::black_box(bits) } else { bits }
-}
-
-/// See [`Multiplier::FLIPS`].
-///
-/// # Safety
-/// As for [`run`], with `column` at the start of a panel.
-#[inline(always)]
-unsafe fn subtract_zero_row<M: Multiplier, const VECTORS: usize>(args: &GemmArgs, column: usize) {
-    let (groups, lanes) = (args.k.div_ceil(M::GROUP), lanes::<M>());
-    let panel = args.b.wrapping_add(column * groups * M::Register::LANE_BYTES);
-    // SAFETY: reads stay within the panel, and writes within the padded output.
-    unsafe {
-        // Two chains hide the instruction's latency.
-        let (zero, mut sums) = (top_bits::<M>(), std::mem::zeroed::<[[M::Register; VECTORS]; 2]>());
-        for group in 0..groups {
-            sums.swap(0, 1);
-            for at in 0..VECTORS {
-                sums[0][at] = M::step(zero, load(panel, group * VECTORS + at), sums[0][at]);
-            }
-        }
-        for row in 0..args.m {
-            let c = args.c.at(row, column);
-            for at in (0..VECTORS).filter(|at| column + at * lanes < args.n) {
-                store(c, at, load::<M::Register>(c, at).subtract(sums[0][at].add(sums[1][at])));
-            }
-        }
-    }
 }
 
 /// One register tile, from a panel that is `PANEL` vectors wide, and that it fills if it `PACKS`. Missing
@@ -108,8 +77,7 @@ unsafe fn tile<
     // SAFETY: reads stay within A and within B or its panel, and writes within the panel and the padded
     // output.
     unsafe {
-        let (flips, mut sums) =
-            (top_bits::<M>(), std::mem::zeroed::<[[M::Register; VECTORS]; ROWS]>());
+        let mut sums: [[M::Register; VECTORS]; ROWS] = std::mem::zeroed();
         // Adds the outer product of a column of A and the next row of B.
         macro_rules! step {
             (|$row:ident| $a:expr) => {
@@ -123,7 +91,7 @@ unsafe fn tile<
                 }
                 for $row in 0..ROWS {
                     let a = M::Register::splat($a);
-                    let a = if M::FLIPS { a.xor(flips) } else { a };
+
                     for at in 0..VECTORS {
                         sums[$row][at] = M::step(a, b[at], sums[$row][at]);
                     }

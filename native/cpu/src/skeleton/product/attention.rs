@@ -8,9 +8,10 @@
 
 use rexla_host::interrupt::Pacer;
 use rexla_ir::kernel::{Role, Scalar};
-use rexla_ir::{BinaryOp, DType, Kernel, ReduceOp};
+use rexla_ir::{BinaryOp, DType, Kernel, Precision, ReduceOp};
 use rexla_runtime::{Address, Result};
 
+use super::factors::{Multiplication, factors};
 use super::indirection::Rows;
 use super::masking::Masking;
 use super::operand_a::{OperandA, ReaderA};
@@ -18,7 +19,7 @@ use super::operand_b::{Gemv, OperandB, ReaderB};
 use super::tiling::{Tiler, Tiling, take_rows};
 use crate::arena::Arena;
 use crate::pool::Tasks;
-use crate::simd::{BAND_ROWS, CHUNK, OnlineSoftmax, SoftmaxArgs, gemm_microkernel};
+use crate::simd::{BAND_ROWS, CHUNK, OnlineSoftmax, SoftmaxArgs};
 use crate::skeleton::config::Config;
 use crate::skeleton::grid::{Grid, Point, even_piece, piece, pieces};
 
@@ -80,25 +81,37 @@ impl Attention {
         };
         // The gradient packs its operands, and its scores must have the bits of these.
         let is_differentiated = view.statistics().next().is_some();
-        let operand_b = |value, grids, size: [usize; 2]| {
-            Gemv::new(kernel, level, value, grids, [queries.count, size[0]])
+        let gemv = |value, grids, depth| {
+            Gemv::new(kernel, level, value, grids, [queries.count, depth])
                 .filter(|_| !is_differentiated)
-                .map_or_else(
-                    || {
-                        OperandB::packed(
-                            kernel,
-                            level,
-                            (value, gemm_microkernel(level, DType::F32)),
-                            grids,
-                            size,
-                        )
-                    },
-                    OperandB::Gemv,
-                )
+                .map(OperandB::Gemv)
         };
         let [over_keys, over_features] = [[&queries, &keys], [&queries, &features]];
-        let keys_operand = operand_b(key, [&depth, &keys], [depth.count, slice]);
-        let values = operand_b(value, [&keys, &features], [slice, features.count]);
+        let precision = if view.may_round && !is_differentiated {
+            Precision::Default
+        } else {
+            Precision::Highest
+        };
+        let (query, keys_operand) = match gemv(key, [&depth, &keys], depth.count) {
+            Some(operand) => (query, operand),
+            None => {
+                let ([query, key], how) = factors(kernel, level, [query, key], precision);
+                (
+                    query,
+                    OperandB::packed(
+                        kernel,
+                        level,
+                        (key, how),
+                        [&depth, &keys],
+                        [depth.count, slice],
+                    ),
+                )
+            }
+        };
+        let values = gemv(value, [&keys, &features], slice).unwrap_or_else(|| {
+            let value = (value, Multiplication::plain(level, DType::F32));
+            OperandB::packed(kernel, level, value, [&keys, &features], [slice, features.count])
+        });
         let is_packed = |operand| matches!(operand, &OperandB::Packed(_));
         let may_skip = queries.count > BAND_ROWS && is_packed(&keys_operand) && is_packed(&values);
         // A factor from memory may be NaN, which a weight of 0 does not hide.
@@ -222,8 +235,12 @@ impl Attention {
                             if let Some(scaling) = &mut scaling {
                                 scaling.fill([&band, &slice], scores, point);
                             }
-                            let factors = (Rows::Strided(scores), band.len());
-                            values.multiply(factors, weights.sums, !weights.is_first, point);
+                            values.multiply(
+                                (Rows::Strided(scores), band.len()),
+                                weights.sums,
+                                !weights.is_first,
+                                point,
+                            );
                         }
                         if slice.end == key_count {
                             (self.softmax.normalize)(&weights);

@@ -4,15 +4,29 @@
 use rexla_ir::kernel::{Scalar, ValueId};
 use rexla_ir::{DType, Kernel, Precision};
 
+use super::zero_point::ZeroPoint;
 use crate::Level;
 use crate::simd::{GemmMicrokernel, NarrowTypes, gemm_microkernel};
+
+#[derive(Clone, Copy)]
+pub(super) struct Multiplication {
+    pub microkernel: GemmMicrokernel,
+    pub zero_point: Option<ZeroPoint>,
+}
+
+impl Multiplication {
+    /// Of operands that have the type of their sum.
+    pub fn plain(level: Level, sum: DType) -> Self {
+        Self { microkernel: gemm_microkernel(level, sum), zero_point: None }
+    }
+}
 
 pub(super) fn factors(
     kernel: &Kernel,
     level: Level,
     values: [ValueId; 2],
     precision: Precision,
-) -> ([ValueId; 2], GemmMicrokernel) {
+) -> ([ValueId; 2], Multiplication) {
     use DType::{BF16, F32, S8, S32, U8, U32};
     let sum = kernel.value(values[0]).dtype;
     let sources = values.map(|id| match kernel.value(id).scalar {
@@ -27,6 +41,16 @@ pub(super) fn factors(
         }
         _ => None,
     };
-    let narrow = types.and_then(|types| GemmMicrokernel::narrow(level, types));
-    narrow.map_or_else(|| (values, gemm_microkernel(level, sum)), |it| (sources, it))
+    let narrow = |types, zero_point| {
+        Some(Multiplication { microkernel: GemmMicrokernel::narrow(level, types)?, zero_point })
+    };
+    let shifted = || match types? {
+        NarrowTypes::Bytes { is_signed: [a, b] } if a == b => narrow(
+            NarrowTypes::Bytes { is_signed: [a, !b] },
+            Some(ZeroPoint { level, is_signed: a }),
+        ),
+        _ => None,
+    };
+    let found = types.and_then(|types| narrow(types, None)).or_else(shifted);
+    found.map_or_else(|| (values, Multiplication::plain(level, sum)), |it| (sources, it))
 }

@@ -91,7 +91,7 @@ impl BlockedGemm {
             // Packing pays when each packed element is used several times.
             None if rows == 1 || columns == 1 || rows.saturating_mul(columns) <= 32 => return None,
             None => {
-                let (values @ [a_value, b_value], microkernel) =
+                let (values @ [a_value, b_value], multiplication) =
                     factors(kernel, level, [a_value, b_value], gemm.precision);
                 let (dims, bytes) =
                     (GemmAxes::new(kernel, values, [m, n]), kernel.value(a_value).dtype.bytes());
@@ -108,13 +108,13 @@ impl BlockedGemm {
                 // The panels take half of L2.
                 let widest =
                     config.sized((*L2_BYTES / 2 / share / bytes / slice).min(MAX_BLOCK_COLUMNS));
-                let unit = microkernel.panel.max(CHUNK);
+                let unit = multiplication.microkernel.panel.max(CHUNK);
                 let (height, width) =
                     block_size(batch.count, (rows.count, columns.count), widest, unit, config);
                 let b = OperandB::packed(
                     kernel,
                     level,
-                    (b_value, microkernel),
+                    (b_value, multiplication),
                     [depth, columns],
                     [slice, width],
                 );

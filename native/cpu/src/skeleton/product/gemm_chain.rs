@@ -14,6 +14,7 @@ use rexla_runtime::{Address, Result};
 use rexla_schedule::ChainMask;
 use smallvec::SmallVec;
 
+use super::factors::Multiplication;
 use super::indirection::Rows;
 use super::masking::Masking;
 use super::operand_a::{OperandA, ReaderA};
@@ -22,7 +23,7 @@ use super::panels::Panels;
 use super::tiling::{Block, Tiler, Tiling, take_rows};
 use crate::arena::Arena;
 use crate::pool::Tasks;
-use crate::simd::{BAND_ROWS, CHUNK, GemmMicrokernel, View, gemm_microkernel};
+use crate::simd::{BAND_ROWS, CHUNK, GemmMicrokernel, View};
 use crate::skeleton::config::Config;
 use crate::skeleton::grid::{Grid, Point, even_piece, piece, pieces};
 
@@ -71,7 +72,7 @@ impl GemmChain {
             [Role::Outer, Role::Left, Role::Inner, Role::Depth, Role::Right]
                 .map(|role| Grid::new(kernel, kernel.axes_with(role).iter(), &[]));
         let slice = even_piece(columns.count, config.sized(SLICE), 4 * CHUNK);
-        let microkernel = gemm_microkernel(level, DType::F32);
+        let plain @ Multiplication { microkernel, .. } = Multiplication::plain(level, DType::F32);
         let wanted = if threads > 1 { (4 * threads).div_ceil(batch.count) } else { 1 };
         let tallest = rows.count.div_ceil(wanted).clamp(4 * BAND_ROWS, MAX_TASK_ROWS);
         let height = match view.sums.iter().any(|sum| sum.is_transposed) {
@@ -99,7 +100,7 @@ impl GemmChain {
                 let values = OperandB::packed(
                     kernel,
                     level,
-                    (sum.value, microkernel),
+                    (sum.value, plain),
                     [&columns, &features],
                     [slice, features.count],
                 );
@@ -131,7 +132,7 @@ impl GemmChain {
                 OperandB::packed(
                     kernel,
                     level,
-                    (score.key, microkernel),
+                    (score.key, plain),
                     [&depth, &columns],
                     [depth.count, slice],
                 ),
@@ -209,9 +210,8 @@ unsafe fn fill(view: View, [rows, lanes]: [usize; 2], value: f32) {
 
 impl<'a> Worker<'a> {
     fn new(chain: &'a GemmChain, buffers: &'a [Address], scratch: &mut Arena) -> Result<Self> {
-        let (panel, bytes) = (chain.microkernel.panel, size_of::<f32>());
-        let [width, features] =
-            [chain.slice, chain.features].map(|it| it.next_multiple_of(panel / 2));
+        let (lanes, bytes) = (chain.microkernel.lanes, size_of::<f32>());
+        let [width, features] = [chain.slice, chain.features].map(|it| it.next_multiple_of(lanes));
         let mut worker = Self {
             chain,
             operands: Vec::new(),
@@ -263,8 +263,7 @@ impl<'a> Worker<'a> {
     /// The point is at the batch entry, and no other thread has these rows of it.
     unsafe fn task(&mut self, entry: usize, rows: &Range<usize>) {
         let GemmChain { columns, depth, features, slice, microkernel, .. } = *self.chain;
-        let [width, padded] =
-            [slice, features].map(|it| it.next_multiple_of(microkernel.panel / 2));
+        let [width, padded] = [slice, features].map(|it| it.next_multiple_of(microkernel.lanes));
         // SAFETY: the pieces are within the sizes that the operands and the scratch memory were made for.
         unsafe {
             self.row_sums.iter().for_each(|sum| fill(sum.sums, [rows.len(), padded], 0.0));
@@ -381,13 +380,12 @@ impl<'a> Worker<'a> {
             for (at, (queries, _)) in self.operands.iter_mut().enumerate() {
                 let queries = queries.read(band, &depth, &mut self.point);
                 bounds[at] = masking
-                    .bound(masking.magnitude_of_rows(queries, [band.len(), depth.len()]), keys[at]);
+                    .bound(masking.magnitude((queries, [band.len(), depth.len()])), keys[at]);
             }
             for sum in &mut self.column_sums {
                 for features in pieces(0..self.chain.features, BAND_ROWS) {
                     let values = sum.values.read(&features, band, &mut self.point);
-                    bounds[0] +=
-                        0.0 * masking.magnitude_of_rows(values, [features.len(), band.len()]);
+                    bounds[0] += 0.0 * masking.magnitude((values, [features.len(), band.len()]));
                 }
             }
             let mut opposite = bounds;
@@ -415,8 +413,7 @@ impl<'a> Worker<'a> {
                 .for_each(|(&view, score)| fill(view, block.map(Range::len), score));
             probe.each_result(block, &self.scores, &mut self.point, |_, tile, size| {
                 is_zero = is_zero
-                    && masking.magnitude_of_rows(Rows::Strided(tile), size.map(|it| it.len()))
-                        == 0.0;
+                    && masking.magnitude((Rows::Strided(tile), size.map(|it| it.len()))) == 0.0;
             });
         }
         is_zero

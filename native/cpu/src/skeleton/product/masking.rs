@@ -26,19 +26,20 @@ pub(super) struct Masking {
 
 impl Masking {
     /// The greatest magnitude, or NaN if there is one.
-    pub fn magnitude(self, values: &[f32]) -> f32 {
-        let greatest = || values.iter().fold(0, |all, it| it.abs().to_bits().max(all));
-        f32::from_bits(vectorized!(self.level, _ => greatest()))
-    }
-
+    ///
     /// # Safety
-    /// The rows are that many, of so many `f32` lanes.
-    pub unsafe fn magnitude_of_rows(self, rows: Rows, [count, lanes]: [usize; 2]) -> f32 {
+    /// The rows are that many, of so many `f32` or `bf16` lanes.
+    pub unsafe fn magnitude(self, (rows, [count, lanes]): (Rows, [usize; 2])) -> f32 {
         let Rows::Strided(view) = rows else { return f32::NAN };
-        // SAFETY: the caller's promise.
-        let row = |at| unsafe { std::slice::from_raw_parts(view.at(at, 0).cast::<f32>(), lanes) };
-        let greatest = |all, at| row(at).iter().fold(all, |all, it| it.abs().to_bits().max(all));
-        f32::from_bits(vectorized!(self.level, _ => (0..count).fold(0, greatest)))
+        macro_rules! greatest {
+            ($bits:ty) => {{
+                // SAFETY: the caller's promise.
+                let row = |at| unsafe { std::slice::from_raw_parts(view.at(at, 0).cast::<$bits>(), lanes) };
+                let with_row = |all, at| row(at).iter().fold(all, |all, it| (it & <$bits>::MAX >> 1).max(all));
+                u32::from(vectorized!(self.level, _ => (0..count).fold(0, with_row))) << (32 - <$bits>::BITS)
+            }};
+        }
+        f32::from_bits(if view.lane_stride == 2 { greatest!(u16) } else { greatest!(u32) })
     }
 
     /// No score of operands of these magnitudes has a greater one.
@@ -77,7 +78,7 @@ impl Masking {
             return false;
         }
         // SAFETY: the caller's promise.
-        let of_queries = unsafe { self.magnitude_of_rows(queries, [band.len(), self.depth]) };
+        let of_queries = unsafe { self.magnitude((queries, [band.len(), self.depth])) };
         let bound = self.bound(of_queries, keys());
         bound.is_finite()
             && is_negligible(block, bound)

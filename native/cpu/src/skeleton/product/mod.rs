@@ -20,6 +20,7 @@ mod operand_a;
 mod operand_b;
 mod panels;
 mod tiling;
+mod zero_point;
 
 pub(crate) use attention::Attention;
 pub(crate) use batched::BatchedGemm;

@@ -10,9 +10,11 @@ use rexla_ir::Kernel;
 use rexla_ir::kernel::ValueId;
 use rexla_runtime::{Address, Result};
 
+use super::factors::Multiplication;
 use super::im2col::Im2col;
 use super::indirection::Rows;
 use super::tiling::{Tiler, Tiling};
+use super::zero_point::ZeroPoint;
 use crate::Level;
 use crate::arena::Arena;
 use crate::simd::{
@@ -103,6 +105,7 @@ pub(super) struct Packed {
     level: Level,
     im2col: Option<Im2col>,
     microkernel: GemmMicrokernel,
+    zero_point: Option<ZeroPoint>,
     /// The largest slice and block.
     size: [usize; 2],
 }
@@ -118,7 +121,7 @@ impl OperandB {
     pub fn packed(
         kernel: &Kernel,
         level: Level,
-        (value, microkernel): (ValueId, GemmMicrokernel),
+        (value, Multiplication { microkernel, zero_point }): (ValueId, Multiplication),
         grids @ [depth, columns]: [&Grid; 2],
         size: [usize; 2],
     ) -> Self {
@@ -131,7 +134,16 @@ impl OperandB {
             .as_ref()
             .is_some_and(|it| it.lane_stride == 1 && it.dtype == kernel.value(value).dtype)
             && microkernel.group == 1;
-        Self::Packed(Packed { level, is_plain, tiling, matrix, im2col, microkernel, size })
+        Self::Packed(Packed {
+            level,
+            is_plain,
+            tiling,
+            matrix,
+            im2col,
+            microkernel,
+            zero_point,
+            size,
+        })
     }
 
     /// Whether it returns to each sum many times. Those should then not lie in an output whose rows
@@ -144,7 +156,7 @@ impl OperandB {
     pub fn unit(&self) -> usize {
         match self {
             Self::Gemv(it) => it.unit,
-            Self::Packed(packed) => packed.microkernel.panel / 2,
+            Self::Packed(packed) => packed.microkernel.lanes,
         }
     }
 }
@@ -273,19 +285,22 @@ impl<'a> ReaderB<'a> {
                     column += count;
                 }
             });
+            if let Some(zero_point) = packed.zero_point {
+                let size = groups * block.len().next_multiple_of(width) * bytes;
+                zero_point.shift(std::slice::from_raw_parts_mut(*panels, size));
+            }
         }
     }
 
-    /// The current part of a packed `f32` operand, with the zeros that pad it.
-    pub fn panels(&self) -> &[f32] {
+    /// The current part of a packed operand as one row, with the zeros that pad it, and its length.
+    pub fn panels(&self) -> (Rows<'_>, [usize; 2]) {
         let (OperandB::Packed(packed), &Some((_, panels))) = (self.b, &self.packer) else {
             unreachable!("only a packed operand has panels")
         };
         let (_, slice, block) = &self.current;
-        let count = slice.len() * block.len().next_multiple_of(packed.microkernel.panel);
-        assert_eq!(packed.tiling.bytes, size_of::<f32>());
-        // SAFETY: `pack` has filled these whole panels.
-        unsafe { std::slice::from_raw_parts(panels.cast(), count) }
+        let GemmMicrokernel { panel, group, .. } = packed.microkernel;
+        let count = slice.len().next_multiple_of(group) * block.len().next_multiple_of(panel);
+        (Rows::Strided(View::new(panels, 0, packed.tiling.bytes)), [1, count])
     }
 
     /// Makes the microkernel calls that follow prefetch the part that is likely to be packed next.
@@ -373,7 +388,10 @@ impl<'a> ReaderB<'a> {
                     prefetchers,
                 };
                 // SAFETY: the panels hold the slice by the block; the rest is the caller's promise.
-                unsafe { (packed.microkernel.run)(&args) };
+                unsafe {
+                    (packed.microkernel.run)(&args);
+                    packed.zero_point.inspect(|it| it.correct(&args));
+                }
             }
             _ => unreachable!("only a packed GEMM has indirect rows"),
         }

@@ -74,7 +74,7 @@ impl Panels {
     /// Adds to `c` the product of `a` with the first `k` rows and `n` columns.
     ///
     /// # Safety
-    /// `a` is at most a band of `m` contiguous rows of `k`, and `c` is `m` by `n`, padded to half panels.
+    /// `a` is at most a band of `m` contiguous rows of `k`, and `c` is `m` by `n`, padded to vectors.
     pub unsafe fn add_product(&self, a: View, c: View, [m, n, k]: [usize; 3]) {
         let starts = [std::array::from_fn(|row| a.at(row, 0))];
         for panel in pieces(0..n, self.microkernel.panel) {
