@@ -19,6 +19,7 @@ mod early_reads;
 mod group;
 mod kind;
 
+use rexla_ir::kernel::Role;
 use rexla_ir::limits::MAX_ELEMENTS;
 use rexla_ir::{BinaryOp, Graph, Index, Node, NodeId, Op};
 use rustc_hash::FxHashMap;
@@ -197,7 +198,12 @@ impl Fuser<'_> {
         if uses.iter().all(|&at| self.recomputes(id, at) || self.leads_to_a_result(id, at)) {
             return uses.iter().all(|&at| self.try_compute(id, node, at));
         }
-        let is_apart = uses.len() > 1 || self.groups[uses[0].0].has_rows();
+        let Group { form, accesses, .. } = &self.groups[uses[0].0];
+        let is_in_epilogue = *form == Form::Contract
+            && !accesses[uses[0].1]
+                .axes()
+                .intersects(self.groups[uses[0].0].with_role(Role::Inner));
+        let is_apart = uses.len() > 1 || *form == Form::Rows || is_in_epilogue;
         if is_apart && self.reorders_a_contraction(node) {
             return false;
         }

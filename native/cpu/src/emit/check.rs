@@ -51,7 +51,7 @@ fn agrees(
         Operation::Convert { from, to } => (vec![from], to),
     };
     let read = |(stream, dtype): (usize, &DType)| Statement {
-        term: Term::Read { stream, repeats: false },
+        term: Term::Read { stream, repeats: false, is_widened: false },
         bytes: dtype.bytes(),
         written: None,
     };

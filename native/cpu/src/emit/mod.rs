@@ -60,6 +60,8 @@ pub(crate) enum Term {
     Read {
         stream: usize,
         repeats: bool,
+        /// Whether it is an `f32` that was widened from a `bf16`.
+        is_widened: bool,
     },
     /// Prefetches a stream, which need not be valid. It has no value.
     Prefetch(usize),

@@ -60,24 +60,67 @@ struct Value {
     lanes: Id,
     /// For lanes that are known to be 0 or 1, the same as a mask. Only the form in use is computed.
     mask: Option<Id>,
+    /// For a `bf16`, the same as an `f32`.
+    wide: Option<Id>,
+    low_bits: LowBits,
+}
+
+/// What is known of the low half of an `f32`. Arithmetic on `bf16` rounds after each operation, and this
+/// makes most of those roundings cheaper.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum LowBits {
+    Zero,
+    /// So rounding cannot turn a NaN into a number. Arithmetic passes a NaN on, or makes a default one.
+    ZeroInNan,
+    Unknown,
+}
+
+fn low_bits(operation: Operation, operands: LowBits) -> LowBits {
+    use BinaryOp::{Add, Divide, Max, Min, Multiply, Subtract};
+    match operation {
+        Operation::Convert { from: DType::BF16, .. } => LowBits::Zero,
+        Operation::Unary(UnaryOp::Negate | UnaryOp::Abs, DType::F32) => operands,
+        // On x86 these join the bits of a NaN and the other operand.
+        Operation::Binary(Min | Max, DType::F32) if operands == LowBits::Zero => operands,
+        Operation::Binary(Add | Subtract | Multiply | Divide, DType::F32) => {
+            operands.max(LowBits::ZeroInNan)
+        }
+        _ => LowBits::Unknown,
+    }
 }
 
 impl<const DOUBLE: bool> Builder<'_, DOUBLE> {
     fn body(self, body: &Body) {
         let mut values: Vec<Value> = Vec::with_capacity(body.statements.len());
         for &Statement { ref term, bytes, written } in &body.statements {
-            let plain = |lanes| Value { lanes, mask: None };
+            let plain = |lanes| Value { lanes, mask: None, wide: None, low_bits: LowBits::Unknown };
+            let known = |is_zero| if is_zero { LowBits::Zero } else { LowBits::Unknown };
             let value = match *term {
-                Term::Const(bits) => plain(self.int(bits & u64::MAX >> (64 - 8 * bytes))),
-                Term::Read { stream, repeats } => {
-                    plain(self.push(Kind::Load { stream, bytes, repeats }, &[]))
-                }
+                Term::Const(bits) => Value {
+                    low_bits: known(bits as u16 == 0),
+                    ..plain(self.int(bits & u64::MAX >> (64 - 8 * bytes)))
+                },
+                Term::Read { stream, repeats, is_widened } => Value {
+                    low_bits: known(is_widened),
+                    ..plain(self.push(Kind::Load { stream, bytes, repeats }, &[]))
+                },
                 Term::Prefetch(stream) => plain(self.push(Kind::Prefetch { stream, bytes }, &[])),
+                Term::Apply(Operation::Convert { to: DType::BF16, .. }, ref operands) => {
+                    let rounded = self.round_to_bf16(values[operands[0]]);
+                    Value {
+                        wide: Some(self.and(rounded, self.int(0xffff_0000))),
+                        ..plain(self.shr(rounded, 16))
+                    }
+                }
                 Term::Apply(operation, ref operands) => {
                     let at = |place: usize| values[operands[place.min(operands.len() - 1)]];
+                    let low_bits = low_bits(operation, at(0).low_bits.max(at(1).low_bits));
                     match self.as_mask(operation, at(0), at(1)) {
-                        Some(mask) => Value { lanes: self.zero_or_one(mask), mask: Some(mask) },
-                        None => plain(self.apply(operation, at(0), at(1).lanes, at(2).lanes)),
+                        Some(mask) => Value { mask: Some(mask), ..plain(self.zero_or_one(mask)) },
+                        None => Value {
+                            low_bits,
+                            ..plain(self.apply(operation, at(0), at(1).lanes, at(2).lanes))
+                        },
                     }
                 }
             };
@@ -169,6 +212,7 @@ impl<const DOUBLE: bool> Builder<'_, DOUBLE> {
                 Some(mask) => self.select(mask, y, z),
                 None => self.select(self.same(x, self.int(0)), z, y),
             },
+            Operation::Convert { from: DType::BF16, .. } if let Some(wide) = first.wide => wide,
             Operation::Convert { from, to } => self.convert(from, to, x),
             Operation::Unary(..) | Operation::Compare(..) => {
                 unreachable!("{operation:?} in a loop")
@@ -243,18 +287,23 @@ impl<const DOUBLE: bool> Builder<'_, DOUBLE> {
         self.wrapped(whole, dtype)
     }
 
+    /// The result is the high half of each lane.
+    fn round_to_bf16(self, Value { lanes: x, low_bits, .. }: Value) -> Id {
+        let is_odd = self.and(self.shr(x, 16), self.int(1));
+        let number = self.int_add(self.int_add(x, self.int(0x7fff)), is_odd);
+        match low_bits {
+            LowBits::Zero => x,
+            LowBits::ZeroInNan => number,
+            LowBits::Unknown => self.select(self.eq(x, x), number, self.or(x, self.int(0x40_0000))),
+        }
+    }
+
     fn convert(self, from: DType, to: DType, x: Id) -> Id {
         let real = |i| self.op(Op::IntToFloat, &[i]);
         match (from, to) {
             (DType::F16, _) => self.op(Op::FromHalves, &[self.packed(x, 2)]),
             (_, DType::F16) => self.op(Op::UnpackHalves, &[self.op(Op::ToHalves, &[x])]),
             (DType::BF16, _) => self.shl(x, 16),
-            (_, DType::BF16) => {
-                let top = self.shr(x, 16);
-                let to_even = self.int_add(self.and(top, self.int(1)), self.int(0x7fff));
-                let number = self.shr(self.int_add(x, to_even), 16);
-                self.select(self.eq(x, x), number, self.or(top, self.int(0x40)))
-            }
             // Each half converts exactly, so only their sum is rounded.
             (DType::U32, DType::F32) => {
                 let (high, low) = (real(self.shr(x, 16)), real(self.wrapped(x, DType::U16)));

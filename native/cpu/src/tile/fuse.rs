@@ -1,18 +1,25 @@
 //! Loop fusion for the JIT: replaces each run of arithmetic by one instruction, and builds the body
 //! of its loop. Only the values that something outside the run reads are written to memory.
 
+use rexla_ir::DType;
+
 use super::runs::{self, Run};
 use super::{Instruction, JitOperand, SlotId, Step, TileProgram};
 use crate::Level;
 use crate::emit::{Body, Statement, Term};
+use crate::simd::Operation;
 
 /// Returns the body of each loop, by its number.
 pub(super) fn fuse(program: &mut TileProgram, level: Level) -> Vec<Body> {
     let mut readers = count_readers(program);
     let mut constants = vec![None; program.slots.len()];
-    for instruction in &program.instructions {
-        if let Step::Const(bits) = instruction.step {
-            constants[instruction.slot] = Some(bits);
+    let mut widened = vec![false; program.slots.len()];
+    for &Instruction { ref step, slot, .. } in &program.instructions {
+        match *step {
+            Step::Const(bits) => constants[slot] = Some(bits),
+            Step::Apply(Operation::Convert { from: DType::BF16, .. }, _) => widened[slot] = true,
+            Step::Broadcast(source) => widened[slot] = widened[source],
+            _ => {}
         }
     }
     let mut runs = runs::find(std::mem::take(&mut program.instructions), program, level);
@@ -25,7 +32,7 @@ pub(super) fn fuse(program: &mut TileProgram, level: Level) -> Vec<Body> {
             continue;
         };
         run.instructions.iter().flat_map(Instruction::reads).for_each(|slot| readers[slot] -= 1);
-        let (statements, streams) = statements(&run, program, &constants, &readers);
+        let (statements, streams) = statements(&run, program, (&constants, &widened), &readers);
         let body = Body { lane_bytes, statements, streams: streams.len() };
         let step = Step::Jit { number: bodies.len(), streams, is_exact: run.is_exact };
         fused.push(Instruction { step, ..run.instructions[0] });
@@ -42,7 +49,7 @@ pub(super) fn fuse(program: &mut TileProgram, level: Level) -> Vec<Body> {
 fn statements(
     run: &Run,
     program: &TileProgram,
-    constants: &[Option<u64>],
+    (constants, widened): (&[Option<u64>], &[bool]),
     readers: &[usize],
 ) -> (Vec<Statement>, Vec<JitOperand>) {
     let (mut statements, mut streams) = (Vec::new(), Vec::new());
@@ -60,7 +67,11 @@ fn statements(
         let define = |&operand: &SlotId| {
             *defined[operand].get_or_insert_with(|| {
                 let repeats = program.slots[operand].repeats();
-                let read = || Term::Read { stream: stream(operand, false), repeats };
+                let read = || Term::Read {
+                    stream: stream(operand, false),
+                    repeats,
+                    is_widened: widened[operand],
+                };
                 push(operand, constants[operand].map_or_else(read, Term::Const), None)
             })
         };

@@ -65,7 +65,8 @@ pub struct GemmArgs<'a> {
     /// Panels one after another, each `k` by [`GemmMicrokernel::panel`].
     pub b: *mut u8,
     /// If the panels are yet to be filled, B itself, in contiguous rows of whole panels. The first tile of
-    /// rows then packs it while it multiplies. Only for groups of one.
+    /// rows then packs it while it multiplies. Only if it [can](GemmMicrokernel::can_pack), and for whole
+    /// groups.
     pub unpacked: Option<View>,
     /// `m` contiguous rows of `n`, padded to whole vectors.
     pub c: View,
@@ -87,6 +88,8 @@ pub struct GemmMicrokernel {
     pub lanes: usize,
     /// The steps of K that lie side by side for each column of a panel.
     pub group: usize,
+    /// Whether it takes [`GemmArgs::unpacked`].
+    pub can_pack: bool,
 }
 
 impl GemmMicrokernel {
@@ -127,6 +130,7 @@ impl GemmMicrokernel {
             panel: VECTORS * tile::lanes::<M>(),
             lanes: tile::lanes::<M>(),
             group: M::GROUP,
+            can_pack: M::GROUP <= 2,
         }
     }
 }

@@ -24,6 +24,8 @@ pub(super) trait Register: Copy {
     unsafe fn splat(at: *mut u8) -> Self;
     unsafe fn add(self, other: Self) -> Self;
     unsafe fn subtract(self, other: Self) -> Self;
+    /// Also needs a lane's worth of 16-bit elements at each of `rows`, which become the halves of each lane.
+    unsafe fn pairs(rows: [*mut u8; 2]) -> Self;
     /// `self * other + sum`.
     unsafe fn multiply_add(self, other: Self, sum: Self) -> Self;
 }
@@ -77,6 +79,17 @@ impl<S: Isa, T: Element<S>> Register for Portable<S, T> {
     unsafe fn splat(at: *mut u8) -> Self {
         // SAFETY: the caller's promise.
         unsafe { Self(T::Native::splat(S::assume(), load(at, 0)), PhantomData) }
+    }
+
+    #[inline(always)]
+    unsafe fn pairs(rows: [*mut u8; 2]) -> Self {
+        // SAFETY: the caller's promise. The registers of one level have one size, and any bits are one.
+        unsafe {
+            let [low, high] = rows;
+            let pair =
+                |lane| u32::from(load::<u16>(low, lane)) | u32::from(load::<u16>(high, lane)) << 16;
+            std::mem::transmute_copy(&S::u32s::from_fn(S::assume(), pair))
+        }
     }
 
     #[inline(always)]
@@ -145,6 +158,15 @@ mod zmm {
                 unsafe fn splat(at: *mut u8) -> Self {
                     // SAFETY: the caller's promise.
                     unsafe { transmute_copy(&$splat(load(at, 0))) }
+                }
+
+                #[inline(always)]
+                unsafe fn pairs([low, high]: [*mut u8; 2]) -> Self {
+                    // SAFETY: the caller's promise.
+                    unsafe {
+                        let high = _mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(load(high, 0)));
+                        transmute_copy(&_mm512_or_si512(_mm512_cvtepu16_epi32(load(low, 0)), high))
+                    }
                 }
 
                 methods! { $own:

@@ -28,7 +28,7 @@ pub(super) unsafe fn run<M: Multiplier, const VECTORS: usize>(args: &GemmArgs) {
                     };
                 }
                 match (args.m - row, (args.n - column).min(panel).div_ceil(lanes::<M>())) {
-                    _ if M::GROUP == 1 && row == 0 && args.unpacked.is_some() => {
+                    _ if M::GROUP <= 2 && row == 0 && args.unpacked.is_some() => {
                         tile::<M, MR, VECTORS, VECTORS, true>(args, at)
                     }
                     (5.., 4) => tile!(MR, 4),
@@ -81,13 +81,22 @@ unsafe fn tile<
         // Adds the outer product of a column of A and the next row of B.
         macro_rules! step {
             (|$row:ident| $a:expr) => {
-                let b: [M::Register; VECTORS] = load(if PACKS { source.start } else { panel }, 0);
+                let mut b: [M::Register; VECTORS] =
+                    load(if PACKS && M::GROUP == 1 { source.start } else { panel }, 0);
                 if PACKS {
-                    store(panel, 0, b);
-                    for line in (0..width).step_by(CACHE_LINE) {
-                        prefetch(source.at(ROWS_AHEAD, 0).wrapping_add(line));
+                    for at in 0..if M::GROUP == 2 { VECTORS } else { 0 } {
+                        b[at] = M::Register::pairs([
+                            source.at(0, at * lanes::<M>()),
+                            source.at(1, at * lanes::<M>()),
+                        ]);
                     }
-                    source = source.from(1, 0);
+                    store(panel, 0, b);
+                    for row in 0..M::GROUP {
+                        for line in (0..width / M::GROUP).step_by(CACHE_LINE) {
+                            prefetch(source.at(ROWS_AHEAD * M::GROUP + row, 0).wrapping_add(line));
+                        }
+                    }
+                    source = source.from(M::GROUP, 0);
                 }
                 for $row in 0..ROWS {
                     let a = M::Register::splat($a);

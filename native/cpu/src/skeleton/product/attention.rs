@@ -10,6 +10,7 @@ use rexla_host::interrupt::Pacer;
 use rexla_ir::kernel::{Role, Scalar};
 use rexla_ir::{BinaryOp, DType, Kernel, Precision, ReduceOp};
 use rexla_runtime::{Address, Result};
+use rexla_schedule::widened_from;
 
 use super::factors::{Multiplication, factors};
 use super::indirection::Rows;
@@ -19,7 +20,10 @@ use super::operand_b::{Gemv, OperandB, ReaderB};
 use super::tiling::{Tiler, Tiling, take_rows};
 use crate::arena::Arena;
 use crate::pool::Tasks;
-use crate::simd::{BAND_ROWS, CHUNK, OnlineSoftmax, SoftmaxArgs};
+use crate::simd::{
+    BAND_ROWS, CHUNK, ElementwiseArgs, ElementwiseFn, GemmMicrokernel, NarrowTypes, OnlineSoftmax,
+    Operation, SoftmaxArgs, elementwise_fn,
+};
 use crate::skeleton::config::Config;
 use crate::skeleton::grid::{Grid, Point, even_piece, piece, pieces};
 
@@ -45,6 +49,8 @@ pub(crate) struct Attention {
     logits: Tiling,
     /// Multiplies the weights by the factor, if there is one.
     scaling: Option<Tiling>,
+    /// Rounds the weights to `bf16`, if the values are multiplied as that.
+    rounding: Option<ElementwiseFn>,
     statistics: Vec<(ReduceOp, Tiling)>,
     values: OperandB,
     epilogue: Tiling,
@@ -108,8 +114,21 @@ impl Attention {
                 )
             }
         };
+        let narrow_values = widened_from(kernel, value)
+            .filter(|&id| kernel.value(id).dtype == DType::BF16 && view.may_round);
+        let narrow_values = narrow_values.zip(GemmMicrokernel::narrow(level, NarrowTypes::Bf16));
+        let mut rounding = None;
         let values = gemv(value, [&keys, &features], slice).unwrap_or_else(|| {
-            let value = (value, Multiplication::plain(level, DType::F32));
+            let value = narrow_values.map_or(
+                (value, Multiplication::plain(level, DType::F32)),
+                |(value, microkernel)| {
+                    rounding = Some(elementwise_fn(
+                        level,
+                        Operation::Convert { from: DType::F32, to: DType::BF16 },
+                    ));
+                    (value, Multiplication { microkernel, zero_point: None })
+                },
+            );
             OperandB::packed(kernel, level, value, [&keys, &features], [slice, features.count])
         });
         let is_packed = |operand| matches!(operand, &OperandB::Packed(_));
@@ -134,6 +153,7 @@ impl Attention {
         });
         Self {
             scaling,
+            rounding,
             statistics: statistics.collect(),
             masking: masking.map(|is_rising| Masking { level, is_rising, depth: depth.count }),
             axes: kernel.axes.len(),
@@ -178,6 +198,7 @@ impl Attention {
             take_rows(scratch, BAND_ROWS, self.slice.next_multiple_of(self.keys.unit()), bytes)?;
         let sums =
             take_rows(scratch, self.height, features.next_multiple_of(self.values.unit()), bytes)?;
+        let rounded = take_rows(scratch, BAND_ROWS, self.slice, size_of::<u16>())?;
         let state = scratch.take(self.height * size_of::<[f32; 2]>())?.cast::<[f32; 2]>();
         let mut queries = ReaderA::new(&self.queries, buffers, scratch)?;
         let mut keys = ReaderB::new(&self.keys, buffers, scratch)?;
@@ -235,8 +256,18 @@ impl Attention {
                             if let Some(scaling) = &mut scaling {
                                 scaling.fill([&band, &slice], scores, point);
                             }
+                            let factors = self.rounding.map_or(scores, |round| {
+                                let (rows, chunks) = (band.len(), slice.len().div_ceil(CHUNK));
+                                round(&ElementwiseArgs {
+                                    out: rounded,
+                                    operands: [scores; 3],
+                                    rows,
+                                    chunks,
+                                });
+                                rounded
+                            });
                             values.multiply(
-                                (Rows::Strided(scores), band.len()),
+                                (Rows::Strided(factors), band.len()),
                                 weights.sums,
                                 !weights.is_first,
                                 point,

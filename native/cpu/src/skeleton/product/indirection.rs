@@ -3,7 +3,8 @@
 //!
 //! A slice of K is runs along its last axis. Runs that follow each other in memory join into
 //! segments, such as one line of a window with all of its channels. A row's segment is read
-//! directly if it is inside the image, and is otherwise copied with its padding.
+//! directly if it is inside the image, and is otherwise copied with its padding. Long runs stay apart, so
+//! that each is all inside or all padding, and none is copied.
 
 use std::ops::Range;
 
@@ -14,6 +15,9 @@ use super::affine::{AffineLoad, Offset};
 use crate::arena::Arena;
 use crate::simd::{BAND_ROWS, View};
 use crate::skeleton::grid::{Grid, Point};
+
+/// A run of this many bytes is worth a segment of its own. Guessed.
+const LONG_RUN_BYTES: usize = 128;
 
 /// A band of rows of A.
 #[derive(Clone, Copy)]
@@ -46,6 +50,8 @@ pub(super) struct Indirection<'a> {
     buffers: &'a [Address],
     /// Memory for the segments that must be copied.
     band: View,
+    /// As long as a slice.
+    zeros: *mut u8,
     /// The slice that the tables describe, and how many segments it has.
     slice: Range<usize>,
     count: usize,
@@ -83,8 +89,24 @@ impl<'a> Indirection<'a> {
                 take(scratch, capacity)?,
             )
         };
+        let bytes = slice * band.lane_stride as usize;
+        let zeros = scratch.take(bytes)?;
+        // SAFETY: the memory was just taken.
+        unsafe { zeros.write_bytes(0, bytes) };
         let (slice, count) = (0..0, 0);
-        Ok(Self { windows, grids, buffers, band, slice, count, runs, segments, lengths, starts })
+        Ok(Self {
+            windows,
+            grids,
+            buffers,
+            band,
+            zeros,
+            slice,
+            count,
+            runs,
+            segments,
+            lengths,
+            starts,
+        })
     }
 
     /// Cuts a slice into runs and segments.
@@ -92,7 +114,9 @@ impl<'a> Indirection<'a> {
         let (depth, mut point) = (&self.grids[1], Point::from_elem(0, axes));
         let step = self.windows.step(depth.last_axis());
         (self.slice, self.count) = (slice.clone(), 0);
-        let mut next = None;
+        let (mut next, bytes) = (None, self.band.lane_stride as usize);
+        let joins =
+            depth.side(usize::MAX).length * bytes < LONG_RUN_BYTES || !self.windows.is_bounded();
         for (number, run) in depth.whole_runs(slice).enumerate() {
             depth.place(run.start, &mut point);
             let (offset, length) = (self.windows.change(&point), run.len());
@@ -111,7 +135,7 @@ impl<'a> Indirection<'a> {
             }
             *end = number + 1;
             self.lengths[self.count - 1] += length;
-            next = Some(offset.index + length as i64);
+            next = joins.then_some(offset.index + length as i64);
         }
     }
 
@@ -149,6 +173,10 @@ impl<'a> Indirection<'a> {
                     self.starts[number][first + row] = address.wrapping_offset(row as isize * step);
                 }
                 for row in (0..start).chain(end..run.len()) {
+                    if min.bounds == max.bounds {
+                        self.starts[number][first + row] = self.zeros;
+                        continue;
+                    }
                     let to = self.band.at(first + row, lane);
                     // SAFETY: the band has space for the segment at its place in the slice.
                     unsafe { self.pad(origin + down * row, runs.clone(), to) };
@@ -159,6 +187,23 @@ impl<'a> Indirection<'a> {
         }
         let (starts, segments) = (&self.starts[..self.count], &self.lengths[..self.count]);
         Rows::Indirect(OperandA::Rows { starts, segments, row_stride: step })
+    }
+
+    /// Copies the segments of the last [`Indirection::rows`] to the band, side by side.
+    ///
+    /// # Safety
+    /// It had that many rows.
+    pub unsafe fn gather(&self, rows: usize) {
+        let mut lane = 0;
+        for (starts, &length) in self.starts.iter().zip(&self.lengths[..self.count]) {
+            for (row, start) in starts[..rows].iter().enumerate() {
+                // SAFETY: the band has space for the segment, which may be there already.
+                unsafe {
+                    start.copy_to(self.band.at(row, lane), length * self.band.lane_stride as usize)
+                };
+            }
+            lane += length;
+        }
     }
 
     /// Copies some runs of the row at `origin`, with zeros where a bound fails.

@@ -28,6 +28,8 @@ pub(super) struct OperandA {
     columns: Option<AffineLoad>,
     /// The terms that the microkernel takes at once. Zeros fill the last group.
     group: usize,
+    /// Whether no group lies across two runs, or past the end of one.
+    has_whole_groups: bool,
     /// The operand with its steps, if it can be copied without a tile program.
     rectangles: Option<(AffineLoad, [Offset; 2])>,
     slice: usize,
@@ -53,7 +55,6 @@ impl OperandA {
         let is_whole = matrix.is_some() && rows.is_flat() && depth.is_flat();
         let windows = AffineLoad::of(kernel, value).filter(|it| {
             may_be_indirect
-                && has_whole_groups
                 && !is_whole
                 && it.dtype == dtype
                 && it.step(depth.last_axis()).index == 1
@@ -74,6 +75,7 @@ impl OperandA {
             windows,
             columns,
             group,
+            has_whole_groups,
             rectangles,
             slice,
         }
@@ -133,12 +135,14 @@ impl<'a> ReaderA<'a> {
         slice: &Range<usize>,
         point: &mut [i64],
     ) -> Rows<'_> {
-        let (OperandA { tiling, matrix, rectangles, group, .. }, block): (_, Block) =
-            (self.operand, [band, slice]);
+        let (OperandA { tiling, matrix, rectangles, group, has_whole_groups, .. }, block): (
+            _,
+            Block,
+        ) = (self.operand, [band, slice]);
         // SAFETY: the caller's promise, and the band's memory covers any such block.
         unsafe {
-            if let Some(indirection) = &mut self.indirection {
-                return indirection.rows(band, slice, point);
+            if *has_whole_groups && self.indirection.is_some() {
+                return self.indirection.as_mut().expect("it has one").rows(band, slice, point);
             }
             if let Some(columns) = &mut self.columns {
                 return columns.rows(band, slice, point);
@@ -146,6 +150,10 @@ impl<'a> ReaderA<'a> {
             let direct =
                 matrix.as_ref().and_then(|it| tiling.locate(it, self.buffers, block, point));
             match (direct, rectangles) {
+                _ if let Some(indirection) = &mut self.indirection => {
+                    indirection.rows(band, slice, point);
+                    indirection.gather(band.len());
+                }
                 (Some(view), _) => return Rows::Strided(view),
                 (None, None) => self.tiler.fill(block, self.band, point),
                 (None, Some((affine, steps))) => {

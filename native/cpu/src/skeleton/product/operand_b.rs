@@ -133,7 +133,7 @@ impl OperandB {
         let is_plain = matrix
             .as_ref()
             .is_some_and(|it| it.lane_stride == 1 && it.dtype == kernel.value(value).dtype)
-            && microkernel.group == 1;
+            && microkernel.can_pack;
         Self::Packed(Packed {
             level,
             is_plain,
@@ -216,6 +216,7 @@ impl<'a> ReaderB<'a> {
             ..
         }) = self.b
             && self.current != wanted
+            && slice.len().is_multiple_of(microkernel.group)
             && block.len().is_multiple_of(microkernel.panel)
             && let Some(view) = tiling.locate(matrix, self.buffers, [slice, block], point)
         {
