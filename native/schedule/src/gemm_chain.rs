@@ -27,6 +27,8 @@ pub struct WeightedSum {
 #[derive(Clone, Copy)]
 pub struct ChainMask {
     pub exponential: ValueId,
+    /// What it is the exponential of.
+    pub exponent: ValueId,
     /// The position of the one score that it needs, and whether it is known to rise with that.
     pub score: usize,
     pub is_rising: bool,
@@ -109,7 +111,7 @@ impl<'a> GemmChain<'a> {
             let is_rising = masked_logit_rises(kernel, logit, own)?;
             let is_multiple = multiples(kernel, exponential);
             let is_shared = self.sums.iter().all(|sum| is_multiple[sum.weight.index()]);
-            is_shared.then_some(ChainMask { exponential, score, is_rising })
+            is_shared.then_some(ChainMask { exponential, exponent: logit, score, is_rising })
         })
     }
 }

@@ -4,6 +4,7 @@
 use std::ops::Range;
 
 use rexla_ir::Kernel;
+use rexla_ir::index::AxisSet;
 use smallvec::SmallVec;
 
 use crate::tile::Side;
@@ -56,6 +57,10 @@ impl Grid {
     pub fn covered(&self, side: Side, point: &[i64]) -> usize {
         let dimension = self.dimensions.iter().find(|it| Some(it.axis) == side.axis);
         dimension.map_or(1, |it| side.length.min(it.extent - point[it.axis] as usize))
+    }
+
+    pub fn axes(&self) -> AxisSet {
+        self.dimensions.iter().map(|it| it.axis).collect()
     }
 
     pub fn first_axis(&self) -> Option<usize> {

@@ -17,7 +17,7 @@ use super::tasks::Tasks;
 use problem::Problem;
 
 /// A smaller peak is left alone, unless it is over the budget. Guessed.
-const MIN_PEAK: u64 = 256 << 20;
+const MIN_PEAK: u64 = 32 << 20;
 
 /// Within the budget, saving a share of the peak is worth this part of that share of the time. Guessed.
 const TIME_FOR_MEMORY: f64 = 0.2;
@@ -28,7 +28,8 @@ const MAX_OVERHEAD: f64 = 4.0;
 /// Each attempt asks for this share of the peak that the one before did.
 const STEP: f64 = 0.9;
 
-/// The buffers that all attempts may look at, which keeps the search to about a second.
+/// The buffers that all attempts may look at, which keeps the search to about a second. Within the budget
+/// they may look at one for each four bytes of the peak, so a small graph still compiles quickly.
 const FUEL: u64 = 1 << 28;
 
 /// Returns the number of launches that repeat an earlier one.
@@ -56,7 +57,8 @@ fn search(problem: &Problem, order: Vec<usize>, budget: u64) -> Vec<usize> {
         (peak.max(budget), overhead - TIME_FOR_MEMORY * saved)
     };
     let (mut best, mut best_rank) = (order.clone(), rank(first_peak, 0.0));
-    let (mut limit, mut fuel) = (first_peak, FUEL);
+    let (mut limit, mut fuel) =
+        (first_peak, if first_peak > budget { FUEL } else { FUEL.min(first_peak / 4) });
     while limit > MIN_PEAK.min(budget) || limit > 0 && best_rank.0 > budget {
         let next = (limit as f64 * STEP) as u64;
         limit = if limit > budget { next.max(budget) } else { next };

@@ -14,7 +14,7 @@ use rexla_schedule::widened_from;
 
 use super::factors::{Multiplication, factors};
 use super::indirection::Rows;
-use super::masking::Masking;
+use super::masking::{Masking, Probe, loads_a_factor};
 use super::operand_a::{OperandA, ReaderA};
 use super::operand_b::{Gemv, OperandB, ReaderB};
 use super::tiling::{Tiler, Tiling, take_rows};
@@ -29,6 +29,9 @@ use crate::skeleton::grid::{Grid, Point, even_piece, piece, pieces};
 
 /// The scores of a band. Derived: about half of a 32 KiB L1.
 const BAND_SCORES: usize = 192 * BAND_ROWS;
+
+/// A logit this far below the greatest has a weight under `2^-125`, which the online softmax makes 0.
+const NEGLIGIBLE: f32 = 88.0;
 
 /// Bounds the partial sums that a task keeps between slices. Guessed.
 const MAX_TASK_QUERIES: usize = 22 * BAND_ROWS;
@@ -133,13 +136,17 @@ impl Attention {
         });
         let is_packed = |operand| matches!(operand, &OperandB::Packed(_));
         let may_skip = queries.count > BAND_ROWS && is_packed(&keys_operand) && is_packed(&values);
-        // A factor from memory may be NaN, which a weight of 0 does not hide.
-        let is_loaded = |&id| {
-            kernel.value(id).dtype.is_float()
-                && matches!(kernel.value(id).scalar, Scalar::Load { .. })
-        };
-        let may_skip = may_skip && !kernel.slice(factor).iter().any(is_loaded);
-        let masking = view.masked_logit_rises().filter(|_| may_skip);
+        let may_skip = may_skip && !loads_a_factor(kernel, factor, logit, &keys);
+        let masking = view.masked_logit_rises().filter(|_| may_skip).map(|is_rising| {
+            Masking::new(
+                kernel,
+                config,
+                [score, logit],
+                is_rising,
+                [&queries, &keys, &depth],
+                slice,
+            )
+        });
         let scaling = factor.map(|factor| {
             // The weights lie where the scores did.
             let mut scaled = kernel.clone();
@@ -155,7 +162,7 @@ impl Attention {
             scaling,
             rounding,
             statistics: statistics.collect(),
-            masking: masking.map(|is_rising| Masking { level, is_rising, depth: depth.count }),
+            masking,
             axes: kernel.axes.len(),
             query_count: queries.count,
             key_count: keys.count,
@@ -210,6 +217,8 @@ impl Attention {
         let statistics =
             self.statistics.iter().map(|(op, it)| Ok((*op, Tiler::new(it, buffers, scratch)?)));
         let mut statistics = statistics.collect::<Result<Vec<_>>>()?;
+        let mut probe =
+            self.masking.as_ref().map(|it| Probe::new(it, scores, buffers, scratch)).transpose()?;
         let point = &mut Point::from_elem(0, self.axes)[..];
         let down = query_count.div_ceil(self.height);
         let mut pacer = Pacer::default();
@@ -236,25 +245,31 @@ impl Attention {
                             is_first: slice.start == 0,
                         };
                         let own = queries.read(&band, &all_depth, point);
-                        let is_empty = match self.masking {
-                            Some(masking) if !weights.is_first => {
-                                let state = std::slice::from_raw_parts(weights.state, band.len());
-                                let of_keys = || {
-                                    masking.magnitude(keys.panels())
-                                        + 0.0 * masking.magnitude(values.panels())
-                                };
-                                let of_keys = || *magnitude.get_or_insert_with(of_keys);
-                                let (logits, block) = ((&mut logits, scores), [&band, &slice]);
-                                masking.is_empty(logits, block, point, (own, state), of_keys)
-                            }
-                            _ => false,
-                        };
+                        let is_empty =
+                            probe.as_mut().filter(|_| !weights.is_first).is_some_and(|probe| {
+                                let (masking, block) = (probe.masking, [&band, &slice]);
+                                let limit = |row| (*weights.state.add(row))[0] - NEGLIGIBLE;
+                                probe.may_be_below(block, point, limit) && {
+                                    // A weight of 0 gives NaN with a value that is not finite.
+                                    let of_keys = *magnitude.get_or_insert_with(|| {
+                                        masking.magnitude(keys.panels())
+                                            + 0.0 * masking.magnitude(values.panels())
+                                    });
+                                    let of_queries = masking.magnitude((own, [band.len(), depth]));
+                                    probe.is_below(
+                                        block,
+                                        point,
+                                        masking.bound(of_queries, of_keys),
+                                        limit,
+                                    )
+                                }
+                            });
                         if !is_empty {
                             keys.multiply((own, band.len()), scores, false, point);
-                            logits.fill([&band, &slice], scores, point);
-                            (self.softmax.weigh)(&weights);
+                            let mut scores = logits.apply([&band, &slice], scores, point);
+                            (self.softmax.weigh)(&SoftmaxArgs { logits: scores, ..weights });
                             if let Some(scaling) = &mut scaling {
-                                scaling.fill([&band, &slice], scores, point);
+                                scores = scaling.apply([&band, &slice], scores, point);
                             }
                             let factors = self.rounding.map_or(scores, |round| {
                                 let (rows, chunks) = (band.len(), slice.len().div_ceil(CHUNK));

@@ -16,11 +16,12 @@ use smallvec::SmallVec;
 
 use super::factors::Multiplication;
 use super::indirection::Rows;
-use super::masking::Masking;
+use super::masking::{Masking, Probe, loads_a_factor};
 use super::operand_a::{OperandA, ReaderA};
 use super::operand_b::{OperandB, ReaderB};
 use super::panels::Panels;
-use super::tiling::{Block, Tiler, Tiling, take_rows};
+use super::tiling::{Block, Tiler, Tiling, fill, take_rows};
+use crate::Level;
 use crate::arena::Arena;
 use crate::pool::Tasks;
 use crate::simd::{BAND_ROWS, CHUNK, GemmMicrokernel, View};
@@ -32,6 +33,9 @@ const SLICE: usize = 128;
 
 /// The rows of weights that a sum over the rows takes at once. Guessed: deep enough for the microkernel.
 const BLOCK_ROWS: usize = 8 * BAND_ROWS;
+
+/// Below this, an exponential is 0 in `f32`.
+const UNDERFLOW: f32 = -105.0;
 
 /// Bounds the partial sums that a task keeps, where it need not take all rows. Guessed.
 const MAX_TASK_ROWS: usize = 22 * BAND_ROWS;
@@ -60,8 +64,9 @@ pub(crate) struct GemmChain {
     row_sums: Vec<Sum<OperandB>>,
     column_sums: Vec<Sum<OperandA>>,
     microkernel: GemmMicrokernel,
-    /// With a program that gives the mask's exponential and then the weights.
-    masking: Option<(Masking, ChainMask, Tiling)>,
+    /// With the position of the score that it masks, and a program for one column of the weights.
+    masking: Option<(Masking, usize, Tiling)>,
+    level: Level,
 }
 
 impl GemmChain {
@@ -112,20 +117,32 @@ impl GemmChain {
             }
         }
         let given: Vec<ValueId> = view.scores.iter().map(|score| score.id).collect();
-        let program = |results, stores| {
+        let program = |results, stores, lanes| {
             Tiling::between(
                 kernel,
                 config,
                 &given,
                 (results, stores),
                 [&rows, &columns],
-                [BAND_ROWS, slice],
+                [BAND_ROWS, lanes],
             )
         };
-        let masking = view.mask().filter(|_| view.weight_stores().next().is_none()).map(|mask| {
-            let probe = program([&[mask.exponential][..], &weights].concat(), Vec::new());
-            (Masking { level, is_rising: mask.is_rising, depth: depth.count }, mask, probe)
-        });
+        let may_skip = |mask: &ChainMask| {
+            view.weight_stores().next().is_none()
+                && !loads_a_factor(kernel, weights.iter().copied(), mask.exponent, &columns)
+        };
+        let masking =
+            view.mask().filter(may_skip).map(|ChainMask { exponent, score, is_rising, .. }| {
+                let masking = Masking::new(
+                    kernel,
+                    config,
+                    [given[score], exponent],
+                    is_rising,
+                    [&rows, &columns, &depth],
+                    slice,
+                );
+                (masking, score, program(weights.clone(), Vec::new(), 1))
+            });
         let operands = |score: &rexla_schedule::Score| {
             (
                 OperandA::new(kernel, config, score.query, [&rows, &depth], depth.count, false),
@@ -146,7 +163,7 @@ impl GemmChain {
             features: features.count,
             scores: view.scores.iter().map(operands).collect(),
             weight_count: weights.len(),
-            weights: program(weights, view.weight_stores().collect()),
+            weights: program(weights, view.weight_stores().collect(), slice),
             microkernel,
             batch,
             height,
@@ -154,6 +171,7 @@ impl GemmChain {
             row_sums,
             column_sums,
             masking,
+            level,
         }
     }
 
@@ -192,20 +210,11 @@ struct Worker<'a> {
     panels: Vec<Panels>,
     row_sums: Vec<Accumulator<'a, ReaderB<'a>>>,
     column_sums: Vec<Accumulator<'a, ReaderA<'a>>>,
-    probe: Option<Tiler<'a>>,
+    probe: Option<(Probe<'a>, usize, Tiler<'a>)>,
     /// The magnitude of each score's keys in the current slice, or NaN if any value is not finite.
     key_magnitudes: Option<SmallVec<[f32; 2]>>,
     point: Point,
     pacer: Pacer,
-}
-
-/// # Safety
-/// The view has that many rows of `f32` lanes.
-unsafe fn fill(view: View, [rows, lanes]: [usize; 2], value: f32) {
-    // SAFETY: the caller's promise.
-    (0..rows).for_each(|row| unsafe {
-        std::slice::from_raw_parts_mut(view.at(row, 0).cast(), lanes).fill(value)
-    });
 }
 
 impl<'a> Worker<'a> {
@@ -220,11 +229,7 @@ impl<'a> Worker<'a> {
             panels: Vec::new(),
             row_sums: Vec::new(),
             column_sums: Vec::new(),
-            probe: chain
-                .masking
-                .as_ref()
-                .map(|it| Tiler::new(&it.2, buffers, scratch))
-                .transpose()?,
+            probe: None,
             key_magnitudes: None,
             point: Point::from_elem(0, chain.axes),
             pacer: Pacer::default(),
@@ -235,6 +240,10 @@ impl<'a> Worker<'a> {
                 ReaderB::new(keys, buffers, scratch)?,
             ));
             worker.scores.push(take_rows(scratch, BAND_ROWS, width, bytes)?);
+        }
+        if let Some((masking, score, column)) = &chain.masking {
+            let probe = Probe::new(masking, worker.scores[*score], buffers, scratch)?;
+            worker.probe = Some((probe, *score, Tiler::new(column, buffers, scratch)?));
         }
         let rows = if chain.column_sums.is_empty() { BAND_ROWS } else { BLOCK_ROWS };
         for _ in 0..chain.weight_count {
@@ -262,11 +271,11 @@ impl<'a> Worker<'a> {
     /// # Safety
     /// The point is at the batch entry, and no other thread has these rows of it.
     unsafe fn task(&mut self, entry: usize, rows: &Range<usize>) {
-        let GemmChain { columns, depth, features, slice, microkernel, .. } = *self.chain;
+        let GemmChain { columns, depth, features, slice, microkernel, level, .. } = *self.chain;
         let [width, padded] = [slice, features].map(|it| it.next_multiple_of(microkernel.lanes));
         // SAFETY: the pieces are within the sizes that the operands and the scratch memory were made for.
         unsafe {
-            self.row_sums.iter().for_each(|sum| fill(sum.sums, [rows.len(), padded], 0.0));
+            self.row_sums.iter().for_each(|sum| fill(level, sum.sums, [rows.len(), padded], 0.0));
             for slice in pieces(0..columns, slice) {
                 self.operands
                     .iter_mut()
@@ -274,7 +283,9 @@ impl<'a> Worker<'a> {
                 self.row_sums.iter_mut().for_each(|sum| {
                     sum.values.pack(entry, &slice, &(0..features), &mut self.point)
                 });
-                self.column_sums.iter().for_each(|sum| fill(sum.sums, [features, width], 0.0));
+                self.column_sums
+                    .iter()
+                    .for_each(|sum| fill(level, sum.sums, [features, width], 0.0));
                 self.key_magnitudes = None;
                 // The rows whose weights are in the panels, and not yet in the sums over the rows.
                 let mut pending = rows.start..rows.start;
@@ -355,16 +366,11 @@ impl<'a> Worker<'a> {
     /// # Safety
     /// As for [`Worker::band`].
     unsafe fn is_empty(&mut self, block @ [band, slice]: Block) -> bool {
-        let Some((masking, mask, _)) = self.chain.masking else { return false };
-        // A causal mask leaves one of these last, and a look at them is enough for most other blocks.
-        let corners = [[band.end - 1, slice.start], [band.start, slice.end - 1]];
-        // SAFETY: the caller's promise, and the corners are in the block.
+        let Some((probe, score, column)) = &mut self.probe else { return false };
+        let masking = probe.masking;
+        // SAFETY: the caller's promise. The weights follow from the scores, so their lanes are contiguous.
         unsafe {
-            let zeros = [0.0; 2];
-            if !corners
-                .iter()
-                .all(|&[row, lane]| self.are_zero([&(row..row + 1), &(lane..lane + 1)], zeros))
-            {
+            if !probe.may_be_below(block, &mut self.point, |_| UNDERFLOW) {
                 return false;
             }
             let keys = self.key_magnitudes.get_or_insert_with(|| {
@@ -376,7 +382,7 @@ impl<'a> Worker<'a> {
                     .map(|(_, keys)| masking.magnitude(keys.panels()) + values)
                     .collect()
             });
-            let (mut bounds, depth) = (zeros, 0..self.chain.depth);
+            let (mut bounds, depth) = ([0.0; 2], 0..self.chain.depth);
             for (at, (queries, _)) in self.operands.iter_mut().enumerate() {
                 let queries = queries.read(band, &depth, &mut self.point);
                 bounds[at] = masking
@@ -388,34 +394,24 @@ impl<'a> Worker<'a> {
                     bounds[0] += 0.0 * masking.magnitude((values, [features.len(), band.len()]));
                 }
             }
-            let mut opposite = bounds;
-            opposite[mask.score] *= -1.0;
-            bounds.iter().all(|bound| bound.is_finite())
-                && self.are_zero(block, bounds)
-                && (mask.is_rising || self.are_zero(block, opposite))
+            if !(bounds[0] + bounds[1]).is_finite()
+                || !probe.is_below(block, &mut self.point, bounds[*score], |_| UNDERFLOW)
+            {
+                return false;
+            }
+            // A value that is loaded for each row may still be NaN, and then shows in any column.
+            let mut is_zero = true;
+            self.scores.iter().for_each(|&view| fill(self.chain.level, view, [band.len(), 1], 0.0));
+            column.each_result(
+                [band, &(slice.start..slice.start + 1)],
+                &self.scores,
+                &mut self.point,
+                |_, tile, size| {
+                    is_zero &=
+                        masking.magnitude((Rows::Strided(tile), size.map(|it| it.len()))) == 0.0;
+                },
+            );
+            is_zero
         }
-    }
-
-    /// Whether the exponential and the weights are 0 throughout a block of these scores.
-    ///
-    /// # Safety
-    /// The block is within a band and a slice.
-    unsafe fn are_zero(&mut self, block: Block, scores: [f32; 2]) -> bool {
-        let (Some((masking, ..)), Some(probe)) = (&self.chain.masking, &mut self.probe) else {
-            return false;
-        };
-        let mut is_zero = true;
-        // SAFETY: the caller's promise. The results follow from the scores, so their lanes are contiguous.
-        unsafe {
-            self.scores
-                .iter()
-                .zip(scores)
-                .for_each(|(&view, score)| fill(view, block.map(Range::len), score));
-            probe.each_result(block, &self.scores, &mut self.point, |_, tile, size| {
-                is_zero = is_zero
-                    && masking.magnitude((Rows::Strided(tile), size.map(|it| it.len()))) == 0.0;
-            });
-        }
-        is_zero
     }
 }

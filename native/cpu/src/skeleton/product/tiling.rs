@@ -6,9 +6,11 @@
 
 use std::ops::Range;
 
+use rexla_host::vectorized;
+use rexla_host::view::store;
 use rexla_ir::Kernel;
 use rexla_ir::index::AxisSet;
-use rexla_ir::kernel::{Scalar, Store, ValueId};
+use rexla_ir::kernel::{Role, Scalar, Store, ValueId};
 use rexla_runtime::{Address, Result};
 
 use crate::Level;
@@ -18,6 +20,9 @@ use crate::skeleton::config::Config;
 use crate::skeleton::grid::{Grid, even_piece};
 use crate::skeleton::matrix::Matrix;
 use crate::tile::{COLLIDING_BYTES, Code, Frame, Request, Shape, Span, TILE_ELEMENTS};
+
+/// Derived: a band of attention's scores.
+const SCORE_TILE_ELEMENTS: usize = 5 * TILE_ELEMENTS;
 
 /// Some rows by some lanes.
 pub(super) type Block<'a> = [&'a Range<usize>; 2];
@@ -95,7 +100,12 @@ impl Tiling {
             (id, Span::Full, all.without(kernel.axes_with(consumed)))
         });
         let request = Request { given: given.collect(), results, stores, ..Request::default() };
-        let (level, elements) = (config.level, config.sized(TILE_ELEMENTS));
+        // Scores have values for each row, which each tile would broadcast anew.
+        let is_scores = kernel.value(sums[0]).scalar.consumes() == Some(Role::Depth);
+        let (level, elements) = (
+            config.level,
+            config.sized(if is_scores { SCORE_TILE_ELEMENTS } else { TILE_ELEMENTS }),
+        );
         let across = grids[1].side(even_piece(size[1], elements, CHUNK));
         let down = grids[0].side(even_piece(size[0], elements / across.length, 1));
         let code = Code::new(kernel, level, Shape::new(down, across), &request);
@@ -234,6 +244,27 @@ impl<'a> Tiler<'a> {
         }
     }
 
+    /// As [`Tiler::fill`], but gives where the value is. If the block is one tile, that is the program's own
+    /// register, which may be written until the next run.
+    ///
+    /// # Safety
+    /// As for [`Tiler::fill`]. The value follows from the sums.
+    pub unsafe fn apply(&mut self, block: Block, sums: View, point: &mut [i64]) -> View {
+        let Tiling { grids, code, .. } = self.tiling;
+        let sides = [code.shape().rows, code.shape().columns];
+        let is_one_tile =
+            (0..2).all(|at| block[at].len() <= sides[at].length && grids[at].is_one_run(block[at]));
+        // SAFETY: the caller's promise.
+        unsafe {
+            if !is_one_tile {
+                self.fill(block, sums, point);
+                return sums;
+            }
+            self.finish(block, sums, point);
+        }
+        self.frame.result(0)
+    }
+
     /// Runs the epilogue on a block of finished sums.
     ///
     /// # Safety
@@ -242,6 +273,17 @@ impl<'a> Tiler<'a> {
         // SAFETY: the caller's promise.
         unsafe { self.tiles(block, &[sums], point, |_, _| ()) }
     }
+}
+
+/// # Safety
+/// The processor has the level, and the view has that many rows of `f32` lanes, padded to chunks.
+pub(super) unsafe fn fill(level: Level, view: View, [rows, lanes]: [usize; 2], value: f32) {
+    vectorized!(level, _ => for row in 0..rows {
+        for chunk in 0..lanes.div_ceil(CHUNK) {
+            // SAFETY: the caller's promise.
+            unsafe { store(view.at(row, 0), chunk, [value; CHUNK]) };
+        }
+    });
 }
 
 /// Scratch memory for rows of `lanes`, which tile programs can read in chunks from any lane.

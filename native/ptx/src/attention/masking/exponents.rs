@@ -49,7 +49,7 @@ pub fn of_chain(
     Sample { tile, ends, .. }: &Sample,
 ) -> Vec<ByRow> {
     let (body, b) = (tile.body, tile.body.b);
-    let exponent = body.kernel.value(mask.exponential).scalar.operands()[0];
+    let exponent = mask.exponent;
     let roots = || chain.sums.iter().map(|sum| sum.weight);
     let at = |mut points: Vec<Point>, end: &[Val]| -> Vec<Val> {
         for point in &mut points {
