@@ -234,3 +234,40 @@ fn a_read_of_an_old_element_does_not_make_an_update_copy() {
         assert_eq!((bytes_copied_in_loops(&plan), written <= Some(8)), (0, true), "{body}");
     }
 }
+
+#[test]
+fn a_recurrent_layer_multiplies_its_inputs_and_transposes_its_weights_before_the_loop() {
+    let recurrent = |steps: i64| {
+        let state =
+            "%i: s32[], %h: f32[32,200], %xs: f32[40,32,90], %w: f32[90,200], %u: f32[200,200]";
+        plan(&format!(
+            "graph test({state}) {{
+               %steps = const value={steps} : s32[]
+               %go = less %i, %steps
+               return %go
+             }}
+             graph body({state}) {{
+               %zero = const value=0 : s32[]
+               %one = const value=1 : s32[]
+               %j = add %i, %one
+               %slice = dynamic_slice %xs, %i, %zero, %zero : f32[1,32,90]
+               %x = reshape %slice : f32[32,90]
+               %input = dot %x, %w left=[1] right=[0]
+               %carried = dot %h, %u left=[1] right=[1]
+               %next = add %input, %carried
+               return %j, %next, %xs, %w, %u
+             }}
+             graph main(%h: f32[32,200], %xs: f32[40,32,90], %w: f32[90,200], %u: f32[200,200]) {{
+               %i = const value=0 : s32[]
+               %loop = while %i, %h, %xs, %w, %u test=@test body=@body
+               %last = result %loop index=1
+               return %last
+             }}"
+        ))
+    };
+    let count = |plan: &Plan, op| ops(plan).map(|ops| ops.matches(op).count());
+    let whole = recurrent(40);
+    assert_eq!((count(&whole, "dot"), count(&whole, "transpose")[0]), ([1, 1], 1));
+    // A shorter loop would not need all of the product.
+    assert_eq!(count(&recurrent(39), "dot"), [0, 2]);
+}

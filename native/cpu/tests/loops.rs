@@ -13,13 +13,14 @@ use rexla_dev::{Case, Interpreter, Subject};
 use rexla_ir::{Literal, Number};
 use rexla_runtime::{Client, CodeCache, Device, RegionBudget, Target};
 
-const FLOAT_UNARY: &str = "negate abs floor ceil round sqrt rsqrt exp sigmoid tanh erf log";
+const FLOAT_UNARY: &str =
+    "negate abs floor ceil round sqrt rsqrt exp sigmoid tanh erf log log1p expm1";
 const FLOAT_BINARY: &str = "add subtract multiply divide min max";
 const INTEGER_UNARY: &str = "negate bitwise_not abs";
 const INTEGER_BINARY: &str =
     "add subtract multiply min max bitwise_and bitwise_or bitwise_xor left_shift right_shift";
 const COMPARISONS: &str = "equal not_equal less less_equal greater greater_equal";
-const TYPES: &str = "f32 f64 bf16 s8 u8 s16 u16 s32 u32 s64 u64";
+const TYPES: &str = "f32 f64 bf16 f16 s8 u8 s16 u16 s32 u32 s64 u64";
 
 fn device(level: Level, threads: usize) -> CpuDevice {
     CpuDevice::new(Options { level: Some(level), threads: Some(threads) }).unwrap()

@@ -159,6 +159,51 @@ mod tests {
     use super::*;
 
     #[test]
+    fn large_kernels_have_a_task_for_each_of_64_threads() {
+        let conv = "%i = transpose %x axes=[0,3,1,2]; %k = transpose %w axes=[3,2,0,1];
+            %c = conv %i, %k low=[1,1] high=[1,1]";
+        let conv =
+            |groups| format!("{conv} feature_groups={groups}; %y = transpose %c axes=[0,2,3,1]");
+        let softmax = |of: &str, dims: &str| {
+            format!(
+                "%m = reduce_max {of} axes=[1]; %n = broadcast %m axes=[0] : f32[{dims}]; %d = subtract {of}, %n
+                 %e = exp %d; %t = sum %e axes=[1]; %u = broadcast %t axes=[0] : f32[{dims}]; %p = divide %e, %u"
+            )
+        };
+        let attention = format!(
+            "%s = dot %x, %x left=[1] right=[1]; {}; %y = dot %p, %x left=[1] right=[0]",
+            softmax("%s", "4096,4096")
+        );
+        let product = "%y = dot %x, %w left=[1] right=[0]";
+        let mut few = Vec::new();
+        for (parameters, body) in [
+            ("%x: f32[2048,2048]", "%y = tanh %x"),
+            ("%x: f32[2048,2048]", "%y = transpose %x"),
+            ("%x: f32[2048,2048]", &format!("{}; %y = negate %p", softmax("%x", "2048,2048"))),
+            ("%x: f32[4096,4096]", "%y = sum %x axes=[1]"),
+            ("%x: f32[4096,4096]", "%y = sum %x axes=[0]"),
+            ("%x: f32[4096,4096]", "%y = sum %x axes=[0,1]"),
+            ("%x: f32[1024,1024], %w: f32[1024,1024]", product),
+            ("%x: f32[8,2048], %w: f32[2048,2048]", product),
+            ("%x: f32[1,4096], %w: f32[4096,4096]", product),
+            ("%x: f32[4096,4096], %w: f32[4096]", product),
+            ("%x: f32[8,56,56,64], %w: f32[3,3,64,64]", &conv(1)),
+            ("%x: f32[8,56,56,144], %w: f32[3,3,1,144]", &conv(144)),
+            ("%x: f32[4096,64]", &attention),
+        ] {
+            let text =
+                format!("graph main({parameters}) {{\n{}\nreturn %y\n}}", body.replace(';', "\n"));
+            let plan =
+                rexla_compile::compile(&rexla_ir::syntax::parse(&text).unwrap(), &Target::CPU)
+                    .unwrap();
+            let config = Config { level: Level::best(), threads: 64, shrink: 1 };
+            let tasks = Schedule::new(&plan.kernels[0].kernel, config).unwrap().tasks();
+            few.extend((tasks < 64).then(|| format!("{tasks} for {parameters}: {body}")));
+        }
+        assert_eq!(few, [""; 0]);
+    }
+
+    #[test]
     fn only_a_small_map_of_one_operation_skips_the_interpreter() {
         let is_single_op = |dims: &str, last: &str| {
             let body = format!("%y = add %x, %x\n%z = exp %y\nreturn {last}");

@@ -82,7 +82,7 @@ impl Attention {
         );
         // Each task packs all keys, so queries are cut only as far as the threads need.
         let wanted = if threads > 1 { (4 * threads).div_ceil(batch.count) } else { 1 };
-        let tallest = queries.count.div_ceil(wanted).clamp(4 * BAND_ROWS, MAX_TASK_QUERIES);
+        let tallest = queries.count.div_ceil(wanted).clamp(2 * BAND_ROWS, MAX_TASK_QUERIES);
         // One band of grouped heads is shared out only among threads that would be idle.
         let height = match queries.count {
             ..=BAND_ROWS => queries.count.div_ceil((threads / batch.count).max(1)),
@@ -225,13 +225,14 @@ impl Attention {
         for task in tasks {
             let (entry, rows) = (task / down, piece(task % down, self.height, query_count));
             self.batch.place(entry, point);
+            let mut query_magnitude = None;
             for slice in pieces(0..key_count, self.slice) {
                 // SAFETY: the queries are this task's, and the pieces are within the sizes that the
                 // operands and the scratch memory were made for.
                 unsafe {
                     keys.pack(entry, &all_depth, &slice, point);
                     values.pack(entry, &slice, &all_features, point);
-                    let mut magnitude = None;
+                    let mut key_magnitude = None;
                     for band in pieces(rows.clone(), BAND_ROWS) {
                         pacer.step(slice.len() * (depth + features));
                         let weights = SoftmaxArgs {
@@ -244,18 +245,24 @@ impl Attention {
                             headroom: key_count.ilog2() + 1,
                             is_first: slice.start == 0,
                         };
-                        let own = queries.read(&band, &all_depth, point);
                         let is_empty =
                             probe.as_mut().filter(|_| !weights.is_first).is_some_and(|probe| {
                                 let (masking, block) = (probe.masking, [&band, &slice]);
                                 let limit = |row| (*weights.state.add(row))[0] - NEGLIGIBLE;
                                 probe.may_be_below(block, point, limit) && {
                                     // A weight of 0 gives NaN with a value that is not finite.
-                                    let of_keys = *magnitude.get_or_insert_with(|| {
+                                    let of_keys = *key_magnitude.get_or_insert_with(|| {
                                         masking.magnitude(keys.panels())
                                             + 0.0 * masking.magnitude(values.panels())
                                     });
-                                    let of_queries = masking.magnitude((own, [band.len(), depth]));
+                                    let of_queries = *query_magnitude.get_or_insert_with(|| {
+                                        masking.magnitude_of(
+                                            &mut queries,
+                                            [&rows, &all_depth],
+                                            depth,
+                                            point,
+                                        )
+                                    });
                                     probe.is_below(
                                         block,
                                         point,
@@ -265,6 +272,7 @@ impl Attention {
                                 }
                             });
                         if !is_empty {
+                            let own = queries.read(&band, &all_depth, point);
                             keys.multiply((own, band.len()), scores, false, point);
                             let mut scores = logits.apply([&band, &slice], scores, point);
                             (self.softmax.weigh)(&SoftmaxArgs { logits: scores, ..weights });

@@ -79,7 +79,7 @@ impl GemmChain {
         let slice = even_piece(columns.count, config.sized(SLICE), 4 * CHUNK);
         let plain @ Multiplication { microkernel, .. } = Multiplication::plain(level, DType::F32);
         let wanted = if threads > 1 { (4 * threads).div_ceil(batch.count) } else { 1 };
-        let tallest = rows.count.div_ceil(wanted).clamp(4 * BAND_ROWS, MAX_TASK_ROWS);
+        let tallest = rows.count.div_ceil(wanted).clamp(2 * BAND_ROWS, MAX_TASK_ROWS);
         let height = match view.sums.iter().any(|sum| sum.is_transposed) {
             true => rows.count,
             false => even_piece(rows.count, config.sized(tallest), BAND_ROWS),
@@ -213,6 +213,8 @@ struct Worker<'a> {
     probe: Option<(Probe<'a>, usize, Tiler<'a>)>,
     /// The magnitude of each score's keys in the current slice, or NaN if any value is not finite.
     key_magnitudes: Option<SmallVec<[f32; 2]>>,
+    /// The same of its queries in the task.
+    query_magnitudes: Option<SmallVec<[f32; 2]>>,
     point: Point,
     pacer: Pacer,
 }
@@ -231,6 +233,7 @@ impl<'a> Worker<'a> {
             column_sums: Vec::new(),
             probe: None,
             key_magnitudes: None,
+            query_magnitudes: None,
             point: Point::from_elem(0, chain.axes),
             pacer: Pacer::default(),
         };
@@ -276,6 +279,7 @@ impl<'a> Worker<'a> {
         // SAFETY: the pieces are within the sizes that the operands and the scratch memory were made for.
         unsafe {
             self.row_sums.iter().for_each(|sum| fill(level, sum.sums, [rows.len(), padded], 0.0));
+            self.query_magnitudes = None;
             for slice in pieces(0..columns, slice) {
                 self.operands
                     .iter_mut()
@@ -291,7 +295,7 @@ impl<'a> Worker<'a> {
                 let mut pending = rows.start..rows.start;
                 for band in pieces(rows.clone(), BAND_ROWS) {
                     self.pacer.step(slice.len() * (depth + features));
-                    if self.is_empty([&band, &slice]) {
+                    if self.is_empty([&band, &slice], rows) {
                         self.sum_rows([&pending, &slice]);
                         pending = band.end..band.end;
                         continue;
@@ -361,11 +365,11 @@ impl<'a> Worker<'a> {
         }
     }
 
-    /// Whether every weight of the block is 0, and meets only finite values.
+    /// Whether every weight of the block is 0, and meets only finite values. `rows` are the task's.
     ///
     /// # Safety
     /// As for [`Worker::band`].
-    unsafe fn is_empty(&mut self, block @ [band, slice]: Block) -> bool {
+    unsafe fn is_empty(&mut self, block @ [band, slice]: Block, rows: &Range<usize>) -> bool {
         let Some((probe, score, column)) = &mut self.probe else { return false };
         let masking = probe.masking;
         // SAFETY: the caller's promise. The weights follow from the scores, so their lanes are contiguous.
@@ -382,19 +386,29 @@ impl<'a> Worker<'a> {
                     .map(|(_, keys)| masking.magnitude(keys.panels()) + values)
                     .collect()
             });
-            let (mut bounds, depth) = ([0.0; 2], 0..self.chain.depth);
-            for (at, (queries, _)) in self.operands.iter_mut().enumerate() {
-                let queries = queries.read(band, &depth, &mut self.point);
-                bounds[at] = masking
-                    .bound(masking.magnitude((queries, [band.len(), depth.len()])), keys[at]);
-            }
-            for sum in &mut self.column_sums {
-                for features in pieces(0..self.chain.features, BAND_ROWS) {
-                    let values = sum.values.read(&features, band, &mut self.point);
-                    bounds[0] += 0.0 * masking.magnitude((values, [features.len(), band.len()]));
-                }
-            }
-            if !(bounds[0] + bounds[1]).is_finite()
+            let GemmChain { depth, features, .. } = *self.chain;
+            let queries = self.query_magnitudes.get_or_insert_with(|| {
+                let point = &mut self.point[..];
+                let values = self.column_sums.iter_mut().map(|sum| {
+                    0.0 * masking.magnitude_of(
+                        &mut sum.values,
+                        [&(0..features), rows],
+                        BLOCK_ROWS,
+                        point,
+                    )
+                });
+                let values: f32 = values.sum();
+                let of = |(queries, _): &mut (ReaderA, _)| {
+                    masking.magnitude_of(queries, [rows, &(0..depth)], depth, point) + values
+                };
+                self.operands.iter_mut().map(of).collect()
+            });
+            let bounds: SmallVec<[f32; 2]> = queries
+                .iter()
+                .zip(keys)
+                .map(|(&queries, keys)| masking.bound(queries, *keys))
+                .collect();
+            if !bounds.iter().all(|it| it.is_finite())
                 || !probe.is_below(block, &mut self.point, bounds[*score], |_| UNDERFLOW)
             {
                 return false;

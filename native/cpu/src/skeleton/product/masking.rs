@@ -10,11 +10,12 @@ use rexla_ir::kernel::{Scalar, ValueId};
 use rexla_runtime::{Address, Result};
 
 use super::indirection::Rows;
+use super::operand_a::ReaderA;
 use super::tiling::{Block, Tiler, Tiling, fill};
 use crate::arena::Arena;
 use crate::simd::{BAND_ROWS, View};
 use crate::skeleton::config::Config;
-use crate::skeleton::grid::Grid;
+use crate::skeleton::grid::{Grid, pieces};
 
 /// Covers the rounding of a score's sum.
 const SLACK: f32 = 1.01;
@@ -83,6 +84,30 @@ impl Masking {
             }};
         }
         f32::from_bits(if view.lane_stride == 2 { greatest!(u16) } else { greatest!(u32) })
+    }
+
+    /// The same over a block of an operand, which is read in pieces of at most `step` steps of K.
+    ///
+    /// # Safety
+    /// As for [`ReaderA::read`] of each band and piece.
+    pub unsafe fn magnitude_of(
+        &self,
+        operand: &mut ReaderA,
+        [rows, depth]: Block,
+        step: usize,
+        point: &mut [i64],
+    ) -> f32 {
+        let mut greatest = 0;
+        for band in pieces(rows.clone(), BAND_ROWS) {
+            for piece in pieces(depth.clone(), step) {
+                // SAFETY: the caller's promise.
+                let own = unsafe {
+                    self.magnitude((operand.read(&band, &piece, point), [band.len(), piece.len()]))
+                };
+                greatest = own.to_bits().max(greatest);
+            }
+        }
+        f32::from_bits(greatest)
     }
 
     /// No score of operands of these magnitudes has a greater one.
