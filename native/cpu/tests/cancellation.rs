@@ -11,9 +11,9 @@ use rexla_cpu::{CpuDevice, Options};
 use rexla_runtime::{Buffer, Client, Progress, Run};
 
 /// Parameters, and statements that give `%y`.
-const PROGRAMS: [(&str, &str); 18] = [
+const PROGRAMS: [(&str, &str); 19] = [
     ("%x: f32[4000000]", "%y = exp %x"),
-    ("%x: f32[1000,1000]", "%y = transpose %x"),
+    ("%x: f32[2000,2000]", "%y = transpose %x"),
     ("%x: f32[]", "%i = iota : f32[4000000]; %e = add %i, %x; %y = sum %e"),
     ("%x: f32[2000000]", "%y = argmax %x : s32[]"),
     ("%x: f32[64,40000]", "%y = dot %x, %x left=[1] right=[1]"),
@@ -24,6 +24,14 @@ const PROGRAMS: [(&str, &str); 18] = [
         "%s = dot %q, %k left=[1] right=[1]; %m = reduce_max %s axes=[1]
          %mm = reshape %m : f32[24,1]; %d = subtract %s, %mm; %e = exp %d; %t = sum %e axes=[1]
          %tt = reshape %t : f32[24,1]; %w = divide %e, %tt; %y = dot %w, %k left=[1] right=[0]",
+    ),
+    (
+        "%q: f32[8,1500,16]",
+        "%s = dot %q, %q left=[2] right=[2] left_batch=[0] right_batch=[0]; %m = reduce_max %s axes=[2]
+         %mm = reshape %m : f32[8,1500,1]; %d = subtract %s, %mm; %e = exp %d; %t = sum %e axes=[2]
+         %tt = reshape %t : f32[8,1500,1]; %w = divide %e, %tt
+         %o = dot %w, %q left=[2] right=[1] left_batch=[0] right_batch=[0]
+         %y = dot %w, %o left=[1] right=[1] left_batch=[0] right_batch=[0]",
     ),
     ("%x: u32[1000000]", "%y = rank_keys %x count=1000000"),
     ("%x: u32[2000000]", "%y = rank_keys %x count=10"),

@@ -12,7 +12,7 @@ use crate::rewrite::Result;
 const MAX_UNROLLED_ITERATIONS: u64 = 8;
 const MAX_UNROLLED_NODES: usize = 1024;
 
-/// Up to this many of its vectors, a region needs no unrolling. Measured on the CPU.
+/// Up to this many of its vectors, a region that can call no wider kernel needs no unrolling. Guessed.
 const MAX_VECTORS: u64 = 16;
 
 impl Simplifier<'_> {
@@ -43,7 +43,9 @@ impl Simplifier<'_> {
     ) -> Result<Vec<NodeId>> {
         let graph = self.builder.closed(body)?;
         let is_small = self.target.regions.is_some_and(|budget| {
-            graph.nodes().all(|(_, node)| node.ty.elements() as u64 <= MAX_VECTORS * budget.lanes)
+            // Measured: on the CPU, state of more than a vector passes through memory in each iteration.
+            let most = budget.lanes * if budget.has_calls { 1 } else { MAX_VECTORS };
+            graph.nodes().all(|(_, node)| node.ty.elements() as u64 <= most)
         });
         let ops = elementwise_ops(graph).filter(|_| !is_small);
         let stride = ops.map_or(0, |ops| (self.target.max_nodes / ops.max(1)) as u64);

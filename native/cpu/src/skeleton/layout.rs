@@ -200,10 +200,10 @@ impl<'a> Traffic<'a> {
             let has_few_whole_rows = usual.rows.length <= FEW_ROWS
                 && usual.columns.length == kernel.extent(Role::Inner) as usize;
             let is_doubled = passes.len() > 1 && has_few_whole_rows;
-            return (
-                Direction::Across,
-                if is_doubled { shape(2 * REDUCE_ELEMENTS) } else { usual },
-            );
+            let mut shape = if is_doubled { shape(2 * REDUCE_ELEMENTS) } else { usual };
+            let share = (kernel.extent(Role::Outer) as usize / config.threads).max(1);
+            shape.rows.length = shape.rows.length.min(share);
+            return (Direction::Across, shape);
         }
         let extent = self.extent(axis);
         let elements = config.sized(match is_streamed {

@@ -263,8 +263,10 @@ fn block_size(
     let threads = config.threads;
     let sizes = |total: usize, max: usize, unit: usize| {
         let fewest = total.div_ceil(max);
-        let cuts = fewest..fewest + 2 * threads.min(16);
-        cuts.map(move |cuts| even_piece(total, total.div_ceil(cuts).next_multiple_of(unit), unit))
+        let size = |cuts| even_piece(total, total.div_ceil(cuts).next_multiple_of(unit), unit);
+        let mut sizes = Vec::from_iter((fewest..fewest + 2 * threads).map(size));
+        sizes.dedup();
+        sizes
     };
     let time = |&(height, width): &(usize, usize)| {
         let tasks = batch * rows.div_ceil(height) * columns.div_ceil(width);
@@ -274,7 +276,8 @@ fn block_size(
     };
     let widths = sizes(columns, (widest / unit).max(1) * unit, unit);
     sizes(rows, config.sized(MAX_BLOCK_ROWS), MR)
-        .flat_map(|height| widths.clone().map(move |width| (height, width)))
+        .into_iter()
+        .flat_map(|height| widths.iter().map(move |&width| (height, width)))
         .min_by(|x, y| time(x).total_cmp(&time(y)))
         .expect("there is a size")
 }
