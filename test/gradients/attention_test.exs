@@ -36,6 +36,40 @@ defmodule Rexla.Gradients.AttentionTest do
   defn(value(args, dy, opts \\ []), do: loss(args, dy, opts))
   defn(gradient(args, dy, opts \\ []), do: grad(args, &loss(&1, dy, opts)))
 
+  # The first query sees no key, so its softmax is NaN, and its divisor 0.
+  defnp guarded(x, opts) do
+    sees = Nx.iota({32, 32}, axis: 0) > Nx.iota({32, 32}, axis: 1)
+    scores = Nx.dot(x, [1], x, [1])
+
+    logits =
+      if opts[:divides], do: scores, else: Nx.select(sees, scores, Nx.Constants.neg_infinity())
+
+    powers = Nx.exp(logits - stop_grad(Nx.reduce_max(logits, axes: [1], keep_axes: true)))
+    weights = powers / Nx.sum(powers, axes: [1], keep_axes: true)
+    weights = if opts[:divides], do: weights / Nx.iota({32, 1}), else: weights
+    Nx.dot(Nx.select(sees, weights, 0.0), x)
+  end
+
+  defn(guarded_value(x, opts \\ []), do: Nx.sum(guarded(x, opts)))
+  defn(guarded_both(x, opts \\ []), do: value_and_grad(x, &Nx.sum(guarded(&1, opts))))
+
+  test "a select on the weights hides a row of NaN" do
+    x = Nx.sin(Nx.iota({32, 4}, type: :f32))
+
+    for opts <- [[divides: false], [divides: true]] do
+      assert Enum.any?(
+               Rexla.explain(&guarded_value(&1, opts), [x]).kernels,
+               &(&1.skeleton == "attention")
+             )
+
+      exact = Nx.to_number(Rexla.jit_apply(&guarded_value(&1, opts), [Nx.as_type(x, :f64)]))
+      {under_grad, _} = Rexla.jit_apply(&guarded_both(&1, opts), [x])
+
+      for found <- [Rexla.jit_apply(&guarded_value(&1, opts), [x]), under_grad],
+          do: assert_in_delta(Nx.to_number(found), exact, 1.0e-4)
+    end
+  end
+
   for heads <- [2, 8], dropout <- [false, true] do
     test "with #{heads} heads and dropout: #{dropout}, it is fused and agrees with differences" do
       :rand.seed(:exsss, 1)

@@ -1,7 +1,7 @@
 //! Graph to Plan.
 //!
 //! `expand` writes out the routines that the device lacks, `complex` splits complex numbers into
-//! their parts, `simplify` tidies up, and `attention` prepares attention's gradient for fusion. Then,
+//! their parts, `simplify` tidies up, and `attention` prepares attention for fusion. Then,
 //! for each graph, `fuse` partitions it into groups, `kernel` turns each group into a
 //! [`rexla_ir::Kernel`], and `plan` orders the launches and gives them buffers. Last, `region` writes
 //! each loop of small steps as one function. Every pass is a loop over nodes; only the nesting of loops
@@ -37,7 +37,7 @@ pub fn compile(module: &Module, target: &Target) -> Result<Plan, Error> {
     let split = complex::split(module, target)?;
     let module = split.as_ref().unwrap_or(module);
     let mut module = simplify::simplify(module, target)?;
-    if let Some(rewritten) = attention::rewrite_row_sums(&module, target)? {
+    if let Some(rewritten) = attention::rewrite(&module, target)? {
         module = simplify::simplify(&rewritten, target)?;
     }
     let plan = plan::plan(&module, target)?;

@@ -1,14 +1,14 @@
 //! What the compiler knows of attention as a graph.
 //!
-//! `product` reads an expression as a multiple of a softmax, `row_sums` is the rewrite that frees a
-//! gradient from a pass over the scores, and `recognize` tells fusion which nodes need never be stored.
+//! `product` reads an expression as a multiple of a softmax, `rewrite` prepares attention and its
+//! gradient for fusion, and `recognize` tells fusion which nodes need never be stored.
 
 mod product;
 mod recognize;
-mod row_sums;
+mod rewrite;
 
 pub(crate) use recognize::{Attention, Chain, Recognized, recognize};
-pub(crate) use row_sums::rewrite_row_sums;
+pub(crate) use rewrite::rewrite;
 
 use rexla_ir::DType;
 

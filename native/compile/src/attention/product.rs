@@ -39,6 +39,7 @@ pub(super) struct Product {
     pub total: Option<NodeId>,
     pub power: i32,
     pub dot: Option<NodeId>,
+    /// The one that is applied last comes first.
     pub factors: Vec<(NodeId, Factor)>,
 }
 
@@ -46,31 +47,32 @@ impl Product {
     pub fn of(graph: &Graph, id: NodeId) -> Option<Self> {
         let (mut softmax, mut dot, mut factors) = (None, None, Vec::new());
         let mut rows = RowProduct::default();
-        let (mut pending, mut budget) = (vec![(id, 1)], MAX_PRODUCT_NODES);
-        while let Some((id, power)) = pending.pop() {
+        let (mut pending, mut budget) = (vec![(id, 1, 0)], MAX_PRODUCT_NODES);
+        while let Some((id, power, depth)) = pending.pop() {
+            let next = |id, power| (id, power, depth + 1);
             budget = budget.checked_sub(1)?;
             let node = graph.node(id);
             let is_zero = |id| constant(graph, id).is_some_and(|it| it.bits == 0);
             match (&node.op, &node.args[..]) {
                 _ if !is_supported(node.ty.dtype) => return None,
                 (Op::Convert(_), &[a]) if is_supported(graph.ty(a).dtype) => {
-                    pending.push((a, power))
+                    pending.push(next(a, power))
                 }
                 (Op::Unary(UnaryOp::Negate), &[a]) => {
                     rows.is_negated ^= true;
-                    pending.push((a, power));
+                    pending.push(next(a, power));
                 }
                 (Op::Binary(BinaryOp::Multiply), &[a, b]) => {
-                    pending.extend([(a, power), (b, power)])
+                    pending.extend([next(a, power), next(b, power)])
                 }
                 (Op::Binary(BinaryOp::Divide), &[a, b]) => {
-                    pending.extend([(a, power), (b, -power)])
+                    pending.extend([next(a, power), next(b, -power)])
                 }
                 (Op::Select, &[flag, a, b]) if power == 1 && (is_zero(a) || is_zero(b)) => {
                     let (factor, kept) =
                         if is_zero(b) { (Factor::Where, a) } else { (Factor::Unless, b) };
-                    factors.push((flag, factor));
-                    pending.push((kept, 1));
+                    factors.push((depth + 1, flag, factor));
+                    pending.push(next(kept, 1));
                 }
                 (Op::Dot(_), _) if power == 1 && dot.is_none() => dot = Some(id),
                 _ if power == 1
@@ -83,9 +85,13 @@ impl Product {
                     rows.is_negated ^= found.is_negated;
                     rows.powers.extend(found.powers.iter().map(|&(id, own)| (id, own * power)));
                 }
-                _ => factors.push((id, if power == 1 { Factor::Times } else { Factor::Over })),
+                _ => {
+                    factors.push((depth, id, if power == 1 { Factor::Times } else { Factor::Over }))
+                }
             }
         }
+        factors.sort_unstable();
+        let factors = factors.into_iter().map(|(_, id, factor)| (id, factor)).collect();
         let softmax = softmax?;
         let total = rows.powers.first().map(|&(total, _)| total);
         let is_total = |id| {
@@ -96,6 +102,11 @@ impl Product {
         let power = rows.powers.iter().map(|(_, power)| power).sum();
         let fits = rows.powers.iter().all(|&(id, _)| is_total(id));
         fits.then_some(Self { softmax, is_negated: rows.is_negated, total, power, dot, factors })
+    }
+
+    /// Whether a select can make it 0 where the softmax is NaN, as no factor can.
+    pub fn has_selects(&self) -> bool {
+        self.factors.iter().any(|(_, factor)| matches!(factor, Factor::Where | Factor::Unless))
     }
 
     /// Whether it is the softmax itself, times factors that do not depend on it.

@@ -13,6 +13,7 @@ use smallvec::SmallVec;
 
 use super::is_supported;
 use super::product::{Product, Softmax, depth, find_dot, free_range};
+use super::rewrite::is_rewritten;
 use crate::Target;
 
 /// The most nodes of a family. Guessed: twice what a gradient in `bf16` with dropout has.
@@ -83,6 +84,9 @@ fn forward(graph: &Graph, id: NodeId) -> Option<(Attention, Product)> {
         let product = Product::of(graph, weights).filter(Product::is_weights)?;
         let Softmax { logits, exponential, ref keys, .. } = product.softmax;
         if !same_axes(graph, weights, keys, &dot.contract[weights_side]) {
+            return None;
+        }
+        if product.has_selects() && !is_rewritten(&product, dot, weights_side) {
             return None;
         }
         let mut scaled_softmax = None;

@@ -15,7 +15,7 @@ use rexla_schedule::{Gemm, Operand};
 
 use super::affine::AffineLoad;
 use super::axes::GemmAxes;
-use super::factors::factors;
+use super::factors::{Multiplication, factors};
 use super::operand_a::{OperandA, ReaderA};
 use super::operand_b::{Gemv, OperandB, ReaderB};
 use super::tiling::{Tiler, Tiling, take_rows};
@@ -91,10 +91,19 @@ impl BlockedGemm {
             // Packing pays when each packed element is used several times.
             None if rows == 1 || columns == 1 || rows.saturating_mul(columns) <= 32 => return None,
             None => {
-                let (values @ [a_value, b_value], multiplication) =
+                let (narrow, mut multiplication) =
                     factors(kernel, level, [a_value, b_value], gemm.precision);
-                let (dims, bytes) =
-                    (GemmAxes::new(kernel, values, [m, n]), kernel.value(a_value).dtype.bytes());
+                let mut dims = GemmAxes::new(kernel, narrow, [m, n]);
+                // Short runs of K are packed into groups element by element, which only many rows repay.
+                let is_broken_up = !dims.depth.is_flat() && dims.depth.side(CHUNK).length < CHUNK;
+                if is_broken_up && dims.rows.count <= FEW_BANDS * BAND_ROWS {
+                    (dims, multiplication) = (
+                        GemmAxes::new(kernel, [a_value, b_value], [m, n]),
+                        Multiplication::plain(level, dtype),
+                    );
+                }
+                let [a_value, b_value] = dims.operands;
+                let bytes = kernel.value(a_value).dtype.bytes();
                 let GemmAxes { batch, rows, columns, depth, .. } = &dims;
                 // A few rows are soon done with their panels, which then share the cache with the
                 // next ones.

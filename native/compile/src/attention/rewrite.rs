@@ -3,9 +3,12 @@
 //!
 //! The gradient then needs no pass over the scores before its own. `O` is written in one canonical
 //! way, both here and where the program has it, so that hash-consing computes it once.
+//!
+//! A kernel takes a select on the weights as a factor of 0, which leaves a row of NaN as it is. So the
+//! rewrite also gives the rows whose weights are all deselected their own value.
 
 use rexla_ir::graph::{Axes, Builder, Dot};
-use rexla_ir::{BinaryOp, DType, Graph, Literal, Module, NodeId, Op, ReduceOp, UnaryOp};
+use rexla_ir::{BinaryOp, CompareOp, DType, Graph, Literal, Module, NodeId, Op, ReduceOp, UnaryOp};
 
 use super::is_supported;
 use super::product::{Factor, Product, Softmax, constant, depth, free_range};
@@ -13,9 +16,13 @@ use crate::Target;
 use crate::rewrite::{Result, Rewritten, Site, rewrite_sites};
 
 /// `None` if there is nothing to rewrite.
-pub(crate) fn rewrite_row_sums(module: &Module, target: &Target) -> Result<Option<Module>> {
+pub(crate) fn rewrite(module: &Module, target: &Target) -> Result<Option<Module>> {
     let has_any = |graph: &Graph| {
-        graph.nodes().any(|(_, node)| as_row_sum(graph, &node.op, &node.args).is_some())
+        graph.nodes().any(|(_, node)| {
+            as_row_sum(graph, &node.op, &node.args).is_some()
+                || as_weighted_sum(graph, &node.op, &node.args)
+                    .is_some_and(|(weights, _)| weights.has_selects())
+        })
     };
     let is_wanted =
         target.has_attention && target.has_gemm_chains && module.graphs().iter().any(has_any);
@@ -27,12 +34,14 @@ fn rule(builder: &mut Builder, op: &Op, args: &[NodeId], site: Site) -> Result<R
     let id = if let Some(found) = as_row_sum(builder.graph(), op, args) {
         row_sum(builder, found)?
     } else if let Op::Dot(dot) = op
-        && let Some(side) = differentiated_weights(dot, site)
-        && let Some(weights) = Product::of(builder.graph(), args[side])
-        && let Some(values) = values(builder.graph(), &weights, args[1 - side], ty.dtype)
+        && let Some((weights, side)) = as_weighted_sum(builder.graph(), op, args)
+        && (weights.has_selects() || is_differentiated(site))
     {
         let axes = [&dot.batch, &dot.contract].map(|both| [&both[side][..], &both[1 - side]]);
-        let sum = weighted_sum(builder, &weights, values, axes, dot)?;
+        let values = narrowest_values(builder.graph(), &weights.softmax, args[1 - side]);
+        let values = (values.0, if values.1 == ty.dtype { ty.dtype } else { DType::F32 });
+        let factors: Vec<_> = weights.factors.iter().rev().copied().collect();
+        let sum = weighted_sum(builder, (&weights.softmax, &factors), values, axes, dot)?;
         in_order_of(builder, sum, dot, side, args[side])?
     } else {
         return builder.add(op.clone(), args).map(Rewritten::Node);
@@ -50,26 +59,31 @@ fn as_row_sum(graph: &Graph, op: &Op, args: &[NodeId]) -> Option<(Product, NodeI
         .then_some((terms, dot, side))
 }
 
-/// The operand of a dot that is attention's weights, if more than their sum uses their exponentials.
-fn differentiated_weights(dot: &Dot, Site { graph, id, usage }: Site) -> Option<usize> {
-    (0..2).find(|&side| {
-        Product::of(graph, graph.node(id).args[side]).is_some_and(|weights| {
-            let mut keys = dot.contract[side].clone();
-            keys.sort_unstable();
-            weights.is_weights()
-                && keys == weights.softmax.keys
-                && usage.count(weights.softmax.exponential) > 2
-                && weights.softmax.scores(graph).is_some()
-        })
+/// The weights of a dot that is attention's last, and which of its operands they are.
+fn as_weighted_sum(graph: &Graph, op: &Op, args: &[NodeId]) -> Option<(Product, usize)> {
+    let Op::Dot(dot) = op else { return None };
+    (0..2).find_map(|side| {
+        let weights = Product::of(graph, args[side]).filter(Product::is_weights)?;
+        (is_rewritten(&weights, dot, side) && weights.softmax.scores(graph).is_some())
+            .then_some((weights, side))
     })
 }
 
-/// The values before any widening, and the type of their weighted sum, if that is as exact as `wanted`.
-fn values(graph: &Graph, weights: &Product, id: NodeId, wanted: DType) -> Option<(NodeId, DType)> {
-    let (id, dtype) = narrowest_values(graph, &weights.softmax, id);
-    (dtype == wanted || (dtype == DType::F32 && is_supported(wanted))).then_some((id, dtype))
+/// Whether the rewrite takes a dot whose operand `side` is these weights.
+pub(super) fn is_rewritten(weights: &Product, dot: &Dot, side: usize) -> bool {
+    let mut keys = dot.contract[side].clone();
+    keys.sort_unstable();
+    keys == weights.softmax.keys
 }
 
+/// Whether more than the weights and their total use the exponentials of a weighted sum.
+fn is_differentiated(Site { graph, id, usage }: Site) -> bool {
+    let node = graph.node(id);
+    as_weighted_sum(graph, &node.op, &node.args)
+        .is_some_and(|(it, _)| usage.count(it.softmax.exponential) > 2)
+}
+
+/// The values before any widening, and the type of their weighted sum.
 fn narrowest_values(graph: &Graph, softmax: &Softmax, mut id: NodeId) -> (NodeId, DType) {
     let node = graph.node(id);
     if node.op == Op::Convert(DType::F32) && is_supported(graph.ty(node.args[0]).dtype) {
@@ -87,7 +101,8 @@ fn row_sum(builder: &mut Builder, (terms, id, side): (Product, NodeId, usize)) -
         (free(side), free(1 - side), Axes::from_iter(0..dot.batch[0].len()));
     let values = narrowest_values(builder.graph(), &terms.softmax, node.args[side]);
     let axes = [[&batch[..], &dot.batch[side]], [&terms.softmax.keys, &keys]];
-    let sum = weighted_sum(builder, &terms, values, axes, dot)?;
+    // A gradient applies the factors in the opposite order.
+    let sum = weighted_sum(builder, (&terms.softmax, &terms.factors), values, axes, dot)?;
 
     let rows = batch.len() + queries.len();
     let place = |axis| rows + dot.contract[side].iter().filter(|&other| other < axis).count();
@@ -108,16 +123,16 @@ fn row_sum(builder: &mut Builder, (terms, id, side): (Product, NodeId, usize)) -
     if terms.is_negated { builder.unary(UnaryOp::Negate, result) } else { Ok(result) }
 }
 
-/// The canonical `O`, of the softmax and the factors of `product`. `axes` are the batch axes and then the
+/// The canonical `O`, of a softmax and factors that are applied in this order. `axes` are the batch axes and then the
 /// keys, each of the weights and then of the values. The result has the batch axes in the weights' order.
 fn weighted_sum(
     builder: &mut Builder,
-    product: &Product,
+    (softmax, factors): (&Softmax, &[(NodeId, Factor)]),
     (values, dtype): (NodeId, DType),
     axes: [[&[usize]; 2]; 2],
     like: &Dot,
 ) -> Result<NodeId> {
-    let Softmax { exponential, ref keys, .. } = product.softmax;
+    let Softmax { exponential, ref keys, .. } = *softmax;
     let dims = builder.ty(exponential).dims.clone();
     let rows = (0..dims.len()).filter(|axis| !keys.contains(axis)).collect();
     let total = builder.reduce(ReduceOp::Sum, exponential, keys)?;
@@ -125,22 +140,27 @@ fn weighted_sum(
     let mut weights = builder.binary(BinaryOp::Divide, exponential, total)?;
     weights = builder.convert(weights, dtype)?;
 
-    let mut factors = Vec::new();
-    for &(id, factor) in &product.factors {
-        let id = match factor {
-            Factor::Where | Factor::Unless => id,
-            _ => canonical_factor(builder, id, dtype)?,
-        };
-        factors.push((id, factor));
-    }
-    factors.sort_unstable();
     let zero = builder.splat(Literal::int(dtype, 0), &dims)?;
-    for (id, factor) in factors {
+    let mut is_kept = None;
+    for &(id, factor) in factors {
         weights = match factor {
-            Factor::Times => builder.binary(BinaryOp::Multiply, weights, id)?,
-            Factor::Over => builder.binary(BinaryOp::Divide, weights, id)?,
-            Factor::Where => builder.select(id, weights, zero)?,
-            Factor::Unless => builder.select(id, zero, weights)?,
+            Factor::Times | Factor::Over => {
+                let op =
+                    if factor == Factor::Times { BinaryOp::Multiply } else { BinaryOp::Divide };
+                let operand = canonical_factor(builder, id, dtype)?;
+                builder.binary(op, weights, operand)?
+            }
+            Factor::Where | Factor::Unless => {
+                let (test, sides) = match factor {
+                    Factor::Where => (CompareOp::NotEqual, [weights, zero]),
+                    _ => (CompareOp::Equal, [zero, weights]),
+                };
+                let keeps = builder.compare_int(test, id, 0)?;
+                is_kept = Some(
+                    is_kept.map_or(Ok(keeps), |all| builder.binary(BinaryOp::And, all, keeps))?,
+                );
+                builder.select(id, sides[0], sides[1])?
+            }
         };
     }
     let [batch, contract] = axes.map(|[of_weights, of_values]| {
@@ -149,10 +169,36 @@ fn weighted_sum(
         <[Axes; 2]>::from(pairs.into_iter().unzip::<_, _, Axes, Axes>())
     });
     let values = builder.convert(values, dtype)?;
-    builder.add(
-        Op::Dot(Box::new(Dot { contract, batch, precision: like.precision })),
-        &[weights, values],
-    )
+    let dot = Dot { contract, batch, precision: like.precision };
+    let sum = builder.add(Op::Dot(Box::new(dot.clone())), &[weights, values])?;
+    is_kept.map_or(Ok(sum), |is_kept| with_empty_rows(builder, sum, &dot, [is_kept, values]))
+}
+
+/// `sum`, but zeros times the values in each row that keeps no weight.
+fn with_empty_rows(
+    builder: &mut Builder,
+    sum: NodeId,
+    dot: &Dot,
+    [is_kept, values]: [NodeId; 2],
+) -> Result<NodeId> {
+    let dims = builder.ty(sum).dims.clone();
+    let zero = builder.splat(Literal::int(builder.ty(values).dtype, 0), &[])?;
+    let terms = [
+        (ReduceOp::Max, is_kept),
+        (ReduceOp::Sum, builder.binary(BinaryOp::Multiply, values, zero)?),
+    ];
+    let (mut next, mut spread) = (dot.batch[0].len(), Vec::new());
+    for (side, (op, id)) in terms.into_iter().enumerate() {
+        let free = dot.free_axes(side, builder.ty(id).rank());
+        let ordered =
+            builder.transpose(id, &[&dot.batch[side][..], &free, &dot.contract[side]].concat())?;
+        let kept = dot.batch[0].len() + free.len();
+        let reduced = builder.reduce(op, ordered, &Vec::from_iter(kept..builder.ty(id).rank()))?;
+        let axes = (0..dot.batch[0].len()).chain(next..next + free.len()).collect();
+        spread.push(builder.add(Op::Broadcast { dims: dims.clone(), axes }, &[reduced])?);
+        next += free.len();
+    }
+    builder.select(spread[0], sum, spread[1])
 }
 
 /// A factor as a `dtype`, without the widening that a gradient adds to it.
