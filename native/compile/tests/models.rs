@@ -174,3 +174,12 @@ fn the_sums_of_a_norms_gradient_share_one_pass() {
         );
     }
 }
+
+#[test]
+fn only_a_conversion_that_keeps_every_integer_is_skipped() {
+    for (middle, conversions) in [("s32", 1), ("u32", 2)] {
+        let statements = format!("%wide = convert %x : {middle}[9]; %y = convert %wide : f32[9]");
+        let plan = plan(&Target::CPU, "%x: s8[9]", &statements, "%y");
+        assert_eq!(plan.kernels[0].ops, vec!["convert"; conversions]);
+    }
+}

@@ -72,6 +72,10 @@ impl Simplifier<'_> {
         match op {
             _ if keeps_order(op, &operand.ty, ty) => self.builder.reshape(first, &ty.dims),
             Op::Convert(dtype) | Op::Bitcast(dtype) if *dtype == operand.ty.dtype => Ok(first),
+            // Devices read an operand in place through one conversion, and not through two.
+            Op::Convert(_) if widens_an_integer(self.builder.graph(), operand) => {
+                self.simplified(op, &[operand.args[0]], ty)
+            }
             Op::Transpose(outer) if let Op::Transpose(inner) = &operand.op => {
                 let (both, source) =
                     (outer.iter().map(|&axis| inner[axis]).collect(), operand.args[0]);
@@ -201,6 +205,17 @@ pub(crate) fn literal(graph: &Graph, id: NodeId) -> Option<Literal> {
     match node.op {
         Op::Broadcast { .. } => graph.node(node.args[0]).as_literal(),
         _ => node.as_literal(),
+    }
+}
+
+/// Whether the node converts integers to a type of integers that holds them all.
+fn widens_an_integer(graph: &Graph, node: &Node) -> bool {
+    matches!(node.op, Op::Convert(_)) && {
+        let types = [graph.ty(node.args[0]).dtype, node.ty.dtype];
+        types.iter().all(|it| it.is_int()) && {
+            let [from, to] = types.map(|it| it.int_range());
+            to.0 <= from.0 && from.1 <= to.1
+        }
     }
 }
 
