@@ -172,7 +172,7 @@ unsafe fn tile<
                         prefetch(start.wrapping_add(offsets[0] + 2 * CACHE_LINE));
                         step!(|row| start.add(offsets[row]));
                     },
-                    ()
+                    {}
                 );
             }
             OperandA::Columns { .. } => unreachable!("a group is contiguous along K"),

@@ -139,14 +139,11 @@ impl<'a> Indirection<'a> {
         }
     }
 
+    /// Fills the table for a band.
+    ///
     /// # Safety
     /// The band and the slice are in the domain, and fit the memory that `new` was given.
-    pub unsafe fn rows(
-        &mut self,
-        band: &Range<usize>,
-        slice: &Range<usize>,
-        point: &mut [i64],
-    ) -> Rows<'_> {
+    pub unsafe fn locate(&mut self, band: &Range<usize>, slice: &Range<usize>, point: &mut [i64]) {
         if self.slice != *slice {
             self.cut(slice, point.len());
         }
@@ -185,11 +182,16 @@ impl<'a> Indirection<'a> {
                 lane += self.lengths[number];
             }
         }
+    }
+
+    pub fn rows(&self) -> Rows<'_> {
+        let step =
+            self.windows.step(self.grids[0].last_axis()).index as isize * self.band.lane_stride;
         let (starts, segments) = (&self.starts[..self.count], &self.lengths[..self.count]);
         Rows::Indirect(OperandA::Rows { starts, segments, row_stride: step })
     }
 
-    /// Copies the segments of the last [`Indirection::rows`] to the band, side by side.
+    /// Copies the segments of the last [`Indirection::locate`] to the band, side by side.
     ///
     /// # Safety
     /// It had that many rows.

@@ -141,22 +141,24 @@ impl<'a> ReaderA<'a> {
         ) = (self.operand, [band, slice]);
         // SAFETY: the caller's promise, and the band's memory covers any such block.
         unsafe {
-            if *has_whole_groups && self.indirection.is_some() {
-                return self.indirection.as_mut().expect("it has one").rows(band, slice, point);
-            }
             if let Some(columns) = &mut self.columns {
                 return columns.rows(band, slice, point);
             }
-            let direct =
-                matrix.as_ref().and_then(|it| tiling.locate(it, self.buffers, block, point));
-            match (direct, rectangles) {
-                _ if let Some(indirection) = &mut self.indirection => {
-                    indirection.rows(band, slice, point);
+            let direct = matrix
+                .as_ref()
+                .filter(|_| self.indirection.is_none())
+                .and_then(|it| tiling.locate(it, self.buffers, block, point));
+            match (&mut self.indirection, direct, rectangles) {
+                (Some(indirection), ..) => {
+                    indirection.locate(band, slice, point);
+                    if *has_whole_groups {
+                        return indirection.rows();
+                    }
                     indirection.gather(band.len());
                 }
-                (Some(view), _) => return Rows::Strided(view),
-                (None, None) => self.tiler.fill(block, self.band, point),
-                (None, Some((affine, steps))) => {
+                (None, Some(view), _) => return Rows::Strided(view),
+                (None, None, None) => self.tiler.fill(block, self.band, point),
+                (None, None, Some((affine, steps))) => {
                     for rows in tiling.grids[0].whole_runs(band) {
                         for lanes in tiling.grids[1].whole_runs(slice) {
                             tiling.place([&rows, &lanes], point);
