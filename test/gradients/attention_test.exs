@@ -47,16 +47,26 @@ defmodule Rexla.Gradients.AttentionTest do
     powers = Nx.exp(logits - stop_grad(Nx.reduce_max(logits, axes: [1], keep_axes: true)))
     weights = powers / Nx.sum(powers, axes: [1], keep_axes: true)
     weights = if opts[:divides], do: weights / Nx.iota({32, 1}), else: weights
-    Nx.dot(Nx.select(sees, weights, 0.0), x)
+
+    kept =
+      if opts[:multiplies],
+        do: weights * Nx.select(sees, 2.0, 0.0),
+        else: Nx.select(sees, weights, 0.0)
+
+    Nx.dot(kept, x)
   end
 
   defn(guarded_value(x, opts \\ []), do: Nx.sum(guarded(x, opts)))
   defn(guarded_both(x, opts \\ []), do: value_and_grad(x, &Nx.sum(guarded(&1, opts))))
 
-  test "a select on the weights hides a row of NaN" do
+  test "a select on the weights hides a row of NaN, and a factor of 0 does not" do
     x = Nx.sin(Nx.iota({32, 4}, type: :f32))
 
-    for opts <- [[divides: false], [divides: true]] do
+    assert Nx.to_number(
+             Rexla.jit_apply(&guarded_value(&1, divides: false, multiplies: true), [x])
+           ) == :nan
+
+    for opts <- [[divides: false, multiplies: false], [divides: true, multiplies: false]] do
       assert Enum.any?(
                Rexla.explain(&guarded_value(&1, opts), [x]).kernels,
                &(&1.skeleton == "attention")

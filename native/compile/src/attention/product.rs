@@ -68,7 +68,9 @@ impl Product {
                 (Op::Binary(BinaryOp::Divide), &[a, b]) => {
                     pending.extend([next(a, power), next(b, -power)])
                 }
-                (Op::Select, &[flag, a, b]) if power == 1 && (is_zero(a) || is_zero(b)) => {
+                (Op::Select, &[flag, a, b])
+                    if power == 1 && (is_zero(a) || is_zero(b)) && has_scores(graph, id) =>
+                {
                     let (factor, kept) =
                         if is_zero(b) { (Factor::Where, a) } else { (Factor::Unless, b) };
                     factors.push((depth + 1, flag, factor));
@@ -113,6 +115,26 @@ impl Product {
     pub fn is_weights(&self) -> bool {
         self.power == -1 && !self.is_negated && self.dot.is_none()
     }
+}
+
+/// Whether a softmax's exponential or a dot is among the factors of a node. A select of anything else is an
+/// ordinary factor, which hides no NaN.
+fn has_scores(graph: &Graph, id: NodeId) -> bool {
+    let (mut found, mut next) = (vec![id], 0);
+    while let Some(&id) = found.get(next).filter(|_| next < MAX_PRODUCT_NODES) {
+        let node = graph.node(id);
+        match node.op {
+            Op::Dot(_) => return true,
+            Op::Select => found.extend(&node.args[1..]),
+            Op::Convert(_)
+            | Op::Unary(UnaryOp::Negate)
+            | Op::Binary(BinaryOp::Multiply | BinaryOp::Divide) => found.extend(&node.args),
+            _ if Softmax::of(graph, id).is_some() => return true,
+            _ => {}
+        }
+        next += 1;
+    }
+    false
 }
 
 impl Softmax {

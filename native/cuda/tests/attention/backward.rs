@@ -11,9 +11,8 @@ impl Heads {
         let wide = |rows: i64, columns: i64| format!("f32[{batch},{all},{rows},{columns}]");
         let (scores, rows) = (wide(queries, keys), wide(queries, 1));
         let batched = format!("left_batch=[0,1] right_batch=[0,1] precision={precision}");
-        let dropout = "%none = const value=0 : f32[]; %raise = const value=1.25 : f32[];
-                       %passed = select %keeps, %dw, %none; %dp = multiply %passed, %raise";
-        let (dropout, dp) = if self.has_dropout { (dropout, "%dp") } else { ("", "%dw") };
+        let dropout = format!("%raise = convert %factor : {scores}; %dp = multiply %dw, %raise");
+        let (dropout, dp) = if self.has_dropout { (&*dropout, "%dp") } else { ("", "%dw") };
         let statements = format!(
             "{}; %qw = convert %qt : {}; %kw = convert %kr : {2}; %vw = convert %vr : {2};
              %ew = convert %e : {scores}; %tw = convert %tk : {rows}; %ww = convert %w : {scores};

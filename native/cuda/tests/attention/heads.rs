@@ -123,7 +123,7 @@ impl Heads {
                 format!(
                     "%limit = const value=1 : f32[]; %keeps = less %noise, %limit;
                      %gain = const value=1.25 : {wide}[]; %dropped = const value=0 : {wide}[];
-                     %more = multiply %p, %gain; %kept = select %keeps, %more, %dropped;"
+                     %factor = select %keeps, %gain, %dropped; %kept = multiply %p, %factor;"
                 ),
                 "%kept",
             ),
