@@ -6,6 +6,9 @@ defmodule Rexla.Gradients.AttentionTest do
 
   import Nx.Defn
 
+  alias Nx.Defn.Composite
+  alias Rexla.Gradients.Differences
+
   # Pairs of heads share their keys and values, and the bias is learned.
   defnp loss({q, k, v, bias}, dy, opts) do
     {batch, heads, tokens, depth} = shape = Nx.shape(q)
@@ -83,13 +86,13 @@ defmodule Rexla.Gradients.AttentionTest do
   for heads <- [2, 8], dropout <- [false, true] do
     test "with #{heads} heads and dropout: #{dropout}, it is fused and agrees with differences" do
       :rand.seed(:exsss, 1)
-      random = &Rexla.Gradients.Differences.random/1
+      random = &Differences.random/1
       {heads, opts} = {unquote(heads), [dropout: unquote(dropout)]}
       {own, shared} = {{1, heads, 33, 4}, {1, div(heads, 2), 33, 4}}
       args = List.to_tuple(Enum.map([own, shared, shared, {33, 33}], random))
       dy = random.(own)
 
-      narrow = Nx.Defn.Composite.traverse({args, dy}, &Nx.as_type(&1, :f32)) |> Tuple.to_list()
+      narrow = Composite.traverse({args, dy}, &Nx.as_type(&1, :f32)) |> Tuple.to_list()
 
       skeletons =
         for kernel <- Rexla.explain(&gradient(&1, &2, opts), narrow).kernels, do: kernel.skeleton
