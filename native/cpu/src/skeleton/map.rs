@@ -36,6 +36,9 @@ fn large_transpose(kernel: &Kernel, config: Config) -> Option<([Side; 2], Vec<Ma
     let fits = config.overflows_cache(kernel, 1)
         && down.count.min(across.count) >= CHUNK
         && loads.iter().all(|&id| kernel.value(id).dtype.bytes() == 4);
+    if !fits {
+        return None;
+    }
     let mut streams = Matrix::streams(kernel, across, down);
     streams.iter_mut().for_each(Matrix::transpose);
     streams.extend(Matrix::streams(kernel, down, across));
@@ -43,7 +46,7 @@ fn large_transpose(kernel: &Kernel, config: Config) -> Option<([Side; 2], Vec<Ma
     let most = [TRANSPOSED_SIDE / (1 + usize::from(streams.iter().any(collides))), TRANSPOSED_SIDE];
     let side =
         |at: usize| grids[at].side(even_piece(grids[at].count, config.sized(most[at]), CHUNK));
-    fits.then(|| ([0, 1].map(side), streams))
+    Some(([0, 1].map(side), streams))
 }
 
 /// One phase of the kernel, which is usually all of it.

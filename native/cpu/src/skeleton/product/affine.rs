@@ -45,6 +45,7 @@ impl Mul<usize> for Offset {
 }
 
 /// A load whose index and bounds have a fixed stride along every axis, as a padded window has.
+#[derive(Clone)]
 pub(super) struct AffineLoad {
     pub dtype: DType,
     bytes: isize,

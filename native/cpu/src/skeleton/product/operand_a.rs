@@ -53,19 +53,16 @@ impl OperandA {
         let matrix =
             matrix.filter(|it| it.dtype == dtype && it.lane_stride == 1 && has_whole_groups);
         let is_whole = matrix.is_some() && rows.is_flat() && depth.is_flat();
-        let windows = AffineLoad::of(kernel, value).filter(|it| {
-            may_be_indirect
-                && !is_whole
-                && it.dtype == dtype
-                && it.step(depth.last_axis()).index == 1
-        });
-        let columns = AffineLoad::of(kernel, value).filter(|it| {
+        let load = AffineLoad::of(kernel, value).filter(|it| it.dtype == dtype);
+        let windows = load
+            .clone()
+            .filter(|it| may_be_indirect && !is_whole && it.step(depth.last_axis()).index == 1);
+        let columns = load.clone().filter(|it| {
             let is_transposed = it.step(depth.last_axis()).index != 1 && Columns::suits(it, rows);
-            may_be_indirect && it.dtype == dtype && group == 1 && is_transposed
+            may_be_indirect && group == 1 && is_transposed
         });
-        let rectangles = AffineLoad::of(kernel, value)
-            .filter(|it| it.dtype == dtype)
-            .and_then(|it| it.steps(grids.map(Grid::last_axis)).map(|steps| (it, steps)));
+        let rectangles =
+            load.and_then(|it| it.steps(grids.map(Grid::last_axis)).map(|steps| (it, steps)));
         let lanes = depth.side(slice.min(config.sized(TILE_ELEMENTS))).length;
         let sizes =
             [[(config.sized(2 * TILE_ELEMENTS) / lanes).min(BAND_ROWS), lanes], [BAND_ROWS, 64]];
