@@ -66,6 +66,11 @@ pub(crate) fn is_view(graph: &Graph, node: &Node) -> bool {
 
 /// Whether the node is a short concatenation of equal parts that come from a common tensor nearby.
 pub(super) fn parts_share_work(graph: &Graph, node: &Node) -> bool {
+    node.args.len() <= MAX_INLINED_PARTS && parts_have_a_common_source(graph, node)
+}
+
+/// As [`parts_share_work`], for any number of parts.
+pub(super) fn parts_have_a_common_source(graph: &Graph, node: &Node) -> bool {
     let sources = |part: NodeId| {
         let (mut found, mut next) = (vec![part], 0);
         while let Some(source) = found.get(next).map(|&id| graph.node(id)) {
@@ -84,10 +89,8 @@ pub(super) fn parts_share_work(graph: &Graph, node: &Node) -> bool {
         found
     };
     let (Op::Concat(_), &[first, second, ..]) = (&node.op, &node.args[..]) else { return false };
-    node.args.len() <= MAX_INLINED_PARTS
-        && node.args.iter().all(|&part| graph.ty(part) == graph.ty(first))
-        && {
-            let of_first = sources(first);
-            sources(second).iter().any(|source| of_first.contains(source))
-        }
+    node.args.iter().all(|&part| graph.ty(part) == graph.ty(first)) && {
+        let of_first = sources(first);
+        sources(second).iter().any(|source| of_first.contains(source))
+    }
 }

@@ -10,11 +10,13 @@
 //!   does not compute it over and over.
 //! - A reduction that is broadcast back along axes of its own length makes rows of those axes. So
 //!   softmax and the norms are one kernel each, and no pattern names them.
+//! - What dequantises an operand of a dot is inlined into every product that uses it.
 //! - Attention and its gradient are the one structure that is recognised. Their scores and masks are
 //!   computed in place, however many kernels use them, and those kernels may have several results.
 
 mod access;
 mod chain;
+mod dequantization;
 mod early_reads;
 mod group;
 mod kind;
@@ -30,6 +32,8 @@ use crate::Target;
 use crate::attention::{Recognized, recognize};
 pub(crate) use access::{Access, inner_dims, reads, starts};
 use access::{Read, reads_in_step};
+pub(crate) use dequantization::dequantizing_nodes;
+use dequantization::stacks_fields;
 pub(crate) use early_reads::early_reads;
 use group::{AccessId, Form, Member};
 pub(crate) use group::{Destination, Element, Group, Operand};
@@ -62,6 +66,7 @@ pub(crate) fn fuse(
         chain_groups: vec![None; found.chains.len()],
         attention_groups: FxHashMap::default(),
         is_costly: vec![false; count],
+        dequantizes: dequantizing_nodes(graph),
         graph,
         target,
         groups: Vec::new(),
@@ -97,6 +102,7 @@ struct Fuser<'a> {
     row_lengths: Vec<Option<i64>>,
     /// Whether costly work lies behind a node at its full size, as behind dropout's mask.
     is_costly: Vec<bool>,
+    dequantizes: Vec<bool>,
     found: &'a Recognized,
     /// The chain that stores a node, each chain's group once it is open, and the group of each
     /// attention's weighted sum.
@@ -143,9 +149,15 @@ impl Fuser<'_> {
             return;
         }
         let is_late = |&writer: &NodeId| uses.iter().any(|&(at, _)| self.groups[at].root > writer);
-        let must_store = self.must_store[id.index()]
-            || is_opaque(node)
-            || self.early_reads.get(&id).is_some_and(is_late);
+        let is_early = self.early_reads.get(&id).is_some_and(is_late);
+        if !is_early {
+            uses.retain(|&mut at| {
+                !(self.dequantizes_for(id, at)
+                    && self.fits(node, at, 1)
+                    && self.try_compute(id, node, at))
+            });
+        }
+        let must_store = self.must_store[id.index()] || is_opaque(node) || is_early;
         if !must_store && (uses.is_empty() || self.try_inline(id, node, &uses)) {
             return;
         }
@@ -208,6 +220,11 @@ impl Fuser<'_> {
             }
         };
         worthwhile && self.try_compute(id, node, at)
+    }
+
+    /// Whether the node dequantises a factor of the product that uses it.
+    fn dequantizes_for(&self, id: NodeId, (group, access): Use) -> bool {
+        self.dequantizes[id.index()] && self.groups[group].is_in_a_factor(access)
     }
 
     /// Whether the node is a transpose of a contraction that nothing else uses. The contraction can
@@ -289,7 +306,11 @@ impl Fuser<'_> {
 
     /// Makes the node a member of a group. Only a reduction or a contraction can be refused.
     fn try_compute(&mut self, id: NodeId, node: &Node, (at, access): Use) -> bool {
-        let (is_view, in_step) = (is_view(self.graph, node), parts_share_work(self.graph, node));
+        let is_view = is_view(self.graph, node);
+        let in_step = match self.dequantizes_for(id, (at, access)) {
+            true => stacks_fields(self.graph, node),
+            false => parts_share_work(self.graph, node),
+        };
         let is_recomputed = self.recomputes(id, (at, access));
         let weights_side =
             usize::from(node.args.get(1).is_some_and(|&arg| self.recomputes(arg, (at, access))));

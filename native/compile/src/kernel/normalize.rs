@@ -104,7 +104,8 @@ fn keep_scores_wide(kernel: &mut Kernel) {
 }
 
 /// Sorts the axes by role, and within a role by the access that moves the most data along it: the
-/// store, or for what is reduced the largest load.
+/// store, or for what is reduced the largest load. In a product, a load that moves along all summed axes
+/// leads, so that the fields of a packed word stay side by side.
 fn memory_order(kernel: &Kernel) -> Reindexing {
     let inner = kernel.axes_with(Role::Inner);
     let store = &kernel.stores[0].index;
@@ -114,7 +115,9 @@ fn memory_order(kernel: &Kernel) -> Reindexing {
         }
         _ => None,
     });
-    let largest_load = match reduced_loads.max_by_key(|(elements, _)| *elements) {
+    let is_product = kernel.values.iter().any(|it| matches!(it.scalar, Scalar::Dot { .. }));
+    let spans_sum = |index: &Index| is_product && inner.without(index.axes()).is_empty();
+    let largest_load = match reduced_loads.max_by_key(|&(size, index)| (spans_sum(index), size)) {
         Some((_, index)) if !store.axes().intersects(inner) => index,
         _ => store,
     };

@@ -2,13 +2,13 @@
 //!
 //! Keeping a value costs its memory for the whole loop, and reading it may cost more than computing
 //! it where it is used. So views stay in the loop, and so does cheap arithmetic on large tensors:
-//! weights are neither copied nor widened ahead of their dot.
+//! weights are not copied, widened or dequantised ahead of their dot.
 
 use std::ops::RangeInclusive;
 
 use rexla_ir::{Graph, Node, NodeId, Op};
 
-use crate::fuse::{is_alias, is_view, stored_operands};
+use crate::fuse::{dequantizing_nodes, is_alias, is_view, stored_operands};
 
 /// Cheap work on up to this many elements costs less than the launch that it may need. Guessed.
 const SMALL_ELEMENTS: i64 = 1 << 12;
@@ -28,6 +28,7 @@ pub(super) fn worth_hoisting(graph: &Graph, fixed: &[bool]) -> Vec<bool> {
     for (_, node) in graph.nodes() {
         stored_operands(node).iter().for_each(|id| is_stored[id.index()] = true);
     }
+    let dequantizes = dequantizing_nodes(graph);
     // For an invariant node, the bytes of the largest tensor that it comes from.
     let mut sources: Vec<Option<u64>> = Vec::with_capacity(graph.node_count());
     let mut hoistable: Vec<bool> = Vec::with_capacity(graph.node_count());
@@ -51,7 +52,7 @@ pub(super) fn worth_hoisting(graph: &Graph, fixed: &[bool]) -> Vec<bool> {
                     || (is_stored[id.index()] && !operand.args.is_empty())
             }
             _ if is_stored[id.index()] => true,
-            _ if is_view(graph, node) => false,
+            _ if is_view(graph, node) || dequantizes[id.index()] => false,
             _ if is_costly(&node.op) => bytes <= source.max(GROWN_BYTES),
             _ => {
                 node.ty.elements() <= SMALL_ELEMENTS && bytes <= source.max(size_of::<u64>() as u64)

@@ -10,6 +10,7 @@ mod formulas;
 mod fuzz;
 mod large;
 mod oracles;
+mod quantized;
 mod rules;
 mod scale;
 mod shapes;
