@@ -37,7 +37,8 @@ defmodule Rexla.MixProject do
         {:kino, "~> 0.14", optional: true},
         {:kino_vega_lite, "~> 0.1.13", only: [:dev, :test]},
         {:ex_doc, "~> 0.40", only: :dev, runtime: false},
-        {:axon, "~> 0.8", only: [:dev, :test]},
+        {:axon, "~> 0.8", optional: true},
+        {:safetensors, "~> 0.1.3", optional: true},
         {:bumblebee, "~> 0.7", only: [:dev, :test]},
         {:scholar, "~> 0.4", only: [:dev, :test]}
       ]

@@ -4,7 +4,7 @@
 Mix.ensure_application!(:dialyzer)
 Mix.ensure_application!(:crypto)
 
-apps = ~w(erts kernel stdlib crypto elixir logger mix nx complex telemetry kino)a
+apps = ~w(erts kernel stdlib crypto elixir logger mix nx complex telemetry kino axon safetensors)a
 folders = for app <- apps, is_list(folder = :code.lib_dir(app)), do: folder ++ ~c"/ebin"
 
 [plt_folder] = System.argv()

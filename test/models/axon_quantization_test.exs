@@ -1,6 +1,6 @@
 Code.require_file("support.exs", __DIR__)
 
-defmodule Rexla.Models.QuantizationTest do
+defmodule Rexla.Models.AxonQuantizationTest do
   use ExUnit.Case, async: true
 
   import Rexla.Models

@@ -1,0 +1,126 @@
+defmodule Rexla.Quantization.Rounding do
+  @moduledoc false
+  # Rounds a matrix to codes and scales. The work is compiled for the device that holds the matrix, or
+  # for the CPU if another backend does, so floats never travel to the device of the result.
+  #
+  # A group's scale takes the sign that sends its largest weight to the most negative code, which uses
+  # every level. A search then tries scales near that one, and keeps the one of least squared error.
+
+  import Nx.Defn
+  alias Rexla.{Buffer, Client, Placement}
+  alias Rexla.Quantization.Layout
+
+  # The largest weight of a group is tried at this many steps, of this many levels, either side of the last code.
+  @steps 8
+  @step 0.125
+
+  # A scale fits f16 if rounding moves it by no more than this part of itself.
+  @f16_tolerance 1 / 64
+  @max_f32 3.4028234663852886e38
+
+  @doc "Quantises `kernel` in groups along `axis`. With no `backend`, the result is on the kernel's."
+  @spec quantize(Nx.Tensor.t(), 0 | 1, Layout.t(), module() | {module(), keyword()} | nil) ::
+          {:ok, Nx.Tensor.t(), Nx.Tensor.t()} | :not_finite
+  def quantize(%{data: %Nx.TemplateBackend{}, shape: shape}, axis, layout, _backend) do
+    {codes, scales} = Layout.templates(layout, {elem(shape, 1 - axis), elem(shape, axis)})
+    {:ok, codes, scales}
+  end
+
+  def quantize(kernel, axis, layout, backend) do
+    opts = [axis: axis, bits: layout.bits, group_size: layout.group_size]
+    backend = backend || backend_of(kernel)
+
+    beside([kernel], fn [kernel], run ->
+      {wide, finite?, fits?} = run.(&scales(&1, opts), [kernel])
+
+      if Nx.to_number(finite?) == 1 do
+        type = if Nx.to_number(fits?) == 1, do: :f16, else: :f32
+        {codes, scales} = run.(&codes(&1, &2, [type: type] ++ opts), [kernel, wide])
+        {:ok, Nx.backend_transfer(codes, backend), Nx.backend_transfer(scales, backend)}
+      else
+        :not_finite
+      end
+    end)
+  end
+
+  @doc "Whether `kernel`, with its inputs along `axis`, has the values of `table`. Templates have none."
+  @spec equal?(Nx.Tensor.t(), Nx.Tensor.t(), 0 | 1) :: boolean()
+  def equal?(table, kernel, axis) do
+    not Enum.any?([table, kernel], &is_struct(&1.data, Nx.TemplateBackend)) and
+      beside([table, kernel], fn args, run ->
+        Nx.to_number(run.(&Nx.all(Nx.equal(rows(&1, 1), rows(&2, axis))), args)) == 1
+      end)
+  end
+
+  # Calls `fun` with the tensors on one client, and a function that compiles for it. Copies are freed.
+  defp beside([first | _] = tensors, fun) do
+    client =
+      if match?(%{buffer: %Buffer{}}, first.data),
+        do: Placement.client_of([first]),
+        else: Client.fetch!(client: :host)
+
+    home = [client: client.name, device_id: client.device_id]
+
+    place =
+      &if(Placement.on?(&1, client), do: &1, else: Nx.backend_copy(&1, {Rexla.Backend, home}))
+
+    placed = Enum.map(tensors, place)
+
+    try do
+      fun.(placed, &Rexla.jit_apply(&1, &2, home))
+    after
+      for {copy, tensor} <- Enum.zip(placed, tensors),
+          not Placement.on?(tensor, client),
+          do: Nx.backend_deallocate(copy)
+    end
+  end
+
+  defp backend_of(%{data: %{buffer: %Buffer{}}} = tensor) do
+    client = Placement.client_of([tensor])
+    {Rexla.Backend, client: client.name, device_id: client.device_id}
+  end
+
+  defp backend_of(%{data: %backend{}}), do: backend
+
+  defnp scales(kernel, opts) do
+    weights = groups(kernel, opts)
+    levels = levels(opts[:bits])
+    {high, low} = {Nx.reduce_max(weights, axes: [2]), Nx.reduce_min(weights, axes: [2])}
+    extreme = Nx.select(high > -low, high, low)
+    divisor = Nx.new_axis(Nx.select(extreme == 0, 1, -extreme), 2)
+    zeros = Nx.broadcast(0.0, extreme)
+
+    # For codes q, the best scale is sum(w q) / sum(q q), and it takes sum(w q)² / sum(q q) off the error.
+    {{ratio, _gain}, _} =
+      while {{ratio = zeros, gain = zeros}, {weights, divisor}}, step <- -@steps..@steps do
+        unit = weights / divisor
+        q = nearest(unit * (levels + step * @step), levels)
+        {wq, qq} = {Nx.sum(unit * q, axes: [2]), Nx.sum(q * q, axes: [2])}
+        tried = wq / max(qq, 1)
+        {{Nx.select(tried * wq > gain, tried, ratio), max(tried * wq, gain)}, {weights, divisor}}
+      end
+
+    scales = Nx.clip(ratio * -extreme, -@max_f32 / levels, @max_f32 / levels)
+    fits? = Nx.all(Nx.abs(Nx.as_type(scales, :f16) - scales) <= Nx.abs(scales) * @f16_tolerance)
+    {scales, Nx.all(Nx.abs(extreme) <= @max_f32), fits?}
+  end
+
+  defnp codes(kernel, scales, opts) do
+    scales = Nx.as_type(scales, opts[:type])
+    divisor = Nx.new_axis(Nx.select(scales == 0, 1, Nx.as_type(scales, :f32)), 2)
+    values = nearest(groups(kernel, opts) / divisor, levels(opts[:bits]))
+    {Layout.pack(Nx.flatten(values, axes: [1, 2]), opts[:bits]), scales}
+  end
+
+  defnp nearest(values, levels), do: Nx.clip(Nx.round(values), -levels, levels - 1)
+
+  defnp groups(kernel, opts) do
+    matrix = kernel |> rows(opts[:axis]) |> Nx.as_type(:f32)
+    Nx.reshape(matrix, {Nx.axis_size(matrix, 0), :auto, opts[:group_size]})
+  end
+
+  deftransformp rows(kernel, axis),
+    do: kernel |> Nx.transpose(axes: [1 - axis, axis]) |> Nx.rename([nil, nil])
+
+  deftransformp levels(bits), do: 2 ** (bits - 1)
+end
