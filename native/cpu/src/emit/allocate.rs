@@ -6,8 +6,9 @@
 
 use smallvec::SmallVec;
 
-use super::assembler::{Assembler, Machine, Operand, Register};
+use super::assembler::{Assembler, Machine, Operand, Register, Rest};
 use super::nodes::{Id, Kind, Node, Nodes, Op};
+use super::sums::Sums;
 use super::{Body, Stream};
 use crate::simd::{CACHE_LINE, CHUNK};
 
@@ -21,41 +22,56 @@ type Readers = Vec<SmallVec<[Id; 2]>>;
 
 /// Writes a body's function, and gives the size of its workspace.
 pub(super) fn function(assembler: &mut dyn Assembler, nodes: &Nodes, body: &Body) -> usize {
-    let (list, machine) = (&nodes.list[..], nodes.machine);
+    let (list, mut machine) = (&nodes.list[..], nodes.machine);
     let (order, readers) = live_nodes(list);
+    let sums = Sums::reserve(list, &mut machine);
     let lanes = machine.vector_bytes / body.lane_bytes;
-    let copies = if max_live(list, &order, &readers)
-        <= MAX_LIVE_FOR_FULL_UNROLL * machine.vector_registers / 16
-    {
-        MAX_UNROLL
-    } else {
-        MAX_UNROLL / 2
-    };
+    let most_live = MAX_LIVE_FOR_FULL_UNROLL * nodes.machine.vector_registers / 16;
+    let copies =
+        if max_live(list, &order, &readers) <= most_live { MAX_UNROLL } else { MAX_UNROLL / 2 };
     let spills = (body.streams * size_of::<Stream>()).next_multiple_of(machine.vector_bytes);
     let mut workspace = spills;
-    assembler.each_row(body.streams, body.lane_bytes, &mut |assembler| {
-        // Longer steps may leave a chunk over.
-        let rest = (copies * lanes > CHUNK).then_some(CHUNK / lanes);
-        for copies in [copies].into_iter().chain(rest) {
-            let is_last = copies * lanes <= CHUNK;
-            assembler.while_lanes((copies * lanes) as u8, is_last, &mut |assembler| {
-                let mut step = Step {
-                    assembler,
-                    machine,
-                    list,
-                    readers: &readers,
-                    body,
-                    copies,
-                    now: (0, 0),
-                    holders: [machine.vector_registers, machine.mask_registers]
-                        .map(|it| vec![None; it]),
-                    places: vec![[Place::default(); MAX_UNROLL]; list.len()],
-                    workspace: spills,
-                };
-                order.iter().for_each(|&id| step.node(id));
-                workspace = workspace.max(step.workspace);
-            });
+    let mut step = |assembler: &mut dyn Assembler, vectors: usize, is_tail: bool| {
+        for first in (0..vectors).step_by(copies) {
+            let mut step = Step {
+                assembler,
+                machine,
+                list,
+                readers: &readers,
+                body,
+                sums: &sums,
+                is_tail,
+                first,
+                copies: copies.min(vectors),
+                now: (0, 0),
+                holders: [machine.vector_registers, machine.mask_registers]
+                    .map(|it| vec![None; it]),
+                places: vec![[Place::default(); MAX_UNROLL]; list.len()],
+                workspace: spills,
+            };
+            order.iter().for_each(|&id| step.node(id));
+            workspace = workspace.max(step.workspace);
         }
+    };
+    assembler.each_row(body.streams, body.lane_bytes, &mut |assembler| {
+        let mut repeat = |assembler: &mut dyn Assembler, vectors: usize, rest, is_tail| {
+            assembler
+                .while_lanes((vectors * lanes) as u8, rest, &mut |it| step(it, vectors, is_tail))
+        };
+        if sums.is_empty() {
+            // Longer steps may leave a chunk over.
+            if copies * lanes > CHUNK {
+                repeat(assembler, copies, Rest::Reserved(0), false);
+            }
+            return repeat(assembler, copies.min(CHUNK / lanes), Rest::Overlapped, false);
+        }
+        let line = CACHE_LINE / machine.vector_bytes;
+        sums.clear(assembler);
+        for vectors in (copies > 2 * line).then_some(copies).into_iter().chain([2 * line, line]) {
+            repeat(assembler, vectors, Rest::Reserved((line * lanes) as u8), false);
+        }
+        repeat(assembler, line, Rest::Reserved(0), true);
+        sums.store(assembler, body.lane_bytes);
     });
     workspace
 }
@@ -108,6 +124,11 @@ struct Step<'a> {
     list: &'a [Node],
     readers: &'a Readers,
     body: &'a Body,
+    sums: &'a Sums,
+    /// Whether it is the last cache line of a row that is summed.
+    is_tail: bool,
+    /// How many vectors past the current lane it starts.
+    first: usize,
     copies: usize,
     /// What the current instruction computes.
     now: Value,
@@ -131,10 +152,11 @@ impl Step<'_> {
 
     fn instruction(&mut self, kind: Kind, operands: &[Value]) {
         let lanes = self.machine.vector_bytes / self.body.lane_bytes;
-        let ahead = self.now.1 * lanes;
+        let vector = self.first + self.now.1;
+        let ahead = vector * lanes;
         match kind {
             Kind::Load { stream, bytes, repeats } => {
-                let from = if repeats { Operand::Row } else { Operand::Lanes { bytes, ahead } };
+                let from = if repeats { Operand::Row(0) } else { Operand::Lanes { bytes, ahead } };
                 let to = self.free_register(self.now);
                 self.hold(self.now, to);
                 self.assembler.select(stream, bytes);
@@ -151,6 +173,15 @@ impl Step<'_> {
                     self.assembler.select(stream, bytes);
                     self.assembler.prefetch(Operand::Lanes { bytes, ahead });
                 }
+            }
+            Kind::Accumulate { stream, .. } => {
+                let (terms, bytes) = (self.register(operands[0]), self.body.lane_bytes);
+                let mask = self.is_tail.then(|| {
+                    self.assembler.select(self.body.streams - 1, bytes);
+                    Operand::Lanes { bytes, ahead }
+                });
+                self.sums.add(self.assembler, stream, vector, terms, mask);
+                self.release(operands);
             }
             Kind::Apply(op) => self.apply(op, operands.into()),
             Kind::Constant(_) => unreachable!("a constant is loaded where it is used"),

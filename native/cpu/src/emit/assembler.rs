@@ -25,13 +25,31 @@ pub(super) enum Operand {
     Spilled(usize),
     /// At an offset in the constants.
     Constant(usize),
-    /// The start of the selected stream's row.
-    Row,
+    /// At an offset from the start of the selected stream's row.
+    Row(usize),
     /// Some lanes past the current one in the selected stream, whose elements have `bytes`.
     Lanes {
         bytes: usize,
         ahead: usize,
     },
+}
+
+/// What a loop does about the end of its row.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Rest {
+    /// It leaves at least this many lanes to later loops.
+    Reserved(u8),
+    /// It does them by a step that overlaps the one before.
+    Overlapped,
+}
+
+impl Rest {
+    pub fn reserved(self) -> u8 {
+        match self {
+            Self::Reserved(lanes) => lanes,
+            Self::Overlapped => 0,
+        }
+    }
 }
 
 /// Writes functions that take the workspace, the constants, a number of rows and a number of lanes. They
@@ -49,9 +67,8 @@ pub(super) trait Assembler {
         row: &mut dyn FnMut(&mut dyn Assembler),
     );
 
-    /// Repeats `step` while the row has that many `lanes` left. If it `ends_row`, fewer are then
-    /// done by a step that overlaps the one before.
-    fn while_lanes(&mut self, lanes: u8, ends_row: bool, step: &mut dyn FnMut(&mut dyn Assembler));
+    /// Repeats `step` while the row has that many `lanes` left, besides those that `rest` reserves.
+    fn while_lanes(&mut self, lanes: u8, rest: Rest, step: &mut dyn FnMut(&mut dyn Assembler));
 
     /// Makes a stream of elements of `bytes` the one that [`Operand::Row`] and [`Operand::Lanes`] refer to.
     fn select(&mut self, stream: usize, bytes: usize);

@@ -5,13 +5,15 @@
 use std::sync::LazyLock;
 
 use parking_lot::RwLock;
-use rexla_ir::{DType, Literal, Number};
+use rexla_ir::{DType, Literal, Number, ReduceOp};
 use rustc_hash::FxHashMap;
 
 use super::{Body, JitCode, Statement, Stream, Term};
 use crate::Level;
 use crate::arena::Arena;
-use crate::simd::{self, CHUNK, ElementwiseArgs, Operation, View};
+use crate::simd::{
+    self, CACHE_LINE, CHUNK, Direction, ElementwiseArgs, Operation, ReduceArgs, View,
+};
 
 /// Enough for an unrolled step and a single one, at any width.
 const LANES: usize = 5 * CHUNK;
@@ -19,22 +21,75 @@ const LANES: usize = 5 * CHUNK;
 const SAMPLES: [f64; 13] =
     [0.0, -0.0, 1.0, -1.5, 2.5, 0.3, -7.0, 31.0, 70.0, -3e9, 1e-40, f64::INFINITY, f64::NAN];
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Subject {
+    Operation(Operation),
+    Sum(DType),
+}
+
 pub(super) fn is_proven(level: Level, operation: Operation, lane_bytes: usize) -> bool {
-    static VERDICTS: LazyLock<RwLock<FxHashMap<(Level, Operation), bool>>> =
+    verdict(level, Subject::Operation(operation), || agrees(level, [operation; 2], lane_bytes))
+}
+
+pub(super) fn is_sum_proven(level: Level, dtype: DType) -> bool {
+    verdict(level, Subject::Sum(dtype), || sum_agrees(level, dtype, ReduceOp::Sum))
+}
+
+fn verdict(level: Level, subject: Subject, check: impl FnOnce() -> Option<bool>) -> bool {
+    static VERDICTS: LazyLock<RwLock<FxHashMap<(Level, Subject), bool>>> =
         LazyLock::new(RwLock::default);
-    if let Some(&verdict) = VERDICTS.read().get(&(level, operation)) {
+    if let Some(&verdict) = VERDICTS.read().get(&(level, subject)) {
         return verdict;
     }
     // Without memory for the check, there is no verdict to remember.
-    let Some(verdict) = agrees(level, [operation; 2], lane_bytes) else { return false };
+    let Some(verdict) = check() else { return false };
     if !verdict {
         tracing::warn!(
-            "the {} code for {operation:?} failed its check, and is not used",
+            "the {} code for {subject:?} failed its check, and is not used",
             level.name()
         );
     }
-    VERDICTS.write().insert((level, operation), verdict);
+    VERDICTS.write().insert((level, subject), verdict);
     verdict
+}
+
+/// Whether a generated sum gives what the interpreter does for `op`, on rows of every length that
+/// takes another path through its loops.
+fn sum_agrees(level: Level, dtype: DType, op: ReduceOp) -> Option<bool> {
+    let (bytes, longest) = (dtype.bytes(), 2 * LANES);
+    let read = Term::Read { stream: 0, repeats: false, is_widened: false };
+    let statements = [read, Term::Sum { terms: 0, stream: 1, dtype }].map(|term| Statement {
+        term,
+        bytes,
+        written: None,
+    });
+    let code = JitCode::new(
+        level,
+        &[Body { lane_bytes: bytes, streams: 3, statements: statements.into() }],
+    )?;
+    let mut scratch = Arena::default();
+    let mut row = || scratch.take(longest * bytes).ok().map(|it| View::new(it, 0, bytes));
+    let (terms, partial, total) = (row()?, row()?, row()?);
+    let workspace = scratch.take(code.workspace).ok()?.cast::<Stream>();
+    // SAFETY: the caller has the level, each row has the lanes, and the workspace has a place for each.
+    unsafe {
+        for lane in 0..longest {
+            let sample = Literal::new(dtype, Number::Float(1000.0 / (lane as f64 - 50.3)));
+            terms.at(0, lane).copy_from(sample.to_bytes().as_ptr(), bytes);
+        }
+        let reduced = |view: View, lanes| {
+            let (direction, out, operands) = (Direction::Across, total.start, [view; 2]);
+            let args = ReduceArgs { direction, out, operands, rows: 1, lanes };
+            simd::reduce_fn(level, Some(op), dtype)(&args);
+            Literal::from_bytes(dtype, std::slice::from_raw_parts(out, bytes))
+        };
+        Some((1..=longest).all(|lanes| {
+            let [from, to] = [terms, partial].map(|it| Stream { start: it.start, row_stride: 0 });
+            workspace.cast::<[Stream; 3]>().write([from, to, Stream::tail_mask(lanes, bytes)]);
+            code.call(0, workspace, 1, lanes.next_multiple_of(CACHE_LINE / bytes));
+            reduced(partial, CACHE_LINE / bytes) == reduced(terms, lanes)
+        }))
+    }
 }
 
 /// Whether the generated loop of the first operation gives what the interpreter does for the second.
@@ -147,6 +202,11 @@ mod tests {
             }
             let pair = [BinaryOp::Min, BinaryOp::Max].map(|op| Operation::Binary(op, DType::F32));
             assert_eq!(agrees(level, pair, 4), Some(false));
+            for dtype in [DType::F32, DType::F64, DType::S32, DType::U64] {
+                let verdicts =
+                    [ReduceOp::Sum, ReduceOp::Max].map(|op| sum_agrees(level, dtype, op));
+                assert_eq!(verdicts, [Some(true), Some(false)], "{level:?}: {dtype}");
+            }
         }
     }
 }

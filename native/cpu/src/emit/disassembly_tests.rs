@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use super::assembler::{Assembler, Operand};
+use super::assembler::{Assembler, Operand, Rest};
 use super::neon::Neon;
 use super::nodes::{Comparison, Op, Rounding, Shift};
 use super::x86::X86;
@@ -14,10 +14,10 @@ fn disassembly(assembler: &mut dyn Assembler, objdump: &str, options: &[&str]) -
     let last =
         if machine.has_memory_operands { Operand::Constant(128) } else { Operand::Register(9) };
     assembler.each_row(1, 4, &mut |code| {
-        code.while_lanes(16, true, &mut |code| {
+        code.while_lanes(16, Rest::Overlapped, &mut |code| {
             code.select(9, 2);
             code.load(top, Operand::Lanes { bytes: 2, ahead: lanes }, 2);
-            code.load(1, Operand::Row, 1);
+            code.load(1, Operand::Row(0), 1);
             code.apply(Op::Add, 2, &[top], Operand::Register(top - 1));
             code.apply(Op::Fma, 12, &[3, 12], last);
             code.apply(Op::Round(Rounding::Down), 4, &[], last);

@@ -2,7 +2,7 @@
 //! stay in registers and do not go through L1.
 //!
 //! `select` is instruction selection, into the SSA form of `nodes`. `allocate` unrolls and
-//! allocates registers, `x86` and `neon` are the assemblers, and `pages` makes their output executable.
+//! allocates registers, with `sums` for accumulators. `x86` and `neon` are the assemblers, and `pages` makes their output executable.
 //! `check` proves each operation on first use.
 //!
 //! A loop gives the bits that the loops of `simd` give, NaN payloads aside: it rounds where they
@@ -18,16 +18,18 @@ mod neon;
 mod nodes;
 mod pages;
 mod select;
+mod sums;
 mod x86;
 
 use std::sync::LazyLock;
 
+use rexla_ir::DType;
 use smallvec::SmallVec;
 
 pub(crate) use select::is_transcendental;
 
 use crate::Level;
-use crate::simd::Operation;
+use crate::simd::{CACHE_LINE, Operation};
 use assembler::Assembler;
 pub(crate) use pages::Pages;
 
@@ -48,6 +50,20 @@ pub(crate) fn lane_bytes(level: Level, operation: Operation) -> Option<usize> {
     select::lane_bytes(operation).filter(|&bytes| check::is_proven(level, operation, bytes))
 }
 
+/// How many sums of a type one loop can hold. Derived: each takes two cache lines of registers, and
+/// together they take at most eight.
+pub(crate) fn max_sums(level: Level, dtype: DType) -> usize {
+    let fits = assembler(level).machine().vector_bytes / 16;
+    if dtype.bytes() >= 4 && check::is_sum_proven(level, dtype) { fits } else { 0 }
+}
+
+fn assembler(level: Level) -> Box<dyn Assembler> {
+    match level {
+        Level::Neon => Box::new(neon::Neon::default()),
+        _ => Box::new(x86::X86::new(level.has_avx512())),
+    }
+}
+
 /// A cache line of a loop's constants, each of which fills a vector.
 #[repr(C, align(64))]
 struct Constant([u64; 8]);
@@ -65,6 +81,14 @@ pub(crate) enum Term {
     },
     /// Prefetches a stream, which need not be valid. It has no value.
     Prefetch(usize),
+    /// Adds up each row of an earlier statement, into a cache line of partial sums in a stream. The order
+    /// is that of [`crate::simd::reduce_fn`], which gives the same bits from those as from the terms.
+    /// It has no value.
+    Sum {
+        terms: usize,
+        stream: usize,
+        dtype: DType,
+    },
     /// Its operands are earlier statements.
     Apply(Operation, SmallVec<[usize; 3]>),
 }
@@ -84,6 +108,7 @@ pub(crate) struct Body {
     /// The [`lane_bytes`] of all its operations.
     pub lane_bytes: usize,
     pub statements: Vec<Statement>,
+    /// With a [`Term::Sum`], the last is [`Stream::tail_mask`].
     pub streams: usize,
 }
 
@@ -93,6 +118,16 @@ pub(crate) struct Stream {
     pub start: *mut u8,
     /// In bytes.
     pub row_stride: isize,
+}
+
+impl Stream {
+    /// For rows of `lanes` elements of `bytes`, a stream whose last cache line has all bits set in those
+    /// lanes and none in the padding. A loop reads no other part of it.
+    pub fn tail_mask(lanes: usize, bytes: usize) -> Self {
+        static MASK: [[u8; CACHE_LINE]; 2] = [[u8::MAX; CACHE_LINE], [0; CACHE_LINE]];
+        let edge = MASK.as_flattened().as_ptr().wrapping_add(CACHE_LINE);
+        Self { start: edge.wrapping_sub(lanes * bytes).cast_mut(), row_stride: 0 }
+    }
 }
 
 /// The machine code of some bodies.
@@ -108,10 +143,7 @@ pub(crate) struct JitCode {
 impl JitCode {
     /// `None` if the system gives no executable memory.
     pub fn new(level: Level, bodies: &[Body]) -> Option<Self> {
-        let assembler: &mut dyn Assembler = match level {
-            Level::Neon => &mut neon::Neon::default(),
-            _ => &mut x86::X86::new(level.has_avx512()),
-        };
+        let assembler: &mut dyn Assembler = &mut *assembler(level);
         let (machine, mut workspace) = (assembler.machine(), 0);
         let entry = |body: &Body| {
             let (start, nodes) = (assembler.code().len(), select::nodes(machine, body));
@@ -129,7 +161,8 @@ impl JitCode {
     /// Runs a loop over `rows` rows of `lanes`, and leaves the workspace undefined.
     ///
     /// # Safety
-    /// The processor has the level. There is a row, and `lanes` is at least a chunk. The workspace
+    /// The processor has the level. There is a row, and `lanes` is at least a chunk, or with
+    /// a sum whole cache lines. The workspace
     /// has its size and starts with the body's streams, which are valid for those lanes. One that is
     /// written is apart from all others.
     pub unsafe fn call(&self, number: usize, workspace: *mut Stream, rows: usize, lanes: usize) {

@@ -5,7 +5,7 @@
 //! temporaries. `v8` to `v15` would have to be saved, and are not used.
 
 use super::Stream;
-use super::assembler::{Assembler, Machine, Operand, Register};
+use super::assembler::{Assembler, Machine, Operand, Register, Rest};
 use super::nodes::{Comparison, Op, Rounding, Shift};
 
 const TEMPORARY: u32 = 31;
@@ -39,7 +39,7 @@ impl Neon {
         let (mut base, mut offset) = match at {
             Operand::Spilled(offset) => (0, offset),
             Operand::Constant(offset) => (1, offset),
-            Operand::Row => (5, 0),
+            Operand::Row(offset) => (5, offset),
             Operand::Lanes { bytes, ahead } => (6, bytes * ahead),
             Operand::Register(_) => unreachable!("a register has no address"),
         };
@@ -177,10 +177,10 @@ impl Assembler for Neon {
         self.push(0xd65f_03c0); // ret
     }
 
-    fn while_lanes(&mut self, lanes: u8, ends_row: bool, step: &mut dyn FnMut(&mut dyn Assembler)) {
-        let lanes = u32::from(lanes) << 10;
+    fn while_lanes(&mut self, lanes: u8, rest: Rest, step: &mut dyn FnMut(&mut dyn Assembler)) {
+        let [lanes, needed] = [lanes, lanes + rest.reserved()].map(|it| u32::from(it) << 10);
         let compare = |code: &mut Self| {
-            code.push(0x9100_0087 | lanes); // add x7, x4, #n
+            code.push(0x9100_0087 | needed); // add x7, x4, #n
             code.push(0xeb03_00ff); // cmp x7, x3
         };
         compare(self);
@@ -193,7 +193,8 @@ impl Assembler for Neon {
         self.jump(9, top); // b.ls
         let skip = Self::branch(8, top - 4, self.code.len()); // b.hi
         self.code[top - 4..top].copy_from_slice(&skip.to_le_bytes());
-        if ends_row {
+        self.selected = None;
+        if rest == Rest::Overlapped {
             self.push(0xeb03_009f); // cmp x4, x3
             self.push(0xd100_0064 | lanes); // sub x4, x3, #n
             self.jump(3, top); // b.lo

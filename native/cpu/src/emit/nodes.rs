@@ -138,13 +138,18 @@ pub(super) enum Kind {
         stream: usize,
         bytes: usize,
     },
+    /// Adds its operand to the row's sums, which end up in a stream.
+    Accumulate {
+        stream: usize,
+        add: Op,
+    },
     Apply(Op),
 }
 
 impl Kind {
     /// Whether it is needed even though nothing reads it.
     pub fn has_effect(self) -> bool {
-        matches!(self, Self::Store { .. } | Self::Prefetch { .. })
+        matches!(self, Self::Store { .. } | Self::Prefetch { .. } | Self::Accumulate { .. })
     }
 }
 

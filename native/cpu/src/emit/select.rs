@@ -105,6 +105,10 @@ impl<const DOUBLE: bool> Builder<'_, DOUBLE> {
                     ..plain(self.push(Kind::Load { stream, bytes, repeats }, &[]))
                 },
                 Term::Prefetch(stream) => plain(self.push(Kind::Prefetch { stream, bytes }, &[])),
+                Term::Sum { terms, stream, dtype } => {
+                    let add = if dtype.is_float() { Op::Add } else { Op::IntAdd };
+                    plain(self.push(Kind::Accumulate { stream, add }, &[values[terms].lanes]))
+                }
                 Term::Apply(Operation::Convert { to: DType::BF16, .. }, ref operands) => {
                     let rounded = self.round_to_bf16(values[operands[0]]);
                     Value {

@@ -5,7 +5,7 @@
 //! `rcx` is the lanes in a row, `r8` the current lane, and `rax` a stream's address or a temporary.
 
 use super::Stream;
-use super::assembler::{Assembler, Machine, Operand, Register};
+use super::assembler::{Assembler, Machine, Operand, Register, Rest};
 use super::nodes::{Comparison, Op, Rounding, Shift};
 
 #[derive(Clone, Copy)]
@@ -120,7 +120,7 @@ impl X86 {
             Operand::Register(register) => return self.code.push(0xc0 | field | register & 7),
             Operand::Spilled(offset) => (7, None, offset),
             Operand::Constant(offset) => (6, None, offset),
-            Operand::Row => (0, None, 0),
+            Operand::Row(offset) => (0, None, offset),
             Operand::Lanes { bytes, ahead } => (4, Some((bytes.ilog2() as u8) << 6), ahead * bytes),
         };
         let is_short = offset.is_multiple_of(unit) && offset / unit < 128;
@@ -255,8 +255,9 @@ impl Assembler for X86 {
         self.code.extend([0xc5, 0xf8, 0x77, 0xc3]); // vzeroupper; ret
     }
 
-    fn while_lanes(&mut self, lanes: u8, ends_row: bool, step: &mut dyn FnMut(&mut dyn Assembler)) {
-        let compare = [0x49, 0x8d, 0x40, lanes, 0x48, 0x39, 0xc8]; // lea rax, [r8 + n]; cmp rax, rcx
+    fn while_lanes(&mut self, lanes: u8, rest: Rest, step: &mut dyn FnMut(&mut dyn Assembler)) {
+        let needed = lanes + rest.reserved();
+        let compare = [0x49, 0x8d, 0x40, needed, 0x48, 0x39, 0xc8]; // lea rax, [r8 + n]; cmp rax, rcx
         self.code.extend(compare);
         self.jump(0x87, 0); // ja
         let top = self.code.len();
@@ -267,7 +268,8 @@ impl Assembler for X86 {
         self.jump(0x86, top); // jbe
         let length = (self.code.len() - top) as u32;
         self.code[top - 4..top].copy_from_slice(&length.to_le_bytes());
-        if ends_row {
+        self.selected = None;
+        if rest == Rest::Overlapped {
             self.code.extend([0x49, 0x39, 0xc8]); // cmp r8, rcx
             self.code.extend([0x4c, 0x8d, 0x41, lanes.wrapping_neg()]); // lea r8, [rcx - n]
             self.jump(0x82, top); // jb

@@ -210,8 +210,9 @@ unsafe fn run<S: Isa, V: SimdBase<S>, const INTERLEAVES: bool>(
         }
         return;
     }
-    let (whole, spare) = (lanes / V::LEN, lanes % V::LEN);
-    let in_tail = V::Mask::from_bitmask(identity.token(), (1 << spare) - 1);
+    // Generated loops add in this order too. The last vector is apart, even if it is whole.
+    let whole = (lanes - 1) / V::LEN;
+    let in_tail = V::Mask::from_bitmask(identity.token(), (1 << (lanes - whole * V::LEN)) - 1);
     macro_rules! along {
         ($first:expr, $count:literal) => {
             // Two chains hide the latency of `combine`.
@@ -226,9 +227,7 @@ unsafe fn run<S: Isa, V: SimdBase<S>, const INTERLEAVES: bool>(
                 if whole % 2 == 1 {
                     even[at] = combine(even[at], term!($first + at, whole - 1));
                 }
-                if spare > 0 {
-                    odd[at] = combine(odd[at], in_tail.select(term!($first + at, whole), identity));
-                }
+                odd[at] = combine(odd[at], in_tail.select(term!($first + at, whole), identity));
                 // SAFETY: there is a result for each row.
                 unsafe { store(out, $first + at, across(combine(even[at], odd[at]))) };
             }

@@ -20,7 +20,7 @@ use super::passes::{add_prefetches, keep};
 use crate::Level;
 use crate::arena::Arena;
 use crate::pool::Tasks;
-use crate::simd::{self, Direction, ReduceArgs, ReduceFn};
+use crate::simd::{self, CACHE_LINE, Direction, ReduceArgs, ReduceFn};
 use crate::tile::{Code, Frame, Request, Shape, Side, Span};
 
 struct Reduction {
@@ -80,6 +80,9 @@ impl Reduce {
         }
         let passes = requests.into_iter().zip(kept).map(|(mut request, kept)| {
             request.given.extend(totals(span));
+            if direction == Direction::Down {
+                request.sums.clear();
+            }
             Pass { code: Code::new(kernel, level, shape, &request), kept }
         });
         let passes = passes.collect();
@@ -134,6 +137,8 @@ impl Reduce {
                     let reductions = self.reductions.iter().zip(&mut partials);
                     for (reduction, tree) in reductions.filter(|(it, _)| it.pass == number) {
                         let operands = reduction.operands.map(|operand| frame.result(operand));
+                        let is_summed = pass.code.is_summed(reduction.operands[0]);
+                        let lanes = if is_summed { CACHE_LINE / reduction.bytes } else { lanes };
                         let args = ReduceArgs {
                             direction: *direction,
                             out: tree.next(),
@@ -168,12 +173,13 @@ pub(super) fn tile(kernel: &Kernel, config: Config) -> (Direction, Shape) {
 fn passes(kernel: &Kernel, level: Level) -> (Vec<Reduction>, Vec<Request<'_>>) {
     let (mut reductions, mut requests) = (Vec::new(), Vec::new());
     for (pass, values) in kernel.passes().into_iter().enumerate() {
-        let mut results = Vec::new();
+        let (mut results, mut sums) = (Vec::new(), Vec::new());
         for value in values {
             let (dtype, scalar) = (kernel.value(value).dtype, &kernel.value(value).scalar);
             let op = if let Scalar::Reduce(op, _) = scalar { Some(*op) } else { None };
             let first = results.len();
             results.extend(scalar.operands());
+            sums.extend((op == Some(ReduceOp::Sum)).then_some((first, dtype)));
             reductions.push(Reduction {
                 value,
                 bytes: dtype.bytes(),
@@ -183,7 +189,7 @@ fn passes(kernel: &Kernel, level: Level) -> (Vec<Reduction>, Vec<Request<'_>>) {
                 combine: simd::reduce_fn(level, op.or(Some(ReduceOp::Sum)), dtype),
             });
         }
-        requests.push(Request { results, ..Request::default() });
+        requests.push(Request { results, sums, ..Request::default() });
     }
     (reductions, requests)
 }

@@ -10,14 +10,15 @@ use rexla_runtime::{Address, Result};
 use smallvec::SmallVec;
 
 use super::{
-    Instruction, JitOperand, Request, Shape, SlotId, Span, Step, TileProgram, fuse, lower,
+    Instruction, JitOperand, Request, RowEnd, Shape, SlotId, Span, Step, TileProgram, fuse, lower,
     registers,
 };
 use crate::Level;
 use crate::arena::Arena;
 use crate::emit::{self, Body, JitCode, Stream};
 use crate::simd::{
-    self, CHUNK, CopyArgs, CopyFn, ElementwiseArgs, ElementwiseFn, Prefetcher, TransposeFn, View,
+    self, CACHE_LINE, CHUNK, CopyArgs, CopyFn, ElementwiseArgs, ElementwiseFn, Prefetcher,
+    TransposeFn, View,
 };
 
 /// A program with its loops chosen or generated for a level.
@@ -44,7 +45,11 @@ fn fused(
     request: &Request,
 ) -> (TileProgram, Vec<Body>) {
     let mut program = lower::lower(kernel, shape, request);
-    let bodies = if emit::is_enabled(level) { fuse::fuse(&mut program, level) } else { Vec::new() };
+    let bodies = if emit::is_enabled(level) {
+        fuse::fuse(&mut program, level, &request.sums)
+    } else {
+        Vec::new()
+    };
     (program, bodies)
 }
 
@@ -92,6 +97,11 @@ impl Code {
             Step::Load(load) if load.at.is_strided() => true,
             _ => it.writes().iter().all(is_in_place),
         })
+    }
+
+    /// Whether one of [`Request::sums`] has been added up, as far as a cache line for each row.
+    pub fn is_summed(&self, result: usize) -> bool {
+        self.program.slots[self.program.results[result]].span == Span::PartialSums
     }
 
     pub fn shape(&self) -> Shape {
@@ -201,8 +211,8 @@ impl<'a> Frame<'a> {
                         self.apply(slot, *function, operands)
                     }
                     (Step::Apply(..), None) => unreachable!("arithmetic has a loop"),
-                    (Step::Jit { number, streams, is_exact }, _) => {
-                        self.run_jit(slot, *number, streams, *is_exact)
+                    (Step::Jit { number, streams, row_end }, _) => {
+                        self.run_jit(slot, *number, streams, *row_end)
                     }
                     (Step::Const(bits), _) => self.fill(slot, bits.to_le_bytes().as_ptr()),
                     (Step::Ramp(at), _) => self.ramp(slot, at),
@@ -240,7 +250,7 @@ impl<'a> Frame<'a> {
             Span::Scalar => (1, CHUNK),
             Span::Rows => (1, self.rows),
             Span::Columns => (1, self.columns),
-            Span::RowChunks => (self.rows, CHUNK),
+            Span::RowChunks | Span::PartialSums => (self.rows, CHUNK),
             Span::Full => (self.rows, self.columns),
         }
     }
@@ -292,12 +302,19 @@ impl<'a> Frame<'a> {
         slot: SlotId,
         number: usize,
         streams: &[JitOperand],
-        is_exact: bool,
+        row_end: RowEnd,
     ) {
         let jit = self.code.jit.as_ref().expect("a program with loops has their code");
         let (rows, lanes) = self.flat_extent(slot);
-        let lanes = if is_exact && lanes > CHUNK { lanes } else { lanes.next_multiple_of(CHUNK) };
-        let mut is_flat = true;
+        let (lanes, mut is_flat) = match row_end {
+            RowEnd::Exact if lanes > CHUNK => (lanes, true),
+            RowEnd::Exact | RowEnd::Padded => (lanes.next_multiple_of(CHUNK), true),
+            RowEnd::Masked(bytes) => {
+                // SAFETY: the workspace has a place for the mask, after the other streams.
+                unsafe { self.workspace.add(streams.len()).write(Stream::tail_mask(lanes, bytes)) };
+                (lanes.next_multiple_of(CACHE_LINE / bytes), false)
+            }
+        };
         for (at, &JitOperand { slot, is_written }) in streams.iter().enumerate() {
             let view = if is_written { self.claim(slot) } else { self.places[slot].view };
             let slot = &self.program.slots[slot];

@@ -4,13 +4,16 @@
 use rexla_ir::DType;
 
 use super::runs::{self, Run};
-use super::{Instruction, JitOperand, SlotId, Step, TileProgram};
+use super::{Instruction, JitOperand, RowEnd, Slot, SlotId, Span, Step, TileProgram};
 use crate::Level;
-use crate::emit::{Body, Statement, Term};
-use crate::simd::Operation;
+use crate::emit::{self, Body, Statement, Term};
+use crate::simd::{CHUNK, Operation};
 
-/// Returns the body of each loop, by its number.
-pub(super) fn fuse(program: &mut TileProgram, level: Level) -> Vec<Body> {
+/// A shorter row of terms that are stored anyway is faster to add up from there. Measured on Zen 5.
+const MIN_STORED_SUM_LANES: usize = 16 * CHUNK;
+
+/// Returns the body of each loop, by its number. `sums` is [`super::Request::sums`].
+pub(super) fn fuse(program: &mut TileProgram, level: Level, sums: &[(usize, DType)]) -> Vec<Body> {
     let mut readers = count_readers(program);
     let mut constants = vec![None; program.slots.len()];
     let mut widened = vec![false; program.slots.len()];
@@ -27,14 +30,24 @@ pub(super) fn fuse(program: &mut TileProgram, level: Level) -> Vec<Body> {
     runs::mark_exact(&mut runs, program.shape, &readers);
     let (mut bodies, mut fused) = (Vec::new(), Vec::new());
     for run in runs {
-        let Some(lane_bytes) = run.lane_bytes.filter(|_| run.is_worth_compiling()) else {
+        let sums = take_sums(&run, program, level, sums);
+        let is_compiled = run.is_worth_compiling() || !sums.is_empty();
+        let Some(lane_bytes) = run.lane_bytes.filter(|_| is_compiled) else {
             fused.extend(run.instructions);
             continue;
         };
         run.instructions.iter().flat_map(Instruction::reads).for_each(|slot| readers[slot] -= 1);
-        let (statements, streams) = statements(&run, program, (&constants, &widened), &readers);
-        let body = Body { lane_bytes, statements, streams: streams.len() };
-        let step = Step::Jit { number: bodies.len(), streams, is_exact: run.is_exact };
+        sums.iter().for_each(|sum| readers[sum.terms] -= 1);
+        let (statements, streams) =
+            statements(&run, &sums, program, (&constants, &widened), &readers);
+        let body =
+            Body { lane_bytes, statements, streams: streams.len() + usize::from(!sums.is_empty()) };
+        let row_end = match run.is_exact {
+            true => RowEnd::Exact,
+            false if sums.is_empty() => RowEnd::Padded,
+            false => RowEnd::Masked(lane_bytes),
+        };
+        let step = Step::Jit { number: bodies.len(), streams, row_end };
         fused.push(Instruction { step, ..run.instructions[0] });
         bodies.push(body);
     }
@@ -44,10 +57,48 @@ pub(super) fn fuse(program: &mut TileProgram, level: Level) -> Vec<Body> {
     bodies
 }
 
+/// A result whose rows a loop adds up.
+struct Sum {
+    terms: SlotId,
+    /// What the caller reads in its place.
+    partial: SlotId,
+    dtype: DType,
+}
+
+/// Gives a run as many as it can hold of the wanted sums whose terms it computes.
+fn take_sums(
+    run: &Run,
+    program: &mut TileProgram,
+    level: Level,
+    wanted: &[(usize, DType)],
+) -> Vec<Sum> {
+    let mut sums = Vec::new();
+    if run.is_exact || program.shape.dense || program.shape.columns.length <= CHUNK {
+        return sums;
+    }
+    for &(result, dtype) in wanted {
+        let (terms, partial) = (program.results[result], program.slots.len());
+        let is_own = run.instructions.iter().any(|it| it.slot == terms && !it.hoisted);
+        let is_stored = program.results.iter().filter(|&&it| it == terms).count() > 1;
+        let pays = !is_stored || program.shape.columns.length >= MIN_STORED_SUM_LANES;
+        if is_own
+            && pays
+            && run.lane_bytes == Some(dtype.bytes())
+            && sums.len() < emit::max_sums(level, dtype)
+        {
+            program.slots.push(Slot { span: Span::PartialSums, ..program.slots[terms] });
+            program.results[result] = partial;
+            sums.push(Sum { terms, partial, dtype });
+        }
+    }
+    sums
+}
+
 /// The statements of a run's loop, and the slot of each of its streams. `readers` leaves out the
 /// reads by this run and by earlier loops.
 fn statements(
     run: &Run,
+    sums: &[Sum],
     program: &TileProgram,
     (constants, widened): (&[Option<u64>], &[bool]),
     readers: &[usize],
@@ -77,6 +128,10 @@ fn statements(
         };
         let term = Term::Apply(*operation, operands.iter().map(define).collect());
         defined[slot] = Some(push(slot, term, (readers[slot] > 0).then(|| stream(slot, true))));
+    }
+    for &Sum { terms, partial, dtype } in sums {
+        let terms = defined[terms].expect("the run computes the terms");
+        push(partial, Term::Sum { terms, stream: stream(partial, true), dtype }, None);
     }
     for &slot in &run.prefetches {
         push(slot, Term::Prefetch(stream(slot, false)), None);

@@ -101,6 +101,8 @@ pub(crate) enum Span {
     Columns,
     /// A chunk of equal lanes for each row: the form in which `Rows` meets wider values.
     RowChunks,
+    /// A cache line for each row, whose lanes add up to the sum of a `Full` row. Only a result has it.
+    PartialSums,
     Full,
 }
 
@@ -169,6 +171,16 @@ struct JitOperand {
     is_written: bool,
 }
 
+/// What a generated loop does about a row that is not whole chunks.
+#[derive(Clone, Copy, Debug)]
+enum RowEnd {
+    Padded,
+    /// It writes no lane past the end of a row that is longer than a chunk.
+    Exact,
+    /// It has sums of elements of this size, which leave out the padding.
+    Masked(usize),
+}
+
 #[derive(Clone, Debug)]
 enum Step {
     Const(u64),
@@ -182,8 +194,7 @@ enum Step {
     Jit {
         number: usize,
         streams: Vec<JitOperand>,
-        /// Whether it writes no lane past the end of a row that is longer than a chunk.
-        is_exact: bool,
+        row_end: RowEnd,
     },
     /// Repeats a `Rows` or `Columns` slot along the other direction.
     Broadcast(SlotId),

@@ -16,7 +16,7 @@ impl Slot {
             Span::Scalar => CHUNK,
             Span::Rows => shape.rows.length.next_multiple_of(CHUNK),
             Span::Columns => shape.columns.length.next_multiple_of(CHUNK),
-            Span::RowChunks => shape.rows.length * CHUNK,
+            Span::RowChunks | Span::PartialSums => shape.rows.length * CHUNK,
             Span::Full => shape.elements(),
         }
     }
@@ -32,6 +32,7 @@ impl Slot {
             Span::Scalar => (0, 0),
             Span::Rows | Span::Columns => (0, 1),
             Span::RowChunks => (CHUNK, 0),
+            Span::PartialSums => (CHUNK, 1),
             Span::Full => (shape.pitch(), 1),
         };
         View::new(start, row * self.bytes, lane * self.bytes)

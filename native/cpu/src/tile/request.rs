@@ -2,7 +2,7 @@
 
 use rexla_ir::index::AxisSet;
 use rexla_ir::kernel::{Store, ValueId};
-use rexla_ir::{Index, Kernel};
+use rexla_ir::{DType, Index, Kernel};
 
 use super::Span;
 
@@ -14,6 +14,9 @@ pub(crate) struct Request<'a> {
     pub given: Vec<(ValueId, Span, AxisSet)>,
     /// Values that the caller reads afterwards, over the whole tile.
     pub results: Vec<ValueId>,
+    /// Positions in `results` of which the caller only needs the sum of each row, with their types. See
+    /// [`super::Code::is_summed`].
+    pub sums: Vec<(usize, DType)>,
     pub stores: Vec<&'a Store>,
     /// Buffers, each with an index of no values, that are worth prefetching during the arithmetic.
     pub prefetches: Vec<(usize, Index)>,
