@@ -55,6 +55,7 @@ macro_rules! stored {
 
 stored!(f32 => f32, |_, start| load(start, 0));
 stored!(f64 => f64, |_, start| load(start, 0));
+stored!(u32 => u32, |_, start| load(start, 0));
 stored!(Bf16, |x| f32::from_bits(u32::from(x.0) << 16));
 stored!(i8, |x| f32::from(x));
 stored!(u8, |x| f32::from(x));
@@ -77,6 +78,8 @@ macro_rules! for_stored {
         for_stored!(@($stored, $sum), $alias => $body,
             (DType::F32, DType::F32) => f32,
             (DType::F64, DType::F64) => f64,
+            (DType::S32, DType::S32) => u32,
+            (DType::U32, DType::U32) => u32,
             (DType::BF16, DType::F32) => super::widen::Bf16,
             #[cfg(target_arch = "x86_64")]
             (DType::F16, DType::F32) if const { <$isa>::HAS_FMA } => super::widen::F16,
