@@ -2,7 +2,7 @@
 //! all of them if the loop is short, and otherwise as many at a time as fit a kernel, unless its
 //! tensors are so small that it does as well as a region.
 
-use rexla_ir::{Graph, GraphId, NodeId, Op};
+use rexla_ir::{Graph, GraphId, Node, NodeId, Op};
 
 use super::Simplifier;
 use crate::fuse::is_opaque;
@@ -14,6 +14,11 @@ const MAX_UNROLLED_NODES: usize = 1024;
 
 /// Up to this many of its vectors, a region that can call no wider kernel needs no unrolling. Guessed.
 const MAX_VECTORS: u64 = 16;
+
+/// A region on the CPU does one vector's chain of ops after another's. The processor overlaps them only if
+/// they are this few and this short. Measured on Zen 5.
+const MAX_OVERLAPPED_VECTORS: u64 = 8;
+const MAX_OVERLAPPED_NODES: usize = 32;
 
 impl Simplifier<'_> {
     /// The final state of a loop of `iterations`, written out iteration by iteration if it is short.
@@ -42,13 +47,22 @@ impl Simplifier<'_> {
         args: &[NodeId],
     ) -> Result<Vec<NodeId>> {
         let graph = self.builder.closed(body)?;
-        let is_small = self.target.regions.is_some_and(|budget| {
-            // Measured: on the CPU, state of more than a vector passes through memory in each iteration.
-            let most = budget.lanes * if budget.has_calls { 1 } else { MAX_VECTORS };
-            graph.nodes().all(|(_, node)| node.ty.elements() as u64 <= most)
-        });
-        let ops = elementwise_ops(graph).filter(|_| !is_small);
-        let stride = ops.map_or(0, |ops| (self.target.max_nodes / ops.max(1)) as u64);
+        let elements = graph.nodes().map(|(_, node)| node.ty.elements() as u64).max().unwrap_or(0);
+        let is_costly = |(_, node): (_, &Node)| match node.op {
+            Op::Unary(op) => op.is_costly(),
+            Op::Binary(op) => op.is_costly(),
+            _ => false,
+        };
+        let nodes = match self.target.regions.map(|it| (it.has_calls, elements.div_ceil(it.lanes)))
+        {
+            Some((true, ..=1) | (false, ..=MAX_VECTORS)) => 0,
+            // State of more than a vector passes through memory in each iteration.
+            Some((true, ..=MAX_OVERLAPPED_VECTORS)) if !graph.nodes().any(is_costly) => {
+                MAX_OVERLAPPED_NODES
+            }
+            _ => self.target.max_nodes,
+        };
+        let stride = elementwise_ops(graph).map_or(0, |ops| (nodes / ops.max(1)) as u64);
         let Some(iterations) =
             iterations.filter(|&iterations| stride > 1 && i64::try_from(iterations).is_ok())
         else {
