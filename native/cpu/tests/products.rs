@@ -367,3 +367,118 @@ fn a_weights_gradient_reads_its_transposed_operand_in_place() {
         );
     }
 }
+
+/// Statements for `%w`, from `%codes` of a type in groups along K, with `%s` and perhaps `%z` for each.
+fn dequantised(
+    codes: &str,
+    [n, k, group]: [usize; 3],
+    weight: &str,
+    rounding: &str,
+) -> (String, String) {
+    let (each, all) = (format!("[{n},{},1]", k / group), format!("[{n},{},{group}]", k / group));
+    let mut rng = fastrand::Rng::with_seed(n as u64);
+    let values = match codes {
+        "words" => format!(
+            "%codes = const value={:?} : u32[{n},{words},1]; %i = iota : u32[8]; %four = const value=4 : u32[];
+             %by = multiply %i, %four; %moved = right_shift %codes, %by; %mask = const value=15 : u32[];
+             %f = bitwise_and %moved, %mask; %u = convert %f : f32[{n},{words},8];
+             %eight = const value=8 : f32[]; %flat = subtract %u, %eight",
+            Vec::from_iter((0..n * k / 8).map(|_| rng.u32(..))),
+            words = k / 8
+        ),
+        _ => format!("%flat = convert %codes : f32[{n},{k}]"),
+    };
+    let codes =
+        if codes == "words" { String::new() } else { format!("%codes: {codes}[{n},{k}], ") };
+    let body = format!(
+        "{values}; %v = reshape %flat : f32{all}; %s = convert %scales : f32{each}; {weight};
+         %r = convert %x : {rounding}{all}; %wide = convert %r : f32{all}; %w = reshape %wide : f32[{n},{k}]"
+    );
+    (format!("{codes}%scales: f16{each}, %z: f32{each}"), body)
+}
+
+#[test]
+fn quantised_weights_take_every_path() {
+    let weights = [
+        "%x = multiply %v, %s",
+        "%c = subtract %v, %z; %x = multiply %s, %c",
+        "%c = multiply %v, %s; %x = add %c, %z",
+    ];
+    let shapes = [[37, 96, 32], [6, 1152, 128], [133, 64, 64]];
+    let mut forms =
+        weights.iter().flat_map(|it| ["f32", "bf16", "f16"].map(|rounding| (it, rounding))).cycle();
+    for codes in ["words", "s8", "u8", "s4", "f8", "f8_e4m3fn"] {
+        for (m, sizes @ [_, k, _]) in [1, 5, 31].into_iter().flat_map(|m| shapes.map(|it| (m, it)))
+        {
+            for (weight, rounding) in [(&weights[0], "f32"), forms.nth(1).unwrap()] {
+                let (parameters, body) = dequantised(codes, sizes, weight, rounding);
+                let product = if m == 1 { "dot %w, %a" } else { "dot %a, %w" };
+                check(
+                    &format!("{parameters}, %a: f32[{m},{k}]"),
+                    &format!("{body}; %y = {product} left=[1] right=[1]"),
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn quantised_weights_round_as_a_conversion_does_over_the_whole_range() {
+    for (codes, rounding) in
+        [("words", "f16"), ("s8", "f16"), ("words", "bf16"), ("f8_e4m3fn", "bf16")]
+    {
+        for factor in ["1e-41", "3e-7", "0.125", "2e4", "3e37"] {
+            let weight = format!(
+                "%k = const value={factor} : f32[]; %t = multiply %s, %k; %x = multiply %v, %t"
+            );
+            let (parameters, body) = dequantised(codes, [40, 32, 32], &weight, rounding);
+            check(
+                &parameters,
+                &format!("{body}; %a = eye : f32[32,32]; %y = dot %a, %w left=[1] right=[1]"),
+            );
+        }
+    }
+}
+
+#[test]
+fn every_byte_is_dequantised_to_its_value() {
+    let bytes: String = (0..=255).flat_map(|byte| vec![format!("{byte:02x}"); 32]).collect();
+    for codes in ["s8", "u8", "f8", "f8_e4m3fn"] {
+        let weights = format!(
+            "%codes = const value=0x{bytes} : {codes}[256,32]; %v = convert %codes : f32[256,32]"
+        );
+        let product = "%w = multiply %v, %s; %y = dot %a, %w left=[1] right=[1]";
+        check("%a: f32[1,32], %s: f32[256,1]", &format!("{weights}; {product}"));
+    }
+}
+
+#[test]
+fn quantised_weights_may_be_a_batch_or_a_slice_and_meet_bf16() {
+    let (parameters, body) = dequantised("words", [48, 64, 32], "%x = multiply %v, %s", "bf16");
+    for m in [1, 4, 40] {
+        for (a, product) in [
+            (
+                format!("f32[3,{m},64]"),
+                "%b = reshape %w : f32[3,16,64]; %y = dot %a, %b left=[2] right=[2] left_batch=[0] right_batch=[0]",
+            ),
+            (
+                format!("f32[{m},64]"),
+                "%b = slice %w starts=[5,0] : f32[33,64]; %y = dot %a, %b left=[1] right=[1]",
+            ),
+            (
+                format!("f32[{m},32]"),
+                "%b = slice %w starts=[0,32] : f32[48,32]; %y = dot %a, %b left=[1] right=[1]",
+            ),
+            (
+                format!("f32[{m},64]"),
+                "%b = reshape %w : f32[2,24,64]; %p = dot %a, %b left=[1] right=[2]; %y = transpose %p axes=[1,0,2]",
+            ),
+            (
+                format!("bf16[{m},64]"),
+                "%b = reshape %r : bf16[48,64]; %y = dot %a, %b left=[1] right=[1]",
+            ),
+        ] {
+            check(&format!("{parameters}, %a: {a}"), &format!("{body}; {product}"));
+        }
+    }
+}

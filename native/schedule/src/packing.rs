@@ -2,7 +2,7 @@
 
 use rexla_ir::kernel::{Role, ValueId};
 
-use crate::edit::{add_buffer, load, over, storing, tidy};
+use crate::edit::{add_buffer, coalesce, load, over, storing, tidy};
 use crate::{Gemm, Span, Staged};
 
 impl Gemm<'_> {
@@ -25,5 +25,12 @@ impl Gemm<'_> {
         let map = over(storing(&kernel, buffer, &index, value), &axes, &[]);
         kernel.values[value.index()].scalar = load(buffer, index);
         Staged { before: vec![map], kernel: tidy(kernel) }
+    }
+
+    /// [`Gemm::pack`] with no padding and lines along K. Axes that only the operand kept apart are joined.
+    pub fn with_dense(&self, side: usize, value: ValueId) -> Staged {
+        let spans = [Self::SIDES[side], Role::Inner].map(|role| Span::of(self.kernel, role));
+        let Staged { before, kernel } = self.pack(value, spans.each_ref(), 1);
+        Staged { before: before.into_iter().map(coalesce).collect(), kernel: coalesce(kernel) }
     }
 }

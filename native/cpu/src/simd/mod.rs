@@ -75,7 +75,9 @@ mod reduce;
 mod transpose;
 
 pub(crate) use rexla_host::view::{CACHE_LINE, Prefetcher, View, load, prefetch, store};
-use rexla_ir::{BinaryOp, CompareOp, DType, UnaryOp};
+use rexla_ir::kernel::{Scalar, ValueId};
+use rexla_ir::{BinaryOp, CompareOp, DType, Kernel, UnaryOp};
+use smallvec::SmallVec;
 
 pub(crate) use copy::{CopyFn, copy_fn};
 pub(crate) use interleave::pack_groups;
@@ -124,6 +126,28 @@ pub(crate) enum Operation {
     Compare(CompareOp, DType),
     Select(DType),
     Convert { from: DType, to: DType },
+}
+
+impl Operation {
+    /// What a value does and its operands, if it is arithmetic.
+    pub fn of(kernel: &Kernel, id: ValueId) -> Option<(Self, SmallVec<[ValueId; 3]>)> {
+        let type_of = |id: ValueId| kernel.value(id).dtype;
+        let (operation, operands): (_, &[ValueId]) = match kernel.value(id).scalar {
+            Scalar::Unary(op, a) => (Self::Unary(op, type_of(id)), &[a]),
+            Scalar::Binary(op, a, b) => (Self::Binary(op, type_of(id)), &[a, b]),
+            Scalar::Compare(CompareOp::Greater, a, b) => {
+                (Self::Compare(CompareOp::Less, type_of(a)), &[b, a])
+            }
+            Scalar::Compare(CompareOp::GreaterEqual, a, b) => {
+                (Self::Compare(CompareOp::LessEqual, type_of(a)), &[b, a])
+            }
+            Scalar::Compare(op, a, b) => (Self::Compare(op, type_of(a)), &[a, b]),
+            Scalar::Select(a, b, c) => (Self::Select(type_of(id)), &[a, b, c]),
+            Scalar::Convert(a) => (Self::Convert { from: type_of(a), to: type_of(id) }, &[a]),
+            _ => return None,
+        };
+        Some((operation, SmallVec::from_slice(operands)))
+    }
 }
 
 /// The loop for an operation that a verified kernel may hold.

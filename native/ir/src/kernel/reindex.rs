@@ -98,7 +98,8 @@ impl Reindexing {
         Self { axes: order.iter().map(|&axis| axes[axis]).collect(), old }
     }
 
-    fn split(axes: &[Axis], axis: usize, inner: i64) -> Self {
+    /// Cuts an axis in two, of which the second has the extent `inner`.
+    pub fn split(axes: &[Axis], axis: usize, inner: i64) -> Self {
         let mut split = axes.to_vec();
         split[axis].extent /= inner;
         split.insert(axis + 1, Axis { extent: inner, ..axes[axis] });

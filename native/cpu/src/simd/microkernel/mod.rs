@@ -8,6 +8,7 @@
 
 mod batched;
 mod depthwise;
+mod dequantize;
 mod gemv;
 mod softmax;
 mod widen;
@@ -17,11 +18,14 @@ use rexla_ir::DType;
 
 pub(crate) use batched::{BatchedGemmArgs, BatchedGemmFn, batched_gemm_fn};
 pub(crate) use depthwise::{DepthwiseArgs, DepthwiseMicrokernel, TAP_ROWS, TapRun};
+pub(crate) use dequantize::{
+    Codes, Dequantizer, Format, Integer, QUANTIZED_COLUMNS, QuantizedArgs, UNIT,
+};
 pub(crate) use gemv::{GemvArgs, GemvMicrokernels};
 pub(crate) use rexla_host::gemm::{BAND_ROWS, GemmArgs, GemmMicrokernel, MR, NarrowTypes, Update};
 pub(crate) use softmax::{OnlineSoftmax, SoftmaxArgs};
 
-use super::{CACHE_LINE, LONG_STREAM, Prefetcher, View, load, store};
+use super::{CACHE_LINE, LONG_STREAM, Prefetcher, View, load, prefetch, store};
 use crate::Level;
 
 /// The packed GEMM microkernel for sums of a type. Integers wrap, so their sign does not matter.

@@ -18,10 +18,11 @@ use super::axes::GemmAxes;
 use super::factors::{Multiplication, factors};
 use super::operand_a::{OperandA, ReaderA};
 use super::operand_b::{Gemv, OperandB, ReaderB};
+use super::quantized::Quantized;
 use super::tiling::{Tiler, Tiling, take_rows};
 use crate::arena::Arena;
 use crate::pool::Tasks;
-use crate::simd::{BAND_ROWS, CHUNK, MR, Prefetcher};
+use crate::simd::{BAND_ROWS, CHUNK, MR, Prefetcher, UNIT};
 use crate::skeleton::config::{Config, L2_BYTES};
 use crate::skeleton::grid::{Grid, Point, divide, even_piece, piece, pieces};
 use crate::skeleton::matrix::Matrix;
@@ -62,6 +63,18 @@ pub(crate) struct BlockedGemm {
 impl BlockedGemm {
     /// `None` for a product that is better run as a reduction.
     pub fn new(kernel: &Kernel, config: Config) -> Option<Self> {
+        let quantized = |side| {
+            let (dense, weights) = Quantized::recognize(kernel, config, side)?;
+            let mut schedule = Self::plan(&dense, config, true)?;
+            weights.suits(&dense, &schedule.dims).then(|| {
+                schedule.b.dequantize(weights);
+                schedule
+            })
+        };
+        quantized(1).or_else(|| quantized(0)).or_else(|| Self::plan(kernel, config, false))
+    }
+
+    fn plan(kernel: &Kernel, config: Config, is_quantized: bool) -> Option<Self> {
         let Config { level, threads, .. } = config;
         let gemm @ Gemm { dot, operands: [a_value, b_value], sides: [rows, columns], depth, .. } =
             Gemm::new(kernel);
@@ -84,7 +97,11 @@ impl BlockedGemm {
                 let cuts = columns.count.div_ceil(widest);
                 let cuts = cuts.next_multiple_of(threads.div_ceil(batch.count));
                 let width = columns.count.div_ceil(cuts).next_multiple_of(2 * CHUNK);
-                let slice = even_piece(depth.count, config.sized(GEMV_SLICE), CHUNK);
+                let slice = if is_quantized {
+                    depth.count
+                } else {
+                    even_piece(depth.count, config.sized(GEMV_SLICE), CHUNK)
+                };
                 let size = [rows.count, width.min(columns.count), slice];
                 (dims, OperandB::Gemv(b), size)
             }
@@ -113,7 +130,8 @@ impl BlockedGemm {
                     it.step(rows.last_axis()).index == 1 && it.step(depth.last_axis()).index > 1
                 });
                 let max = config.sized(SLICE_BYTES) / if is_transposed { 4 } else { share };
-                let slice = even_piece(depth.count, max / bytes, CHUNK);
+                let slice =
+                    even_piece(depth.count, max / bytes, if is_quantized { UNIT } else { CHUNK });
                 // The panels take half of L2.
                 let widest =
                     config.sized((*L2_BYTES / 2 / share / bytes / slice).min(MAX_BLOCK_COLUMNS));

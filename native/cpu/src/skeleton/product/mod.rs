@@ -19,6 +19,7 @@ mod masking;
 mod operand_a;
 mod operand_b;
 mod panels;
+mod quantized;
 mod tiling;
 mod zero_point;
 

@@ -13,13 +13,14 @@ use rexla_runtime::{Address, Result};
 use super::factors::Multiplication;
 use super::im2col::Im2col;
 use super::indirection::Rows;
+use super::quantized::{Quantized, ReaderQuantized};
 use super::tiling::{Tiler, Tiling};
 use super::zero_point::ZeroPoint;
 use crate::Level;
 use crate::arena::Arena;
 use crate::simd::{
-    BAND_ROWS, CHUNK, GemmArgs, GemmMicrokernel, GemvArgs, GemvMicrokernels, Prefetcher, Update,
-    View, pack_groups,
+    BAND_ROWS, CHUNK, GemmArgs, GemmMicrokernel, GemvArgs, GemvMicrokernels, Prefetcher,
+    QUANTIZED_COLUMNS, Update, View, pack_groups,
 };
 use crate::skeleton::grid::Grid;
 use crate::skeleton::matrix::Matrix;
@@ -49,6 +50,8 @@ pub(super) struct Gemv {
     group: usize,
     is_small: bool,
     unit: usize,
+    /// What stands in for the matrix.
+    quantized: Option<Quantized>,
 }
 
 impl Gemv {
@@ -92,6 +95,7 @@ impl Gemv {
             group,
             is_small,
             unit: microkernels.unit,
+            quantized: None,
         })
     }
 }
@@ -108,6 +112,8 @@ pub(super) struct Packed {
     zero_point: Option<ZeroPoint>,
     /// The largest slice and block.
     size: [usize; 2],
+    /// What stands in for the tile program.
+    quantized: Option<Quantized>,
 }
 
 #[expect(clippy::large_enum_variant, reason = "it lies in a schedule, which is boxed")]
@@ -143,7 +149,18 @@ impl OperandB {
             microkernel,
             zero_point,
             size,
+            quantized: None,
         })
+    }
+
+    /// Takes the elements from `weights`, and never from the dense matrix that it was planned for.
+    pub fn dequantize(&mut self, weights: Quantized) {
+        match self {
+            Self::Gemv(gemv) => gemv.quantized = Some(weights),
+            Self::Packed(packed) => {
+                (packed.matrix, packed.im2col, packed.quantized) = (None, None, Some(weights))
+            }
+        }
     }
 
     /// Whether it returns to each sum many times. Those should then not lie in an output whose rows
@@ -166,6 +183,7 @@ pub(super) struct ReaderB<'a> {
     b: &'a OperandB,
     buffers: &'a [Address],
     packer: Option<(Tiler<'a>, *mut u8)>,
+    quantized: Option<ReaderQuantized<'a>>,
     /// The batch entry, slice and block that are current.
     current: (usize, Range<usize>, Range<usize>),
     /// The current part, if the next product is to pack it.
@@ -185,10 +203,18 @@ impl<'a> ReaderB<'a> {
                 Some((Tiler::new(tiling, buffers, scratch)?, scratch.take(bytes)?))
             }
         };
+        let (weights, tile) = match b {
+            OperandB::Gemv(it) => {
+                (&it.quantized, [it.grids[0].count, it.matrix.dtype.bytes(), QUANTIZED_COLUMNS])
+            }
+            OperandB::Packed(it) => (&it.quantized, [it.size[0], it.tiling.bytes, CHUNK]),
+        };
+        let quantized = weights.as_ref().map(|it| ReaderQuantized::new(it, tile, buffers, scratch));
         Ok(Self {
             b,
             buffers,
             packer,
+            quantized: quantized.transpose()?,
             current: (0, 0..0, 0..0),
             unpacked: None,
             prefetchers: Default::default(),
@@ -267,7 +293,7 @@ impl<'a> ReaderB<'a> {
             if let Some(im2col) = &packed.im2col {
                 return im2col.pack(&packed.tiling, self.buffers, [slice, block], point, panel);
             }
-            tiler.each([slice, block], View::default(), point, |tile, [rows, lanes]| {
+            let put = |tile: View, [rows, lanes]: [Range<usize>; 2]| {
                 // Panels cut across the rows, in an order that the hardware prefetcher cannot follow.
                 if packed.matrix.as_ref().is_some_and(|it| {
                     it.lane_stride == 1 && it.dtype.bytes() == packed.tiling.bytes
@@ -285,7 +311,18 @@ impl<'a> ReaderB<'a> {
                     }
                     column += count;
                 }
-            });
+            };
+            if let Some(quantized) = &mut self.quantized {
+                for run in packed.tiling.grids[1].whole_runs(block) {
+                    packed.tiling.place([slice, &run], point);
+                    let first = run.start - block.start;
+                    quantized.each(point, [run.len(), slice.len()], |tile, lanes| {
+                        put(tile, [0..slice.len(), first + lanes.start..first + lanes.end])
+                    });
+                }
+            } else {
+                tiler.each([slice, block], View::default(), point, put);
+            }
             if let Some(zero_point) = packed.zero_point {
                 let size = groups * block.len().next_multiple_of(width) * bytes;
                 zero_point.shift(std::slice::from_raw_parts_mut(*panels, size));
@@ -336,6 +373,23 @@ impl<'a> ReaderB<'a> {
         let (_, slice, block) = &self.current;
         let (depth, columns) = (slice.len(), block.len());
         match (self.b, a, &self.packer) {
+            (OperandB::Gemv(Gemv { grids, run, .. }), Rows::Strided(a), _)
+                if let Some(quantized) = &mut self.quantized =>
+            {
+                grids[0].place(0, point);
+                grids[1].place(block.start, point);
+                // SAFETY: the one slice is all of K; the rest is the caller's promise.
+                unsafe {
+                    if rows == 1 {
+                        return quantized.dot(point, columns, a.start, c);
+                    }
+                    quantized.each(point, [columns, depth], |b, lanes| {
+                        let (b_end, c) = (b.at(0, lanes.len()), c.from(0, lanes.start));
+                        let (m, n, k) = (rows, lanes.len(), depth);
+                        run(&GemvArgs { a, b, b_end, c, m, n, k, group: 0, is_small: true, adds })
+                    });
+                }
+            }
             (
                 OperandB::Gemv(Gemv { matrix, grids, run, group, is_small, .. }),
                 Rows::Strided(a),

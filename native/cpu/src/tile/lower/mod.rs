@@ -4,7 +4,7 @@ mod index;
 
 use rexla_ir::index::AxisSet;
 use rexla_ir::kernel::{Scalar, Store, ValueId, values_in};
-use rexla_ir::{BinaryOp, Bound, CompareOp, DType, Index, Kernel, Literal, Number};
+use rexla_ir::{BinaryOp, Bound, DType, Index, Kernel, Literal, Number};
 use smallvec::SmallVec;
 
 use super::{
@@ -90,8 +90,7 @@ impl Lowering<'_> {
     fn value(&mut self, id: ValueId) -> SlotId {
         let kernel = self.kernel;
         let dtype = kernel.value(id).dtype;
-        let type_of = |id: ValueId| kernel.value(id).dtype;
-        let (operation, operands): (_, &[ValueId]) = match kernel.value(id).scalar {
+        let (operation, operands) = match kernel.value(id).scalar {
             Scalar::Const(literal) => return self.constant(dtype, literal.bits),
             Scalar::Index(ref index) => {
                 let wide = self.index(index);
@@ -110,36 +109,13 @@ impl Lowering<'_> {
                 return self.load(id, Some(buffer), index, bounds);
             }
             Scalar::Bitcast(a) => return self.of(a),
-            Scalar::Unary(op, a) => (Operation::Unary(op, dtype), &[a]),
-            Scalar::Binary(BinaryOp::Divide, a, b) => {
-                match exact_reciprocal(&kernel.value(b).scalar) {
-                    Some(reciprocal) => {
-                        let operands = [self.of(a), self.constant(dtype, reciprocal.bits)];
-                        return self.apply(
-                            Operation::Binary(BinaryOp::Multiply, dtype),
-                            dtype,
-                            operands,
-                        );
-                    }
-                    None => (Operation::Binary(BinaryOp::Divide, dtype), &[a, b]),
-                }
+            Scalar::Binary(BinaryOp::Divide, a, b)
+                if let Some(reciprocal) = exact_reciprocal(&kernel.value(b).scalar) =>
+            {
+                let operands = [self.of(a), self.constant(dtype, reciprocal.bits)];
+                return self.apply(Operation::Binary(BinaryOp::Multiply, dtype), dtype, operands);
             }
-            Scalar::Binary(op, a, b) => (Operation::Binary(op, dtype), &[a, b]),
-            Scalar::Compare(CompareOp::Greater, a, b) => {
-                (Operation::Compare(CompareOp::Less, type_of(a)), &[b, a])
-            }
-            Scalar::Compare(CompareOp::GreaterEqual, a, b) => {
-                (Operation::Compare(CompareOp::LessEqual, type_of(a)), &[b, a])
-            }
-            Scalar::Compare(op, a, b) => (Operation::Compare(op, type_of(a)), &[a, b]),
-            Scalar::Select(a, b, c) => (Operation::Select(dtype), &[a, b, c]),
-            Scalar::Convert(a) => (Operation::Convert { from: type_of(a), to: dtype }, &[a]),
-            Scalar::Reduce(..)
-            | Scalar::Dot { .. }
-            | Scalar::TransposedDot { .. }
-            | Scalar::Statistic(..)
-            | Scalar::Score { .. }
-            | Scalar::Attend { .. } => unreachable!("{id} was not given"),
+            _ => Operation::of(kernel, id).expect("a reduction is given"),
         };
         let operands: SmallVec<[SlotId; 3]> = operands.iter().map(|&id| self.of(id)).collect();
         self.apply(operation, dtype, operands)
