@@ -28,7 +28,8 @@ defmodule Rexla.Models.DecodingTest do
 
     test "#{name} in #{type} never has room for a copy of one layer's keys or values" do
       length = 512
-      keys = length * @width * unquote(size)
+      # Llama's two heads of keys serve eight of queries, and are stored once.
+      keys = length * div(@width, %{gpt2: 1, llama: 4}[unquote(name)]) * unquote(size)
       cache = 2 * spec(unquote(name)).num_blocks * keys
 
       [planned, measured] = peaks(unquote(name), unquote(type), length)

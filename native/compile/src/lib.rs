@@ -37,6 +37,9 @@ pub fn compile(module: &Module, target: &Target) -> Result<Plan, Error> {
     let split = complex::split(module, target)?;
     let module = split.as_ref().unwrap_or(module);
     let mut module = simplify::simplify(module, target)?;
+    if let Some(compacted) = simplify::carry_repeats_once(&module)? {
+        module = simplify::simplify(&compacted, target)?;
+    }
     if let Some(rewritten) = attention::rewrite(&module, target)? {
         module = simplify::simplify(&rewritten, target)?;
     }

@@ -11,6 +11,7 @@ mod guards;
 mod invariants;
 mod loops;
 mod reduction;
+mod repeats;
 mod slices;
 mod unroll;
 mod windows;
@@ -22,6 +23,7 @@ use rexla_ir::{BinaryOp, Dims, Graph, Literal, Module, Node, NodeId, Number, Op,
 use crate::Target;
 use crate::rewrite::{Result, Rewritten, Site, copy, rewrite_sites};
 pub(crate) use guards::guard_only;
+pub(crate) use repeats::carry_repeats_once;
 
 pub(crate) fn simplify(module: &Module, target: &Target) -> Result<Module> {
     rewrite_sites(module, &|builder, op, args, site| {

@@ -11,6 +11,7 @@ mod fuzz;
 mod large;
 mod oracles;
 mod quantized;
+mod repeats;
 mod rules;
 mod scale;
 mod shapes;
