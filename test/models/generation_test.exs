@@ -46,6 +46,30 @@ defmodule Rexla.Models.GenerationTest do
     end
   end
 
+  for name <- [:gpt2, :llama], side <- [:left, :right] do
+    test "#{name} has the same logits after a prompt that is padded on the #{side}" do
+      spec = spec(unquote(name), max_positions: 400)
+      model = Bumblebee.build_model(spec)
+      params = params(model, spec.__struct__.input_template(spec))
+      zeros = List.duplicate(0, 200)
+      pad = &plain([if(unquote(side == :left), do: zeros ++ &1, else: &1 ++ zeros)], :u32)
+      inputs = %{prompt(1) | "input_ids" => pad.([5, 17, 3]), "attention_mask" => pad.([1, 1, 1])}
+      opts = [logits_processors: [&report/2]]
+      generate = generator(model, spec, [max_new_tokens: @steps], opts)
+
+      # Op by op, nothing is skipped and every head is stored.
+      op_by_op = fn fun, args, opts ->
+        args = Nx.backend_copy(List.to_tuple(args), Rexla.Backend)
+        Nx.Defn.jit_apply(fun, Tuple.to_list(args), [compiler: Nx.Defn.Evaluator] ++ opts)
+      end
+
+      {_, logits, _} = watch(&compiled/3, generate, [params, inputs])
+      {_, expected, _} = watch(op_by_op, generate, [params, inputs])
+      assert length(logits) == @steps
+      assert_within(logits, expected, 1.0e-5)
+    end
+  end
+
   test "sampling draws the reference's tokens, and others for another seed" do
     {model, spec, [params, inputs]} = build(:gpt2)
     strategy = %{type: :multinomial_sampling, top_k: 12, top_p: 0.9}

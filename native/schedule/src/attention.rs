@@ -4,8 +4,16 @@ use rexla_ir::kernel::{Role, Scalar, Store, ValueId};
 use rexla_ir::{DType, Kernel, Precision, ReduceOp};
 
 use crate::edit::tidy;
-use crate::masking::masked_logit_rises;
+use crate::masking::{PaddingRule, masked_logit_rises};
 use crate::operand::narrow_type;
+use crate::span::Span;
+
+/// The most rows of a decoding step, with grouped heads counted, and the most that differ in their mask.
+const MAX_DECODING_ROWS: i64 = 64;
+const MAX_MASK_ROWS: i64 = 8;
+
+/// With no more keys, a look at the mask would cost about as much as it can save. Guessed.
+const MAX_SHORT_KEYS: i64 = 128;
 
 #[derive(Clone, Copy)]
 pub struct Attention<'a> {
@@ -89,6 +97,27 @@ impl<'a> Attention<'a> {
     /// See [`masked_logit_rises`].
     pub fn masked_logit_rises(&self) -> Option<bool> {
         masked_logit_rises(self.kernel, self.logit, self.score)
+    }
+
+    /// The rows along which the mask varies.
+    pub fn mask_rows(&self) -> Span {
+        let beside_score = self.kernel.slice_until([self.logit], |id| id == self.score);
+        let indices =
+            beside_score.into_iter().flat_map(|id| self.kernel.value(id).scalar.indices());
+        let rows = self.kernel.axes_with(Role::Left);
+        let unused = indices.fold(rows, |rest, index| rest.without(index.axes()));
+        Span::new(self.kernel, rows.without(unused))
+    }
+
+    /// For a few queries over many masked keys, as in decoding with a KV cache: how to find the keys that
+    /// need not be read.
+    pub fn decoding_padding(&self) -> Option<PaddingRule> {
+        let decodes = self.rows <= MAX_DECODING_ROWS
+            && self.mask_rows().extent() <= MAX_MASK_ROWS
+            && (MAX_SHORT_KEYS + 1..=i32::MAX.into()).contains(&self.keys)
+            && self.factor.is_none()
+            && !self.has_statistics();
+        PaddingRule::of(self.kernel, self.logit, self.score).filter(|_| decodes)
     }
 
     /// For grouped-query attention: heads that share their keys and values become more rows of one

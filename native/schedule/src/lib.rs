@@ -30,7 +30,7 @@ pub use attention::Attention;
 pub use conv::Conv;
 pub use gemm::Gemm;
 pub use gemm_chain::{ChainMask, GemmChain, Score, WeightedSum};
-pub use masking::masked_logit_rises;
+pub use masking::{PaddingRule, masked_logit_rises};
 pub use operand::{Operand, narrow_type, widened_from};
 pub use relayout::Relayout;
 pub use span::Span;

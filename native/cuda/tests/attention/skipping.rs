@@ -50,7 +50,7 @@ fn multiplications(report: &str) -> f64 {
 }
 
 /// Each query sees the keys up to its own, but for the first `padding` of them.
-fn causal(kernel: &Kernel, heads: Heads, padding: i64) -> Problem<'_> {
+pub fn causal(kernel: &Kernel, heads: Heads, padding: i64) -> Problem<'_> {
     let Heads { queries, keys, .. } = heads;
     let mut problem = gradients::problem(kernel, heads);
     // If several kernels use the queries' positions, those are an input in place of the offset.

@@ -1,12 +1,13 @@
 //! The simulator's counts: bank conflicts in the main loops, and the bytes that decoding moves.
 
 use rexla_ir::DType::{BF16, F32};
-use rexla_ir::Kernel;
+use rexla_ir::{Kernel, Literal};
 use rexla_ptx::Options;
 
 use crate::gradients::{self, ALL};
 use crate::harness::require_simulator;
 use crate::heads::{Heads, Mask};
+use crate::skipping::causal;
 use crate::{Card, Problem, kernel, tensor_types, with};
 
 impl Card {
@@ -17,7 +18,16 @@ impl Card {
         options: Options,
         names: [&str; N],
     ) -> ([f64; N], f64) {
-        let report = self.launch(kernel, &Problem::new(kernel).inputs, options).1.unwrap();
+        self.count_of(&Problem::new(kernel), options, names)
+    }
+
+    fn count_of<const N: usize>(
+        &self,
+        problem @ Problem { kernel, .. }: &Problem,
+        options: Options,
+        names: [&str; N],
+    ) -> ([f64; N], f64) {
+        let report = self.launch(kernel, &problem.inputs, options).1.unwrap();
         let totals = names.map(|name| {
             let launches = report.lines().filter(|line| line.starts_with("launch"));
             let pairs =
@@ -85,8 +95,36 @@ fn decoding_moves_its_operands_once_in_whole_sectors() {
         let heads = Heads { group, ..Heads::new(dtype, [1, keys], head, Mask::Causal) };
         let names = ["l2_sectors_", "sectors_", "bytes_"];
         let ([moved, sectors, bytes], least) =
-            card.count(&kernel(heads), Options::default(), names);
+            card.count_of(&causal(&kernel(heads), heads, 0), Options::default(), names);
         assert!((least..=1.1 * least).contains(&(32.0 * moved)), "{heads:?}: {moved} sectors");
         assert!(bytes >= 0.9 * 32.0 * sectors, "{heads:?}: {bytes} bytes in {sectors} sectors");
+    }
+}
+
+#[test]
+fn decoding_reads_the_filled_cache_and_its_mask() {
+    require_simulator();
+    let (card, keys) = (Card::open(), 2080);
+    for (dtype, head, group) in [(F32, 64, 3), (BF16, 128, 4)] {
+        let heads = Heads { group, ..Heads::new(dtype, [1, keys], head, Mask::Causal) };
+        let kernel = kernel(heads);
+        for filled in [0..64, 2016..2080, 1000..1064, 900..1412] {
+            let mut problem = causal(&kernel, heads, filled.start);
+            let mask = problem.inputs.iter_mut().find(|it| it.ty.elements() == keys).unwrap();
+            let after = &mut mask.elements[filled.end as usize..];
+            after.iter_mut().for_each(|it| *it = Literal::int(it.dtype, 0));
+            card.check(&problem, Options::default());
+
+            let names = ["dram_sectors_read", "l2_sectors_read"];
+            let ([dram, l2], _) = card.count_of(&problem, Options::default(), names);
+            let key = (2 * heads.heads * head) as f64 * dtype.bytes() as f64;
+            let cache = (filled.end - filled.start) as f64 * key;
+            // The mask, the queries and the splits' partial sums are a small share of the whole cache.
+            let rest = [dram, l2].map(|sectors| (32.0 * sectors - cache) / (keys as f64 * key));
+            assert!(
+                (0.0..0.03).contains(&rest[0]) && rest[1] < 0.05,
+                "{heads:?}, {filled:?}: {rest:?}"
+            );
+        }
     }
 }

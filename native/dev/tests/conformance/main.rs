@@ -10,6 +10,7 @@ mod formulas;
 mod fuzz;
 mod large;
 mod oracles;
+mod padding;
 mod quantized;
 mod repeats;
 mod rules;

@@ -6,6 +6,7 @@ use std::ops::Range;
 use rexla_ir::Index;
 use rexla_ir::kernel::Role;
 
+use super::padding::Filled;
 use super::partials::{self, Partials};
 use super::problem::{Partition, Problem};
 use super::scores::{ByRow, ScoreCoords, ScoreTile};
@@ -29,6 +30,8 @@ pub struct Block<'a> {
     split_index: Index,
     /// Those of its split, without any at either end that a mask leaves empty.
     pub iterations: Range<Index>,
+    /// In a decoding step, its keys that are not padding.
+    filled: Option<Filled>,
     /// Where its rows go if the keys are cut into splits.
     scratch: Option<Partials<'a>>,
 }
@@ -44,7 +47,10 @@ impl<'a> Block<'a> {
         let batch = body.moved(&body.origin(), &problem.span(Role::Outer), &(entry.clone(), None));
         let scratch =
             (partition.splits > 1).then(|| Partials::in_scratch(body.b, problem, partition.splits));
+        let start = split_index.clone() * (partition.iterations * partition.keys);
+        let filled = Filled::find(body, problem, &partition, &batch, [&start, &thread]);
         let iterations = match problem.empty_tiles(&partition) {
+            _ if let Some(filled) = &filled => filled.iterations(body.b, &partition),
             Some(tiles) => {
                 let corner = [tile.clone(), split_index.clone() * partition.iterations];
                 tiles.trim(body, &batch, corner, partition.iterations, &thread)
@@ -61,6 +67,7 @@ impl<'a> Block<'a> {
             top: tile * partition.rows,
             split_index,
             iterations,
+            filled,
             scratch,
         }
     }
@@ -68,6 +75,14 @@ impl<'a> Block<'a> {
     pub fn first_key(&self, iteration: &Index) -> Index {
         (self.split_index.clone() * self.partition.iterations + iteration.clone())
             * self.partition.keys
+    }
+
+    /// Where to read a key, and whether that is the key itself: it is neither padding nor past the end.
+    pub fn key_to_read(&self, key: &Index) -> Place {
+        match &self.filled {
+            Some(filled) => filled.clamp(self.body.b, key),
+            None => self.body.b.clamp(key, self.problem.keys),
+        }
     }
 
     /// How many iterations the block has run before this one.

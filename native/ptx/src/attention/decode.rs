@@ -107,13 +107,14 @@ pub fn emit(body: &Body, problem: &Problem) -> Partition {
 
     let start = vec![Row::new(values.features.len() as i64); rows.len()];
     let mut rows = softmax::fold(b, &block.iterations, &start, |iteration, rows| {
-        let place =
-            |run: &Index| b.clamp(&(block.first_key(&iteration) + run.clone()), problem.keys);
+        let place = |run: &Index| block.key_to_read(&(block.first_key(&iteration) + run.clone()));
         let mut points = along(Role::Inner, coords.runs.iter().map(place).collect());
         [&keys, &values].iter().for_each(|share| share.prefetch(&block, &points));
         let values = values.read(&block, VALUE, &points);
-        // The score of a key past the end is replaced anyway.
-        points.iter_mut().for_each(|point| point.guard = None);
+        // The score of a key past the end is replaced anyway. That of padding is only masked.
+        if problem.decoding_padding().is_none() {
+            points.iter_mut().for_each(|point| point.guard = None);
+        }
         let keys = keys.read(&block, KEY, &points);
         let score = |query: &[Val], key: &[Val]| {
             let own = query.iter().zip(key).fold(float(0.0), |sum, (&x, &y)| b.mul_add(x, y, sum));

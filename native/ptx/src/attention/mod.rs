@@ -7,6 +7,7 @@
 //! order.
 //!
 //! Under a mask, two launches of `masking` come first, and find the tiles that can be skipped.
+//! A decoding step needs no launch for that: each block finds its own `padding`.
 //! `chain` has the kernels of the gradient, and `training` what those and this one agree on.
 
 mod block;
@@ -19,6 +20,7 @@ mod logit;
 mod mainloop;
 mod masking;
 mod mma;
+mod padding;
 mod partials;
 mod probe;
 mod problem;
@@ -56,6 +58,7 @@ pub fn emit(kernel: &Kernel, gpu: &Gpu, options: Options) -> Result<Emitted, Err
     let decodes = problem.rows <= decode::MAX_ROWS && !problem.is_training();
     let family = schedule.map_or(Family::Fma, |it| it.generation.family());
     problem.skips = !decodes
+        && problem.decoding_padding().is_none()
         && problem.masked_logit_rises().is_some()
         && masking::pays(kernel, family, options);
     let builder = Builder::new(*gpu, options);

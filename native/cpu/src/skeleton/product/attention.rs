@@ -4,19 +4,21 @@
 //! A task is a block of one batch entry's queries. For each slice of the keys it packs those keys
 //! and their values, and passes the queries over them in bands. With few queries, as in decoding
 //! with a KV cache, both products are GEMVs and nothing is packed. Only the slicing of the keys
-//! affects rounding, and it depends on the kernel alone. A band skips a slice that its mask leaves empty.
+//! affects rounding, and it depends on the kernel alone. A band skips a slice that its mask leaves empty,
+//! and a decoding step reads only the keys that are not padding.
 
 use rexla_host::interrupt::Pacer;
 use rexla_ir::kernel::{Role, Scalar};
 use rexla_ir::{BinaryOp, DType, Kernel, Precision, ReduceOp};
 use rexla_runtime::{Address, Result};
-use rexla_schedule::widened_from;
+use rexla_schedule::{PaddingRule, widened_from};
 
 use super::factors::{Multiplication, factors};
 use super::indirection::Rows;
 use super::masking::{Masking, Probe, loads_a_factor};
 use super::operand_a::{OperandA, ReaderA};
 use super::operand_b::{Gemv, OperandB, ReaderB};
+use super::padding::{Finder, Padding};
 use super::tiling::{Tiler, Tiling, take_rows};
 use crate::arena::Arena;
 use crate::pool::Tasks;
@@ -35,6 +37,15 @@ const NEGLIGIBLE: f32 = 88.0;
 
 /// Bounds the partial sums that a task keeps between slices. Guessed.
 const MAX_TASK_QUERIES: usize = 22 * BAND_ROWS;
+
+/// How far a band has come through the keys.
+#[derive(Clone, Copy, PartialEq)]
+enum Progress {
+    Fresh,
+    /// It has no sums yet, and each of its queries sees a later key.
+    InPadding,
+    Started,
+}
 
 pub(crate) struct Attention {
     axes: usize,
@@ -58,7 +69,10 @@ pub(crate) struct Attention {
     values: OperandB,
     epilogue: Tiling,
     softmax: OnlineSoftmax,
+    /// For a prompt. It needs `padding` too.
     masking: Option<Masking>,
+    /// Without `masking`, for a decoding step.
+    padding: Option<Padding>,
 }
 
 impl Attention {
@@ -137,7 +151,13 @@ impl Attention {
         let is_packed = |operand| matches!(operand, &OperandB::Packed(_));
         let may_skip = queries.count > BAND_ROWS && is_packed(&keys_operand) && is_packed(&values);
         let may_skip = may_skip && !loads_a_factor(kernel, factor, logit, &keys);
-        let masking = view.masked_logit_rises().filter(|_| may_skip).map(|is_rising| {
+        let decoding = view.decoding_padding().map(|rule| {
+            let rows = Grid::new(kernel, view.mask_rows().axes, &[]);
+            Padding::new(&view, config, rule, &rows, slice)
+        });
+        let rule = PaddingRule::of(kernel, logit, score).filter(|_| may_skip && decoding.is_none());
+        let padding = decoding.or(rule.map(|it| Padding::new(&view, config, it, &queries, slice)));
+        let masking = rule.map(|PaddingRule { is_rising, .. }| {
             Masking::new(
                 kernel,
                 config,
@@ -163,6 +183,7 @@ impl Attention {
             rounding,
             statistics: statistics.collect(),
             masking,
+            padding,
             axes: kernel.axes.len(),
             query_count: queries.count,
             key_count: keys.count,
@@ -219,6 +240,12 @@ impl Attention {
         let mut statistics = statistics.collect::<Result<Vec<_>>>()?;
         let mut probe =
             self.masking.as_ref().map(|it| Probe::new(it, scores, buffers, scratch)).transpose()?;
+        let mut finder = self
+            .padding
+            .as_ref()
+            .map(|it| Finder::new(it, scores, buffers, scratch))
+            .transpose()?;
+        let mut slices: Vec<_> = pieces(0..key_count, self.slice).collect();
         let point = &mut Point::from_elem(0, self.axes)[..];
         let down = query_count.div_ceil(self.height);
         let mut pacer = Pacer::default();
@@ -226,14 +253,19 @@ impl Attention {
             let (entry, rows) = (task / down, piece(task % down, self.height, query_count));
             self.batch.place(entry, point);
             let mut query_magnitude = None;
-            for slice in pieces(0..key_count, self.slice) {
+            if let (Some(finder), None) = (&mut finder, &probe) {
+                // SAFETY: the entry is this task's, and a decoding step's mask has few rows.
+                unsafe { finder.trim(&mut slices, point) };
+            }
+            let mut progress = [Progress::Fresh; MAX_TASK_QUERIES / BAND_ROWS];
+            for (nth, slice) in slices.iter().enumerate() {
                 // SAFETY: the queries are this task's, and the pieces are within the sizes that the
                 // operands and the scratch memory were made for.
                 unsafe {
-                    keys.pack(entry, &all_depth, &slice, point);
-                    values.pack(entry, &slice, &all_features, point);
+                    keys.pack(entry, &all_depth, slice, point);
+                    values.pack(entry, slice, &all_features, point);
                     let mut key_magnitude = None;
-                    for band in pieces(rows.clone(), BAND_ROWS) {
+                    for (band, progress) in pieces(rows.clone(), BAND_ROWS).zip(&mut progress) {
                         pacer.step(slice.len() * (depth + features));
                         let weights = SoftmaxArgs {
                             logits: scores,
@@ -243,13 +275,27 @@ impl Attention {
                             keys: slice.len(),
                             features,
                             headroom: key_count.ilog2() + 1,
-                            is_first: slice.start == 0,
+                            is_first: *progress != Progress::Started,
                         };
                         let is_empty =
-                            probe.as_mut().filter(|_| !weights.is_first).is_some_and(|probe| {
-                                let (masking, block) = (probe.masking, [&band, &slice]);
-                                let limit = |row| (*weights.state.add(row))[0] - NEGLIGIBLE;
-                                probe.may_be_below(block, point, limit) && {
+                            probe.as_mut().zip(finder.as_mut()).is_some_and(|(probe, finder)| {
+                                let (masking, block) = (probe.masking, [&band, slice]);
+                                // Before its first weight, a band goes by a key that is yet to come.
+                                let fill = finder.padding.rule.fill;
+                                let limit = |row| match weights.is_first {
+                                    true => fill,
+                                    false => (*weights.state.add(row))[0] - NEGLIGIBLE,
+                                };
+                                if !probe.may_be_below(block, point, limit) {
+                                    return false;
+                                }
+                                let later = slices[nth + 1..].iter().cloned();
+                                if *progress == Progress::Fresh
+                                    && finder.each_sees_a_key(&band, later, point)
+                                {
+                                    *progress = Progress::InPadding;
+                                }
+                                *progress != Progress::Fresh && {
                                     // A weight of 0 gives NaN with a value that is not finite.
                                     let of_keys = *key_magnitude.get_or_insert_with(|| {
                                         masking.magnitude(keys.panels())
@@ -272,12 +318,13 @@ impl Attention {
                                 }
                             });
                         if !is_empty {
+                            *progress = Progress::Started;
                             let own = queries.read(&band, &all_depth, point);
                             keys.multiply((own, band.len()), scores, false, point);
-                            let mut scores = logits.apply([&band, &slice], scores, point);
+                            let mut scores = logits.apply([&band, slice], scores, point);
                             (self.softmax.weigh)(&SoftmaxArgs { logits: scores, ..weights });
                             if let Some(scaling) = &mut scaling {
-                                scores = scaling.apply([&band, &slice], scores, point);
+                                scores = scaling.apply([&band, slice], scores, point);
                             }
                             let factors = self.rounding.map_or(scores, |round| {
                                 let (rows, chunks) = (band.len(), slice.len().div_ceil(CHUNK));
@@ -296,7 +343,7 @@ impl Attention {
                                 point,
                             );
                         }
-                        if slice.end == key_count {
+                        if nth + 1 == slices.len() {
                             (self.softmax.normalize)(&weights);
                             epilogue.finish([&band, &all_features], weights.sums, point);
                             for (op, store) in &mut statistics {

@@ -18,6 +18,7 @@ mod indirection;
 mod masking;
 mod operand_a;
 mod operand_b;
+mod padding;
 mod panels;
 mod quantized;
 mod tiling;
