@@ -16,6 +16,8 @@ pub(super) trait Key: Pod + Ord + Into<u64> + Send + Sync {
     fn predecessor(self) -> Option<Self>;
     /// A bit for each key that does not exceed the bound.
     fn at_most<S: Simd>(simd: S, keys: &[Self; BLOCK], bound: Self) -> u64;
+    /// A bit for each key that is not `other`.
+    fn differ<S: Simd>(simd: S, keys: &[Self; BLOCK], other: Self) -> u64;
     /// For each lane, how many keys come before that of `keys` in a stable sort.
     fn ranks<S: Simd>(
         simd: S,
@@ -40,6 +42,16 @@ macro_rules! key {
                 for (at, keys) in keys.chunks_exact(S::$vector::LEN).enumerate() {
                     let hits = S::$vector::from_slice(simd, keys).simd_le(bound);
                     bits |= hits.to_bitmask() << (at * keys.len());
+                }
+                bits
+            }
+
+            #[inline(always)]
+            fn differ<S: Simd>(simd: S, keys: &[Self; BLOCK], other: Self) -> u64 {
+                let mut bits = (1 << BLOCK) - 1;
+                for (at, keys) in keys.chunks_exact(S::$vector::LEN).enumerate() {
+                    let hits = S::$vector::from_slice(simd, keys).simd_eq(other);
+                    bits ^= hits.to_bitmask() << (at * keys.len());
                 }
                 bits
             }

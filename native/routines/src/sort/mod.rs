@@ -1,6 +1,7 @@
 //! Stable argsort and top-k: chooses among a full sort, a rank sort and a selection, and how threads
 //! share the rows.
 
+mod dominant;
 mod entry;
 mod full;
 mod network;
@@ -124,7 +125,10 @@ impl Sort {
             for (keys, output) in keys.chunks(length).zip(output.chunks_mut(count)) {
                 let Some((parts, capacity)) = self.selection(within.threads) else {
                     let scratch = scratch.resize(2 * length)?;
-                    full::sort_row(self.level, keys, scratch, output, &position, within);
+                    let entries: &mut [E] = cast_slice_mut(scratch);
+                    if !dominant::sort_row(self.level, keys, entries, output, &position) {
+                        full::sort_row(self.level, keys, scratch, output, &position, within);
+                    }
                     continue;
                 };
                 let smallest: &[E] =

@@ -23,11 +23,17 @@ fn check<K: Pod + Ord>(dtype: DType, keys: &[K], length: usize) {
 #[test]
 fn positions_are_those_of_a_stable_sort() {
     let mut rng = fastrand::Rng::with_seed(1);
-    let patterns: [fn(u64, u64) -> u64; 8] = [
+    let patterns: [fn(u64, u64) -> u64; 12] = [
         // Clusters whose keys differ only in bits that do not fit beside a position.
         |random, _| random & 0xc000_0000_0000_00ff,
         |random, at| if at % 50 == 7 { u64::MAX } else { random % 1000 },
         |random, _| random,
+        // One key that nearly all have: the least, the greatest, or one between.
+        |random, _| if random % 100 == 0 { random >> 8 } else { 0 },
+        |random, _| if random % 1000 == 0 { random >> 61 } else { u64::MAX },
+        |random, _| if random % 40 == 0 { random >> 60 } else { 7 },
+        // A sample of some rows finds one, and there are too many others.
+        |random, _| if random % 12 == 0 { random >> 60 } else { 7 },
         |random, _| random & 0x0300_0000_0001_0001,
         |_, _| 0,
         |_, _| u64::MAX,
