@@ -51,6 +51,13 @@ fn a_table_is_built_once() {
 }
 
 #[test]
+fn a_table_of_positions_is_built_once_in_any_shape() {
+    let body = "%n = iota axis=0 : f32[6400]; %table = reshape %n : f32[100,64]; %at = reshape %i : s32[1];
+                %row = gather %table, %at axes=[0]; %y = multiply %x, %row";
+    assert_eq!(ops(&looped("f32[64]", "f32[]", body)), ["iota", "gather multiply"]);
+}
+
+#[test]
 fn an_invariant_product_is_computed_once() {
     let body = "%square = dot %w, %w left=[1] right=[0]; %y = dot %square, %x left=[1] right=[0]";
     let plan = looped("f32[90]", "f32[90,90]", body);

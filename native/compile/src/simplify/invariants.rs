@@ -49,7 +49,8 @@ pub(super) fn worth_hoisting(graph: &Graph, fixed: &[bool]) -> Vec<bool> {
             _ if is_alias(node) => {
                 let operand = graph.node(node.args[0]);
                 hoistable[node.args[0].index()]
-                    || (is_stored[id.index()] && !operand.args.is_empty())
+                    || (is_stored[id.index()]
+                        && !matches!(operand.op, Op::Parameter(_) | Op::Const(..)))
             }
             _ if is_stored[id.index()] => true,
             _ if is_view(graph, node) || dequantizes[id.index()] => false,
