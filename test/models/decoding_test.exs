@@ -34,7 +34,9 @@ defmodule Rexla.Models.DecodingTest do
 
       [planned, measured] = peaks(unquote(name), unquote(type), length)
       assert planned >= cache
-      assert max(planned, measured) < cache + keys
+      # Llama also has tables of sines and cosines, with a head's width for each position.
+      tables = %{gpt2: 0, llama: 2 * length * div(@width, 8) * 4}[unquote(name)]
+      assert max(planned, measured) < cache + tables + keys
     end
   end
 

@@ -53,6 +53,10 @@ const SUM: &str = "%read = sum %next axes=[0]";
 const ROW: &str = "%got = dynamic_slice %next, %i, %zero, %zero : s32[1,12,4]
      %read = reshape %got : s32[12,4]";
 const GATHER: &str = "%where = reshape %i : s32[1]; %read = gather %next, %where axes=[0]";
+const BRANCH: &str = "%late = greater %i, %one
+     %branch = cond %late, %next, %i then=@total else=@row; %read = result %branch index=0";
+const GATHER_IN_BRANCH: &str = "%late = greater %i, %one
+     %branch = cond %late, %next, %i then=@total else=@gathered; %read = result %branch index=0";
 const CORNER: &str = "%got = dynamic_slice %next, %i, %i, %zero : s32[1,1,4]
      %corner = reshape %got : s32[4]; %read = broadcast %corner : s32[12,4]";
 
@@ -70,9 +74,19 @@ impl Program {
     fn text(&self) -> String {
         let Self { rows, heads: [first, later], update, read, returns_state } = *self;
         let state = "%i: s32[], %end: s32[], %cache: s32[ROWS,12,4], %x: s32[2,12,4]";
+        let sides = [("total", SUM), ("row", ROW), ("gathered", GATHER)].map(|(name, read)| {
+            format!(
+                "graph {name}(%next: s32[ROWS,12,4], %i: s32[]) {{
+                   %zero = const value=0 : s32[]; {read}
+                   return %read
+                 }}"
+            )
+        });
+        let sides = sides.join("\n");
         let text = format!(
             "# input 0: 5
              # input 1: 1
+             {sides}
              graph test({state}) {{
                %go = less %i, %end
                return %go
@@ -113,13 +127,13 @@ fn a_loop_gives_the_same_results_whatever_its_state_repeats() {
     let heads = [2, 3, 4, 6, 12].map(|count| [Heads::Interleaved(count), Heads::Tiled(count)]);
     let heads = [heads.as_flattened(), &[DISTINCT]].concat();
     let updates = [&[UPDATE, GUARDED, SCATTER][..], &OTHER_UPDATES].concat();
-    let programs = (0..8 * updates.len()).map(|nth| {
+    let programs = (0..12 * updates.len()).map(|nth| {
         let [first, other] = [(); 2].map(|()| heads[rng.usize(..heads.len())]);
         Program {
             rows: 6,
             heads: [first, if rng.bool() { first } else { other }],
             update: updates[nth % updates.len()],
-            read: [SUM, ROW, GATHER, CORNER][nth / updates.len() % 4],
+            read: [SUM, ROW, GATHER, CORNER, BRANCH, GATHER_IN_BRANCH][nth / updates.len() % 6],
             returns_state: rng.bool(),
         }
     });
@@ -141,7 +155,9 @@ fn repeated_state_is_held_once_and_updated_in_place() {
         ([Interleaved(4), Tiled(4)], 1.0),
     ];
     for (heads, count) in shares {
-        for (update, read) in [(UPDATE, SUM), (UPDATE, ROW), (GUARDED, SUM), (SCATTER, ROW)] {
+        for (update, read) in
+            [(UPDATE, SUM), (UPDATE, ROW), (UPDATE, BRANCH), (GUARDED, SUM), (SCATTER, ROW)]
+        {
             let program = Program { rows: 1000, heads, update, read, returns_state: false };
             for target in [Target::CPU, Target::GPU] {
                 let (share, copied) = program.cost(&target);
@@ -154,7 +170,7 @@ fn repeated_state_is_held_once_and_updated_in_place() {
 
 #[test]
 fn state_that_each_iteration_needs_in_a_buffer_is_not_expanded_again_and_again() {
-    for read in [GATHER, CORNER] {
+    for read in [GATHER, CORNER, GATHER_IN_BRANCH] {
         let heads = [Heads::Interleaved(4); 2];
         let program = Program { rows: 1000, heads, update: UPDATE, read, returns_state: false };
         // One copy and its expansion would be a quarter more.

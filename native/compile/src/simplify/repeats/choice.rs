@@ -1,6 +1,6 @@
 //! Chooses the loop state that is carried without its repeats, and the updates that work on that copy.
 
-use rexla_ir::{Graph, Module, Node, NodeId, Op, Routine};
+use rexla_ir::{Graph, GraphId, Module, Node, NodeId, Op, Routine};
 use rustc_hash::FxHashMap;
 
 use super::analysis::{self, Repeat, Repeats};
@@ -15,6 +15,15 @@ const MAX_PASSES: usize = 6;
 
 /// The nodes that are computed without a repeat.
 pub(super) type Compacted = FxHashMap<NodeId, Repeat>;
+
+/// What a graph that takes compact state does with it.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Role {
+    /// It gives the next state.
+    Body,
+    /// A loop's test or a side of a branch, whose results are whole.
+    Reader,
+}
 
 #[derive(Default)]
 pub(super) struct Choice {
@@ -36,8 +45,7 @@ pub(super) fn choose(module: &Module, graph: &Graph) -> Choice {
                 MIN_ELEMENTS.. => known[arg.index()].clone(),
                 _ => Repeats::new(),
             });
-            if let Some(state) = of_state([module.graph(test), module.graph(body)], first.collect())
-            {
+            if let Some(state) = of_state(module, [test, body], first.collect()) {
                 add_updates(graph, &node.args, &state, &mut choice.updates);
                 choice.loops.insert(id, state);
             }
@@ -52,11 +60,19 @@ pub(super) fn choose(module: &Module, graph: &Graph) -> Choice {
     choice
 }
 
-/// The nodes of a loop's test or body that hold its state or read a part of that.
-pub(super) fn inside(graph: &Graph, next: &[NodeId], state: &[Option<Repeat>]) -> Compacted {
+/// What each argument of a branch leaves out, unless none is compacted.
+pub(super) fn of_branch(node: &Node, compacted: &Compacted) -> Option<Vec<Option<Repeat>>> {
+    let given: Vec<_> = node.args[1..].iter().map(|arg| compacted.get(arg).copied()).collect();
+    given.iter().any(Option::is_some).then_some(given)
+}
+
+/// The nodes of a graph that hold the state which it takes, or read a part of that.
+pub(super) fn inside(graph: &Graph, role: Role, state: &[Option<Repeat>]) -> Compacted {
     let parameters = graph.parameters().iter().zip(state);
     let mut all: Compacted = parameters.filter_map(|(&id, &it)| Some((id, it?))).collect();
-    add_updates(graph, next, state, &mut all);
+    if role == Role::Body {
+        add_updates(graph, graph.outputs(), state, &mut all);
+    }
     for (id, node) in graph.nodes() {
         let Some((operand, &repeat)) = node.args.first().and_then(|it| all.get_key_value(it))
         else {
@@ -76,7 +92,12 @@ pub(super) fn inside(graph: &Graph, next: &[NodeId], state: &[Option<Repeat>]) -
 
 /// The greatest repeat that each position has in every iteration, by a fixed point from those of the
 /// first state. `None` if no position gains.
-fn of_state([test, body]: [&Graph; 2], mut state: Vec<Repeats>) -> Option<Vec<Option<Repeat>>> {
+fn of_state(
+    module: &Module,
+    ids: [GraphId; 2],
+    mut state: Vec<Repeats>,
+) -> Option<Vec<Option<Repeat>>> {
+    let [test, body] = ids.map(|id| module.graph(id));
     (0..MAX_PASSES).find(|_| {
         state.iter().all(Repeats::is_empty) || {
             let known = analysis::of_graph(body, &state);
@@ -91,7 +112,9 @@ fn of_state([test, body]: [&Graph; 2], mut state: Vec<Repeats>) -> Option<Vec<Op
     // Giving up one position can make another's copy needed, as when two trade places.
     (0..MAX_PASSES).find(|_| {
         state.iter().all(Option::is_none) || {
-            let copied = [copied(test, &[], &state), copied(body, body.outputs(), &state)].concat();
+            let copied = [(test, Role::Reader), (body, Role::Body)]
+                .map(|(graph, role)| copied(module, graph, role, &state))
+                .concat();
             copied.iter().for_each(|&at| state[at] = None);
             copied.is_empty()
         }
@@ -99,27 +122,39 @@ fn of_state([test, body]: [&Graph; 2], mut state: Vec<Repeats>) -> Option<Vec<Op
     state.iter().any(Option::is_some).then_some(state)
 }
 
-/// The positions of the state that each iteration would have to write out in full, because something
+/// The positions of the state that each run of the graph would have to write out in full, because something
 /// takes them only from a buffer.
-fn copied(graph: &Graph, next: &[NodeId], state: &[Option<Repeat>]) -> Vec<usize> {
-    let compacted = inside(graph, next, state);
+fn copied(module: &Module, graph: &Graph, role: Role, state: &[Option<Repeat>]) -> Vec<usize> {
+    let (compacted, live) = (inside(graph, role, state), graph.live_nodes());
     // For each node, the position of the state whose buffer it has.
     let mut holds: Vec<Option<usize>> = Vec::with_capacity(graph.node_count());
-    let (mut found, live) = (Vec::new(), graph.live_nodes());
+    let mut in_full: Vec<NodeId> = Vec::new();
     for (id, node) in graph.nodes() {
-        let stored =
-            if node.op == Op::UpdateSlice { &node.args[..1] } else { stored_operands(node) };
-        let in_full = stored.iter().skip(usize::from(compacted.contains_key(&id)));
-        found.extend(in_full.filter(|_| live[id.index()]).filter_map(|arg| holds[arg.index()]));
         holds.push(match node.op {
             Op::Parameter(at) => state[at].map(|_| at),
             _ if is_alias(node) || is_update(node) => holds[node.args[0].index()],
             _ => None,
         });
+        match node.op {
+            _ if !live[id.index()] || compacted.contains_key(&id) && node.op == Op::UpdateSlice => {
+            }
+            Op::Cond { .. } if let Some(given) = of_branch(node, &compacted) => {
+                let sides = node.op.graphs().into_iter().map(|side| module.graph(side));
+                let inner = sides.flat_map(|side| copied(module, side, Role::Reader, &given));
+                let plain = (0..given.len()).filter(|&at| given[at].is_none());
+                in_full.extend(inner.chain(plain).map(|at| node.args[1 + at]));
+            }
+            Op::UpdateSlice => in_full.push(node.args[0]),
+            _ => in_full
+                .extend(stored_operands(node).iter().skip(compacted.contains_key(&id).into())),
+        }
     }
-    let changes = |(id, repeat): &(&NodeId, &Option<Repeat>)| compacted.get(id) != repeat.as_ref();
-    found.extend(next.iter().zip(state).filter(changes).filter_map(|(id, _)| holds[id.index()]));
-    found
+    let outputs = graph.outputs().iter().enumerate();
+    let stays = |at: usize, id| {
+        role == Role::Body && compacted.get(id) == state[at].as_ref() && state[at].is_some()
+    };
+    in_full.extend(outputs.filter(|&(at, id)| !stays(at, id)).map(|(_, id)| id));
+    in_full.into_iter().filter_map(|id| holds[id.index()]).collect()
 }
 
 fn is_update(node: &Node) -> bool {

@@ -14,7 +14,7 @@ use rexla_ir::{Dims, Graph, GraphId, Module, NodeId, Op, Routine, TensorType};
 use rustc_hash::FxHashMap;
 
 use self::analysis::Repeat;
-use self::choice::{Choice, Compacted};
+use self::choice::{Choice, Compacted, Role};
 use super::literal;
 use crate::rewrite::{Result, Rewritten, Site, inline, rewrite_sites};
 
@@ -44,36 +44,59 @@ fn compact_loop(
     state: &[Option<Repeat>],
 ) -> Result<Vec<NodeId>> {
     let whole = builder.graph().types(args);
-    let compact_all = |builder: &mut Builder, ids: &[NodeId]| -> Result<Vec<NodeId>> {
-        let one = |(&id, it): (_, &Option<_>)| it.map_or(Ok(id), |it| compact(builder, id, it));
-        ids.iter().zip(state).map(one).collect()
+    let first = compact_all(builder, args, state)?;
+    let op = Op::While {
+        test: compact_graph(builder, test, state, Role::Reader)?,
+        body: compact_graph(builder, body, state, Role::Body)?,
     };
-    let expand_all = |builder: &mut Builder, ids: &[NodeId]| -> Result<Vec<NodeId>> {
-        let one = |at: usize| {
-            state[at].map_or(Ok(ids[at]), |it| expand(builder, ids[at], it, &whole[at]))
-        };
-        (0..ids.len()).map(one).collect()
-    };
-    let first = compact_all(builder, args)?;
-    let types = builder.graph().types(&first);
-    let mut rebuild = |id: GraphId, is_body: bool| {
-        let graph = builder.closed(id)?.clone();
-        let compacted = choice::inside(&graph, if is_body { graph.outputs() } else { &[] }, state);
-        builder.subgraph(&types, |builder, parameters| {
-            let given = expand_all(builder, parameters)?;
-            let outputs = inline(builder, &graph, &given, &|builder, op, args, site| {
-                compact_node(builder, op, args, site, &compacted)
-            })?;
-            if is_body { compact_all(builder, &outputs) } else { Ok(outputs) }
-        })
-    };
-    let op = Op::While { test: rebuild(test, false)?, body: rebuild(body, true)? };
     let id = builder.add(op, &first)?;
     let last = builder.results(id, args.len())?;
-    expand_all(builder, &last)
+    expand_all(builder, &last, state, &whole)
 }
 
-/// A copy of the node, which works on compact operands if it is one of `compacted`.
+/// A copy of a closed graph that takes these parameters without their repeats.
+fn compact_graph(
+    builder: &mut Builder,
+    id: GraphId,
+    state: &[Option<Repeat>],
+    role: Role,
+) -> Result<GraphId> {
+    let graph = builder.closed(id)?.clone();
+    let (whole, compacted) = (graph.types(graph.parameters()), choice::inside(&graph, role, state));
+    let mut types = whole.clone();
+    for (ty, repeat) in types.iter_mut().zip(state) {
+        repeat.inspect(|&it| ty.dims = compact_dims(&ty.dims, it));
+    }
+    builder.subgraph(&types, |builder, parameters| {
+        let given = expand_all(builder, parameters, state, &whole)?;
+        let outputs = inline(builder, &graph, &given, &|builder, op, args, site| {
+            compact_node(builder, op, args, site, &compacted)
+        })?;
+        if role == Role::Body { compact_all(builder, &outputs, state) } else { Ok(outputs) }
+    })
+}
+
+fn compact_all(
+    builder: &mut Builder,
+    ids: &[NodeId],
+    state: &[Option<Repeat>],
+) -> Result<Vec<NodeId>> {
+    let one = |(&id, it): (_, &Option<_>)| it.map_or(Ok(id), |it| compact(builder, id, it));
+    ids.iter().zip(state).map(one).collect()
+}
+
+fn expand_all(
+    builder: &mut Builder,
+    ids: &[NodeId],
+    state: &[Option<Repeat>],
+    whole: &[TensorType],
+) -> Result<Vec<NodeId>> {
+    let one =
+        |at: usize| state[at].map_or(Ok(ids[at]), |it| expand(builder, ids[at], it, &whole[at]));
+    (0..ids.len()).map(one).collect()
+}
+
+/// A copy of the node, which works on compact operands if it is one of `compacted`, or a branch on those.
 fn compact_node(
     builder: &mut Builder,
     op: &Op,
@@ -82,6 +105,16 @@ fn compact_node(
     compacted: &Compacted,
 ) -> Result<Rewritten> {
     let ty = site.graph.ty(site.id);
+    if let &Op::Cond { then, otherwise } = op
+        && let Some(given) = choice::of_branch(site.graph.node(site.id), compacted)
+    {
+        let op = Op::Cond {
+            then: compact_graph(builder, then, &given, Role::Reader)?,
+            otherwise: compact_graph(builder, otherwise, &given, Role::Reader)?,
+        };
+        let args = [&args[..1], &compact_all(builder, &args[1..], &given)?].concat();
+        return builder.add(op, &args).map(Rewritten::Node);
+    }
     let (Some(&repeat), false) = (compacted.get(&site.id), matches!(op, Op::Reshape(_))) else {
         return builder.add(op.clone(), args).map(Rewritten::Node);
     };
