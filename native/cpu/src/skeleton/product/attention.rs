@@ -7,6 +7,8 @@
 //! affects rounding, and it depends on the kernel alone. A band skips a slice that its mask leaves empty,
 //! and a decoding step reads only the keys that are not padding.
 
+use std::ops::Range;
+
 use rexla_host::interrupt::Pacer;
 use rexla_ir::kernel::{Role, Scalar};
 use rexla_ir::{BinaryOp, DType, Kernel, Precision, ReduceOp};
@@ -28,6 +30,7 @@ use crate::simd::{
 };
 use crate::skeleton::config::Config;
 use crate::skeleton::grid::{Grid, Point, even_piece, piece, pieces};
+use crate::skeleton::matrix::Matrix;
 
 /// The scores of a band. Derived: about half of a 32 KiB L1.
 const BAND_SCORES: usize = 192 * BAND_ROWS;
@@ -37,6 +40,9 @@ const NEGLIGIBLE: f32 = 88.0;
 
 /// Bounds the partial sums that a task keeps between slices. Guessed.
 const MAX_TASK_QUERIES: usize = 22 * BAND_ROWS;
+
+/// The keys that are prefetched before a GEMV starts, which then prefetches for itself. Guessed.
+const PREFETCHED_KEYS: usize = 64;
 
 /// How far a band has come through the keys.
 #[derive(Clone, Copy, PartialEq)]
@@ -67,6 +73,9 @@ pub(crate) struct Attention {
     rounding: Option<ElementwiseFn>,
     statistics: Vec<(ReduceOp, Tiling)>,
     values: OperandB,
+    /// Those of the keys and the values that a GEMV reads in rows, each with the length of a row.
+    streams: Vec<(Matrix, usize)>,
+    key_grid: Grid,
     epilogue: Tiling,
     softmax: OnlineSoftmax,
     /// For a prompt. It needs `padding` too.
@@ -148,6 +157,14 @@ impl Attention {
             );
             OperandB::packed(kernel, level, value, [&keys, &features], [slice, features.count])
         });
+        let streams = [(key, &keys_operand, &depth), (value, &values, &features)];
+        let streams = streams.into_iter().filter_map(|(id, operand, across)| {
+            let is_gemv =
+                matches!(operand, OperandB::Gemv(_)) && keys.is_flat() && across.is_flat();
+            let matrix = Matrix::loaded(kernel, id, &keys, across)?;
+            (is_gemv && matrix.lane_stride == 1).then_some((matrix, across.count))
+        });
+        let streams = streams.collect();
         let is_packed = |operand| matches!(operand, &OperandB::Packed(_));
         let may_skip = queries.count > BAND_ROWS && is_packed(&keys_operand) && is_packed(&values);
         let may_skip = may_skip && !loads_a_factor(kernel, factor, logit, &keys);
@@ -200,6 +217,8 @@ impl Attention {
                 [BAND_ROWS, slice],
             ),
             values,
+            streams,
+            key_grid: keys.clone(),
             epilogue: Tiling::after(
                 kernel,
                 config,
@@ -210,6 +229,16 @@ impl Attention {
             softmax: OnlineSoftmax::new(level),
             batch,
             slice,
+        }
+    }
+
+    /// Asks for the first keys and values of the entry at `point` all at once. The weights have pushed a KV
+    /// cache out of L2 since the last token, and a short GEMV would wait for one row after another.
+    fn prefetch(&self, buffers: &[Address], slice: &Range<usize>, point: &[i64]) {
+        for (matrix, length) in &self.streams {
+            let mut corner = Point::from_slice(point);
+            self.key_grid.place(slice.start, &mut corner);
+            matrix.at(buffers, &corner).prefetch(slice.len().min(PREFETCHED_KEYS), *length);
         }
     }
 
@@ -257,6 +286,7 @@ impl Attention {
                 // SAFETY: the entry is this task's, and a decoding step's mask has few rows.
                 unsafe { finder.trim(&mut slices, point) };
             }
+            self.prefetch(buffers, &slices[0], point);
             let mut progress = [Progress::Fresh; MAX_TASK_QUERIES / BAND_ROWS];
             for (nth, slice) in slices.iter().enumerate() {
                 // SAFETY: the queries are this task's, and the pieces are within the sizes that the
