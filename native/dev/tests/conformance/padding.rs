@@ -117,7 +117,7 @@ fn decoding_reads_no_padding_on_either_side_and_keeps_its_bits() {
 #[test]
 fn holes_large_groups_and_prompts_keep_their_bits() {
     for device in fast_devices() {
-        STEP.check(&device, &|_, _, key| key < 20 || key > 1100);
+        STEP.check(&device, &|_, _, key| !(20..=1100).contains(&key));
         STEP.check(&device, &|sequence, _, key| key / 100 == 2 + 8 * sequence);
         for step in [Step { group: 16, ..STEP }, Step { group: 20, queries: 3, ..STEP }] {
             step.check(&device, &|_, query, key| (700..760 + query).contains(&key));
