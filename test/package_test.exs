@@ -6,7 +6,7 @@ defmodule Rexla.PackageTest do
 
   @reports [Rexla.Doctor.Table, Rexla.Explanation, Rexla.MemoryMap, Rexla.Profile]
 
-  test "a user's project gets Nx and Telemetry through Rexla, and Kino only if it asks" do
+  test "a user's project gets Nx and Telemetry through Rexla, and the others only if it asks" do
     {deps, []} = Code.eval_string(in_project(nil, "IO.inspect(config[:deps], limit: :infinity)"))
 
     # Hex records a dependency unless its `:only` leaves out `:prod`.
@@ -17,7 +17,8 @@ defmodule Rexla.PackageTest do
           :prod in List.wrap(options[:only] || :prod),
           do: {name, options}
 
-    assert required == [nx: [], telemetry: [], kino: [optional: true]]
+    optional = for name <- [:kino, :axon, :safetensors], do: {name, [optional: true]}
+    assert required == [nx: [], telemetry: []] ++ optional
   end
 
   test "an offline build, which lists no dependencies, cannot become the Hex package" do

@@ -14,7 +14,8 @@ defmodule Rexla.DocumentationTest do
             Rexla.Doctor
           ] ++
             [Rexla.Doctor.Table, Rexla.Error, Rexla.Executable, Rexla.Explanation] ++
-            [Rexla.MemoryMap, Rexla.OutOfMemoryError, Rexla.Profile, Rexla.Telemetry]
+            [Rexla.MemoryMap, Rexla.OutOfMemoryError, Rexla.Profile] ++
+            [Rexla.Quantization, Rexla.Telemetry]
 
   describe "the reference" do
     test "shows the public modules and hides all others" do

@@ -7,7 +7,7 @@ defmodule Rexla.NotebooksTest do
   @moduletag :mix
   @compile {:no_warn_undefined, Kino.Test}
 
-  @notebooks ~w(getting_started text training)
+  @notebooks ~w(getting_started quantization text training)
 
   for name <- @notebooks,
       why = Notebook.obstacle(name),
@@ -48,6 +48,14 @@ defmodule Rexla.NotebooksTest do
     test "text finds the nearest sentence and answers the question" do
       %{ranking: [best | _], answer: answer} = Notebook.evaluate("text")
       assert best.sentence == "The cat sleeps on the sofa."
+      assert answer =~ "Paris"
+    end
+
+    @tag skip: Notebook.obstacle("quantization")
+    test "quantization saves a sixth of the weights' size, and answers from the file" do
+      %{path: path, megabytes: megabytes, answer: answer} = Notebook.evaluate("quantization")
+      File.rm!(path)
+      assert megabytes in 85..95
       assert answer =~ "Paris"
     end
 

@@ -7,7 +7,9 @@ defmodule Rexla.Quantization.Model do
 
   alias Rexla.Quantization.{Layer, Layout, Ops, State}
 
+  # Axon is optional.
   @compile {:no_warn_undefined, Axon}
+  @dialyzer {:no_unknown, quantize: 4, frozen: 2, named: 1, body: 1}
 
   @typedoc "For each quantised layer, the type that its kernel had, and the layer that has its weights."
   @type plan :: %{Layer.path() => %{type: Nx.Type.t(), tied_to: Layer.path() | nil}}
@@ -141,8 +143,8 @@ defmodule Rexla.Quantization.Model do
       |> Enum.map_reduce({%{}, %{}}, fn node, {counts, blocks} = names ->
         block = if node.op == :block, do: node.opts[:block_id]
 
-        if name = block && blocks[block] do
-          {{node, name}, names}
+        if block && is_map_key(blocks, block) do
+          {{node, blocks[block]}, names}
         else
           name = node.name.(node.op_name, counts)
 

@@ -5,6 +5,7 @@ defmodule Rexla.Quantization.Rounding do
   #
   # A group's scale takes the sign that sends its largest weight to the most negative code, which uses
   # every level. A search then tries scales near that one, and keeps the one of least squared error.
+  # Errors count for more in columns of small weights, which in a trained model tend to meet large inputs.
 
   import Nx.Defn
   alias Rexla.{Buffer, Client, Placement}
@@ -14,9 +15,12 @@ defmodule Rexla.Quantization.Rounding do
   @steps 8
   @step 0.125
 
+  # Keeps a column of nearly zeros from deciding the scale of its group.
+  @damping 0.05
+
   # A scale fits f16 if rounding moves it by no more than this part of itself.
   @f16_tolerance 1 / 64
-  @max_f32 3.4028234663852886e38
+  @max_f32 (2 - 2 ** -23) * 2.0 ** 127
 
   @doc "Quantises `kernel` in groups along `axis`. With no `backend`, the result is on the kernel's."
   @spec quantize(Nx.Tensor.t(), 0 | 1, Layout.t(), module() | {module(), keyword()} | nil) ::
@@ -30,17 +34,21 @@ defmodule Rexla.Quantization.Rounding do
     opts = [axis: axis, bits: layout.bits, group_size: layout.group_size]
     backend = backend || backend_of(kernel)
 
-    beside([kernel], fn [kernel], run ->
-      {wide, finite?, fits?} = run.(&scales(&1, opts), [kernel])
+    with {:ok, codes, scales} <-
+           beside([kernel], fn [kernel], run -> round_with(run, kernel, opts) end),
+         do: {:ok, Nx.backend_transfer(codes, backend), Nx.backend_transfer(scales, backend)}
+  end
 
-      if Nx.to_number(finite?) == 1 do
-        type = if Nx.to_number(fits?) == 1, do: :f16, else: :f32
-        {codes, scales} = run.(&codes(&1, &2, [type: type] ++ opts), [kernel, wide])
-        {:ok, Nx.backend_transfer(codes, backend), Nx.backend_transfer(scales, backend)}
-      else
-        :not_finite
-      end
-    end)
+  defp round_with(run, kernel, opts) do
+    {wide, finite?, fits?} = run.(&scales(&1, opts), [kernel])
+
+    if Nx.to_number(finite?) == 1 do
+      type = if Nx.to_number(fits?) == 1, do: :f16, else: :f32
+      {codes, scales} = run.(&codes(&1, &2, [type: type] ++ opts), [kernel, wide])
+      {:ok, codes, scales}
+    else
+      :not_finite
+    end
   end
 
   @doc "Whether `kernel`, with its inputs along `axis`, has the values of `table`. Templates have none."
@@ -67,7 +75,8 @@ defmodule Rexla.Quantization.Rounding do
     placed = Enum.map(tensors, place)
 
     try do
-      fun.(placed, &Rexla.jit_apply(&1, &2, home))
+      # Compiling for each shape on purpose does not set off the warning about recompilation.
+      fun.(placed, &apply(Rexla.compile(&1, &2, home), &2))
     after
       for {copy, tensor} <- Enum.zip(placed, tensors),
           not Placement.on?(tensor, client),
@@ -88,21 +97,32 @@ defmodule Rexla.Quantization.Rounding do
     {high, low} = {Nx.reduce_max(weights, axes: [2]), Nx.reduce_min(weights, axes: [2])}
     extreme = Nx.select(high > -low, high, low)
     divisor = Nx.new_axis(Nx.select(extreme == 0, 1, -extreme), 2)
-    zeros = Nx.broadcast(0.0, extreme)
+    importance = importance(weights)
+    none = Nx.broadcast(Nx.Constants.infinity(:f32), extreme)
 
-    # For codes q, the best scale is sum(w q) / sum(q q), and it takes sum(w q)² / sum(q q) off the error.
-    {{ratio, _gain}, _} =
-      while {{ratio = zeros, gain = zeros}, {weights, divisor}}, step <- -@steps..@steps do
-        unit = weights / divisor
-        q = nearest(unit * (levels + step * @step), levels)
-        {wq, qq} = {Nx.sum(unit * q, axes: [2]), Nx.sum(q * q, axes: [2])}
-        tried = wq / max(qq, 1)
-        {{Nx.select(tried * wq > gain, tried, ratio), max(tried * wq, gain)}, {weights, divisor}}
+    {{best, _error}, _} =
+      while {{best = none, least = none}, {weights, divisor, importance}},
+            step <- -@steps..@steps do
+        level = levels + step * @step
+        exact = weights / divisor * level
+        miss = nearest(exact, levels) - exact
+        error = Nx.sum(importance * miss * miss, axes: [2]) / (level * level)
+
+        {{Nx.select(error < least, level, best), min(error, least)},
+         {weights, divisor, importance}}
       end
 
-    scales = Nx.clip(ratio * -extreme, -@max_f32 / levels, @max_f32 / levels)
+    scales = Nx.clip(-extreme / best, -@max_f32 / levels, @max_f32 / levels)
     fits? = Nx.all(Nx.abs(Nx.as_type(scales, :f16) - scales) <= Nx.abs(scales) * @f16_tolerance)
     {scales, Nx.all(Nx.abs(extreme) <= @max_f32), fits?}
+  end
+
+  # The inverse square of each column's mean magnitude, relative to its group's. No sum can overflow.
+  defnp importance(weights) do
+    sizes = Nx.sum(Nx.abs(weights) / (2 * Nx.size(weights)), axes: [0])
+    mean = Nx.mean(sizes, axes: [1], keep_axes: true)
+    relative = sizes / Nx.select(mean == 0, 1, mean)
+    1 / (relative * relative + @damping)
   end
 
   defnp codes(kernel, scales, opts) do

@@ -17,44 +17,49 @@ defmodule Rexla.Quantization.Selection do
   @spec choose([Layer.t()], State.tensors(), keyword()) :: [choice()]
   def choose(layers, tensors, opts) do
     except? = exception(opts[:except], layers)
-    present = for layer <- layers, tensors[Layer.key(layer, "kernel")], do: layer
-    by_path = Enum.group_by(present, & &1.path)
-
-    candidates =
-      for %{path: path} <- Enum.uniq_by(present, & &1.path),
-          layer = merge(by_path[path]),
-          do: layer
-
-    if candidates == [] do
-      raise ArgumentError,
-            "there is nothing to quantise: the parameters have no kernel " <>
-              "of a dense layer or an embedding of this model"
-    end
-
-    entries = for layer <- candidates, do: entry(layer, tensors[Layer.key(layer, "kernel")])
-    tables = for %{layer: %{kind: :embedding}, shape: shape} <- entries, do: shape
 
     entries =
-      for %{layer: layer} = entry <- entries, not except?.(Layer.name(layer)) do
-        Map.put(entry, :head?, layer.kind != :embedding and layer.last? and entry.shape in tables)
-      end
+      layers
+      |> candidates(tensors)
+      |> mark_heads()
+      |> Enum.reject(&except?.(Layer.name(&1.layer)))
+      |> tie()
 
-    entries = tie(entries)
-    heads = for %{head?: true} = entry <- entries, do: entry.tied_to || entry.layer.path
+    heads = for %{head?: true} = entry <- entries, do: owner(entry)
 
     for %{shape: {_rows, inputs}} = entry <- entries do
-      bits =
-        if (entry.tied_to || entry.layer.path) in heads, do: opts[:head_bits], else: opts[:bits]
-
+      bits = if owner(entry) in heads, do: opts[:head_bits], else: opts[:bits]
       layout = Layout.fit(inputs, bits, opts[:group_size])
       entry |> Map.take([:layer, :kernel, :tied_to]) |> Map.put(:layout, layout)
     end
   end
 
+  defp candidates(layers, tensors) do
+    kernel = &tensors[Layer.key(&1, "kernel")]
+    present = Enum.filter(layers, kernel)
+    by_path = Enum.group_by(present, & &1.path)
+    paths = present |> Enum.map(& &1.path) |> Enum.uniq()
+
+    with [] <- for(path <- paths, layer = merge(by_path[path]), do: entry(layer, kernel.(layer))) do
+      raise ArgumentError,
+            "there is nothing to quantise: the parameters have no kernel " <>
+              "of a dense layer or an embedding of this model"
+    end
+  end
+
+  defp mark_heads(entries) do
+    tables = for %{layer: %{kind: :embedding}, shape: shape} <- entries, do: shape
+
+    for %{layer: layer, shape: shape} = entry <- entries,
+        do: Map.put(entry, :head?, layer.kind != :embedding and layer.last? and shape in tables)
+  end
+
+  defp owner(entry), do: entry.tied_to || entry.layer.path
+
   defp exception(fun, _layers) when is_function(fun), do: fun
 
   defp exception(names, layers) do
-    for name <- Enum.uniq(names) -- Enum.map(layers, &Layer.name/1) do
+    with [name | _] <- Enum.uniq(names) -- Enum.map(layers, &Layer.name/1) do
       raise ArgumentError,
             ":except names #{inspect(name)}, but the model has no such layer with parameters"
     end

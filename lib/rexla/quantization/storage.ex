@@ -11,7 +11,9 @@ defmodule Rexla.Quantization.Storage do
 
   alias Rexla.Quantization.{Fit, Layer, Model, State}
 
+  # Safetensors is optional.
   @compile {:no_warn_undefined, Safetensors}
+  @dialyzer {:no_unknown, write!: 3, read!: 3}
 
   @version 1
   @manifest "rexla.quantization"

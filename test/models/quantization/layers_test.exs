@@ -81,6 +81,24 @@ defmodule Rexla.Models.Quantization.LayersTest do
     )
   end
 
+  test "a second embedding and a dense head with a bias are tied to an equal embedding" do
+    [first, second] = for _ <- 1..2, do: Axon.embedding(Axon.input("ids"), 11, 16)
+    float = first |> Axon.multiply(second) |> Axon.dense(11)
+    params = params(float, ids())
+    table = params.data["embedding_0"]["kernel"]
+    params = put_in(params.data["embedding_1"]["kernel"], table)
+    params = put_in(params.data["dense_0"]["kernel"], Nx.transpose(table))
+
+    {model, quantized} = quantize(float, params, bits: 4)
+    assert types(quantized) == %{"embedding_0" => 8}
+    assert Map.keys(quantized.data["dense_0"]) == ["bias"]
+    assert templates(model, ids()).data == Nx.to_template(quantized).data
+
+    ties = %{"embedding_1" => "embedding_0", "dense_0" => "embedding_0"}
+    expected = reference(float, dequantized(params, quantized, ties), ids())
+    assert_within(predict(model, quantized, ids()), expected, 1.0e-5)
+  end
+
   test "a policy casts the weights and not their scales, whether it is applied before or after" do
     policy = Axon.MixedPrecision.create_policy(compute: {:bf, 16}, output: {:bf, 16})
     mixed = &Axon.MixedPrecision.apply_policy(&1, policy)

@@ -47,7 +47,7 @@ defmodule Rexla.Models.Quantization.RoundingTest do
 
   for bits <- [4, 8] do
     test "#{bits} bits have less squared error than plain rounding with every level" do
-      table = random({16, 128}, :table)
+      table = random({64, 128}, :table)
       weights = Nx.to_flat_list(table)
       found = table |> stored(bits: unquote(bits)) |> matrix() |> Nx.to_flat_list()
       plain = squared_error(rounded(weights, unquote(bits)), weights)
@@ -74,6 +74,20 @@ defmodule Rexla.Models.Quantization.RoundingTest do
     end
   end
 
+  test "a column of small weights is rounded more closely than one of large weights" do
+    sizes = for column <- 1..32, do: if(column <= 4, do: 0.25, else: 1)
+    rows = for row <- Nx.to_list(random({256, 32}, :table)), do: Enum.zip_with(row, sizes, &*/2)
+    found = rows |> plain(:f32) |> stored(bits: 4) |> matrix() |> Nx.to_list()
+
+    [small, large] =
+      for start <- [0, 4] do
+        columns = &Enum.flat_map(&1, fn row -> Enum.slice(row, start, 4) end)
+        squared_error(columns.(found), columns.(rows))
+      end
+
+    assert small < 0.9 * large
+  end
+
   test "a width that does not divide gets smaller groups, or 8 bits" do
     for {features, opts, codes, groups} <- [
           {128, [bits: 4, group_size: 64], {{:s, 32}, 16}, 2},
@@ -88,7 +102,8 @@ defmodule Rexla.Models.Quantization.RoundingTest do
       layer = stored(table, opts)
       assert {layer["codes"].type, elem(layer["codes"].shape, 1)} == codes
       assert layer["scales"].shape == {3, groups}
-      assert_within(matrix(layer), table, if(elem(codes, 0) == {:s, 8}, do: 0.01, else: 0.13))
+      # At worst the scale puts a weight at 9 or 129, and the last code is two below that.
+      assert_within(matrix(layer), table, if(elem(codes, 0) == {:s, 8}, do: 2 / 129, else: 2 / 9))
     end
   end
 

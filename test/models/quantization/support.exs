@@ -39,9 +39,7 @@ defmodule Rexla.Models.Quantized do
     Map.new(layers, fn {name, layer} ->
       case {layer, quantized[Map.get(ties, name, name)]} do
         {%{"kernel" => kernel}, %{"codes" => _} = stored} ->
-          {matrix, {rows, columns}} = {matrix(stored), kernel.shape}
-          matrix = if matrix.shape == {columns, rows}, do: Nx.transpose(matrix), else: matrix
-          {name, %{layer | "kernel" => Nx.as_type(matrix, kernel.type)}}
+          {name, %{layer | "kernel" => like(matrix(stored), kernel)}}
 
         {%Nx.Tensor{}, _} ->
           {name, layer}
@@ -50,6 +48,11 @@ defmodule Rexla.Models.Quantized do
           {name, replace(layer, inner, ties)}
       end
     end)
+  end
+
+  defp like(%{shape: {n, k}} = matrix, kernel) do
+    matrix = if kernel.shape == {k, n}, do: Nx.transpose(matrix), else: matrix
+    Nx.as_type(matrix, kernel.type)
   end
 
   @doc "A small Llama whose head equals its embedding, as Bumblebee loads tied weights."
