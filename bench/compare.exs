@@ -5,7 +5,7 @@ Code.require_file("support.exs", __DIR__)
 for name <- ~w(options row side agreement saved measure target report),
     do: Code.require_file("harness/#{name}.exs", __DIR__)
 
-for name <- ~w(shapes extents networks gpu cpu models programs training),
+for name <- ~w(shapes extents networks gpu cpu language models programs training),
     do: Code.require_file("suites/#{name}.exs", __DIR__)
 
 alias Bench.{Measure, Options, Report, Saved, Side}

@@ -84,7 +84,7 @@ defmodule Bench.Report do
   end
 
   # The sides that have a column.
-  defp shown(%{suite: :models}), do: [:rexla, :torch | Side.runtimes()]
+  defp shown(%{suite: :models}), do: [:rexla, :torch] ++ Side.runtimes() ++ [:llama_cpp]
   defp shown(_options), do: [:rexla, :jax, :torch]
 
   defp columns(sides),

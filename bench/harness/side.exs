@@ -11,7 +11,7 @@ defmodule Bench.Side do
   alias Bench.Options
 
   @runtimes [:onnxruntime, :openvino]
-  @peers [:jax, :torch, :sklearn | @runtimes]
+  @peers [:jax, :torch, :sklearn, :llama_cpp | @runtimes]
   @workers Path.expand("../workers", __DIR__)
   @patience 600_000
 
@@ -29,6 +29,7 @@ defmodule Bench.Side do
   def label(:sklearn), do: "scikit-learn"
   def label(:onnxruntime), do: "ONNX Runtime"
   def label(:openvino), do: "OpenVINO"
+  def label(:llama_cpp), do: "llama.cpp"
   def label(:one_thread), do: "Rexla on one thread"
   def label(:two_threads), do: "Rexla on two threads"
 
@@ -37,8 +38,9 @@ defmodule Bench.Side do
   def start_all(rows, options) do
     names = Enum.uniq([:rexla | Enum.flat_map(rows, & &1.sides)])
     names = if options.alone or options.against != nil, do: names -- @peers, else: names
-    # ONNX Runtime has no setting that holds it to AVX2, and the two share their target.
-    names = if options.avx2, do: names -- @runtimes, else: names
+    # ONNX Runtime has no setting that holds it to AVX2, and it shares its target with OpenVINO.
+    # llama.cpp is built for one processor.
+    names = if options.avx2, do: names -- [:llama_cpp | @runtimes], else: names
 
     Map.new(names, fn name ->
       {:ok, side} = GenServer.start_link(__MODULE__, {name, options})
@@ -130,8 +132,8 @@ defmodule Bench.Side do
   defp environment(:sklearn, options),
     do: [OMP_NUM_THREADS: options.threads, OPENBLAS_NUM_THREADS: options.threads]
 
-  # Neither reads OMP_NUM_THREADS itself, so their workers pass it on.
-  defp environment(name, options) when name in @runtimes,
+  # None of these goes by OMP_NUM_THREADS, so their workers pass it on.
+  defp environment(name, options) when name in [:llama_cpp | @runtimes],
     do: [OMP_NUM_THREADS: options.threads, OPENBLAS_NUM_THREADS: 1, ORT_DISABLE_TELEMETRY: 1]
 
   # OpenMP's threads spin for 20 ms, which outlasts any gap within a turn, in place of 200. The

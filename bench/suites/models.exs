@@ -2,14 +2,14 @@ defmodule Bench.Models do
   @moduledoc "The rows and targets for trained models on the CPU."
 
   import Bench.Target
-  alias Bench.{Row, Side}
+  alias Bench.{Language, Row, Side}
 
   @minilm "sentence-transformers/all-MiniLM-L6-v2"
   @smollm2 "HuggingFaceTB/SmolLM2-135M-Instruct"
   @common [mode: :model, sides: [:rexla, :torch], stages: 4]
 
   @spec rows(Bench.Options.t()) :: [Row.t()]
-  def rows(%{tiny: tiny?}) do
+  def rows(%{tiny: tiny?} = options) do
     size = &if(tiny?, do: &2, else: &1)
     text = &[Row.integers(&1, 1000..29_999), Row.integers(&1, 1..1)]
 
@@ -44,7 +44,7 @@ defmodule Bench.Models do
         Row.new("#{name} #{type} 16 + 48 tokens", :generate, prompt, fields ++ @common)
       end
 
-    encoders ++ classifiers ++ generators
+    encoders ++ classifiers ++ generators ++ Language.rows(options)
   end
 
   @spec targets() :: [Bench.Target.t()]
@@ -67,7 +67,7 @@ defmodule Bench.Models do
       ),
       new("SmolLM2's tokens a second, against PyTorch", :smollm2, {:at_least, 1.5}, "x", torch),
       new("SmolLM2 in bf16, against its own f32", :bf16, {:at_least, 1.6}, "x", each: &narrow/2)
-    ]
+    ] ++ Language.targets()
   end
 
   # Two results in bf16 can err in opposite directions, so each is set against ONNX Runtime's f32.

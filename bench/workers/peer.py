@@ -1,4 +1,4 @@
-"""A peer's side of the comparison: python peer.py jax|torch|sklearn|onnxruntime|openvino host|cuda|any
+"""A peer's side of the comparison: python peer.py jax|torch|sklearn|onnxruntime|openvino|llama_cpp host|cuda|any
 
 It answers the requests of harness/side.exs until its input ends:
 

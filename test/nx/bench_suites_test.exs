@@ -1,7 +1,7 @@
 for name <- ~w(options row side target),
     do: Code.require_file("../../bench/harness/#{name}.exs", __DIR__)
 
-for name <- ~w(shapes extents networks cpu models training),
+for name <- ~w(shapes extents networks cpu language models training),
     do: Code.require_file("../../bench/suites/#{name}.exs", __DIR__)
 
 defmodule Rexla.BenchSuitesTest do
@@ -56,6 +56,15 @@ defmodule Rexla.BenchSuitesTest do
       assert judge(Models, "the worst f32", fn _ -> figures end) == {0.5, "NOT MET"}
       figures = Map.delete(figures, :openvino)
       assert judge(Models, "the worst f32", fn _ -> figures end) == {nil, "not measured"}
+    end
+
+    test "padding is judged by the time after the first token" do
+      figures = fn %{options: options} ->
+        {padding, tokens} = {options[:padding] || 0, options[:tokens] || 1}
+        %{rexla: %{warm: 1 + padding + (tokens - 1) * if(padding > 0, do: 2, else: 1)}}
+      end
+
+      assert judge(Models, "decoding after padding", figures) == {0.5, "NOT MET"}
     end
 
     test "a step's peak memory must be strictly below PyTorch's" do
