@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use crate::address::check_buffers;
 use crate::pool::{Pool, Tasks, WORK_PER_THREAD};
-use crate::skeleton::{Config, Schedule, relayout};
+use crate::skeleton::{Config, Schedule, relayout, split_k};
 use crate::{Level, phases};
 
 /// The most [`Kernel::work`] that a thread claims at once. Guessed: some milliseconds of a GEMM.
@@ -31,6 +31,9 @@ fn load_whole(kernel: &Kernel, level: Level, pool: &Arc<Pool>) -> Result<Box<dyn
             pool: pool.clone(),
         })
     };
+    if let Some(stages) = split_k::best(kernel) {
+        return Ok(Box::new(Stages::new(kernel, &stages, |it| launch(it, Schedule::new))?));
+    }
     let whole = launch(kernel, Schedule::new)?;
     Ok(match relayout::best(kernel, &whole.schedule, level) {
         Some(stages) => {

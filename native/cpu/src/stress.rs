@@ -16,7 +16,7 @@ use rexla_schedule::Relayout;
 use crate::arena::Arena;
 use crate::pool::Tasks;
 use crate::program::Stages;
-use crate::skeleton::{Config, Schedule, relayout};
+use crate::skeleton::{Config, Schedule, relayout, split_k};
 use crate::{Level, phases};
 
 /// Bytes that make NaN and -1, and bytes that make huge numbers and wild indices. Some reductions
@@ -67,6 +67,9 @@ fn load_whole(kernel: &Kernel, level: Level, threads: usize) -> Result<Box<dyn P
         let schedule = schedule(kernel, config)?;
         Ok(StressedProgram { schedule, buffers: kernel.buffers.len(), seed: rng.u64(..) })
     };
+    if let Some(stages) = split_k::best(kernel) {
+        return Ok(Box::new(Stages::new(kernel, &stages, |it| load(it, Schedule::new))?));
+    }
     let mut rng = Rng::with_seed(kernel.work() ^ kernel.bytes_read());
     let view = Relayout::of(kernel).filter(|_| rng.bool());
     let stages =

@@ -84,6 +84,12 @@ fn batches_of_tiny_products_take_every_layout() {
 fn thin_products_span_slices_and_groups_of_axes() {
     check("%a: f32[2,4200], %w: f32[4200,19]", "%y = dot %a, %w left=[1] right=[0]");
     check("%a: f32[2,4203], %w: f32[32,4203]", "%y = dot %a, %w left=[1] right=[1]");
+    check(
+        "%a: f32[1,520], %w: f32[520,389], %b: f32[389]",
+        "%p = dot %a, %w left=[1] right=[0]; %y = add %p, %b",
+    );
+    check("%a: f32[516,301], %w: f32[516,2]", "%y = dot %a, %w left=[0] right=[0]");
+    check("%a: bf16[6,70], %w: bf16[6,70,5,99]", "%y = dot %a, %w left=[0,1] right=[0,1]");
     check("%a: f32[301,70], %w: f32[70,3]", "%y = dot %a, %w left=[1] right=[0]");
     check("%a: f32[70,301], %w: f32[70,3]", "%y = dot %a, %w left=[0] right=[0]");
     check("%a: f32[5,3,20], %w: f32[5,20,41]", "%y = dot %a, %w left=[0,2] right=[0,1]");

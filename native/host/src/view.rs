@@ -62,6 +62,17 @@ pub fn prefetch(address: *const u8) {
     }
 }
 
+/// As [`prefetch`], into L1. For a stream that is read at once, a Zen 5 gets half as much again from memory.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+pub fn prefetch_to_l1(address: *const u8) {
+    // SAFETY: as above.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+}
+
 /// Reads the `index`th vector from `start`.
 ///
 /// # Safety
@@ -118,6 +129,18 @@ impl Prefetcher {
     #[inline(always)]
     pub fn advance(&mut self) {
         prefetch(self.at);
+        self.skip();
+    }
+
+    /// As [`Prefetcher::advance`], by [`prefetch_to_l1`].
+    #[inline(always)]
+    pub fn advance_to_l1(&mut self) {
+        prefetch_to_l1(self.at);
+        self.skip();
+    }
+
+    #[inline(always)]
+    fn skip(&mut self) {
         self.at = self.at.wrapping_add(CACHE_LINE);
         if self.at >= self.end {
             self.end = self.end.wrapping_offset(self.step);

@@ -46,19 +46,37 @@ impl Gemm<'_> {
 
     /// Into two parts or more.
     pub fn split_k(&self, parts: i64) -> SplitK {
-        let (mut kernel, dtype, results) =
-            (self.kernel.clone(), self.accumulator(), self.results());
-        let part = kernel.axes.len();
+        let mut kernel = self.kernel.clone();
+        kernel.axes.push(Axis { extent: parts, role: Role::Outer });
+        self.split_along(kernel, self.kernel.axes.len())
+    }
+
+    /// Into two parts or more, which divide the first `Inner` axis and leave some of it. Then the partial
+    /// sums are an ordinary kernel, which comes first.
+    pub fn split_k_evenly(&self, parts: i64) -> Option<[Kernel; 2]> {
+        let (mut kernel, axis) =
+            (self.kernel.clone(), self.kernel.axes_with(Role::Inner).iter().next()?);
+        let extent = Some(kernel.axes[axis].extent).filter(|it| it % parts == 0 && *it > parts)?;
+        Reindexing::split(&kernel.axes, axis, extent / parts).apply_to(&mut kernel);
+        kernel.axes[axis].role = Role::Outer;
+        let SplitK { partial, join, .. } = self.split_along(kernel, axis);
+        Some([partial, join])
+    }
+
+    /// `kernel` is this one with an axis for the `part`, after all that are kept.
+    fn split_along(&self, mut kernel: Kernel, part: usize) -> SplitK {
+        let (dtype, results, parts) =
+            (self.accumulator(), self.results(), kernel.axes[part].extent);
         let kept = Span::new(
             &kernel,
             (0..part).filter(|&at| kernel.axes[at].role < Role::Inner).collect(),
         );
         let index = Index::axis(part, parts) * results + kept.position();
-        kernel.axes.push(Axis { extent: parts, role: Role::Outer });
         let buffer = add_buffer(&mut kernel, dtype, parts * results);
 
         let mut partial = storing(&kernel, buffer, &index, self.dot);
-        let order: Vec<usize> = [part].into_iter().chain(0..part).collect();
+        let order: Vec<usize> =
+            [part].into_iter().chain((0..kernel.axes.len()).filter(|&at| at != part)).collect();
         Reindexing::permutation(&partial.axes, &order).apply_to(&mut partial);
 
         let term = kernel.push(dtype, load(buffer, index));

@@ -74,7 +74,7 @@ mod number;
 mod reduce;
 mod transpose;
 
-pub(crate) use rexla_host::view::{CACHE_LINE, Prefetcher, View, load, prefetch, store};
+pub(crate) use rexla_host::view::{CACHE_LINE, Prefetcher, View, load, prefetch_to_l1, store};
 use rexla_ir::kernel::{Scalar, ValueId};
 use rexla_ir::{BinaryOp, CompareOp, DType, Kernel, UnaryOp};
 use smallvec::SmallVec;
@@ -91,9 +91,6 @@ use rexla_host::level::Isa;
 /// Lanes in a chunk. Derived: the widest vector of `f32`. It is the same at every level, and so is
 /// the order of a reduction.
 pub(crate) const CHUNK: usize = 16;
-
-/// From this many contiguous bytes, the hardware prefetcher does better than software. Guessed.
-const LONG_STREAM: usize = 6 << 10;
 
 #[derive(Clone, Copy)]
 pub(crate) struct CopyArgs {

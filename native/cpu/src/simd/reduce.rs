@@ -4,13 +4,16 @@ use fearless_simd::prelude::*;
 use rexla_ir::{DType, ReduceOp};
 
 use super::number::Accumulator;
-use super::{CHUNK, LONG_STREAM, View, load, store};
+use super::{CHUNK, View, load, store};
 use crate::Level;
 use rexla_host::level::Isa;
 
 /// From this length, a second sum across the vector costs less than exact comparisons along the
 /// row. Guessed.
 const MIN_FAST_EXTREME_LANES: usize = 8 * CHUNK;
+
+/// From this length, several rows are read side by side. Guessed.
+const MIN_INTERLEAVED_BYTES: usize = 3 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Direction {
@@ -234,7 +237,7 @@ unsafe fn run<S: Isa, V: SimdBase<S>, const INTERLEAVES: bool>(
         };
     }
     // Several sequential streams get more memory bandwidth than one.
-    let triples = if INTERLEAVES && lanes * size_of::<V::Element>() >= LONG_STREAM / 2 {
+    let triples = if INTERLEAVES && lanes * size_of::<V::Element>() >= MIN_INTERLEAVED_BYTES {
         rows / 3
     } else {
         0

@@ -14,6 +14,7 @@ mod passes;
 mod product;
 mod reduce;
 pub(crate) mod relayout;
+pub(crate) mod split_k;
 
 use rexla_ir::Kernel;
 use rexla_ir::kernel::Skeleton;

@@ -12,7 +12,7 @@ use super::gather::{copy_lanes, gather, gather_narrow, gather_short_rows};
 use super::position::{Buffer, Limit, Position, narrow, rectangle};
 use super::{Access, Frame, Load, SlotId, Span};
 use crate::address::pointer;
-use crate::simd::{CACHE_LINE, CHUNK, CopyArgs, TransposeArgs, View};
+use crate::simd::{CACHE_LINE, CHUNK, CopyArgs, TransposeArgs, View, prefetch_to_l1};
 
 /// What [`rexla_ir::kernel::Scalar::Within`] loads.
 static TRUE: u8 = 1;
@@ -22,6 +22,9 @@ static ZERO: i64 = 0;
 
 /// How much of a gathered row is prefetched before the hardware prefetcher takes over. Guessed.
 const PREFETCHED_LANES: usize = 512;
+
+/// How far ahead rows are prefetched. Guessed, to cover the latency of memory.
+const PREFETCH_BYTES: usize = 2048;
 
 impl Frame<'_> {
     #[inline(always)]
@@ -157,11 +160,15 @@ impl Frame<'_> {
                 if at.lane_stride != 1 && lanes < CHUNK {
                     return for_width!(bytes, T => gather_narrow::<T>(to, buffer, at, extent));
                 }
+                let ahead = PREFETCH_BYTES.div_ceil(lanes * bytes);
                 for row in 0..rows {
                     // The hardware prefetcher cannot guess where the next row is.
                     if row + 1 < rows && at.lane_stride == 1 {
-                        at.view(buffer.elements, at.row_start(row + 1))
-                            .prefetch(1, lanes.min(PREFETCHED_LANES));
+                        let next =
+                            at.view(buffer.elements, at.row_start((row + ahead).min(rows - 1)));
+                        for line in (0..lanes.min(PREFETCHED_LANES) * bytes).step_by(CACHE_LINE) {
+                            prefetch_to_l1(next.start.wrapping_add(line));
+                        }
                     }
                     let from = buffer.block(&at, at.row_start(row), (1, lanes));
                     self.copy(slot, to.from(row, 0), from, (1, lanes));

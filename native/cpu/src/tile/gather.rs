@@ -5,7 +5,7 @@ use std::ops::Range;
 use rexla_host::{Level, vectorized};
 
 use super::position::{Buffer, Position};
-use crate::simd::{CACHE_LINE, View, prefetch};
+use crate::simd::{CACHE_LINE, View, prefetch_to_l1};
 
 /// How many short rows ahead a gather prefetches. Guessed: about the misses that a core can have
 /// outstanding.
@@ -166,13 +166,13 @@ pub(super) unsafe fn gather_short_rows(
     // SAFETY: the caller's promise.
     let source = move |row| starts.element(unsafe { at.row_start(row) });
     for row in 0..rows.min(PREFETCH_DISTANCE) {
-        prefetch(source(row));
+        prefetch_to_l1(source(row));
     }
     for_type!(bytes.ilog2(), Piece => for row in 0..rows {
         let (from, ahead) = (source(row), source((row + PREFETCH_DISTANCE).min(rows - 1)));
-        prefetch(ahead);
+        prefetch_to_l1(ahead);
         if size_of::<Piece>() >= CACHE_LINE / 2 {
-            prefetch(ahead.wrapping_add(bytes - 1));
+            prefetch_to_l1(ahead.wrapping_add(bytes - 1));
         }
         for offset in [0, bytes - size_of::<Piece>()] {
             // SAFETY: each piece lies inside the row.

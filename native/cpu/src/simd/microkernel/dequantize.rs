@@ -8,7 +8,7 @@ use fearless_simd::prelude::*;
 use fearless_simd::u32x4;
 use rexla_ir::{DType, Minifloat};
 
-use super::{CACHE_LINE, Element, Prefetcher, View, load, prefetch, store};
+use super::{CACHE_LINE, Element, Prefetcher, View, load, prefetch_to_l1, store};
 use crate::Level;
 use rexla_host::level::Isa;
 
@@ -294,16 +294,15 @@ unsafe fn dot<S: Isa, const KIND: u8, const IS_PLAIN: bool>(
     let unit_bytes = if KIND == NIBBLES { UNIT / 2 } else { UNIT };
     let shifts = S::u32s::from_fn(simd, |lane| lane as u32 / 4 * 4);
     // Columns follow each other in memory, so one pointer runs ahead of them all.
-    let mut ahead = codes
-        .start
-        .wrapping_add(PREFETCH_BYTES.max(2 * QUANTIZED_COLUMNS * unit_bytes * args.units));
+    let mut ahead =
+        codes.start.wrapping_add(PREFETCH_BYTES + QUANTIZED_COLUMNS * unit_bytes * args.units);
     for first in (0..columns).step_by(QUANTIZED_COLUMNS) {
         let mut sums = [[decoder.float(0.0); 2]; QUANTIZED_COLUMNS];
         // SAFETY: missing columns repeat the last, and the output is padded.
         unsafe {
             each_unit!(args, |unit, group| {
                 for _ in 0..QUANTIZED_COLUMNS * unit_bytes / CACHE_LINE {
-                    prefetch(ahead);
+                    prefetch_to_l1(ahead);
                     ahead = ahead.wrapping_add(CACHE_LINE);
                 }
                 macro_rules! column {

@@ -8,7 +8,7 @@ use rexla_ir::DType;
 
 use super::widen::{Stored, Vector, for_stored};
 use super::{
-    Accumulators, CACHE_LINE, Element, LONG_STREAM, MR, Prefetcher, Update, View, load, starts,
+    Accumulators, CACHE_LINE, Element, MR, Prefetcher, Update, View, load, prefetch_to_l1, starts,
     store,
 };
 use crate::Level;
@@ -67,10 +67,9 @@ impl GemvMicrokernels {
     }
 }
 
-/// The hardware prefetcher follows several long streams better than software does, unless they
-/// pause for the arithmetic of many rows of A.
-fn wants_prefetch(args: &GemvArgs, stream_bytes: usize) -> bool {
-    !args.is_small && (args.m > 2 || stream_bytes < LONG_STREAM)
+/// With little arithmetic for each byte, the hardware prefetcher does better than software. Measured on Zen 5.
+fn wants_prefetch<W>(args: &GemvArgs) -> bool {
+    !args.is_small && (args.m > 2 || size_of::<W>() < 4)
 }
 
 /// Reads a group of rows of B from end to end, while it prefetches the next group.
@@ -80,7 +79,7 @@ fn wants_prefetch(args: &GemvArgs, stream_bytes: usize) -> bool {
 #[inline(always)]
 unsafe fn along_n<S: Isa, W: Stored<S>>(simd: S, args: &GemvArgs) {
     let (mut prefetcher, mut wide, mut narrow) = (Prefetcher::default(), 0, 0);
-    if args.group < args.k && wants_prefetch(args, args.n * size_of::<W>()) {
+    if args.group < args.k && wants_prefetch::<W>(args) {
         let strips = args.m.div_ceil(MR);
         let lines =
             |vectors: usize| (args.group * vectors * W::BYTES).div_ceil(CACHE_LINE * strips);
@@ -133,7 +132,7 @@ unsafe fn axpys<S: Isa, W: Stored<S>, const ROWS: usize, const VECTORS: usize>(
     unsafe {
         for column in (0..whole).step_by(VECTORS * lanes) {
             for _ in 0..lines {
-                prefetcher.advance();
+                prefetcher.advance_to_l1();
             }
             let mut sums = Accumulators::<S, W::Sum, ROWS, VECTORS>::new(simd);
             for step in 0..k {
@@ -148,12 +147,12 @@ unsafe fn axpys<S: Isa, W: Stored<S>, const ROWS: usize, const VECTORS: usize>(
         // Two vectors take no longer than one, since each step waits for the one before.
         let mut column = whole;
         if VECTORS > 2 && n - column > lanes {
-            (0..lines.div_ceil(2)).for_each(|_| prefetcher.advance());
+            (0..lines.div_ceil(2)).for_each(|_| prefetcher.advance_to_l1());
             last_axpys::<S, W, ROWS, 2>(simd, &args, column);
             column += 2 * lanes;
         }
         for column in (column..n).step_by(lanes) {
-            (0..lines.div_ceil(VECTORS)).for_each(|_| prefetcher.advance());
+            (0..lines.div_ceil(VECTORS)).for_each(|_| prefetcher.advance_to_l1());
             last_axpys::<S, W, ROWS, 1>(simd, &args, column);
         }
     }
@@ -198,13 +197,10 @@ unsafe fn last_axpys<S: Isa, W: Stored<S>, const ROWS: usize, const VECTORS: usi
 /// As for [`GemvMicrokernels::along_k`].
 #[inline(always)]
 unsafe fn along_k<S: Isa, W: Stored<S>>(simd: S, args: &GemvArgs) {
-    let distance = (PREFETCH_BYTES / (args.k * size_of::<W>())).max(DOT_COLUMNS);
-    let mut prefetcher = Prefetcher::new(args.b.from(0, distance), args.k, args.n);
+    let columns = (PREFETCH_BYTES / (args.k * size_of::<W>())).max(DOT_COLUMNS);
+    let distance =
+        if wants_prefetch::<W>(args) { columns as isize * args.b.lane_stride } else { 0 };
     for column in (0..args.n).step_by(DOT_COLUMNS) {
-        // The strips of rows share the prefetching.
-        let mut unfetched =
-            if wants_prefetch(args, args.k * size_of::<W>()) { DOT_COLUMNS } else { 0 };
-        let share = DOT_COLUMNS.div_ceil(args.m.div_ceil(3));
         for row in (0..args.m).step_by(3) {
             let part = GemvArgs {
                 a: args.a.from(row, 0),
@@ -214,32 +210,26 @@ unsafe fn along_k<S: Isa, W: Stored<S>>(simd: S, args: &GemvArgs) {
                 n: args.n - column,
                 ..*args
             };
-            let lines = share.min(unfetched);
-            unfetched -= lines;
+            let ahead = if row == 0 { distance } else { 0 };
             // SAFETY: the part lies inside the problem.
             unsafe {
                 match part.m {
-                    1 => dots::<S, W, 1>(simd, part, &mut prefetcher, lines),
-                    2 => dots::<S, W, 2>(simd, part, &mut prefetcher, lines),
-                    _ => dots::<S, W, 3>(simd, part, &mut prefetcher, lines),
+                    1 => dots::<S, W, 1>(simd, part, ahead),
+                    2 => dots::<S, W, 2>(simd, part, ahead),
+                    _ => dots::<S, W, 3>(simd, part, ahead),
                 }
             }
         }
     }
 }
 
-/// `ROWS` by [`DOT_COLUMNS`] results. Missing columns repeat the last. Each cache line of K
-/// prefetches `lines` more.
+/// `ROWS` by [`DOT_COLUMNS`] results. Missing columns repeat the last. It prefetches
+/// that many bytes `ahead` of each load, unless that is 0.
 ///
 /// # Safety
 /// As for [`GemvMicrokernels::along_k`], with at least `ROWS` rows.
 #[inline(always)]
-unsafe fn dots<S: Isa, W: Stored<S>, const ROWS: usize>(
-    simd: S,
-    args: GemvArgs,
-    prefetcher: &mut Prefetcher,
-    lines: usize,
-) {
+unsafe fn dots<S: Isa, W: Stored<S>, const ROWS: usize>(simd: S, args: GemvArgs, ahead: isize) {
     let a = starts::<ROWS>(args.a, ROWS);
     let b = starts::<DOT_COLUMNS>(args.b.transposed(), args.n);
     let (zero, lanes) = (Vector::<S, W>::splat(simd, Default::default()), Vector::<S, W>::LEN);
@@ -263,20 +253,21 @@ unsafe fn dots<S: Isa, W: Stored<S>, const ROWS: usize>(
                 }
             };
         }
+        let prefetch = |first: usize| {
+            for at in 0..if ahead == 0 { 0 } else { DOT_COLUMNS } {
+                prefetch_to_l1(b[at].add(first * size_of::<W>()).wrapping_offset(ahead));
+            }
+        };
         let line = CACHE_LINE / size_of::<W>();
         let lined = args.k - args.k % line;
         for first in (0..lined).step_by(line) {
-            for _ in 0..lines {
-                prefetcher.advance();
-            }
+            prefetch(first);
             for vector in 0..line / lanes {
                 step!((first + vector * lanes), |vector| vector);
             }
         }
         if lined < args.k {
-            for _ in 0..lines {
-                prefetcher.advance();
-            }
+            prefetch(lined);
         }
         // The last vector ends with K, and leaves out the lanes that are done.
         for first in (lined..args.k).step_by(lanes) {

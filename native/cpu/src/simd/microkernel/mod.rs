@@ -25,7 +25,7 @@ pub(crate) use gemv::{GemvArgs, GemvMicrokernels};
 pub(crate) use rexla_host::gemm::{BAND_ROWS, GemmArgs, GemmMicrokernel, MR, NarrowTypes, Update};
 pub(crate) use softmax::{OnlineSoftmax, SoftmaxArgs};
 
-use super::{CACHE_LINE, LONG_STREAM, Prefetcher, View, load, prefetch, store};
+use super::{CACHE_LINE, Prefetcher, View, load, prefetch_to_l1, store};
 use crate::Level;
 
 /// The packed GEMM microkernel for sums of a type. Integers wrap, so their sign does not matter.
