@@ -110,6 +110,7 @@ defmodule Bench.CPU do
         Networks.mlp_step(name, batch, widths, group: :dense)
       end,
       rows.(drawn.(@routines), group: :routines),
+      rows.([{:codebook_product, [1, 2048, 2048], []}], group: :quantized),
       rows.([{:add, [16], label: "eager add"}], group: :eager),
       rows.([{:add_each, [20], label: "eager add on new shapes"}], group: :new_shapes),
       rows.(@first_calls, group: :first_calls, timed: :first),

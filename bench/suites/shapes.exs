@@ -72,6 +72,11 @@ defmodule Bench.Shapes do
     {inputs, work: {:flops, 2 * Enum.product(sizes)}}
   end
 
+  defp describe(:codebook_product, [m, k, n], type, _options) do
+    inputs = [floats([m, k], type), Row.integers([n, k], 0..15, :u8), floats([16], type)]
+    {inputs, work: {:bytes, n * k}}
+  end
+
   defp describe(:integer_product, [m, k, n], type, _options) do
     inputs = for shape <- [[m, k], [k, n]], do: Row.integers(shape, -128..127, type)
     {inputs, check: :exact, work: {:flops, 2 * m * k * n}}

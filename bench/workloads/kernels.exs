@@ -21,6 +21,7 @@ defmodule Bench.Workloads.Kernels do
   defn product({a, b}), do: Nx.dot(a, b)
   defn batched_product({a, b}), do: Nx.dot(a, [2], [0], b, [1], [0])
   defn integer_product({a, b}), do: Nx.dot(Nx.as_type(a, :s32), Nx.as_type(b, :s32))
+  defn codebook_product({x, codes, book}), do: Nx.dot(x, [1], Nx.take(book, codes), [1])
   defn attention({q, k, v}), do: attend(q, k, v, Nx.broadcast(1, {1, 1, 1, 1}))
 
   @doc "Attention over `{batch, tokens, heads, depth}`, in the ops that Bumblebee's layers trace to."

@@ -41,6 +41,10 @@ def integer_product(a, b):
     return jnp.matmul(a, b, preferred_element_type=jnp.int32)
 
 
+def codebook_product(x, codes, book):
+    return x @ book[codes].T
+
+
 def attention(q, k, v, causal=False):
     fused = jax.default_backend() == "gpu" and q.dtype == jnp.bfloat16 and q.shape[3] % 8 == 0
     return jax.nn.dot_product_attention(q, k, v, is_causal=causal, implementation="cudnn" if fused else None)

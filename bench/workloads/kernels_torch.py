@@ -52,6 +52,10 @@ batched_product = torch.bmm
 integer_product = torch._int_mm
 
 
+def codebook_product(x, codes, book):
+    return x @ book[codes.int()].T
+
+
 def attention(q, k, v, mask=None):
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     return F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2)
