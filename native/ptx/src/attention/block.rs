@@ -77,12 +77,10 @@ impl<'a> Block<'a> {
             * self.partition.keys
     }
 
-    /// Where to read a key, and whether that is the key itself: it is neither padding nor past the end.
+    /// A key held inside the domain, and whether it is neither padding nor past the end.
     pub fn key_to_read(&self, key: &Index) -> Place {
-        match &self.filled {
-            Some(filled) => filled.clamp(self.body.b, key),
-            None => self.body.b.clamp(key, self.problem.keys),
-        }
+        let (b, (inside, exists)) = (self.body.b, self.body.b.clamp(key, self.problem.keys));
+        (inside, self.filled.as_ref().map_or(exists, |filled| Some(filled.contains(b, key))))
     }
 
     /// How many iterations the block has run before this one.

@@ -7,7 +7,7 @@
 
 use rexla_ir::Index;
 use rexla_ir::kernel::Role;
-use rexla_schedule::Span;
+use rexla_schedule::{Operand, Span};
 
 use super::block::Block;
 use super::partials::{self, Partials};
@@ -69,19 +69,41 @@ impl Share {
         Self { operand, span, features, places }
     }
 
-    /// The elements at each of `points`, with zeros past either edge.
+    /// The lane's elements of each of `points`.
+    fn spread(&self, block: &Block, points: &[Point]) -> Vec<Point> {
+        block.body.spread(points, &self.span, &self.places)
+    }
+
+    /// An operand at spread points, with zeros where their guards fail.
     fn read(&self, block: &Block, operand: usize, points: &[Point]) -> Vec<Vec<Val>> {
         let (body, id) = (block.body, block.problem.operands[operand]);
-        let points = body.spread(points, &self.span, &self.places);
-        let values = body.evaluate(&points, [id]);
-        let pairs = values[id].iter().zip(&points);
+        let values = body.evaluate(points, [id]);
+        let pairs = values[id].iter().zip(points);
         let all: Vec<Val> = pairs.map(|(&x, at)| body.b.select(at.guard, x, float(0.0))).collect();
         all.chunks(self.places.len()).map(<[_]>::to_vec).collect()
     }
 
-    fn prefetch(&self, block: &Block, points: &[Point]) {
-        let points = block.body.spread(points, &self.span, &self.places);
+    fn prefetch(&self, block: &Block, points: &[Point]) -> Vec<Point> {
+        let points = self.spread(block, points);
         block.body.prefetch(&points, block.problem.operands[self.operand]);
+        points
+    }
+
+    /// As [`Share::prefetch`], but each load is predicated on its guard, so padding is not read.
+    fn fetch_filled(&self, block: &Block, points: &[Point]) -> Vec<Point> {
+        let (body, id) = (block.body, block.problem.operands[self.operand]);
+        let (kernel, mut points) = (body.kernel, self.spread(block, points));
+        let needed = kernel.slice([id]).into_iter();
+        for load in needed.filter(|&it| kernel.value(it).scalar.is_direct_load()) {
+            let (array, places) = body.sources(&points, load);
+            let pairs = points.iter_mut().zip(body.b.load(array, &places));
+            pairs.for_each(|(point, element)| point.reduced.push((load, element)));
+        }
+        // Such a load gives the zeros itself, and a select would take more registers.
+        if Operand::direct(kernel, id).is_some() {
+            points.iter_mut().for_each(|point| point.guard = None);
+        }
+        points
     }
 }
 
@@ -103,19 +125,26 @@ pub fn emit(body: &Body, problem: &Problem) -> Partition {
         body.spread(std::slice::from_ref(&block.batch), &problem.span(role), &places)
     };
     let rows = along(Role::Left, coords.rows.iter().map(|row| (row.clone(), None)).collect());
-    let (queries, softmax) = (keys.read(&block, QUERY, &rows), block.softmax(false));
+    let (queries, softmax) =
+        (keys.read(&block, QUERY, &keys.spread(&block, &rows)), block.softmax(false));
 
     let start = vec![Row::new(values.features.len() as i64); rows.len()];
     let mut rows = softmax::fold(b, &block.iterations, &start, |iteration, rows| {
         let place = |run: &Index| block.key_to_read(&(block.first_key(&iteration) + run.clone()));
-        let mut points = along(Role::Inner, coords.runs.iter().map(place).collect());
-        [&keys, &values].iter().for_each(|share| share.prefetch(&block, &points));
-        let values = values.read(&block, VALUE, &points);
-        // The score of a key past the end is replaced anyway. That of padding is only masked.
-        if problem.decoding_padding().is_none() {
-            points.iter_mut().for_each(|point| point.guard = None);
-        }
-        let keys = keys.read(&block, KEY, &points);
+        let points = along(Role::Inner, coords.runs.iter().map(place).collect());
+        let [of_keys, of_values] = if problem.decoding_padding().is_some() {
+            [&keys, &values].map(|share| share.fetch_filled(&block, &points))
+        } else {
+            let [_, of_values] = [&keys, &values].map(|share| share.prefetch(&block, &points));
+            // The score of a key past the end is replaced anyway.
+            let unguarded = points.into_iter().map(|mut point| {
+                point.guard = None;
+                point
+            });
+            [keys.spread(&block, &unguarded.collect::<Vec<_>>()), of_values]
+        };
+        let values = values.read(&block, VALUE, &of_values);
+        let keys = keys.read(&block, KEY, &of_keys);
         let score = |query: &[Val], key: &[Val]| {
             let own = query.iter().zip(key).fold(float(0.0), |sum, (&x, &y)| b.mul_add(x, y, sum));
             butterfly(b, 1..group_size, own, |x, y| b.add(x, y))

@@ -25,9 +25,10 @@ const GOLDEN_SECTION: f64 = 0.618;
 
 /// The keys that a block must read. All its threads hold the same.
 pub struct Filled {
-    /// The ends, as `s32`. If there is no key, both are the first of the split.
-    ends: [Val; 2],
-    exists: Pred,
+    /// These three are `s32`. If there is no key, both ends are the first of the split.
+    first: Val,
+    last: Val,
+    count: Val,
     keys: i64,
 }
 
@@ -65,6 +66,8 @@ impl Filled {
         });
         let found = extremes_of_block(b, [own[0], own[1]], thread, partition.threads);
 
+        // Where `ptxas` cannot tell that a branch is uniform, every later shuffle takes more registers.
+        let found = found.map(|end| b.uniform(end));
         let whole = [0, length - 1].map(|at| narrow(b, &key(&at.into())));
         let differs = [0, 1].map(|at| b.compare(CompareOp::NotEqual, found[at], whole[at]));
         let ends = b.when(Some(b.or(differs[0], differs[1])), &whole, || {
@@ -73,11 +76,9 @@ impl Filled {
         });
         let ends = [0, 1].map(|at| b.uniform(ends[at]));
         let exists = b.compare(CompareOp::LessEqual, ends[0], ends[1]);
-        Some(Self {
-            ends: ends.map(|end| b.select(exists, end, whole[0])),
-            exists,
-            keys: problem.keys,
-        })
+        let [first, last] = ends.map(|end| b.select(exists, end, whole[0]));
+        let count = b.select(exists, b.add(b.sub(last, first), last.like(1)), last.like(0));
+        Some(Self { first, last, count, keys: problem.keys })
     }
 
     /// The iterations of the split that hold these keys, and at least one.
@@ -87,16 +88,13 @@ impl Filled {
                 b.variable(end, self.keys).quotient(partition.keys).modulo(partition.iterations);
             b.variable(b.materialize(b.index(&index)), partition.iterations)
         };
-        iteration(self.ends[0])..iteration(self.ends[1]) + 1
+        iteration(self.first)..iteration(self.last) + 1
     }
 
-    /// The nearest of these keys to `key`, and whether that is `key` itself.
-    pub fn clamp(&self, b: &Builder, key: &Index) -> Place {
-        let (key, is_inside) = b.clamp(key, self.keys);
-        let key = narrow(b, &key);
-        let held = b.extreme("min", b.extreme("max", key, self.ends[0]), self.ends[1]);
-        let is_own = b.and(self.exists, b.compare(CompareOp::Equal, held, key));
-        (b.variable(held, self.keys), b.both(is_inside, Some(is_own)))
+    /// Whether a key is one of these.
+    pub fn contains(&self, b: &Builder, key: &Index) -> Pred {
+        let offset = b.sub(narrow(b, key), self.first);
+        b.compare(CompareOp::Less, offset.unsigned(), self.count.unsigned())
     }
 }
 
