@@ -8,13 +8,14 @@ defmodule Rexla.Models.TokenCost do
   import Rexla.Case, only: [plain: 2]
   import Rexla.Models
 
-  @compile {:no_warn_undefined, Bumblebee}
+  @compile {:no_warn_undefined, [Bumblebee, Rexla.Quantization]}
 
   @counters [
     reads: "calls.cuMemcpyDtoH",
     graphs: "graph_launches",
     loose: "launches",
-    updates: "calls.cuGraphExecKernelNodeSetParams"
+    updates: "calls.cuGraphExecKernelNodeSetParams",
+    sectors: "traffic.dram_sectors_read"
   ]
 
   # Every forced token lies within the shorter generation.
@@ -45,17 +46,54 @@ defmodule Rexla.Models.TokenCost do
     end)
   end
 
+  @doc """
+  What one more token of a Llama costs with weights of `bits`, or dense ones for `nil`, after a prompt of three
+  tokens that is padded to `padded`. It needs `REXLA_CUDA_GRAPHS=off` and `REXLA_SIM_TRAFFIC=keep`.
+
+  Gives the `:launches`, the bytes `:read` from the card's memory, and the `:least` that any program would
+  read: the weights but for the embedding, and the filled cache.
+  """
+  def decoding(bits, layers, padded) do
+    sizes = [hidden_size: 256, intermediate_size: 384, num_attention_heads: 8, vocab_size: 64]
+    spec = spec(:llama, [num_blocks: layers, max_positions: 1024] ++ sizes)
+    model = Bumblebee.build_model(spec)
+    params = params(model, spec.__struct__.input_template(spec))
+
+    {model, params} =
+      if bits, do: Rexla.Quantization.quantize(model, params, bits: bits), else: {model, params}
+
+    row = &plain([List.duplicate(0, padded - 3) ++ &1], :u32)
+    inputs = %{"input_ids" => row.([5, 17, 3]), "attention_mask" => row.([1, 1, 1])}
+    args = [params, Map.put(inputs, "seed", plain([1], :s64))]
+
+    [short, long] =
+      for tokens <- [@short, @long] do
+        generate = generator(model, spec, max_new_tokens: tokens)
+        expected = compiled(generate, args, client: :host)
+        counted(fn -> assert_within(compiled(generate, args), expected, 0) end)
+      end
+
+    each = &((long[&1] - short[&1]) / (@long - @short))
+    used = Map.delete(params.data, "embedder.token_embedding")
+    weights = Nx.Defn.Composite.reduce(used, 0, &(Nx.byte_size(&1) + &2))
+    cache = layers * 2 * (3 + @long) * spec.num_key_value_heads * 32 * 4
+    %{launches: each.(:loose), read: 32 * each.(:sectors), least: weights + cache}
+  end
+
   defp warm_call(generate, args, hooks, tokens) do
     expected = compiled(generate, args, client: :host, hooks: hooks)
     [^tokens] = Nx.to_list(expected.length)
 
     # The first call launches kernels one by one, and the second builds graphs.
     for _call <- 1..3, reduce: nil do
-      _ ->
-        before = counters()
-        assert_within(compiled(generate, args, hooks: hooks), expected, 0)
-        Map.new(counters(), fn {counter, count} -> {counter, count - before[counter]} end)
+      _ -> counted(fn -> assert_within(compiled(generate, args, hooks: hooks), expected, 0) end)
     end
+  end
+
+  defp counted(fun) do
+    before = counters()
+    fun.()
+    Map.new(counters(), fn {counter, count} -> {counter, count - before[counter]} end)
   end
 
   defp inputs(:whisper), do: %{"input_features" => random({1, 20, 6}, :features)}

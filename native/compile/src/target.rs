@@ -34,6 +34,9 @@ pub struct Target {
     pub has_narrow_phases: bool,
     /// Independent flat maps of up to this many points share a launch, as a `Bundle` kernel.
     pub bundled_map: i64,
+    /// A product of a few rows with at least this many weights shares a launch with its neighbours, as a
+    /// `Gemv` kernel. `None` if the device has no schedule for those.
+    pub fused_gemv_weights: Option<i64>,
     /// Whether the host computes the scalars that decide loops and branches, where it can. That pays
     /// if reading one waits for the device.
     pub has_host_scalars: bool,
@@ -88,6 +91,7 @@ impl Target {
         max_phases: 64,
         has_narrow_phases: true,
         bundled_map: 0,
+        fused_gemv_weights: None,
         has_host_scalars: false,
         select_work: 0,
         memory: u64::MAX,
@@ -115,6 +119,8 @@ impl Target {
         max_phases: 16,
         has_narrow_phases: false,
         bundled_map: 1 << 20,
+        // A smaller one may be part of a region.
+        fused_gemv_weights: Some(1 << 14),
         has_host_scalars: true,
         // A guess: a few microseconds on a small card, which is less than a wait and a further launch.
         select_work: 1 << 20,
@@ -138,6 +144,13 @@ impl Target {
 
     /// The same device with a kernel for each op, to check fusion against.
     pub const fn unfused(self) -> Self {
-        Self { max_nodes: 1, has_attention: false, bundled_map: 0, regions: None, ..self }
+        Self {
+            max_nodes: 1,
+            has_attention: false,
+            bundled_map: 0,
+            fused_gemv_weights: None,
+            regions: None,
+            ..self
+        }
     }
 }

@@ -38,6 +38,7 @@ const EXPECTED: [(&str, &str, &str); FAMILIES.len()] = [
     ("reduce_slices", "reduce rows", "add.rn.f64=>sub.rn.f64"),
     ("window", "contract reduce", CLAMP),
     ("gemv", "contract", CLAMP),
+    ("fused_gemv", "gemv", CLAMP),
     ("sort", "sort_tiny sort_short sort_count sort_move", "shr.u64=>shl.b64"),
     ("top_k", "sort_select", "shr.u64=>shl.b64"),
     ("scan", "scan", "add.rn.f32=>sub.rn.f32"),

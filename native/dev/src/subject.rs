@@ -30,6 +30,7 @@ const TINY: Target = Target {
     max_phases: 2,
     has_narrow_phases: false,
     bundled_map: 0,
+    fused_gemv_weights: None,
     has_host_scalars: true,
     select_work: 64,
     memory: 0,

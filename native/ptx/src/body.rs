@@ -9,6 +9,7 @@ use rexla_ir::{Atom, Bound, CompareOp, DType, Index, Kernel};
 use rexla_schedule::Span;
 
 use crate::Argument;
+use crate::bit_field::BitField;
 use crate::builder::{Array, Builder, Guard, Place, Val};
 
 /// The most registers to fill with loads that are hoisted to the top of the body. Guessed.
@@ -165,6 +166,20 @@ impl<'a> Body<'a> {
                 let holds = b.compare(CompareOp::NotEqual, condition, condition.like(0));
                 b.select(holds, site.of(yes), site.of(no))
             }),
+            Scalar::Convert(x)
+                if dtype == DType::F32
+                    && let Some(field) = BitField::of(self.kernel, x) =>
+            {
+                each(&|site| {
+                    let locate = |index: &Index| {
+                        values_in(index).is_empty().then(|| site.index(index).as_constant())?
+                    };
+                    match (values[field.word].get(site.at), field.position(self.kernel, &locate)) {
+                        (Some(&word), Some(position)) => field.to_f32(b, word, position),
+                        _ => b.widen_small_int(site.of(x)),
+                    }
+                })
+            }
             Scalar::Convert(x) => each(&|site| b.convert(site.of(x), dtype)),
             Scalar::Bitcast(x) => each(&|site| b.bitcast(site.of(x), dtype)),
             Scalar::Reduce(..)

@@ -33,7 +33,7 @@ impl Builder {
 
     /// Added to the bits of 1.5 * 2^23, a small integer lands in the last digits. The instruction
     /// that converts has an eighth of the rate of these two.
-    fn widen_small_int(&self, x: Val) -> Val {
+    pub fn widen_small_int(&self, x: Val) -> Val {
         let bias = Val::float(DType::F32, 12_582_912.0);
         let biased = self.add(x.retyped(DType::S32), bias.retyped(DType::S32));
         self.sub(biased.retyped(DType::F32), bias)

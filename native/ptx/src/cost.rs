@@ -25,6 +25,12 @@ pub fn max_unroll(kernel: &Kernel, values: impl IntoIterator<Item = ValueId>) ->
     power_below((MAX_INSTRUCTIONS / size.max(1)).min(MAX_LOADED_WORDS / words.max(1)))
 }
 
+/// Whether one thread may unroll `values` at points that share their indices and loads, as the fields of a
+/// word do. The loads fill so many registers.
+pub fn fits_packed(kernel: &Kernel, values: Vec<ValueId>, points: i64, registers: i64) -> bool {
+    points * operations(kernel, values) <= 2 * MAX_INSTRUCTIONS && registers <= MAX_LOADED_WORDS
+}
+
 /// A rough count of the instructions of `values` at one point, indices aside.
 pub fn operations(kernel: &Kernel, values: impl IntoIterator<Item = ValueId>) -> i64 {
     values.into_iter().map(|id| operation(kernel.value(id))).sum()

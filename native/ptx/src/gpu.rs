@@ -79,6 +79,8 @@ pub(crate) struct Isa {
 
 impl Isa {
     pub const BASE: Self = Self { version: (4, 0), target: MIN_CAPABILITY };
+    /// `lop3`.
+    pub const LOOKUP_LOGIC: Self = Self { version: (4, 3), ..Self::BASE };
     /// `shfl.sync`.
     pub const SHUFFLE: Self = Self { version: (6, 0), ..Self::BASE };
     /// `min.NaN`, `max.NaN` and `cvt.rn.bf16.f32`; `cp.async`, and `mma` on `bf16` and TF32.

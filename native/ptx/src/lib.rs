@@ -17,6 +17,7 @@
 
 mod access;
 mod attention;
+mod bit_field;
 mod body;
 mod builder;
 mod convert;
@@ -35,6 +36,7 @@ mod scalar;
 mod tensor;
 mod variant;
 mod watchdog;
+mod weights;
 mod workarounds;
 
 use rexla_ir::Kernel;
@@ -99,7 +101,7 @@ pub fn emit_with(kernel: &Kernel, gpu: &Gpu, options: Options) -> Result<Emitted
         Skeleton::Contract if gemm::is_worth_tiling(kernel) => {
             return gemm::emit(kernel, gpu, options);
         }
-        Skeleton::Reduce | Skeleton::Rows | Skeleton::Contract => {
+        Skeleton::Reduce | Skeleton::Rows | Skeleton::Contract | Skeleton::Gemv => {
             return reduce::emit(kernel, gpu, options);
         }
         Skeleton::Attention => return attention::emit(kernel, gpu, options),

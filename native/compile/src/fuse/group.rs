@@ -139,16 +139,14 @@ impl Group {
     /// of its elements once for that whole side, so storing it would only cost a trip to memory.
     pub fn streams(&self, node: &Node, access: AccessId) -> bool {
         let elements = node.ty.elements();
-        self.is_in_a_factor(access)
+        self.is_plain_product()
+            && self.accesses[access].axes().intersects(self.with_role(Role::Inner))
             && elements >= MIN_STREAMED_FACTOR
             && self.points() / elements <= MAX_THIN_SIDE
     }
 
-    /// Whether the group is a plain product, and `access` moves along what that sums over.
-    pub fn is_in_a_factor(&self, access: AccessId) -> bool {
-        self.form == Form::Contract
-            && self.attention.is_none()
-            && self.accesses[access].axes().intersects(self.with_role(Role::Inner))
+    pub fn is_plain_product(&self) -> bool {
+        self.form == Form::Contract && self.attention.is_none()
     }
 
     pub fn has_rows(&self) -> bool {

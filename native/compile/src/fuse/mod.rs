@@ -222,9 +222,9 @@ impl Fuser<'_> {
         worthwhile && self.try_compute(id, node, at)
     }
 
-    /// Whether the node dequantises a factor of the product that uses it.
-    fn dequantizes_for(&self, id: NodeId, (group, access): Use) -> bool {
-        self.dequantizes[id.index()] && self.groups[group].is_in_a_factor(access)
+    /// Whether the node dequantises a factor of some product, and this use is in a product.
+    fn dequantizes_for(&self, id: NodeId, (group, _): Use) -> bool {
+        self.dequantizes[id.index()] && self.groups[group].is_plain_product()
     }
 
     /// Whether the node is a transpose of a contraction that nothing else uses. The contraction can

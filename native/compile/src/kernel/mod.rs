@@ -2,6 +2,7 @@
 
 mod body;
 mod convert;
+pub(crate) mod gemv;
 mod merge;
 mod normalize;
 mod unroll;

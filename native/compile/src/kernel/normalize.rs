@@ -60,20 +60,8 @@ fn orient_contraction(kernel: &mut Kernel) {
     let [left, right] = [Role::Left, Role::Right].map(|role| {
         kernel.axes_with(role).iter().map(|axis| distance(store, axis)).min().unwrap_or(i64::MAX)
     });
-    if left >= right {
-        return;
-    }
-    for axis in &mut kernel.axes {
-        axis.role = match axis.role {
-            Role::Left => Role::Right,
-            Role::Right => Role::Left,
-            other => other,
-        };
-    }
-    for value in &mut kernel.values {
-        if let Scalar::Dot { left, right, .. } = &mut value.scalar {
-            std::mem::swap(left, right);
-        }
+    if left < right {
+        kernel.swap_factors();
     }
 }
 
@@ -115,7 +103,7 @@ fn memory_order(kernel: &Kernel) -> Reindexing {
         }
         _ => None,
     });
-    let is_product = kernel.values.iter().any(|it| matches!(it.scalar, Scalar::Dot { .. }));
+    let is_product = kernel.dots().next().is_some();
     let spans_sum = |index: &Index| is_product && inner.without(index.axes()).is_empty();
     let largest_load = match reduced_loads.max_by_key(|&(size, index)| (spans_sum(index), size)) {
         Some((_, index)) if !store.axes().intersects(inner) => index,

@@ -11,9 +11,13 @@ use rexla_ir::{Bound, Kernel, Literal};
 const MAX_STORES: i64 = 4;
 const MAX_VALUES: i64 = 512;
 
-/// Unrolls one such axis of a map, if it has one. The copies of a shared value are left to be merged.
+/// Unrolls one such axis of a map, if it has one.
 pub(super) fn unroll_selector(kernel: &mut Kernel) -> bool {
-    let Some(axis) = selector(kernel) else { return false };
+    selector(kernel).map(|axis| unroll(kernel, axis)).is_some()
+}
+
+/// Removes an axis that is not reduced. The copies of a shared value are left to be merged.
+pub(super) fn unroll(kernel: &mut Kernel, axis: usize) {
     let mut unrolled = Kernel { values: Vec::new(), stores: Vec::new(), ..kernel.clone() };
     for position in 0..kernel.axes[axis].extent {
         let mut copy = kernel.clone();
@@ -30,7 +34,6 @@ pub(super) fn unroll_selector(kernel: &mut Kernel) -> bool {
         unrolled.axes = copy.axes;
     }
     *kernel = unrolled;
-    true
 }
 
 fn selector(kernel: &Kernel) -> Option<usize> {

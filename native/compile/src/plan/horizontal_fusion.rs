@@ -64,8 +64,9 @@ pub(super) fn fuse_horizontally(
             Some(points) => bundler.add_map(task, points)?,
             None => {
                 // A reader that waited past an update, or a loop that makes one, would force a copy.
-                let may_write =
-                    |&buffer: &NodeId| task.launches.is_empty() || task.overwrites == Some(buffer);
+                let may_write = |&buffer: &NodeId| {
+                    task.launches.is_empty() || task.overwritten().any(|old| old == buffer)
+                };
                 let written: Vec<NodeId> = task.needs.iter().copied().filter(may_write).collect();
                 bundler.launch(|part| {
                     part.feeds(&task) || written.iter().any(|&buffer| part.reads(buffer))
@@ -80,7 +81,7 @@ pub(super) fn fuse_horizontally(
 
 /// The points of a task that is one map of one axis, which fills a new buffer in order.
 fn flat_points(task: &Task) -> Option<i64> {
-    let ([launch], None) = (&task.launches[..], task.overwrites) else { return None };
+    let ([launch], []) = (&task.launches[..], &task.updates[..]) else { return None };
     let kernel = &launch.kernel;
     let (Skeleton::Map, [axis], [store]) = (kernel.skeleton, &kernel.axes[..], &kernel.stores[..])
     else {
@@ -164,7 +165,7 @@ impl Bundler<'_> {
             more_results: stored,
             launches: vec![launch],
             needs,
-            overwrites: None,
+            updates: Vec::new(),
             uses: Vec::new(),
         });
         Ok(())

@@ -5,6 +5,7 @@
 //! after its last use, so that an update, inside a loop or not, finds its buffer unshared.
 
 mod control;
+mod gemv_fusion;
 mod horizontal_fusion;
 mod host;
 mod loops;
@@ -279,12 +280,18 @@ impl Block<'_, '_> {
         self.steps.extend(shares(&from, to));
     }
 
-    /// A slot with a buffer for the task to write: a new one, or the one that it overwrites, which
+    /// A slot with a buffer for one of the task's results: a new one, or the one that it overwrites, which
     /// it takes over if nothing else needs that. `reads` are the task's other buffers.
-    fn output(&mut self, task: &mut Task, reads: &[NodeId], ty: &TensorType) -> Slot {
+    fn output(
+        &mut self,
+        task: &mut Task,
+        result: NodeId,
+        reads: &[NodeId],
+        ty: &TensorType,
+    ) -> Slot {
         let (slot, bytes) = (self.planner.slot(), ty.bytes());
         self.planner.plan.results.push(Tensor { slot, ty: ty.clone() });
-        match task.overwrites {
+        match task.updates.iter().find(|update| update.result == result).map(|it| it.old) {
             None => self.steps.push(Step::Allocate { slot, bytes }),
             Some(old) => {
                 self.share_all(&[old], &[slot]);
@@ -313,8 +320,9 @@ impl Block<'_, '_> {
         let call = Call { routine, args, results };
         let inputs = &node.args[node.args.len() - call.inputs().len()..];
         let reads: Vec<NodeId> = inputs.iter().map(|id| self.storage[id.index()]).collect();
+        let id = task.node;
         let outputs: Vec<Slot> =
-            call.results.iter().map(|ty| self.output(&mut task, &reads, ty)).collect();
+            call.results.iter().map(|ty| self.output(&mut task, id, &reads, ty)).collect();
         let mut slots: Vec<Slot> = reads.iter().map(|&id| self.slot_of(id)).collect();
         slots.extend(&outputs);
         self.note_origins(&outputs, self.graph.origin(task.node));
@@ -326,9 +334,11 @@ impl Block<'_, '_> {
 
     fn launches(&mut self, mut task: Task) -> Result<()> {
         let reads: Vec<NodeId> = task.launches.iter().flat_map(loaded).collect();
-        let results = [&[task.node][..], &task.more_results].concat();
-        let slots: Vec<Slot> =
-            results.iter().map(|&id| self.output(&mut task, &reads, self.graph.ty(id))).collect();
+        let results: Vec<NodeId> = task.results().collect();
+        let slots: Vec<Slot> = results
+            .iter()
+            .map(|&id| self.output(&mut task, id, &reads, self.graph.ty(id)))
+            .collect();
         task.launches.into_iter().try_for_each(|launch| self.launch(launch, &slots))?;
         task.needs.iter().for_each(|&buffer| self.satisfy(buffer));
         results.iter().zip(task.uses).for_each(|(id, uses)| self.demand[id.index()] = uses);

@@ -42,7 +42,7 @@ pub(super) fn fuse_siblings(
                 && is_ready(at)
         });
         let at = sibling.unwrap_or(ordered.len());
-        filled.extend([task.node].iter().chain(&task.more_results).map(|&id| (id, at)));
+        filled.extend(task.results().map(|id| (id, at)));
         readers.extend(reads.into_iter().map(|read| (read, at)));
         let Some(first) = ordered.get_mut(at) else {
             ordered.push(task);
@@ -62,7 +62,7 @@ pub(super) fn fuse_siblings(
 
 /// The loads that are worth sharing, if the task is one reduction that fills a new buffer.
 fn reduced_reads(task: &Task, target: &Target) -> Vec<(NodeId, Index)> {
-    let ([Launch { kernel, inputs, .. }], None) = (&task.launches[..], task.overwrites) else {
+    let ([Launch { kernel, inputs, .. }], []) = (&task.launches[..], &task.updates[..]) else {
         return Vec::new();
     };
     let points = kernel.extent(Role::Outer).saturating_mul(kernel.extent(Role::Inner));

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use rexla_ir::{Error, Graph, NodeId, Op, Routine};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::gemv_fusion::fuse_gemvs;
 use super::horizontal_fusion::fuse_horizontally;
 use super::host::HostScalars;
 use super::sibling_fusion::fuse_siblings;
@@ -26,10 +27,28 @@ pub(super) struct Task {
     pub launches: Vec<Launch>,
     /// The buffers that it needs, each once.
     pub needs: Vec<NodeId>,
-    /// For an update, the buffer that it starts from.
-    pub overwrites: Option<NodeId>,
+    /// The results that are written in place.
+    pub updates: Vec<Update>,
     /// If it may run more than once, the demand for each buffer that this run fills.
     pub uses: Vec<u32>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Update {
+    pub result: NodeId,
+    /// The buffer that it starts from.
+    pub old: NodeId,
+}
+
+impl Task {
+    /// The buffers that its launches fill.
+    pub fn results(&self) -> impl Iterator<Item = NodeId> {
+        [self.node].into_iter().chain(self.more_results.iter().copied())
+    }
+
+    pub fn overwritten(&self) -> impl Iterator<Item = NodeId> {
+        self.updates.iter().map(|update| update.old)
+    }
 }
 
 pub(super) struct Tasks {
@@ -109,13 +128,15 @@ pub(super) fn tasks(
         }
         let more_results =
             own.iter().flat_map(|group| &group.more_results).map(|it| it.0).collect();
-        tasks.push(Task { node: id, more_results, launches, needs, overwrites, uses: Vec::new() });
+        let updates = overwrites.map(|old| Update { result: id, old }).into_iter().collect();
+        tasks.push(Task { node: id, more_results, launches, needs, updates, uses: Vec::new() });
     }
     tasks.reverse();
     let Some(ordered) = schedule(graph, tasks, demand.clone(), &early_reads) else {
         return with_less_fusion();
     };
     let ordered = fuse_siblings(graph, ordered, &mut demand, target)?;
+    let ordered = fuse_gemvs(ordered, &mut demand, target);
     let ordered = fuse_horizontally(ordered, &mut demand, target)?;
     Ok(Tasks { ordered, storage, demand })
 }
@@ -180,7 +201,7 @@ fn schedule(
     let mut rank = 0;
     loop {
         let at = match ready.pop() {
-            Some(Reverse((_, at))) => match tasks[at].overwrites {
+            Some(Reverse((_, at))) => match tasks[at].overwritten().next() {
                 // Of two updates of one buffer one must copy, so only the first waits.
                 Some(buffer) if demand[buffer.index()] > 1 && !waiting.contains_key(&buffer) => {
                     waiting.insert(buffer, at);

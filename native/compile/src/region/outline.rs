@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rexla_ir::formula::Register;
-use rexla_ir::kernel::{Role, Scalar};
+use rexla_ir::kernel::{Role, Scalar, Skeleton};
 use rexla_ir::plan::{BlockId, CompiledLoop, Operand, Slot, Step};
 use rexla_ir::region::{PlaceId, Statement, Terminator};
 use rexla_ir::{BinaryOp, DType, Kernel, Plan, Routine};
@@ -233,6 +233,7 @@ impl Outliner<'_> {
 
     fn can_inline(&self, kernel: &Kernel) -> bool {
         !kernel.skeleton.has_scores()
+            && kernel.skeleton != Skeleton::Gemv
             && kernel.extent(Role::Inner) <= MAX_TERMS
             && inlined_work(kernel) <= self.budget.inlined_work
             && self.totals.values <= MAX_VALUES

@@ -72,7 +72,7 @@ impl Schedule {
                 Self::Attention(product::Attention::new(&grouped, config).into())
             }
             Skeleton::GemmChain => Self::GemmChain(product::GemmChain::new(kernel, config).into()),
-            other @ Skeleton::Bundle => {
+            other @ (Skeleton::Bundle | Skeleton::Gemv) => {
                 return Err(Error::Invalid(format!("the CPU's target asks for no {other} kernel")));
             }
         })

@@ -160,7 +160,24 @@ fn short_products(scale: i64) -> Vec<Workload> {
             Bound::Cached,
         )
     };
-    shapes.into_iter().flat_map(|shape| [product(shape, 0), product(shape, 1)]).collect()
+    let (words, groups) = (large / 4, large / 16);
+    let nibbles = |rows: i64| {
+        workload(
+            format!("f32[{rows},{}] by 4 bits in groups of 32", 2 * large),
+            format!("%x: f32[{rows},{}], %q: s32[{large},{words},1], %s: f16[{large},{groups},1]", 2 * large),
+            &format!(
+                "%i = iota : s32[8]; %four = const value=4 : s32[]; %by = multiply %i, %four
+                 %moved = right_shift %q, %by; %mask = const value=15 : s32[]; %c = bitwise_and %moved, %mask
+                 %g = reshape %c : s32[{large},{groups},32]; %v = convert %g : f32[{large},{groups},32]
+                 %t = convert %s : f32[{large},{groups},1]; %scaled = multiply %v, %t
+                 %w = reshape %scaled : f32[{large},{}]; %y = dot %x, %w left=[1] right=[1]",
+                2 * large
+            ),
+            Bound::Cached,
+        )
+    };
+    let plain = shapes.into_iter().flat_map(|shape| [product(shape, 0), product(shape, 1)]);
+    plain.chain([1, 4].map(nibbles)).collect()
 }
 
 fn windows(scale: i64) -> Vec<Workload> {

@@ -13,6 +13,13 @@ type Result<T> = std::result::Result<T, String>;
 
 pub(super) fn run(kernel: &Kernel, addresses: &[Address], memory: &mut Memory) -> Result<()> {
     check_arguments(kernel, addresses, memory)?;
+    if kernel.skeleton == Skeleton::Gemv {
+        return kernel.gemv_parts().iter().try_for_each(|part| run_whole(part, addresses, memory));
+    }
+    run_whole(kernel, addresses, memory)
+}
+
+fn run_whole(kernel: &Kernel, addresses: &[Address], memory: &mut Memory) -> Result<()> {
     let flags = |elements: i64| vec![false; elements as usize];
     let mut launch = Launch {
         kernel,

@@ -3,11 +3,13 @@
 //! Each runs on all the devices that are present, so under `scripts/with-gpu` it covers CUDA too.
 
 mod attention_gradients;
+mod decoder_layer;
 mod edges;
 mod executor;
 mod files;
 mod formulas;
 mod fuzz;
+mod gemv_fusion;
 mod large;
 mod oracles;
 mod padding;
@@ -17,6 +19,7 @@ mod rules;
 mod scale;
 mod shapes;
 mod small_types;
+mod weight_formats;
 
 use rexla_dev::data::Values;
 use rexla_dev::{Case, Subject, devices};

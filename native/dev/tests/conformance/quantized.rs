@@ -1,186 +1,24 @@
 //! Products with weights that are dequantised from many formats: no plan stores them, and their values.
 
+use fastrand::Rng;
+use rexla_dev::Case;
 use rexla_dev::data::Values;
-use rexla_ir::kernel::{Role, Skeleton};
+use rexla_ir::kernel::Role;
 use rexla_ir::plan::Step;
-use rexla_ir::{Plan, syntax};
+use rexla_ir::{Literal, Plan, syntax};
 use rexla_runtime::Target;
 
+use crate::weight_formats::formats;
 use crate::{assert_none, case, fast_devices};
 
-/// Statements that compute `%wide` in `f32` from `%codes` and `%scales`.
-struct Format {
-    name: &'static str,
-    codes: String,
-    scales: String,
-    statements: String,
-    /// Whether the weights are `[k, n]`.
-    is_transposed: bool,
-}
-
-/// For `n` outputs and `k` inputs, which are multiples of 8 and of 32.
-fn formats(n: i64, k: i64) -> Vec<Format> {
-    let (groups, words) = (k / 32, k / 8);
-    let int = |name: &str, value: i64, ty: &str| format!("%{name} = const value={value} : {ty}[];");
-    let grouped = |name, codes: String, values: String| {
-        Format {
-        name,
-        codes,
-        scales: format!("f16[{n},{groups},1]"),
-        statements: format!(
-            "{values}; %g = reshape %v : f32[{n},{groups},32]; %s = convert %scales : f32[{n},{groups},1];
-             %scaled = multiply %g, %s; %wide = reshape %scaled : f32[{n},{k}]"
-        ),
-        is_transposed: false,
+/// A case whose integer tensors have random bits in every field.
+pub fn with_random_codes(text: &str) -> Case {
+    let (mut case, mut rng) = (case(text, Values::Ordinary), Rng::with_seed(4));
+    for input in case.inputs.iter_mut().filter(|it| it.elements.len() > 1) {
+        let codes = input.elements.iter_mut().filter(|code| code.dtype.is_int());
+        codes.for_each(|code| *code = Literal::int(code.dtype, rng.i64(..)));
     }
-    };
-    let fields = |ty: &str, bits: i64, dims: String| {
-        format!(
-            "{}{}%i = iota : {ty}[{}]; %shifts = multiply %i, %bits; %moved = right_shift %codes, %shifts;
-             %f = bitwise_and %moved, %mask; %u = convert %f : f32[{dims}]",
-            int("bits", bits, ty),
-            int("mask", (1 << bits) - 1, ty),
-            32 / bits
-        )
-    };
-    let nibbles = |axis: usize, dims: String| {
-        format!(
-            "{}{}%low = bitwise_and %codes, %mask; %high = right_shift %codes, %four;
-             %both = concatenate %low, %high axis={axis}; %v = convert %both : f32[{dims}]",
-            int("mask", 15, "u8"),
-            int("four", 4, "u8")
-        )
-    };
-    let plain = |name, ty: &str| {
-        grouped(name, format!("{ty}[{n},{k}]"), format!("%v = convert %codes : f32[{n},{k}]"))
-    };
-    let by_channel = |name, ty: &str| Format {
-        name,
-        codes: format!("{ty}[{k},{n}]"),
-        scales: format!("f32[{n}]"),
-        statements: format!("%v = convert %codes : f32[{k},{n}]; %wide = multiply %v, %scales"),
-        is_transposed: true,
-    };
-    let stacked: String = (0..8)
-        .map(|i| {
-            let shift = int(&format!("by{i}"), 4 * i, "u32");
-            format!("{shift} %m{i} = right_shift %codes, %by{i}; %f{i} = bitwise_and %m{i}, %mask;")
-        })
-        .collect();
-    let offset = |name, ty, bits| {
-        let dims = format!("{n},{},{}", k * bits / 32, 32 / bits);
-        let values = fields(ty, bits, dims) + ";" + &int("zero", 1 << (bits - 1), "f32");
-        grouped(name, format!("{ty}[{n},{},1]", k * bits / 32), values + "%v = subtract %u, %zero")
-    };
-    vec![
-        grouped(
-            "nibbles in s32",
-            format!("s32[{n},{words},1]"),
-            fields("s32", 4, format!("{n},{words},8"))
-                + ";"
-                + &int("zero", 8, "s32")
-                + &format!("%c = subtract %f, %zero; %v = convert %c : f32[{n},{words},8]"),
-        ),
-        offset("nibbles in u32", "u32", 4),
-        offset("2 bits in u32", "u32", 2),
-        offset("bytes in u32", "u32", 8),
-        grouped("nibbles in turn", format!("u8[{n},{},1]", k / 2), nibbles(2, format!("{n},{},2", k / 2))),
-        grouped("nibbles by halves", format!("u8[{n},{groups},16]"), nibbles(2, format!("{n},{groups},32"))),
-        grouped(
-            "eight stacked fields",
-            format!("u32[{n},{words},1]"),
-            format!(
-                "{}{stacked} %all = concatenate %f0, %f1, %f2, %f3, %f4, %f5, %f6, %f7 axis=2;
-                 %v = convert %all : f32[{n},{words},8]",
-                int("mask", 15, "u32")
-            ),
-        ),
-        grouped(
-            "digits by division",
-            format!("u8[{n},{},1]", k / 2),
-            format!(
-                "{}%low = remainder %codes, %base; %high = divide %codes, %base;
-                 %both = concatenate %low, %high axis=2; %v = convert %both : f32[{n},{},2]",
-                int("base", 16, "u8"),
-                k / 2
-            ),
-        ),
-        grouped(
-            "a codebook",
-            format!("u4[{n},{k},1]"),
-            "%book = const value=[-8,-5,-3,-2,-1.5,-1,-0.5,0,0.25,0.5,1,1.5,2,3,5,8] : f32[16];
-             %v = gather %book, %codes"
-                .into(),
-        ),
-        plain("s8", "s8"),
-        plain("s4", "s4"),
-        plain("s2", "s2"),
-        plain("fp8", "f8_e4m3fn"),
-        by_channel("s8 by channel", "s8"),
-        by_channel("fp8 by channel", "f8"),
-        Format {
-            name: "u8 with a zero point",
-            codes: format!("u8[{n},{k}]"),
-            scales: "f32[]".into(),
-            statements: format!(
-                "%v = convert %codes : f32[{n},{k}]; %zero = multiply %scales, %scales;
-                 %c = subtract %v, %zero; %wide = multiply %c, %scales"
-            ),
-            is_transposed: false,
-        },
-        Format {
-            name: "nibbles down the columns",
-            codes: format!("s32[{words},{n},1]"),
-            scales: format!("f16[{groups},1,{n}]"),
-            statements: format!(
-                "{}; %t = transpose %u axes=[0,2,1]; %g = reshape %t : f32[{groups},32,{n}];
-                 %s = convert %scales : f32[{groups},1,{n}]; %scaled = multiply %g, %s;
-                 %wide = reshape %scaled : f32[{k},{n}]",
-                fields("s32", 4, format!("{words},{n},8"))
-            ),
-            is_transposed: true,
-        },
-        Format {
-            name: "nibbles along the rows",
-            codes: format!("s32[{k},{},1]", n / 8),
-            scales: format!("f16[{groups},1,{n}]"),
-            statements: format!(
-                "{}; %g = reshape %u : f32[{groups},32,{n}]; %s = convert %scales : f32[{groups},1,{n}];
-                 %scaled = multiply %g, %s; %wide = reshape %scaled : f32[{k},{n}]",
-                fields("s32", 4, format!("{k},{},8", n / 8))
-            ),
-            is_transposed: true,
-        },
-    ]
-}
-
-impl Format {
-    fn parameters(&self) -> String {
-        format!("%codes: {}, %scales: {}", self.codes, self.scales)
-    }
-
-    /// Statements for `%y0`, `%y1` and so on from `%x0`, `%x1` and so on.
-    fn products(&self, dtype: &str, [n, k]: [i64; 2], count: usize) -> String {
-        let (dims, axis) = if self.is_transposed { ([k, n], 0) } else { ([n, k], 1) };
-        let products =
-            (0..count).map(|i| format!("%y{i} = dot %x{i}, %w left=[1] right=[{axis}];"));
-        let products: String = products.collect();
-        format!("{}; %w = convert %wide : {dtype}{dims:?}; {products}", self.statements)
-            .replace(';', "\n")
-    }
-
-    fn graph(&self, dtype: &str, sides @ [_, k]: [i64; 2], rows: &[i64]) -> String {
-        let inputs =
-            rows.iter().enumerate().map(|(i, rows)| format!(", %x{i}: {dtype}[{rows},{k}]"));
-        let results: Vec<_> = (0..rows.len()).map(|i| format!("%y{i}")).collect();
-        format!(
-            "graph main({}{}) {{\n{}\nreturn {}\n}}",
-            self.parameters(),
-            inputs.collect::<String>(),
-            self.products(dtype, sides, rows.len()),
-            results.join(", ")
-        )
-    }
+    case
 }
 
 fn plans(text: &str) -> [Plan; 2] {
@@ -201,10 +39,8 @@ fn each_product_dequantises_its_weights_with_affine_indices() {
     for (format, dtype) in formats(1024, 512).iter().zip(["f32", "bf16"].into_iter().cycle()) {
         for plan in plans(&format.graph(dtype, [1024, 512], &[1, 5, 40])) {
             assert!(largest_allocation(&plan) <= 40 * 1024 * 4, "{}", format.name);
-            let kernels = plan.kernels.iter().map(|fused| &fused.kernel);
-            let products: Vec<_> = kernels.filter(|it| it.skeleton == Skeleton::Contract).collect();
-            assert_eq!(products.len(), 3, "{}", format.name);
-            for kernel in products {
+            assert_eq!(plan.launches(), [1, 1, 1], "{}", format.name);
+            for kernel in plan.kernels.iter().map(|fused| &fused.kernel) {
                 let axes = 0..kernel.axes.len();
                 let mut indices = kernel.indices();
                 let is_affine = indices.all(|it| axes.clone().all(|at| it.stride(at).is_some()));
@@ -246,14 +82,22 @@ fn no_loop_hoists_dequantised_weights() {
     }
 }
 
+/// Sums of 19 rows are long enough for a GPU's tensor cores in the last case.
 #[test]
 fn values_are_those_of_the_dequantised_weights() {
     let devices = fast_devices();
-    let all = formats(24, 96);
-    let cases = all.iter().flat_map(|format| ["f32", "bf16"].map(|dtype| (format, dtype)));
-    assert_none(cases.filter_map(|(format, dtype)| {
-        let text = format.graph(dtype, [24, 96], &[1, 3, 19]);
-        let error = case(&text, Values::Ordinary).check(&devices).err()?;
-        Some(format!("{} in {dtype}: {error}", format.name))
+    let cases: [(_, _, &[i64]); 4] = [
+        ("f32", [24, 96], &[1, 19]),
+        ("f32", [40, 1120], &[1, 3]),
+        ("bf16", [72, 160], &[2, 8, 19]),
+        ("f16", [136, 416], &[19]),
+    ];
+    assert_none(cases.into_iter().flat_map(|(dtype, sides @ [n, k], rows)| {
+        let devices = &devices;
+        formats(n, k).into_iter().filter_map(move |format| {
+            let text = format.graph(dtype, sides, rows);
+            let error = with_random_codes(&text).check(devices).err()?;
+            Some(format!("{} in {dtype}{sides:?}: {error}", format.name))
+        })
     }));
 }

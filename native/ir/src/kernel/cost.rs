@@ -49,6 +49,9 @@ impl Kernel {
         let cost = |value: &Value| value.scalar.work();
         let domain = match self.skeleton {
             Skeleton::Bundle => 0,
+            Skeleton::Gemv => self.gemv_parts().iter().fold(0, |all: u64, part| {
+                all.saturating_add(part.points((0..part.axes.len()).collect()))
+            }),
             _ => self.points(
                 (0..self.axes.len()).filter(|&at| self.axes[at].role != Role::Depth).collect(),
             ),

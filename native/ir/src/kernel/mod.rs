@@ -17,6 +17,7 @@
 
 mod cost;
 mod display;
+mod gemv;
 mod reindex;
 mod renumber;
 mod verify;
@@ -34,6 +35,9 @@ use crate::{
 
 /// The most features of a query, a key or a value in an `Attention` kernel.
 pub const MAX_HEAD: i64 = 256;
+
+/// The most rows of a `Gemv` kernel.
+pub const MAX_GEMV_ROWS: i64 = 8;
 
 /// A position in [`Kernel::values`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -59,6 +63,12 @@ named_enum! {
         /// `Outer` (batch), `Left`, `Right` and `Inner` axes and exactly one `Dot` value. No store
         /// depends on an `Inner` axis. Stores move fastest along a `Right` axis rather than a `Left`.
         Contract = "contract",
+        /// Products of the same few rows with several matrices, in `f32`: `Left` axes of up to
+        /// [`MAX_GEMV_ROWS`] points, `Right` and `Inner` axes, and `Dot` values with one left operand.
+        /// That operand alone may need `Reduce` values, as a norm's result does. The stores fall into
+        /// *parts*, each with `Right` axes of its own, and happen once for each row and each point of
+        /// those. Only for a target that asks for it.
+        Gemv = "gemv",
         /// `Outer` (batch), `Left` (queries), `Right` (the values' features), `Inner` (keys) and
         /// `Depth` axes, one `Score` and one `Attend` value. The `Right` axes and the `Depth` axes each
         /// span 2 to [`MAX_HEAD`] points. No store depends on an `Inner` or a `Depth` axis. A store that

@@ -24,7 +24,7 @@ impl Kernel {
             });
             ensure!(fits && least >= 0, "the store of {} does not fit its buffer", store.value);
             let mut idle = (0..self.axes.len()).filter(|&axis| !store.index.axes().contains(axis));
-            let is_once = self.skeleton == Skeleton::Bundle
+            let is_once = matches!(self.skeleton, Skeleton::Bundle | Skeleton::Gemv)
                 || self.skeleton.has_scores()
                 || idle.all(|axis| self.axes[axis].role >= Role::Inner);
             ensure!(is_once, "{} is stored to one element many times", store.value);
@@ -51,12 +51,10 @@ impl Kernel {
             scalar.is_reduction() && !matches!(scalar, Scalar::Reduce(..) | Scalar::Dot { .. })
         };
         ensure!(!self.values.iter().any(is_attention), "attention without depth axes");
-        let dot = self.values.iter().find_map(|value| match value.scalar {
-            Scalar::Dot { left, right, .. } => Some((left, right)),
-            _ => None,
-        });
-        if let Some((a, b)) = dot {
-            ensure!(passes.concat().len() == 1, "a product shares its kernel with a reduction");
+        if let Some((_, [a, b])) = self.dots().next() {
+            if passes.concat().len() > 1 {
+                return self.gemv_skeleton(&dependence);
+            }
             ensure!(!stores_rows, "a product's store depends on a contracted axis");
             ensure!(!dependence[a.index()].intersects(right), "{a} depends on a right axis");
             ensure!(!dependence[b.index()].intersects(left), "{b} depends on a left axis");

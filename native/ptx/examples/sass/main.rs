@@ -9,6 +9,7 @@ mod assemble;
 mod attention;
 mod pairs;
 mod products;
+mod quantized;
 mod streams;
 
 use std::collections::BTreeSet;
@@ -22,6 +23,8 @@ use rexla_ptx::{Emitted, Gpu, Options};
 
 use crate::assemble::Tools;
 
+/// The disassembler no longer knows it, so it is checked only for spills.
+pub const MAXWELL: Gpu = Gpu::typical((5, 0), (11, 8));
 pub const T4: Gpu = Gpu::typical((7, 5), (12, 4));
 pub const A100: Gpu = Gpu::typical((8, 0), (12, 4));
 pub const H800: Gpu = Gpu::typical((9, 0), (11, 8));
@@ -142,7 +145,7 @@ fn main() -> ExitCode {
     let (folder, tools) = (Path::new(folder), Tools::new(nvdisasm, assemblers));
     std::fs::create_dir_all(folder).expect("the folder can be made");
 
-    let lists = [products::cases(), streams::cases(), attention::cases()];
+    let lists = [products::cases(), quantized::cases(), streams::cases(), attention::cases()];
     let tuned = lists.into_iter().flatten().map(|it| -> Job {
         (it.name.clone(), Box::new(move |tools, folder| it.check(tools, folder)))
     });

@@ -6,10 +6,7 @@ mod workloads;
 use rexla_ptx::Gpu;
 
 use self::workloads::{Bound, Workload, streams};
-use crate::{A100, Case, H100, RTX5090};
-
-/// The disassembler no longer knows it, so it is checked only for spills.
-const MAXWELL: Gpu = Gpu::typical((5, 0), (11, 8));
+use crate::{A100, Case, H100, MAXWELL, RTX5090};
 
 const SCALE: i64 = 16;
 

@@ -52,6 +52,13 @@ impl Array {
 /// An element's position, and the condition under which it is touched.
 pub type Place = (Index, Guard);
 
+/// A loaded element, and its first bit if it shares its register with others.
+#[derive(Clone, Copy)]
+pub struct Packed {
+    word: Val,
+    position: Option<u32>,
+}
+
 impl Builder {
     /// The array at the address `argument`. One launch either reads it or writes it, never both.
     pub fn buffer_parameter(&self, argument: Argument, dtype: DType) -> Array {
@@ -70,10 +77,30 @@ impl Builder {
 
     /// The element at each place, or zero bits where its guard fails.
     pub fn load(&self, array: Array, places: &[Place]) -> Vec<Val> {
+        self.load_with(array, places, |element| self.unpack(element))
+    }
+
+    /// [`Builder::load`], which leaves narrow elements in their words, where they take fewer registers.
+    pub fn load_packed(&self, array: Array, places: &[Place]) -> Vec<Packed> {
+        self.load_with(array, places, |element| element)
+    }
+
+    pub fn unpack(&self, Packed { word, position }: Packed) -> Val {
+        position.map_or(word, |position| self.extract(word, position, word.dtype))
+    }
+
+    fn load_with<T: Copy>(
+        &self,
+        array: Array,
+        places: &[Place],
+        finish: impl Fn(Packed) -> T,
+    ) -> Vec<T> {
         let mut loaded = FxHashMap::default();
         for vector in vectors(array.dtype, places) {
             let elements = self.load_vector(array, &places[vector[0]], vector.len());
-            loaded.extend(vector.iter().map(|&at| &places[at]).zip(elements));
+            loaded.extend(
+                vector.iter().map(|&at| &places[at]).zip(elements.into_iter().map(&finish)),
+            );
         }
         places.iter().map(|place| loaded[place]).collect()
     }
@@ -94,7 +121,7 @@ impl Builder {
         }
     }
 
-    fn load_vector(&self, array: Array, (index, guard): &Place, width: usize) -> Vec<Val> {
+    fn load_vector(&self, array: Array, (index, guard): &Place, width: usize) -> Vec<Packed> {
         let dtype = array.dtype;
         let Words { suffix, count, per_word } = Words::new(dtype, width);
         let (pointer, offset) = self.address(array, index);
@@ -123,7 +150,7 @@ impl Builder {
         let element = |elem: usize| {
             let word = Val::in_register(dtype, words[elem / per_word]);
             let position = (elem % per_word) as u32 * dtype.bits();
-            if per_word == 1 { word } else { self.extract(word, position, dtype) }
+            Packed { word, position: (per_word > 1).then_some(position) }
         };
         (0..width).map(element).collect()
     }

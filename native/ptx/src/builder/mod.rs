@@ -25,7 +25,7 @@ use crate::{Argument, Gpu, Options};
 
 pub use hopper::{DEADLOCK_TIMEOUT, Descriptor, Factor, RegisterSplit, WARPGROUP, WARPGROUP_WARPS};
 pub use instruction::{count, tree};
-pub use memory::{Array, Place, VECTOR_BYTES};
+pub use memory::{Array, Packed, Place, VECTOR_BYTES};
 use value::{Class, Reg};
 pub use value::{Guard, Operand, Pred, Val, suffix};
 

@@ -186,7 +186,9 @@ fn for_hopper(gemm: &Gemm, gpu: &Gpu, plain: Schedule) -> Option<Schedule> {
         let elements = (gemm.batches() * gemm.sides[side]).saturating_mul(gemm.depth);
         let pays = gemm.sides[1 - side] >= MIN_PACKED_USES && work >= PACKED_MULTIPLICATIONS;
         let fits = elements <= MAX_SCRATCH_BYTES / element.bytes() as i64;
-        (pays && fits && gemm.can_pack(side)).then_some((tma, elements))
+        // Quantised weights are never written out as floats.
+        (pays && fits && gemm.can_pack(side) && source.quantized().is_none())
+            .then_some((tma, elements))
     };
     let is_tf32 = element == DType::F32;
     let oriented = |swapped: bool| {

@@ -13,13 +13,13 @@ use rexla_schedule::Gemm;
 use super::Schedule;
 use super::raster::WorkTile;
 use super::schedule::Tiling;
-use crate::Gpu;
 use crate::body::Body;
 use crate::builder::{Grid, Val, WARP};
 use crate::index::{div_ceil, split};
 use crate::tensor::{
     Epilogue, LINE_BYTES, Path, SUBTILE, Source, TileLoader, TileRequest, WarpTile, step,
 };
+use crate::{Gpu, cost};
 
 /// Block tiles, and their warps along M and N. Guessed; autotuning picks among the best few.
 const SHAPES: [([i64; 2], [i64; 2]); 15] = [
@@ -77,6 +77,12 @@ fn registers(gemm: &Gemm, schedule: &Schedule) -> i64 {
             block[side] * depth / transfer.width,
             schedule.tiling.warp_tile_count() * WARP,
         );
+        if let Some(each) = source.packed_footprint(transfer) {
+            // A long dequantisation, as of 8-bit floats, keeps many more values at once.
+            let length =
+                cost::operations(source.kernel, source.kernel.slice([source.value])).min(40);
+            return slots * (each.requests + each.registers).min(16) + length * length / 16;
+        }
         let values =
             source.kernel.slice([source.value]).into_iter().map(|id| source.kernel.value(id));
         let for_load = values.map(|value| match &value.scalar {

@@ -1,5 +1,6 @@
-//! Reduction heuristics: chooses a [`Layout`] that coalesces and has the occupancy to fill a large
-//! card. The card itself is not consulted, so that every card adds in the same order.
+//! Reduction heuristics: chooses a [`Layout`] that coalesces and has the occupancy to fill a card.
+//! A GEMV is sized for the card at hand. Anything else is sized for a large one, so that every card adds in
+//! the same order.
 
 use rexla_ir::index::AxisSet;
 use rexla_ir::kernel::{Role, Skeleton};
@@ -11,12 +12,11 @@ use super::packed::Packing;
 use super::window;
 use crate::access::{Accesses, SECTOR_BYTES};
 use crate::builder::{VECTOR_BYTES, WARP};
-use crate::cost;
 use crate::index::{div_ceil, power_above, power_below, power_dividing};
+use crate::{Gpu, cost};
 
-/// Threads and blocks that keep a large card busy. Derived from an H100's 132 multiprocessors.
-const BUSY_THREADS: i64 = 1 << 16;
-const BUSY_BLOCKS: i64 = 128;
+/// An H100's.
+const LARGE_CARD_MULTIPROCESSORS: i64 = 132;
 
 /// Block sizes. Guessed.
 const SMALL_BLOCK: i64 = 64;
@@ -31,8 +31,8 @@ const LINE_BYTES: i64 = 128;
 const FEW_POINTS: i64 = 4;
 const RESIDENT_POINTS: i64 = 32;
 
-/// What a thread has in flight in a loop. Derived by Little's law: [`BUSY_THREADS`] of them cover
-/// the latency of memory twice.
+/// What a thread has in flight in a loop. Derived by Little's law: [`MAX_BLOCK`] of them on each
+/// multiprocessor cover the latency of memory twice.
 const BYTES_IN_FLIGHT: i64 = 128;
 
 /// Registers for accumulators, and the shared memory through which a block joins them. Guessed.
@@ -57,7 +57,7 @@ const PACKED_BYTES: i64 = 32 << 10;
 const ROTATED_BYTES: i64 = 4 * LINE_BYTES;
 
 impl Layout {
-    pub fn choose(kernel: &Kernel) -> Self {
+    pub fn choose(kernel: &Kernel, gpu: &Gpu) -> Self {
         let inner = kernel.axes_with(Role::Inner);
         // A team takes all of a GEMM's short side, and so loads the other operand once.
         let short = [Role::Left, Role::Right].into_iter().min_by_key(|&role| kernel.extent(role));
@@ -77,7 +77,8 @@ impl Layout {
             packing: None,
             rotation: None,
         };
-        window::choose(kernel, &layout).unwrap_or_else(|| Chooser::new(kernel, layout).choose())
+        window::choose(kernel, &layout)
+            .unwrap_or_else(|| Chooser::new(kernel, gpu, layout).choose())
     }
 }
 
@@ -92,10 +93,16 @@ struct Chooser<'a> {
     /// What the streamed loads fetch for a point.
     bytes: i64,
     revisits: bool,
+    /// The blocks that keep the card busy: one for nearly every multiprocessor.
+    busy_blocks: i64,
 }
 
 impl<'a> Chooser<'a> {
-    fn new(kernel: &'a Kernel, layout: Layout) -> Self {
+    fn new(kernel: &'a Kernel, gpu: &Gpu, layout: Layout) -> Self {
+        let multiprocessors = match kernel.skeleton {
+            Skeleton::Contract => gpu.multiprocessors.max(1).into(),
+            _ => LARGE_CARD_MULTIPROCESSORS,
+        };
         let stream = |accesses: Accesses<'a>| {
             let fastest = layout.sides[1].span.axes.last().copied().into_iter().collect();
             accesses.moving_along(layout.inner.axis_set()).spanning(fastest)
@@ -106,6 +113,7 @@ impl<'a> Chooser<'a> {
             streamed: stream(Accesses::all(kernel)),
             bytes: stream(Accesses::loads(kernel, kernel.value_ids())).bytes().max(1),
             revisits: kernel.skeleton == Skeleton::Rows,
+            busy_blocks: multiprocessors - multiprocessors / 32,
             layout,
         }
     }
@@ -124,7 +132,7 @@ impl<'a> Chooser<'a> {
         }
         // Whole warps, since shuffles name all 32 lanes.
         let Layout { members, teams, .. } = self.layout;
-        let is_large = self.layout.groups() * members >= BUSY_BLOCKS * USUAL_BLOCK;
+        let is_large = self.layout.groups() * members >= self.busy_blocks * USUAL_BLOCK;
         self.layout.teams = teams.max(if is_large { USUAL_BLOCK } else { SMALL_BLOCK } / members);
         self.slice();
         while self.joined_bytes() > JOIN_BYTES {
@@ -183,15 +191,16 @@ impl<'a> Chooser<'a> {
         {
             return None;
         }
-        if layout.blocks() > BUSY_BLOCKS / 2 {
+        if layout.blocks() > self.busy_blocks / 2 {
             return Some(layout.unrolled(limit));
         }
         if length * ROTATED_BYTES <= BYTES_PER_LAUNCH {
             return None;
         }
         // Few enough slices that their partial results add about 3%, and the fewest idle steps.
-        let slices =
-            div_ceil(2 * BUSY_BLOCKS, layout.blocks()).min(MAX_SLICES).min(length * bytes / 256);
+        let slices = div_ceil(2 * self.busy_blocks, layout.blocks())
+            .min(MAX_SLICES)
+            .min(length * bytes / 256);
         (div_ceil(3 * slices, 4)..=slices)
             .map(|slices| Layout { slices, ..layout.clone() }.unrolled(limit))
             .min_by_key(|layout| layout.slices * layout.iterations() * layout.unroll)
@@ -206,7 +215,7 @@ impl<'a> Chooser<'a> {
                 [_, .., fastest] => power_dividing(fastest),
                 _ => span.extent(),
             };
-            self.take_run(power_below(unbroken.min(span.extent() / (2 * BUSY_BLOCKS)).min(4)));
+            self.take_run(power_below(unbroken.min(span.extent() / (2 * self.busy_blocks)).min(4)));
         }
         let (length, limit) = (self.layout.inner.extent(), self.max_points());
         self.layout.width =
@@ -224,7 +233,7 @@ impl<'a> Chooser<'a> {
             }
             _ => (LINE_BYTES / vector).min(WARP),
         };
-        let to_fill = power_above(div_ceil(BUSY_THREADS, groups)).max(min_members);
+        let to_fill = power_above(div_ceil(self.busy_blocks * MAX_BLOCK, groups)).max(min_members);
         // Rows that stay in registers leave room for more blocks, and a loop has a few iterations.
         let longest = match self.revisits {
             true => limit.min(BYTES_IN_FLIGHT / 2 / self.bytes),
@@ -271,13 +280,13 @@ impl<'a> Chooser<'a> {
             .vector_width(&self.layout.inner, limit.min(FEW_POINTS).min(power_dividing(length)));
 
         let groups = self.layout.groups();
-        let to_fill = power_above(div_ceil(BUSY_THREADS, groups));
+        let to_fill = power_above(div_ceil(self.busy_blocks * MAX_BLOCK, groups));
         let to_stay = if self.revisits { power_above(div_ceil(length, limit)) } else { 1 };
         let members = to_fill.min(power_below(length / FEW_POINTS)).max(to_stay);
         // Narrower blocks reach more multiprocessors, and their columns fit shared memory.
         let suits = |&block_bytes: &i64| {
             let teams = self.teams_across(block_bytes);
-            div_ceil(groups, teams) >= BUSY_BLOCKS
+            div_ceil(groups, teams) >= self.busy_blocks
                 && (block_bytes <= LINE_BYTES || teams * members <= self.max_block())
                 && !(self.revisits && block_bytes * length > 96 << 10)
         };
@@ -299,7 +308,7 @@ impl<'a> Chooser<'a> {
         let worth =
             inner.extent().saturating_mul(rows * self.bytes) / (launches * BYTES_PER_LAUNCH + 1);
         let is_narrow = interleaved && teams < self.teams_across(2 * SECTOR_BYTES);
-        let is_sparse = self.layout.blocks() <= BUSY_BLOCKS / 2;
+        let is_sparse = self.layout.blocks() <= self.busy_blocks / 2;
         if !(is_sparse && worth >= 1 || is_narrow && worth >= 2) {
             return;
         }
@@ -307,7 +316,7 @@ impl<'a> Chooser<'a> {
             self.layout.teams = self.teams_across(LINE_BYTES).max(teams);
             self.layout.members = members.min(self.max_block() / self.layout.teams);
         }
-        self.layout.slices = div_ceil(2 * BUSY_BLOCKS, self.layout.blocks()).min(MAX_SLICES);
+        self.layout.slices = div_ceil(2 * self.busy_blocks, self.layout.blocks()).min(MAX_SLICES);
     }
 
     fn outer(&self) -> &Side {

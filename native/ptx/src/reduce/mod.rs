@@ -8,6 +8,7 @@
 //! then each sweep is a launch.
 
 mod choose;
+mod gemv;
 mod layout;
 mod packed;
 mod row_cache;
@@ -38,12 +39,15 @@ use crate::{Emitted, Error, Gpu, Options};
 const FINISHING_THREADS: i64 = 128;
 
 pub fn emit(kernel: &Kernel, gpu: &Gpu, options: Options) -> Result<Emitted, Error> {
+    if let Some(kernel) = gemv::oriented(kernel) {
+        return gemv::emit(&kernel, gpu, options);
+    }
     let launch = |write: &dyn Fn(&Body) -> Grid| {
         let b = Builder::new(*gpu, options);
         let grid = write(&Body::new(&b, kernel));
         b.finish(format!("rexla_{}", kernel.skeleton), grid)
     };
-    let layout = Layout::choose(kernel);
+    let layout = Layout::choose(kernel, gpu);
     if layout.slices == 1 {
         let all = 0..sweeps(kernel).len();
         return launch(&|body| Schedule::new(body, layout.clone()).emit(all.clone()))

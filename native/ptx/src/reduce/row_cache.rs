@@ -57,6 +57,11 @@ impl<'a> RowCache<'a> {
         Self { body, layout, thread, areas }
     }
 
+    /// One that keeps nothing.
+    pub fn none(body: &'a Body, layout: &'a Layout) -> Self {
+        Self { body, layout, thread: Index::default(), areas: Vec::new() }
+    }
+
     /// Gives the points of an iteration what earlier sweeps have kept.
     pub fn recall(&self, sweep: usize, iteration: &Index, points: &mut [Point]) {
         for area in &self.areas {

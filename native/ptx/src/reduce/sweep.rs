@@ -9,7 +9,7 @@ use super::packed::Packed;
 use super::row_cache::RowCache;
 use super::team::pairwise;
 use crate::body::{Body, Point};
-use crate::builder::{Place, Val};
+use crate::builder::{Builder, Place, Val};
 use crate::index::div_ceil;
 
 pub struct Sweep<'a> {
@@ -33,6 +33,30 @@ pub fn operation(kernel: &Kernel, reduction: ValueId) -> ReduceOp {
     }
 }
 
+/// Applies `step` to the partial results for each of a layout's iterations. Those of a long row start again
+/// from `identities` in each block of the sum, and `combine` joins the blocks' at each position.
+pub fn blocked_fold(
+    b: &Builder,
+    layout: &Layout,
+    identities: &[Val],
+    combine: impl Fn(usize, Val, Val) -> Val,
+    step: impl Fn(Index, Vec<Val>) -> Vec<Val>,
+) -> Vec<Val> {
+    let [sum_blocks, length] = layout.sum_blocks();
+    let sum_block = |sum_block: Index| {
+        b.fold(length, identities, |iteration, partials| {
+            step(sum_block * length + iteration, partials)
+        })
+    };
+    match sum_blocks {
+        1 => sum_block(0.into()),
+        _ => b.fold(sum_blocks, identities, |number, totals| {
+            let pairs = totals.into_iter().zip(sum_block(number)).enumerate();
+            pairs.map(|(at, (x, y))| combine(at, x, y)).collect()
+        }),
+    }
+}
+
 impl Sweep<'_> {
     /// Brings packed rows into registers.
     pub fn unpack(&mut self) {
@@ -52,21 +76,13 @@ impl Sweep<'_> {
             |(op, &id): (&ReduceOp, _)| vec![op.identity(kernel.value(id).dtype).into(); rows];
         let identities: Vec<Val> = ops.iter().zip(pass).flat_map(identity).collect();
 
-        let [sum_blocks, length] = self.layout.sum_blocks();
-        let sum_block = |sum_block: Index| {
-            b.fold(length, &identities, |iteration, partials| {
-                self.visit(&(sum_block * length + iteration), |points, places| {
+        let combine = |at: usize, x, y| b.binary(ops[at / rows].combiner(), x, y);
+        let mut partials =
+            blocked_fold(b, self.layout, &identities, combine, |iteration, partials| {
+                self.visit(&iteration, |points, places| {
                     self.accumulate(pass, points, places, self.layout.width, &partials)
                 })
-            })
-        };
-        let mut partials = match sum_blocks {
-            1 => sum_block(0.into()),
-            _ => b.fold(sum_blocks, &identities, |number, totals| {
-                let pairs = totals.into_iter().zip(sum_block(number)).enumerate();
-                pairs.map(|(at, (x, y))| b.binary(ops[at / rows].combiner(), x, y)).collect()
-            }),
-        };
+            });
         if let Some((points, places)) = self.remainder() {
             partials = self.accumulate(pass, &points, &places, 1, &partials);
         }

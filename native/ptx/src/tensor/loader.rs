@@ -90,8 +90,12 @@ impl TileLoader<'_> {
     /// Whether a thread can afford a copy of the operand's body for each of its elements.
     fn is_light(&self) -> bool {
         let kernel = self.body.kernel;
-        cost::max_unroll(kernel, kernel.slice([self.source.value]))
-            >= self.slots() * self.transfer.width
+        let (values, points) =
+            (kernel.slice([self.source.value]), self.slots() * self.transfer.width);
+        match self.source.packed_footprint(self.transfer) {
+            Some(each) => cost::fits_packed(kernel, values, points, self.slots() * each.registers),
+            None => cost::max_unroll(kernel, values) >= points,
+        }
     }
 
     fn evaluate(&self, points: &[Point]) -> Vec<Val> {

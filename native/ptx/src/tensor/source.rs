@@ -9,6 +9,7 @@ use super::Major;
 use crate::access::Accesses;
 use crate::builder::VECTOR_BYTES;
 use crate::index::{is_multiple, power_dividing};
+use crate::weights::{Footprint, Weights};
 
 /// The least that `cp.async` moves.
 const MIN_COPY_BYTES: i64 = 4;
@@ -75,6 +76,16 @@ impl<'a> Source<'a> {
         Operand::of(self.kernel, self.value).filter(|it| it.load == self.value)
     }
 
+    /// The operand's loads, if it is dequantised from them.
+    pub fn quantized(&self) -> Option<Weights<'a>> {
+        Some(Weights::new(self.kernel, &[self.value])).filter(Weights::is_quantized)
+    }
+
+    /// What a thread loads for one vector of a quantised operand.
+    pub fn packed_footprint(&self, Transfer { major, width, .. }: Transfer) -> Option<Footprint> {
+        Some(self.quantized()?.footprint(&[(self.along(major), width)]))
+    }
+
     /// The best transfer by [`Path::CpAsync`], if the card has it and one fits, or else by registers.
     pub fn transfer(&self, has_cp_async: bool) -> Transfer {
         let loads = Accesses::loads(self.kernel, self.kernel.slice([self.value]));
@@ -86,7 +97,11 @@ impl<'a> Source<'a> {
             .flat_map(|width| majors.map(|major| Transfer { path: Path::CpAsync, major, width }));
         candidates.find(|&transfer| self.allows(transfer)).unwrap_or_else(|| {
             let along = self.along(majors[0]);
-            let width = loads.vector_width(along, widest.min(power_dividing(along.extent())));
+            let limit = widest.min(power_dividing(along.extent()));
+            let width = match self.quantized() {
+                Some(weights) => weights.vector_along(along).0.min(limit),
+                None => loads.vector_width(along, limit),
+            };
             Transfer { path: Path::Registers, major: majors[0], width }
         })
     }

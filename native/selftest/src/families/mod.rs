@@ -92,6 +92,7 @@ pub const FAMILIES: &[Family] = &[
     Family::new("reduce_slices", reductions::slices),
     Family::new("window", reductions::windows),
     Family::new("gemv", products::gemv),
+    Family::new("fused_gemv", products::fused_gemv),
     Family::new("sort", routines::sort),
     Family::new("top_k", routines::top_k),
     Family::new("scan", routines::scan),

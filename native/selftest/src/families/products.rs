@@ -41,6 +41,65 @@ fn quantised(t: &str, [m, n, k]: [i64; 3]) -> Case {
     )
 }
 
+/// Statements for `%name`, weights of `[n, k]` in 4 bits with a scale for each 32, and their parameters.
+fn nibbles(name: &str, t: &str, [n, k]: [i64; 2]) -> [String; 2] {
+    let (words, groups) = (k / 8, k / 32);
+    let statements = format!(
+        "%@i = iota : s32[8]; %@4 = const value=4 : s32[]; %@by = multiply %@i, %@4
+         %@moved = right_shift %@codes, %@by; %@15 = const value=15 : s32[]; %@f = bitwise_and %@moved, %@15
+         %@8 = const value=8 : s32[]; %@c = subtract %@f, %@8; %@g = reshape %@c : s32[{n},{groups},32]
+         %@v = convert %@g : f32[{n},{groups},32]; %@s = convert %@scales : f32[{n},{groups},1]
+         %@scaled = multiply %@v, %@s; %@wide = reshape %@scaled : f32[{n},{k}]; %@ = convert %@wide : {t}[{n},{k}]"
+    );
+    let parameters = format!("%@codes: s32[{n},{words},1], %@scales: f16[{n},{groups},1]");
+    [statements, parameters].map(|text| text.replace('@', name))
+}
+
+/// The digits of a row, of codes and of scales, with which a sum of up to 4,096 terms is exact.
+const NIBBLE_DIGITS: [u32; 3] = [4, 31, 3];
+
+fn packed(t: &str, [m, n, k]: [i64; 3]) -> Case {
+    let [weights, parameters] = nibbles("w", t, [n, k]);
+    Case::exact(
+        format!("%a: {t}[{m},{k}], {parameters}"),
+        &format!("{weights}; %y = dot %a, %w left=[1] right=[1]"),
+        &NIBBLE_DIGITS,
+    )
+}
+
+/// Three products of rows less their maxima, of which two meet in one result and one updates a cache.
+fn fused(m: i64, is_packed: bool) -> Case {
+    let k = 416;
+    let [a, b, c] = [("a", 72), ("b", 72), ("c", 40)].map(|(name, n)| match is_packed {
+        true => nibbles(name, "f32", [n, k]),
+        false => {
+            [format!("%{name} = transpose %{name}turned"), format!("%{name}turned: f32[{k},{n}]")]
+        }
+    });
+    let [row, codes, scales] = NIBBLE_DIGITS;
+    let weights = if is_packed { [codes, scales].repeat(3) } else { vec![6] };
+    Case::exact(
+        format!("%x: f32[{m},{k}], %at: s32[], %cache: f32[{},40], {}, {}, {}", m + 3, a[1], b[1], c[1]),
+        &format!(
+            "{}; {}; {}; %most = reduce_max %x axes=[1]; %each = broadcast %most axes=[0] : f32[{m},{k}]
+             %n = subtract %x, %each; %p = dot %n, %a left=[1] right=[1]; %q = dot %n, %b left=[1] right=[1]
+             %y = max %p, %q; %r = dot %n, %c left=[1] right=[1]; %y2 = update_slice %cache, %r, %at, %at",
+            a[0], b[0], c[0]
+        ),
+        &[&[row, 2, 4], &weights[..]].concat(),
+    )
+}
+
+pub fn fused_gemv() -> Vec<Case> {
+    let alone = [
+        packed("f32", [1, 100, 1184]),
+        packed("bf16", [5, 264, 160]),
+        quantised("bf16", [1, 264, 136]),
+    ];
+    let large = packed("f32", [1, 4096, 4096]).large();
+    alone.into_iter().chain([fused(1, true), fused(3, true), fused(2, false), large]).collect()
+}
+
 pub fn gemv() -> Vec<Case> {
     let shapes = [
         ("f32", [1, 80, 96]),
@@ -53,7 +112,7 @@ pub fn gemv() -> Vec<Case> {
         ("f32", [3, 8, 9000]),
     ];
     let layouts = |(t, sizes)| [false, true].map(|it| dense(Unit::Fma, t, sizes, [false, it]));
-    shapes.into_iter().flat_map(layouts).chain([quantised("bf16", [1, 264, 136])]).collect()
+    shapes.into_iter().flat_map(layouts).collect()
 }
 
 pub fn gemm(unit: Unit, t: &'static str) -> Vec<Case> {
@@ -72,6 +131,7 @@ pub fn gemm(unit: Unit, t: &'static str) -> Vec<Case> {
     if unit != Unit::Wgmma {
         cases.push(dense(unit, t, [m - 1, n + 1, k - 3], [false, false]));
         cases.extend((t != "f32").then(|| quantised(t, sizes)));
+        cases.push(packed(t, [m, n, k + 24]));
     }
     let (batch, m, n) = if unit == Unit::Fma { (48, 29, 61) } else { (5, m / 2 - 4, n / 2 + 4) };
     cases.push(Case::exact(

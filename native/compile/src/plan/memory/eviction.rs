@@ -50,8 +50,10 @@ pub(super) fn order(
                 cache.lock(producer, 1);
                 continue;
             }
-            if let Some(old) = task.overwrites.filter(|&old| cache.uses[old].len() == 1) {
-                cache.evict(old);
+            for &old in &task.overwrites {
+                if cache.uses[old].len() == 1 {
+                    cache.evict(old);
+                }
             }
             for &result in &task.results {
                 if cache.states[result] != State::Resident {

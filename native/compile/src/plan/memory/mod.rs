@@ -85,8 +85,8 @@ fn apply(problem: &Problem, order: &[usize], tasks: &mut Tasks) -> usize {
     for &at in order.iter().rev() {
         let mut task = tasks.ordered[at].clone();
         if problem.tasks[at].is_repeatable {
-            let results = [task.node].into_iter().chain(task.more_results.iter().copied());
-            task.uses = results.map(|id| std::mem::take(&mut tasks.demand[id.index()])).collect();
+            task.uses =
+                task.results().map(|id| std::mem::take(&mut tasks.demand[id.index()])).collect();
         }
         task.needs.iter().for_each(|buffer| tasks.demand[buffer.index()] += 1);
         repeats += if std::mem::replace(&mut has_run[at], true) { task.launches.len() } else { 0 };

@@ -16,7 +16,7 @@ const LAUNCH_BYTES: f64 = 16384.0;
 pub(super) struct Task {
     pub needs: Vec<usize>,
     pub results: Vec<usize>,
-    pub overwrites: Option<usize>,
+    pub overwrites: Vec<usize>,
     /// In bytes moved.
     pub cost: f64,
     /// Whether it only fills new buffers from others, so that it may run at any time, and again.
@@ -47,7 +47,7 @@ impl Problem {
             (tasks.demand.clone(), vec![false; graph.node_count()]);
         for task in &tasks.ordered {
             task.needs.iter().for_each(|buffer| kept[buffer.index()] -= 1);
-            task.overwrites.iter().for_each(|buffer| is_overwritten[buffer.index()] = true);
+            task.overwritten().for_each(|buffer| is_overwritten[buffer.index()] = true);
         }
         let mut results: Vec<Vec<NodeId>> = vec![Vec::new(); graph.node_count()];
         for (id, node) in graph.nodes().filter(|(_, node)| matches!(node.op, Op::Result(_))) {
@@ -59,7 +59,7 @@ impl Problem {
             let node = graph.node(task.node);
             let filled = match node.op.has_several_results() {
                 true => std::mem::take(&mut results[task.node.index()]),
-                false => [&[task.node][..], &task.more_results].concat(),
+                false => task.results().collect(),
             };
             let first = problem.buffers.len();
             for id in filled {
@@ -81,12 +81,12 @@ impl Problem {
             problem.tasks.push(Task {
                 needs: task.needs.iter().filter_map(|id| numbers[id.index()]).collect(),
                 results: (first..problem.buffers.len()).collect(),
-                overwrites: task.overwrites.and_then(|id| numbers[id.index()]),
+                overwrites: task.overwritten().filter_map(|id| numbers[id.index()]).collect(),
                 cost: match is_opaque(node) {
                     true => LAUNCH_BYTES + operands.sum::<f64>(),
                     false => task.launches.iter().map(of_launch).sum(),
                 },
-                is_repeatable: !is_opaque(node) && task.overwrites.is_none(),
+                is_repeatable: !is_opaque(node) && task.updates.is_empty(),
                 is_perishable: task.needs.iter().any(perishes),
             });
         }
@@ -104,7 +104,8 @@ impl Problem {
         let mut live: u128 = (0..is_live.len()).filter(|&at| is_live[at]).map(bytes).sum();
         let mut peak = live;
         for task in order.iter().rev().map(|&at| &self.tasks[at]) {
-            let reused = task.overwrites.filter(|&old| !is_live[old]).map_or(0, bytes);
+            let reused: u128 =
+                task.overwrites.iter().copied().filter(|&old| !is_live[old]).map(bytes).sum();
             for &buffer in task.needs.iter().chain(&task.results) {
                 live +=
                     if std::mem::replace(&mut is_live[buffer], true) { 0 } else { bytes(buffer) };

@@ -14,6 +14,7 @@ use crate::access::Accesses;
 use crate::body::Point;
 use crate::builder::{Array, Place};
 use crate::index::{power_dividing, split};
+use crate::weights::Weights;
 
 pub struct Loader<'a> {
     block: &'a Block<'a>,
@@ -41,8 +42,11 @@ impl<'a> Loader<'a> {
         let transposes = loads.traffic(&inner) < loads.traffic(own);
         let along = if transposes { &inner } else { own };
         let per_thread = block.tile.block[side] * block.depth / block.tile.thread_count();
-        let width = loads
-            .vector_width(along, block.vector.min(per_thread).min(power_dividing(along.extent())));
+        let limit = block.vector.min(per_thread).min(power_dividing(along.extent()));
+        let width = match Weights::new(kernel, &[value]) {
+            weights if weights.is_quantized() => weights.vector_along(along).0.min(limit),
+            _ => loads.vector_width(along, limit),
+        };
         Self { block, side, value, inner, transposes, width, start }
     }
 
