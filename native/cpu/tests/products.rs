@@ -374,6 +374,26 @@ fn a_weights_gradient_reads_its_transposed_operand_in_place() {
     }
 }
 
+#[test]
+fn few_features_share_vectors_with_the_terms() {
+    for (channels, features, options) in [
+        (24, 3, "low=[2,2] high=[2,2] interior=[1,1]"),
+        (4, 1, "low=[1,2] high=[3,0]"),
+        (44, 7, "low=[1,1] high=[1,1] strides=[2,1]"),
+        (8, 8, "dilations=[2,1]"),
+    ] {
+        check(
+            &format!("%x: f32[2,13,17,{channels}], %w: f32[5,3,{channels},{features}]"),
+            &format!(
+                "%i = transpose %x axes=[0,3,1,2]; %k = transpose %w axes=[3,2,0,1];
+                 %c = conv %i, %k {options}; %y = transpose %c axes=[0,2,3,1]"
+            ),
+        );
+    }
+    check("%a: f32[301,1100], %w: f32[1100,8]", "%y = dot %a, %w left=[1] right=[0]");
+    check("%a: f32[77,36], %w: f32[5,36]", "%p = dot %a, %w left=[1] right=[1]; %y = exp %p");
+}
+
 /// Statements for `%w`, from `%codes` of a type in groups along K, with `%s` and perhaps `%z` for each.
 fn dequantised(
     codes: &str,

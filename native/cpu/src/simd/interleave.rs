@@ -1,5 +1,5 @@
 //! Packs narrow elements for the dot-product instructions, which take two or four consecutive rows of a
-//! column as one lane of 32 bits.
+//! column as one lane of 32 bits. Wider groups take the general path.
 
 use std::ops::Range;
 
@@ -20,10 +20,14 @@ pub(crate) unsafe fn pack_groups(
     rows: Range<usize>,
     lanes: usize,
 ) {
-    let bytes = 4 / group;
+    let bytes = to.lane_stride as usize / group;
     let is_contiguous = [from.lane_stride, from.row_stride].map(|it| it == bytes as isize);
     let first = rows.start.next_multiple_of(group).min(rows.end);
-    let groups = if is_contiguous.contains(&true) { (rows.end - first) / group } else { 0 };
+    let groups = if to.lane_stride == 4 && is_contiguous.contains(&true) {
+        (rows.end - first) / group
+    } else {
+        0
+    };
     let source = from.from(first - rows.start, 0);
     let target = to.from(first / group, 0);
     // SAFETY: the whole groups and the other rows together are the block.

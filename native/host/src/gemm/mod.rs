@@ -19,7 +19,7 @@ mod tile;
 pub use dot_products::NarrowTypes;
 pub use element::{Accumulators, Element, Update};
 #[cfg(target_arch = "x86_64")]
-use register::Zmm;
+use register::{Fours, Zmm};
 use register::{Multiplier, Portable, Register};
 
 use crate::Level;
@@ -110,6 +110,15 @@ impl GemmMicrokernel {
             #[cfg(target_arch = "x86_64")]
             Level::Avx2 => with_registers!(Portable<crate::level::Avx2>),
             _ => with_registers!(Portable<crate::level::Baseline>),
+        }
+    }
+
+    /// For `f32` and at most 8 `columns`, if the level's vectors are much wider. Segments of K are whole groups.
+    pub fn for_few_columns(level: Level, columns: usize) -> Option<Self> {
+        match (level, columns) {
+            #[cfg(target_arch = "x86_64")]
+            (Level::Avx512 | Level::Avx512Skylake, ..=8) => Some(Self::with::<Fours, 2>()),
+            _ => None,
         }
     }
 

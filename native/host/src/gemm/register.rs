@@ -7,9 +7,9 @@ use std::marker::PhantomData;
 
 use fearless_simd::prelude::*;
 
-use super::element::Element;
+use super::element::{Element, Update};
 use crate::level::Isa;
-use crate::view::load;
+use crate::view::{load, store};
 
 /// Every method needs the processor to have the register's instructions. All zero bits are a register.
 pub(super) trait Register: Copy {
@@ -40,6 +40,23 @@ pub(super) trait Multiplier {
     /// # Safety
     /// The processor has the instruction.
     unsafe fn step(a: Self::Register, b: Self::Register, sum: Self::Register) -> Self::Register;
+
+    /// Updates the results of the `number`th register in a row of C.
+    ///
+    /// # Safety
+    /// The same, and the row has those results.
+    #[inline(always)]
+    unsafe fn write(row: *mut u8, number: usize, sums: Self::Register, update: Update) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let new = match update {
+                Update::Assign => sums,
+                Update::Add => load::<Self::Register>(row, number).add(sums),
+                Update::Subtract => load::<Self::Register>(row, number).subtract(sums),
+            };
+            store(row, number, new);
+        }
+    }
 }
 
 /// One term at a time, in the type of the sum.
@@ -109,7 +126,7 @@ impl<S: Isa, T: Element<S>> Register for Portable<S, T> {
 }
 
 #[cfg(target_arch = "x86_64")]
-pub(super) use zmm::Zmm;
+pub(super) use zmm::{Fours, Zmm};
 
 #[cfg(target_arch = "x86_64")]
 mod zmm {
@@ -125,6 +142,42 @@ mod zmm {
     #[target_feature(enable = "avx512f,avx512dq")]
     fn with_avx512(body: impl FnOnce()) {
         body()
+    }
+
+    /// For a B of few columns, which would leave most lanes idle. Each result has four lanes of `f32`, which
+    /// take every fourth term.
+    pub struct Fours;
+
+    impl Multiplier for Fours {
+        type Register = Zmm<[f32; 4]>;
+        const GROUP: usize = 4;
+
+        #[inline(always)]
+        unsafe fn step(
+            a: Self::Register,
+            b: Self::Register,
+            sum: Self::Register,
+        ) -> Self::Register {
+            // SAFETY: the caller's promise.
+            unsafe { a.multiply_add(b, sum) }
+        }
+
+        #[inline(always)]
+        unsafe fn write(row: *mut u8, number: usize, sums: Self::Register, update: Update) {
+            // SAFETY: the caller's promise.
+            unsafe {
+                let mut sums: __m512 = transmute_copy(&sums);
+                sums = _mm512_add_ps(sums, _mm512_permute_ps::<0b10_11_00_01>(sums));
+                sums = _mm512_add_ps(sums, _mm512_permute_ps::<0b01_00_11_10>(sums));
+                let totals = _mm512_castps512_ps128(_mm512_maskz_compress_ps(0x1111, sums));
+                let new = match update {
+                    Update::Assign => totals,
+                    Update::Add => _mm_add_ps(load(row, number), totals),
+                    Update::Subtract => _mm_sub_ps(load(row, number), totals),
+                };
+                store(row, number, new);
+            }
+        }
     }
 
     /// Methods that are each one expression on registers of the intrinsics' own type.
@@ -185,6 +238,9 @@ mod zmm {
         _mm512_sub_ps,
         |x, y, z| _mm512_fmadd_ps(x, y, z)
     );
+    register!([f32; 4], __m512, _mm512_broadcast_f32x4, _mm512_add_ps, _mm512_sub_ps, |x, y, z| {
+        _mm512_fmadd_ps(x, y, z)
+    });
     register!(f64, __m512d, _mm512_set1_pd, _mm512_add_pd, _mm512_sub_pd, |x, y, z| {
         _mm512_fmadd_pd(x, y, z)
     });

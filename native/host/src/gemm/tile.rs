@@ -178,24 +178,21 @@ unsafe fn tile<
             OperandA::Columns { .. } => unreachable!("a group is contiguous along K"),
         }
         macro_rules! write {
-            (|$old:ident, $sum:ident| $new:expr) => {
+            ($update:expr) => {
                 for row in 0..ROWS {
                     if row >= rows {
                         break;
                     }
                     for at in 0..VECTORS {
-                        let ($old, $sum) =
-                            (c.at(row, 0).cast::<M::Register>().add(at), sums[row][at]);
-
-                        $old.write_unaligned($new);
+                        M::write(c.at(row, 0), at, sums[row][at], $update);
                     }
                 }
             };
         }
         match args.update {
-            Update::Assign => write!(|old, sum| sum),
-            Update::Add => write!(|old, sum| old.read_unaligned().add(sum)),
-            Update::Subtract => write!(|old, sum| old.read_unaligned().subtract(sum)),
+            Update::Assign => write!(Update::Assign),
+            Update::Add => write!(Update::Add),
+            Update::Subtract => write!(Update::Subtract),
         }
     }
 }

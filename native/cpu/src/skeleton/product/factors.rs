@@ -4,6 +4,8 @@
 use rexla_ir::kernel::{Scalar, ValueId};
 use rexla_ir::{DType, Kernel, Precision};
 
+use super::affine::AffineLoad;
+use super::axes::GemmAxes;
 use super::zero_point::ZeroPoint;
 use crate::Level;
 use crate::simd::{GemmMicrokernel, NarrowTypes, gemm_microkernel};
@@ -19,6 +21,24 @@ impl Multiplication {
     pub fn plain(level: Level, sum: DType) -> Self {
         Self { microkernel: gemm_microkernel(level, sum), zero_point: None }
     }
+}
+
+/// Guessed: a shorter sum does not repay adding up its lanes.
+const MIN_DEPTH_FOR_FEW_COLUMNS: usize = 24;
+
+/// The microkernel for a narrow B, if A is contiguous along K in whole groups of its terms.
+pub(super) fn for_few_columns(
+    kernel: &Kernel,
+    level: Level,
+    dims: &GemmAxes,
+) -> Option<GemmMicrokernel> {
+    let (a, depth) = (dims.operands[0], &dims.depth);
+    GemmMicrokernel::for_few_columns(level, dims.columns.count).filter(|it| {
+        kernel.value(a).dtype == DType::F32
+            && depth.count >= MIN_DEPTH_FOR_FEW_COLUMNS
+            && depth.side(usize::MAX).length.is_multiple_of(it.group)
+            && AffineLoad::of(kernel, a).is_some_and(|it| it.step(depth.last_axis()).index == 1)
+    })
 }
 
 pub(super) fn factors(

@@ -15,7 +15,7 @@ use rexla_schedule::{Gemm, Operand};
 
 use super::affine::AffineLoad;
 use super::axes::GemmAxes;
-use super::factors::{Multiplication, factors};
+use super::factors::{Multiplication, factors, for_few_columns};
 use super::operand_a::{OperandA, ReaderA};
 use super::operand_b::{Gemv, OperandB, ReaderB};
 use super::quantized::Quantized;
@@ -118,6 +118,9 @@ impl BlockedGemm {
                         GemmAxes::new(kernel, [a_value, b_value], [m, n]),
                         Multiplication::plain(level, dtype),
                     );
+                }
+                if let Some(microkernel) = for_few_columns(kernel, level, &dims) {
+                    multiplication = Multiplication { microkernel, zero_point: None };
                 }
                 let [a_value, b_value] = dims.operands;
                 let bytes = kernel.value(a_value).dtype.bytes();
