@@ -12,6 +12,7 @@ mod invariants;
 mod loops;
 mod reduction;
 mod repeats;
+mod shifts;
 mod slices;
 mod unroll;
 mod windows;
@@ -92,6 +93,10 @@ impl Simplifier<'_> {
                     .builder
                     .splat(Literal::new(ty.dtype, Number::Int(first + second)), &ty.dims)?;
                 self.builder.add(Op::Binary(BinaryOp::Add), &[base, sum])
+            }
+            Op::Binary(BinaryOp::ShiftRight) => {
+                let counts = self.computed_counts(args[1])?.unwrap_or(args[1]);
+                self.builder.add(op.clone(), &[first, counts])
             }
             Op::Parts if operand.op == Op::FromParts => Ok(operand.args[0]),
             Op::UpdateSlice if self.builder.ty(args[1]) == ty => Ok(args[1]),

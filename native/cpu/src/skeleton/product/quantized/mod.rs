@@ -296,6 +296,9 @@ mod tests {
         let shift = "right_shift %codes, %four";
         assert_eq!(nibbles("24,32,1", shift, "24,32,2"), with(|at| at ^ 1));
         assert_eq!(nibbles("24,2,16", shift, "24,2,32"), with(|at| at % 16 * 2 + 1 - at / 16));
+        let by_table = "%by = const value=[4,0] : u8[2]; %moved = right_shift %codes, %by;
+            %f = bitwise_and %moved, %mask; %v = convert %f : f32[24,32,2]";
+        assert_eq!(codes("u8[24,32,1]", by_table), with(|at| at ^ 1));
         for other in
             ["divide %codes, %four", "remainder %codes, %mask", "bitwise_and %codes, %four"]
         {
