@@ -22,6 +22,9 @@ defmodule Rexla.Quantization.Rounding do
   @f16_tolerance 1 / 64
   @max_f32 (2 - 2 ** -23) * 2.0 ** 127
 
+  # Of bf16, f16 and f8.
+  @narrow_maxima [(2 - 2 ** -7) * 2.0 ** 127, 65_504.0, 57_344.0]
+
   @doc "Quantises `kernel` in groups along `axis`. With no `backend`, the result is on the kernel's."
   @spec quantize(Nx.Tensor.t(), 0 | 1, Layout.t(), module() | {module(), keyword()} | nil) ::
           {:ok, Nx.Tensor.t(), Nx.Tensor.t()} | :not_finite
@@ -112,9 +115,16 @@ defmodule Rexla.Quantization.Rounding do
          {weights, divisor, importance}}
       end
 
-    scales = Nx.clip(-extreme / best, -@max_f32 / levels, @max_f32 / levels)
+    limit = ceiling(Nx.abs(extreme)) / levels
+    scales = min(max(-extreme / best, -limit), limit)
     fits? = Nx.all(Nx.abs(Nx.as_type(scales, :f16) - scales) <= Nx.abs(scales) * @f16_tolerance)
     {scales, Nx.all(Nx.abs(extreme) <= @max_f32), fits?}
+  end
+
+  # The greatest number of the narrowest float that holds `magnitude`. No level may pass it, or a
+  # layer that computes in that type would get an infinite weight.
+  deftransformp ceiling(magnitude) do
+    Enum.reduce(@narrow_maxima, @max_f32, &Nx.select(Nx.less_equal(magnitude, &1), &1, &2))
   end
 
   # The inverse square of each column's mean magnitude, relative to its group's. No sum can overflow.

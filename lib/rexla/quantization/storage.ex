@@ -29,8 +29,12 @@ defmodule Rexla.Quantization.Storage do
        do:
          raise(
            ArgumentError,
-           "expected the model and the parameters that Rexla.Quantization.quantize/3 returned"
+           "expected the model and the parameters that Rexla.Quantization.quantize/3 returned, " <>
+             "with at least one quantised layer"
          )
+
+    if Enum.any?(Map.values(tensors), &is_struct(&1.data, Nx.TemplateBackend)),
+      do: raise(ArgumentError, "cannot save templates: the parameters have no values")
 
     keys = names(Map.keys(tensors))
     present = Fit.layer_paths(tensors)

@@ -107,6 +107,15 @@ defmodule Rexla.Models.Quantization.RoundingTest do
     end
   end
 
+  test "no weight is rounded to a level that its type cannot hold" do
+    for type <- [:f8, :f16, :bf16], bits <- [4, 8] do
+      top = Nx.to_number(Nx.Constants.max_finite(type))
+      rows = for row <- 1..40, do: [top, -top | for(i <- 1..30, do: top * :math.sin(row * i))]
+      weights = Nx.to_flat_list(matrix(stored(plain(rows, type), bits: bits)))
+      assert Enum.max(Enum.map(weights, &abs/1)) <= top
+    end
+  end
+
   test "weights that are not finite in f32 are refused, by the layer's name" do
     for {bad, type} <- [nan: :f32, infinity: :bf16, neg_infinity: :f16] ++ [{1.0e39, :f64}] do
       assert_raise ArgumentError, ~r/layer "table": one of its weights is NaN, infinite/, fn ->

@@ -120,5 +120,9 @@ defmodule Rexla.Models.Quantization.StorageTest do
         Quantization.save!(path, model, params)
       end
     end
+
+    assert_raise ArgumentError, ~r"cannot save templates", fn ->
+      Quantization.save!(path, model, Nx.to_template(params))
+    end
   end
 end
