@@ -81,6 +81,12 @@ defmodule Bench.CPU do
     {:svd, [501, 67], type: :f64}
   ]
 
+  # Forms that no microkernel dequantises.
+  @quantized [
+    {:codebook_product, [1, 2048, 2048], []},
+    {:stacked_product, [1, 512, 2048], label: "product with stacked 2-bit fields"}
+  ]
+
   # No other row has these shapes, so nothing is compiled for them yet.
   @first_calls [
     {:softmax, [7, 8], label: "first call, softmax"},
@@ -110,7 +116,7 @@ defmodule Bench.CPU do
         Networks.mlp_step(name, batch, widths, group: :dense)
       end,
       rows.(drawn.(@routines), group: :routines),
-      rows.([{:codebook_product, [1, 2048, 2048], []}], group: :quantized),
+      rows.(@quantized, group: :quantized),
       rows.([{:add, [16], label: "eager add"}], group: :eager),
       rows.([{:add_each, [20], label: "eager add on new shapes"}], group: :new_shapes),
       rows.(@first_calls, group: :first_calls, timed: :first),

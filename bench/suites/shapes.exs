@@ -77,6 +77,11 @@ defmodule Bench.Shapes do
     {inputs, work: {:bytes, n * k}}
   end
 
+  defp describe(:stacked_product, [m, bytes, n], type, _options) do
+    inputs = [floats([m, 4 * bytes], type), Row.integers([n, bytes], 0..255, :u8)]
+    {inputs, work: {:bytes, n * bytes}}
+  end
+
   defp describe(:integer_product, [m, k, n], type, _options) do
     inputs = for shape <- [[m, k], [k, n]], do: Row.integers(shape, -128..127, type)
     {inputs, check: :exact, work: {:flops, 2 * m * k * n}}

@@ -22,6 +22,12 @@ defmodule Bench.Workloads.Kernels do
   defn batched_product({a, b}), do: Nx.dot(a, [2], [0], b, [1], [0])
   defn integer_product({a, b}), do: Nx.dot(Nx.as_type(a, :s32), Nx.as_type(b, :s32))
   defn codebook_product({x, codes, book}), do: Nx.dot(x, [1], Nx.take(book, codes), [1])
+
+  defn stacked_product({x, codes}) do
+    fields = Nx.stack([codes &&& 3, codes >>> 2 &&& 3, codes >>> 4 &&& 3, codes >>> 6], axis: -1)
+    Nx.dot(x, [1], Nx.flatten(fields, axes: [1, 2]), [1])
+  end
+
   defn attention({q, k, v}), do: attend(q, k, v, Nx.broadcast(1, {1, 1, 1, 1}))
 
   @doc "Attention over `{batch, tokens, heads, depth}`, in the ops that Bumblebee's layers trace to."

@@ -45,6 +45,11 @@ def codebook_product(x, codes, book):
     return x @ book[codes].T
 
 
+def stacked_product(x, codes):
+    fields = jnp.stack([codes >> shift & 3 for shift in (0, 2, 4, 6)], -1)
+    return x @ fields.reshape(len(codes), -1).T
+
+
 def attention(q, k, v, causal=False):
     fused = jax.default_backend() == "gpu" and q.dtype == jnp.bfloat16 and q.shape[3] % 8 == 0
     return jax.nn.dot_product_attention(q, k, v, is_causal=causal, implementation="cudnn" if fused else None)

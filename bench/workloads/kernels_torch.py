@@ -56,6 +56,11 @@ def codebook_product(x, codes, book):
     return x @ book[codes.int()].T
 
 
+def stacked_product(x, codes):
+    fields = torch.stack([codes >> shift & 3 for shift in (0, 2, 4, 6)], -1)
+    return x @ fields.flatten(1).T.float()
+
+
 def attention(q, k, v, mask=None):
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     return F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2)
