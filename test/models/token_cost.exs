@@ -7,6 +7,7 @@ defmodule Rexla.Models.TokenCost do
 
   import Rexla.Case, only: [plain: 2]
   import Rexla.Models
+  alias Nx.Defn.Composite
 
   @compile {:no_warn_undefined, [Bumblebee, Rexla.Quantization]}
 
@@ -75,7 +76,7 @@ defmodule Rexla.Models.TokenCost do
 
     each = &((long[&1] - short[&1]) / (@long - @short))
     used = Map.delete(params.data, "embedder.token_embedding")
-    weights = Nx.Defn.Composite.reduce(used, 0, &(Nx.byte_size(&1) + &2))
+    weights = Composite.reduce(used, 0, &(Nx.byte_size(&1) + &2))
     cache = layers * 2 * (3 + @long) * spec.num_key_value_heads * 32 * 4
     %{launches: each.(:loose), read: 32 * each.(:sectors), least: weights + cache}
   end
