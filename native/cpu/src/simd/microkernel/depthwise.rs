@@ -6,7 +6,7 @@ use fearless_simd::prelude::*;
 use rexla_ir::DType;
 
 use super::widen::{Stored, Vector, for_stored};
-use super::{Accumulators, CACHE_LINE, Element, Prefetcher, Update, View};
+use super::{Accumulators, Element, Update, View};
 use crate::Level;
 use rexla_host::level::Isa;
 
@@ -38,8 +38,6 @@ pub(crate) struct DepthwiseArgs<'a> {
     pub out: View,
     pub rows: usize,
     pub lanes: usize,
-    /// Advanced meanwhile, each over memory about as large as `out`.
-    pub prefetchers: [Prefetcher; 2],
 }
 
 #[derive(Clone, Copy)]
@@ -64,13 +62,9 @@ impl DepthwiseMicrokernel {
 /// As for [`DepthwiseMicrokernel::run`].
 #[inline(always)]
 unsafe fn run<S: Isa, W: Stored<S>>(simd: S, args: &DepthwiseArgs) {
-    let DepthwiseArgs { input, runs, weights, out, rows, lanes, mut prefetchers } = *args;
+    let DepthwiseArgs { input, runs, weights, out, rows, lanes } = *args;
     for first in (0..rows).step_by(TAP_ROWS) {
         for lane in (0..lanes).step_by(Vector::<S, W>::LEN) {
-            for prefetcher in prefetchers.iter_mut().filter(|it| !it.is_done()) {
-                (0..=TAP_ROWS * size_of::<Vector<S, W>>() / CACHE_LINE)
-                    .for_each(|_| prefetcher.advance());
-            }
             let (mut sums, mut weights) = (Accumulators::new(simd), weights.from(0, lane));
             // SAFETY: whole vectors and whole groups of rows end inside the padding.
             unsafe {

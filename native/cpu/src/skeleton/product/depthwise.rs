@@ -13,12 +13,10 @@ use rexla_runtime::{Address, Result};
 use rexla_schedule::Gemm;
 
 use super::affine::{AffineLoad, Offset};
-use super::tiling::{Block, Tiler, Tiling, take_rows};
+use super::tiling::{Tiler, Tiling, take_rows};
 use crate::arena::Arena;
 use crate::pool::Tasks;
-use crate::simd::{
-    self, CHUNK, CopyFn, DepthwiseArgs, DepthwiseMicrokernel, Prefetcher, TAP_ROWS, TapRun, View,
-};
+use crate::simd::{self, CHUNK, CopyFn, DepthwiseArgs, DepthwiseMicrokernel, TAP_ROWS, TapRun};
 use crate::skeleton::config::Config;
 use crate::skeleton::grid::{Grid, Point, divide, even_piece, piece};
 use crate::skeleton::matrix::Matrix;
@@ -95,8 +93,6 @@ pub(crate) struct Depthwise {
     size: [usize; 2],
     epilogue: Tiling,
     output: Option<Matrix>,
-    /// Whether the input is worth prefetching.
-    is_large: bool,
     microkernel: DepthwiseMicrokernel,
     copier: CopyFn,
 }
@@ -140,7 +136,6 @@ impl Depthwise {
             copier: simd::copy_fn(level, input.dtype.bytes()),
             input: (input, input_steps),
             weights: (weights, weight_steps),
-            is_large: config.overflows_cache(kernel, 2),
             axes,
             planes,
             microkernel,
@@ -163,36 +158,6 @@ impl Depthwise {
 
     pub fn tasks(&self) -> usize {
         self.others.count * self.tiles()[0] * self.tiles()[1]
-    }
-
-    /// Over the last plane of a tile, which the one before it did not need, and over its output.
-    fn prefetchers(
-        &self,
-        other: usize,
-        block: Block,
-        buffers: &[Address],
-        point: &mut [i64],
-    ) -> [Prefetcher; 2] {
-        let (image, steps) = &self.input;
-        let Some(last) = self.planes.last().filter(|_| other < self.others.count && self.is_large)
-        else {
-            return Default::default();
-        };
-        self.others.place(other, point);
-        self.epilogue.place(block, point);
-        let [rows, lanes] = block.map(|it| it.len());
-        let [row, lane] = steps.map(|step| step.index as isize * image.dtype.bytes() as isize);
-        let plane = View {
-            start: image.address(buffers, image.at(point) + last.place),
-            row_stride: row,
-            lane_stride: lane,
-        };
-        let output =
-            self.output.as_ref().map(|it| Prefetcher::new(it.at(buffers, point), rows, lanes));
-        [
-            Prefetcher::new(plane, rows + last.halo[0], lanes + last.halo[1]),
-            output.unwrap_or_default(),
-        ]
     }
 
     /// # Safety
@@ -221,7 +186,6 @@ impl Depthwise {
             let (rows, lanes) =
                 (piece(row, height, grids[0].count), piece(column, width, grids[1].count));
             let (block, size) = ([&rows, &lanes], [rows.len(), lanes.len()]);
-            let prefetchers = self.prefetchers(other + 1, block, buffers, point);
             self.others.place(other, point);
             self.epilogue.place(block, point);
             let (origin, first) = (image.at(point), filter.at(point));
@@ -261,7 +225,6 @@ impl Depthwise {
                     out,
                     rows: size[0],
                     lanes: size[1],
-                    prefetchers,
                 };
                 (self.microkernel.run)(&args);
                 if output.is_none() {
