@@ -73,12 +73,12 @@ defmodule Bench.Shapes do
   end
 
   defp describe(:codebook_product, [m, k, n], type, _options) do
-    inputs = [floats([m, k], type), Row.integers([n, k], 0..15, :u8), floats([16], type)]
+    inputs = [floats([m, k], type), Row.integers([n, k], 0..15, :s8), floats([16], type)]
     {inputs, work: {:bytes, n * k}}
   end
 
   defp describe(:stacked_product, [m, bytes, n], type, _options) do
-    inputs = [floats([m, 4 * bytes], type), Row.integers([n, bytes], 0..255, :u8)]
+    inputs = [floats([m, 4 * bytes], type), Row.integers([n, bytes], -128..127, :s8)]
     {inputs, work: {:bytes, n * bytes}}
   end
 

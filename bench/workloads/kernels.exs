@@ -24,7 +24,9 @@ defmodule Bench.Workloads.Kernels do
   defn codebook_product({x, codes, book}), do: Nx.dot(x, [1], Nx.take(book, codes), [1])
 
   defn stacked_product({x, codes}) do
-    fields = Nx.stack([codes &&& 3, codes >>> 2 &&& 3, codes >>> 4 &&& 3, codes >>> 6], axis: -1)
+    fields =
+      Nx.stack([codes &&& 3, codes >>> 2 &&& 3, codes >>> 4 &&& 3, codes >>> 6 &&& 3], axis: -1)
+
     Nx.dot(x, [1], Nx.flatten(fields, axes: [1, 2]), [1])
   end
 
