@@ -9,7 +9,7 @@ use crate::rewrite::Result;
 /// Derived: the fields of the widest word.
 const MAX_COUNTS: i64 = 64;
 
-/// The most views and conversions between the constant and the shift, which bounds the recursion.
+/// The most views and conversions between the constant and the shift, which keeps the pass linear.
 const MAX_STEPS: usize = 4;
 
 impl Simplifier<'_> {

@@ -2,8 +2,8 @@
 //! stay in registers and do not go through L1.
 //!
 //! `select` is instruction selection, into the SSA form of `nodes`. `allocate` unrolls and
-//! allocates registers, with `sums` for accumulators. `x86` and `neon` are the assemblers, and `pages` makes their output executable.
-//! `check` proves each operation on first use.
+//! allocates registers, with `sums` for accumulators. `x86` and `neon` are the assemblers, and `pages`
+//! makes their output executable. `check` proves each operation on first use.
 //!
 //! A loop gives the bits that the loops of `simd` give, NaN payloads aside: it rounds where they
 //! do, and takes its functions from `rexla-math` too. So it never matters to a result which of them
@@ -161,10 +161,9 @@ impl JitCode {
     /// Runs a loop over `rows` rows of `lanes`, and leaves the workspace undefined.
     ///
     /// # Safety
-    /// The processor has the level. There is a row, and `lanes` is at least a chunk, or with
-    /// a sum whole cache lines. The workspace
-    /// has its size and starts with the body's streams, which are valid for those lanes. One that is
-    /// written is apart from all others.
+    /// The processor has the level. There is a row, and `lanes` is at least a chunk, or with a sum whole
+    /// cache lines. The workspace has its size and starts with the body's streams, which are valid for
+    /// those lanes. One that is written is apart from all others.
     pub unsafe fn call(&self, number: usize, workspace: *mut Stream, rows: usize, lanes: usize) {
         // The code takes its arguments as System V does, on Windows too.
         #[cfg(target_arch = "x86_64")]

@@ -160,12 +160,11 @@ impl Frame<'_> {
                 if at.lane_stride != 1 && lanes < CHUNK {
                     return for_width!(bytes, T => gather_narrow::<T>(to, buffer, at, extent));
                 }
-                let ahead = PREFETCH_BYTES.div_ceil(lanes * bytes);
+                let ahead = PREFETCH_BYTES.div_ceil(lanes * bytes).min(rows.max(2) - 1);
                 for row in 0..rows {
                     // The hardware prefetcher cannot guess where the next row is.
-                    if row + 1 < rows && at.lane_stride == 1 {
-                        let next =
-                            at.view(buffer.elements, at.row_start((row + ahead).min(rows - 1)));
+                    if row + ahead < rows && at.lane_stride == 1 {
+                        let next = at.view(buffer.elements, at.row_start(row + ahead));
                         for line in (0..lanes.min(PREFETCHED_LANES) * bytes).step_by(CACHE_LINE) {
                             prefetch_to_l1(next.start.wrapping_add(line));
                         }

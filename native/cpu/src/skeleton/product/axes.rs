@@ -44,15 +44,13 @@ impl GemmAxes {
         let is_transposed = last.filter(|axis| extent(axis) >= CHUNK / 2).is_some_and(|axis| {
             Operand::direct(kernel, operands[1]).is_some_and(|b| b.index.stride(axis) == Some(1))
         });
-        let is_short = sides[1].iter().next_back().is_some_and(|axis| extent(&axis) < CHUNK / 2);
+        let run = sides[1].iter().next_back();
+        let is_short = run.is_some_and(|axis| extent(&axis) < CHUNK / 2);
         // So does the axis of the words that B is unpacked from, whose fields make short runs.
-        let is_unpacked = sides[1].iter().next_back().is_some_and(|axis| {
-            let mut loads = kernel
-                .slice([operands[1]])
-                .into_iter()
-                .filter_map(|id| Operand::direct(kernel, id));
-            extent(&axis) < CHUNK
-                && loads.any(|it| !it.dtype.is_float() && it.index.stride(axis) == Some(0))
+        let is_unpacked = run.filter(|axis| extent(axis) < CHUNK).is_some_and(|axis| {
+            let values = kernel.slice([operands[1]]).into_iter();
+            let mut loads = values.filter_map(|id| Operand::direct(kernel, id));
+            loads.any(|it| !it.dtype.is_float() && it.index.stride(axis) == Some(0))
         });
         let across =
             sides[1].iter().max_by_key(extent).filter(|_| is_transposed && is_short || is_unpacked);
