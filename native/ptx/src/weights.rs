@@ -6,6 +6,7 @@ use rexla_ir::{DType, Index, Kernel};
 use rexla_schedule::Span;
 use rustc_hash::FxHashSet;
 
+use crate::access::Accesses;
 use crate::builder::VECTOR_BYTES;
 use crate::index::power_dividing;
 
@@ -78,6 +79,15 @@ impl<'a> Weights<'a> {
         let limit = power_dividing(span.extent()).min(MAX_POINTS_PER_VECTOR);
         let counts = (0..=limit.ilog2()).map(|power| (1 << power, reach(1 << power)));
         counts.take_while(|&(_, bytes)| bytes <= VECTOR_BYTES).last().expect("one element fits")
+    }
+
+    /// How many points of `span` a thread of a GEMM takes at once, up to `limit`: a vector of codes if the
+    /// operand is quantised, and else a vector of each of its `loads`.
+    pub fn vector_width(&self, loads: &Accesses, span: &Span, limit: i64) -> i64 {
+        match self.is_quantized() {
+            true => self.vector_along(span).0.min(limit),
+            false => loads.vector_width(span, limit),
+        }
     }
 
     /// For the first so many points of each span. Elements that share a vector count as one request.

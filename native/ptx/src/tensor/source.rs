@@ -98,10 +98,7 @@ impl<'a> Source<'a> {
         candidates.find(|&transfer| self.allows(transfer)).unwrap_or_else(|| {
             let along = self.along(majors[0]);
             let limit = widest.min(power_dividing(along.extent()));
-            let width = match self.quantized() {
-                Some(weights) => weights.vector_along(along).0.min(limit),
-                None => loads.vector_width(along, limit),
-            };
+            let width = Weights::new(self.kernel, &[self.value]).vector_width(&loads, along, limit);
             Transfer { path: Path::Registers, major: majors[0], width }
         })
     }

@@ -43,10 +43,7 @@ impl<'a> Loader<'a> {
         let along = if transposes { &inner } else { own };
         let per_thread = block.tile.block[side] * block.depth / block.tile.thread_count();
         let limit = block.vector.min(per_thread).min(power_dividing(along.extent()));
-        let width = match Weights::new(kernel, &[value]) {
-            weights if weights.is_quantized() => weights.vector_along(along).0.min(limit),
-            _ => loads.vector_width(along, limit),
-        };
+        let width = Weights::new(kernel, &[value]).vector_width(&loads, along, limit);
         Self { block, side, value, inner, transposes, width, start }
     }
 
