@@ -69,6 +69,8 @@ fn rule(builder: &mut Builder, op: &Op, args: &[NodeId], ty: &TensorType) -> Res
         | Op::DynamicSlice(_)
         | Op::UpdateSlice
         | Op::Gather(_)
+        | Op::TakeAlongAxis(_)
+        | Op::WindowScatter(_)
         | Op::Reduce(..) => movement::partwise(builder, op, args),
         Op::Parameter(_)
         | Op::Const(..)

@@ -1,6 +1,6 @@
 //! The Fourier transforms and the direct methods of linear algebra that a GPU has no kernels for, as
 //! ordinary ops, and the scatters that need no sort. Both devices take tiny factorisations in loops
-//! this way too, so that regions inline them.
+//! this way too, so that regions inline them, and `take_along_axis` and window scatters always.
 //!
 //! Each becomes a parallel algorithm whose loops the host counts, so a run never waits for the
 //! device. No op writes to a position that depends on data, but for one slice: each element of a
@@ -15,10 +15,11 @@ mod cholesky;
 mod histogram;
 mod lu;
 mod matrix;
-mod pool_gradient;
 mod qr;
+mod take_along_axis;
 mod tensor;
 mod triangular_solve;
+mod window_scatter;
 
 use std::ptr;
 
@@ -36,12 +37,8 @@ const MAX_TINY_ELEMENTS: i64 = 36;
 /// The same where a routine would rule the region out. Guessed.
 const MAX_INLINED_ELEMENTS: i64 = 256;
 
-/// The module with those routines expanded, or `None` if it has none.
+/// The module with those ops expanded, or `None` if it has none.
 pub(crate) fn expand(module: &Module, target: &Target) -> Result<Option<Module>> {
-    let as_pool = |graph: &Graph, op: &Op, args: &[NodeId]| {
-        let is_sum = *op == Op::Routine(Routine::Scatter { add: true });
-        is_sum.then(|| pool_gradient::recognize(graph, args, target))?
-    };
     let looped = in_loops(module);
     let as_routine = |graph: &Graph, Node { op, args, ty }: &Node| {
         let &Op::Routine(routine) = op else { return None };
@@ -58,19 +55,27 @@ pub(crate) fn expand(module: &Module, target: &Target) -> Result<Option<Module>>
     };
     let has_any = |graph: &Graph| {
         graph.nodes().any(|(_, node)| {
-            as_pool(graph, &node.op, &node.args).is_some() || as_routine(graph, node).is_some()
+            matches!(node.op, Op::TakeAlongAxis(_) | Op::WindowScatter(_))
+                || as_routine(graph, node).is_some()
         })
     };
     if !module.graphs().iter().any(has_any) {
         return Ok(None);
     }
-    let expanded = rewrite_sites(module, &|builder, op, args, Site { graph, id, .. }| match (
-        as_pool(builder.graph(), op, args),
-        as_routine(graph, graph.node(id)),
-    ) {
-        (Some(pool), _) => pool.gather(builder, args[0], args[2]).map(Rewritten::Node),
-        (None, Some(routine)) => expand_routine(builder, routine, args, target.has_routines),
-        (None, None) => builder.add(op.clone(), args).map(Rewritten::Node),
+    let expanded = rewrite_sites(module, &|builder, op, args, Site { graph, id, .. }| {
+        if let Some(routine) = as_routine(graph, graph.node(id)) {
+            return expand_routine(builder, routine, args, target.has_routines);
+        }
+        let expanded = match (op, args) {
+            (&Op::TakeAlongAxis(axis), &[a, indices]) => {
+                take_along_axis::expand(builder, axis, a, indices)
+            }
+            (Op::WindowScatter(spec), &[a, source, initial]) => {
+                window_scatter::expand(builder, spec, [a, source, initial], target)
+            }
+            _ => builder.add(op.clone(), args),
+        };
+        expanded.map(Rewritten::Node)
     });
     expanded.map(Some)
 }

@@ -94,6 +94,8 @@ pub(crate) fn reads(graph: &Graph, node: &Node, at: &Access, inner: &[Index]) ->
         | Op::Const(..)
         | Op::Parts
         | Op::FromParts
+        | Op::TakeAlongAxis(_)
+        | Op::WindowScatter(_)
         | Op::Routine(_)
         | Op::UpdateSlice
         | Op::While { .. }

@@ -209,6 +209,8 @@ impl Emitter<'_> {
             | Op::Const(..)
             | Op::Parts
             | Op::FromParts
+            | Op::TakeAlongAxis(_)
+            | Op::WindowScatter(_)
             | Op::Routine(_)
             | Op::UpdateSlice
             | Op::While { .. }

@@ -1,10 +1,13 @@
 //! Each tensor op, as the element that its result has at one point.
 
-use rexla_ir::graph::{Conv, Dot, Padding};
-use rexla_ir::{Dims, Literal, Op, TensorType};
+use std::cmp::Ordering;
+use std::collections::HashMap;
+
+use rexla_ir::graph::{Conv, Dot, Padding, WindowScatter};
+use rexla_ir::{Dims, Literal, Op, ReduceOp, TensorType};
 
 use super::{Element, accumulate, complex, routine};
-use crate::scalar::to_int;
+use crate::scalar::{is_nan, order, to_int};
 use crate::tensor::points;
 
 pub(super) type Tensor = crate::Tensor<Element>;
@@ -35,6 +38,8 @@ pub(super) fn apply_real(op: &Op, ty: &TensorType, args: &[&Tensor]) -> Tensor {
         Op::Convert(dtype) => each(&|a, _| a.convert(dtype)),
         Op::Bitcast(dtype) => each(&|a, _| a.bitcast(dtype)),
         Op::Routine(routine) => routine::apply(routine, ty, args),
+        Op::WindowScatter(ref spec) => window_scatter(spec, [args[0], args[1], args[2]])
+            .unwrap_or_else(|| Tensor::cycling(ty, &[Element::Unknown])),
         _ => Tensor::from_fn(ty, |point| element(op, ty, args, point).unwrap_or(Element::Unknown)),
     }
 }
@@ -83,6 +88,10 @@ fn element(op: &Op, ty: &TensorType, args: &[&Tensor], point: &[i64]) -> Option<
             });
             a.at(&assemble(a, axes, &position.collect::<Option<Dims>>()?, rest))
         }
+        (&Op::TakeAlongAxis(axis), [a, indices]) => {
+            let along = clamp(indices.at(point), a.ty.dims[axis] - 1)?;
+            a.at(&each_axis(a, |i| if i == axis { along } else { point[i] }))
+        }
         (Op::Reduce(op, axes), [a]) => {
             let dims = extents(a, axes);
             let terms = points(&dims).map(|inner| a.at(&assemble(a, axes, &inner, point)));
@@ -124,6 +133,36 @@ fn clamp(index: Element, last: i64) -> Option<i64> {
 
 fn clamped_starts(whole: &Tensor, part: &[i64], starts: &[&Tensor]) -> Option<Dims> {
     (0..part.len()).map(|i| clamp(starts[i].at(&[]), whole.ty.dims[i] - part[i])).collect()
+}
+
+/// `None` unless each window's extreme is known.
+fn window_scatter(spec: &WindowScatter, [a, source, initial]: [&Tensor; 3]) -> Option<Tensor> {
+    let loses = if spec.extreme == ReduceOp::Max { Ordering::Less } else { Ordering::Greater };
+    let mut terms: HashMap<Dims, Vec<Element>> = HashMap::new();
+    for window in points(&source.ty.dims) {
+        let mut winner: Option<(Dims, Literal)> = None;
+        for tap in points(&spec.dims) {
+            let point = each_axis(a, |i| {
+                unpad(spec.padding[i], window[i] * spec.strides[i] + tap[i] * spec.dilations[i])
+            });
+            let Some(element) = a.get(&point) else { continue };
+            let element = element.exact()?;
+            let is_beaten = |&(_, best): &(Dims, Literal)| {
+                is_nan(element) || !is_nan(best) && order(element, best) != Some(loses)
+            };
+            if winner.as_ref().is_none_or(is_beaten) {
+                winner = Some((point, element));
+            }
+        }
+        if let Some((point, _)) = winner {
+            terms.entry(point).or_default().push(source.at(&window));
+        }
+    }
+    let (dtype, initial) = (source.ty.dtype, initial.at(&[]));
+    Some(Tensor::from_fn(&a.ty.with_dtype(dtype), |point| match terms.get(point) {
+        Some(won) => accumulate::reduce(ReduceOp::Sum, dtype, won.iter().copied().chain([initial])),
+        None => initial,
+    }))
 }
 
 fn dot(spec: &Dot, sides: [&Tensor; 2], point: &[i64]) -> Element {

@@ -39,7 +39,7 @@ impl<'a> Generator<'a> {
         let values = match op {
             Op::Compare(_) => &[],
             Op::Select => &args[1..],
-            Op::Gather(_) | Op::DynamicSlice(_) => &args[..1],
+            Op::Gather(_) | Op::TakeAlongAxis(_) | Op::DynamicSlice(_) => &args[..1],
             Op::UpdateSlice => &args[..2],
             _ => args,
         };
@@ -91,7 +91,8 @@ impl<'a> Generator<'a> {
                 78..80 => self.sliced_dot(a),
                 80 => self.attention(),
                 81..86 => self.conv(a),
-                86..90 => self.gather(a),
+                86..89 => self.gather(a),
+                89 => self.window_scatter(a),
                 90..93 => self.dynamic_slice(a),
                 93..98 => self.update_slice(a),
                 _ => self.host_call(a),

@@ -1,7 +1,7 @@
 //! Random steps that move elements without changing them.
 
-use rexla_ir::graph::Padding;
-use rexla_ir::{BinaryOp, Dims, NodeId, Op, TensorType};
+use rexla_ir::graph::{Padding, WindowScatter};
+use rexla_ir::{BinaryOp, Dims, NodeId, Op, ReduceOp, TensorType};
 
 use super::generator::Generator;
 
@@ -18,7 +18,10 @@ impl Generator<'_> {
             6..8 if ty.rank() < MAX_RANK => self.broadcast(&ty, room),
             8..10 => return self.pad(a, room),
             10..12 if ty.rank() > 0 && room > 1 => return self.concat(a, room),
-            12 if ty.rank() <= MAX_RANK / 2 => self.window(&ty, room),
+            12 if ty.rank() <= MAX_RANK / 2 => {
+                let [dims, strides, dilations] = self.window(&ty, room);
+                Op::Window { dims, strides, dilations }
+            }
             _ => Op::Reshape(self.regroup(&ty)),
         };
         self.add(op, &[a])
@@ -117,7 +120,8 @@ impl Generator<'_> {
         self.add(Op::Concat(axis), &parts)
     }
 
-    fn window(&mut self, ty: &TensorType, mut room: i64) -> Op {
+    /// The sizes, the strides and the dilations.
+    fn window(&mut self, ty: &TensorType, mut room: i64) -> [Dims; 3] {
         let size = |&dim: &i64| {
             let size = self.dice.pick_where(&[1, 2, 2, 3, 3, 4], |size| size <= dim.min(room));
             room /= size;
@@ -126,7 +130,7 @@ impl Generator<'_> {
         let dims: Dims = ty.dims.iter().map(size).collect();
         let dilations = (0..ty.rank()).map(|i| self.step(dims[i], ty.dims[i])).collect();
         let strides = dims.iter().map(|_| self.dice.pick(&[1, 1, 2, 3])).collect();
-        Op::Window { dims, strides, dilations }
+        [dims, strides, dilations]
     }
 
     fn starts(&mut self, ty: &TensorType, part: &[i64]) -> Vec<NodeId> {
@@ -163,6 +167,9 @@ impl Generator<'_> {
         if ty.rank() == 0 {
             return self.movement(a);
         }
+        if self.dice.chance(25) {
+            return self.take_along_axis(a);
+        }
         let count = if self.dice.chance(60) { 1 } else { self.dice.rng.usize(1..=ty.rank()) };
         let axes = self.dice.axes(count, ty.rank());
         let indexed = || axes.iter().map(|&axis| ty.dims[axis]);
@@ -173,5 +180,36 @@ impl Generator<'_> {
         dims.push(count as i64);
         let indices = self.indices(&dims, indexed().max().unwrap_or(1) - 1);
         self.add(Op::Gather(axes), &[a, indices])
+    }
+
+    fn take_along_axis(&mut self, a: NodeId) -> NodeId {
+        let mut dims = self.ty(a).dims;
+        let axis = self.dice.rng.usize(..dims.len());
+        let extent = dims[axis];
+        dims[axis] = self.dice.pick(&[1, 2, extent]);
+        let indices = self.indices(&dims, extent - 1);
+        self.add(Op::TakeAlongAxis(axis), &[a, indices])
+    }
+
+    pub fn window_scatter(&mut self, a: NodeId) -> NodeId {
+        let dtype = self.ty(a).dtype;
+        let a = self.convert(a, dtype.real());
+        let mut padded = self.ty(a);
+        let edges = |dim: &mut i64| {
+            let padding = Padding { interior: 0, ..self.padding(*dim, 2 * *dim) };
+            let padding = if padding.apply(*dim) > 0 { padding } else { Padding::default() };
+            *dim = padding.apply(*dim);
+            padding
+        };
+        let padding = padded.dims.iter_mut().map(edges).collect();
+        let [dims, strides, dilations] = self.window(&padded, 9);
+        let windows =
+            |i: usize| (padded.dims[i] - (dims[i] - 1) * dilations[i] - 1) / strides[i] + 1;
+        let source =
+            self.operand(&TensorType { dtype, dims: (0..dims.len()).map(windows).collect() }, true);
+        let initial = self.operand(&TensorType::scalar(dtype), true);
+        let extreme = self.dice.pick(&[ReduceOp::Min, ReduceOp::Max]);
+        let spec = WindowScatter { extreme, dims, strides, dilations, padding };
+        self.add(Op::WindowScatter(Box::new(spec)), &[a, source, initial])
     }
 }

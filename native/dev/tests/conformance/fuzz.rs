@@ -12,7 +12,7 @@ use rexla_ir::{BinaryOp, CompareOp, DType, Op, Plan, ReduceOp, UnaryOp};
 use rexla_runtime::Target;
 
 const DEFAULT_GRAPHS: u64 = 300;
-const CONTROL_GRAPHS: u64 = 100;
+const CONTROL_GRAPHS: u64 = 150;
 const MAX_FAILURES: usize = 5;
 /// A client keeps what it has compiled, which only slows a long search.
 const GRAPHS_PER_CLIENT: usize = 50;
@@ -94,6 +94,7 @@ fn random_graphs_cover_every_op_and_are_mostly_exact() {
     }
     let others = "const iota select convert bitcast reshape transpose broadcast slice reverse pad \
         concatenate window dynamic_slice update_slice gather dot conv while cond host_call result \
+        take_along_axis window_scatter_min window_scatter_max \
         parts from_parts rank_keys scan scatter_rows fft triangular_solve \
         rank0 rank1 rank2 rank3 rank4 rank5 rank6";
     let missing: Vec<_> = (others.split_whitespace())

@@ -2,10 +2,10 @@
 //!
 //! Attributes come from outside, so their arithmetic saturates and the caller verifies the result.
 
-use super::{Conv, Dot, Op, Padding};
+use super::{Conv, Dot, Op, Padding, WindowScatter};
 use crate::error::{Result, bail, ensure};
 use crate::limits::MAX_ELEMENTS;
-use crate::{CompareOp, DType, Dims, TensorType, UnaryOp};
+use crate::{CompareOp, DType, Dims, ReduceOp, TensorType, UnaryOp};
 
 pub(super) fn result_type(op: &Op, args: &[&TensorType]) -> Result<TensorType> {
     let like = |a: &TensorType, dims: Dims| Ok(TensorType { dtype: a.dtype, dims });
@@ -107,6 +107,14 @@ pub(super) fn result_type(op: &Op, args: &[&TensorType]) -> Result<TensorType> {
             let leading = indices.dims[..indices.rank() - 1].iter().copied();
             like(a, leading.chain(other_extents(a, axes)).collect())
         }
+        (&Op::TakeAlongAxis(axis), &[a, indices]) => {
+            check_axes(&[axis], a)?;
+            ensure!(indices.dtype.is_int(), "the indices are {indices}, not integers");
+            same_beyond(axis, a, indices).map(|()| indices.with_dtype(a.dtype))
+        }
+        (Op::WindowScatter(spec), &[a, source, initial]) => {
+            window_scatter(spec, a, source, initial)
+        }
         (Op::Reduce(op, axes), &[a]) => {
             ensure!(op.combiner().accepts(a.dtype), "is not defined for {}", a.dtype);
             check_rising_axes(axes, a)?;
@@ -123,12 +131,27 @@ fn concat(axis: usize, first: &TensorType, args: &[&TensorType]) -> Result<Tenso
     let mut result = first.clone();
     for part in &args[1..] {
         same_dtype(first, part)?;
-        let fits = part.rank() == first.rank()
-            && other_extents(part, &[axis]) == other_extents(first, &[axis]);
-        ensure!(fits, "{first} and {part} differ beyond axis {axis}");
+        same_beyond(axis, first, part)?;
         result.dims[axis] = result.dims[axis].saturating_add(part.dims[axis]);
     }
     Ok(result)
+}
+
+fn window_scatter(
+    spec: &WindowScatter,
+    a: &TensorType,
+    source: &TensorType,
+    initial: &TensorType,
+) -> Result<TensorType> {
+    let is_ordered = matches!(spec.extreme, ReduceOp::Min | ReduceOp::Max) && !a.dtype.is_complex();
+    ensure!(is_ordered, "is not defined for {}", a.dtype);
+    ensure!(spec.padding.iter().all(|pad| pad.interior == 0), "takes no interior padding");
+    same(initial, &TensorType::scalar(initial.dtype))?;
+    let space = padded(&a.dims, &spec.padding)?;
+    let dims = window_positions(&space, &spec.dims, &spec.strides, &spec.dilations)?;
+    let wanted = TensorType { dtype: initial.dtype, dims };
+    ensure!(*source == wanted, "the source is {source}, not {wanted}");
+    Ok(a.with_dtype(initial.dtype))
 }
 
 fn dot(spec: &Dot, a: &TensorType, b: &TensorType) -> Result<Dims> {
@@ -203,6 +226,12 @@ fn check_part(whole: &TensorType, part: &[i64], starts: &[&TensorType]) -> Resul
 fn same(a: &TensorType, b: &TensorType) -> Result<TensorType> {
     ensure!(a == b, "the operands {a} and {b} must have one type");
     Ok(a.clone())
+}
+
+fn same_beyond(axis: usize, a: &TensorType, b: &TensorType) -> Result<()> {
+    let fits = a.rank() == b.rank() && other_extents(a, &[axis]) == other_extents(b, &[axis]);
+    ensure!(fits, "{a} and {b} differ beyond axis {axis}");
+    Ok(())
 }
 
 fn same_dtype(a: &TensorType, b: &TensorType) -> Result<()> {

@@ -13,7 +13,7 @@ mod size;
 use smallvec::SmallVec;
 
 pub use builder::Builder;
-pub use op::{Axes, Conv, Dot, Op, Padding};
+pub use op::{Axes, Conv, Dot, Op, Padding, WindowScatter};
 pub(crate) use size::Size;
 
 use crate::{Literal, TensorType};

@@ -70,6 +70,11 @@ pub enum Op {
     /// `operand, indices`. The last axis of `indices` holds a clamped position along each of these
     /// rising axes. The result has the other axes of `indices`, then the other axes of `operand`.
     Gather(Axes),
+    /// `operand, indices`. The indices hold clamped positions along this axis, and have the operand's
+    /// other extents.
+    TakeAlongAxis(usize),
+    /// `operand, source, scalar`.
+    WindowScatter(Box<WindowScatter>),
 
     /// Removes these rising axes. Narrow types accumulate in [`DType::accumulator`].
     Reduce(ReduceOp, Axes),
@@ -111,6 +116,20 @@ impl Padding {
         let spread = (extent - 1).saturating_mul(self.interior + 1);
         spread.saturating_add(1 + self.low + self.high)
     }
+}
+
+/// The gradient of a max or min pool. It starts from the scalar everywhere, and adds each element of
+/// the source where its window of the operand has its extreme. The last of equal extremes wins.
+/// Padding never does, even in a tie, and a window that holds nothing else adds nothing.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct WindowScatter {
+    /// `Min` or `Max`.
+    pub extreme: ReduceOp,
+    pub dims: Dims,
+    pub strides: Dims,
+    pub dilations: Dims,
+    /// None of it is interior.
+    pub padding: Vec<Padding>,
 }
 
 /// A batched matmul over any axes. The result has the batch axes, the left's free axes, then the
@@ -174,6 +193,9 @@ impl Op {
             Self::DynamicSlice(_) => "dynamic_slice",
             Self::UpdateSlice => "update_slice",
             Self::Gather(_) => "gather",
+            Self::TakeAlongAxis(_) => "take_along_axis",
+            Self::WindowScatter(it) if it.extreme == ReduceOp::Min => "window_scatter_min",
+            Self::WindowScatter(_) => "window_scatter_max",
             Self::Reduce(op, _) => op.name(),
             Self::Dot(_) => "dot",
             Self::Conv(_) => "conv",

@@ -9,6 +9,7 @@ mod parse;
 mod print;
 mod statement;
 
+pub use composite::{clamp_index, is_extreme, row_major, scatter};
 pub use parse::parse;
 
 use crate::error::{Result, bail, ensure};

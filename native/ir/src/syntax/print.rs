@@ -68,7 +68,9 @@ fn write_attributes(f: &mut Formatter<'_>, node: &Node) -> fmt::Result {
                 bytes.iter().try_for_each(|byte| write!(f, "{byte:02x}"))
             }
         },
-        Op::Iota { axis, .. } | Op::Concat(axis) => write!(f, " axis={axis}"),
+        Op::Iota { axis, .. } | Op::Concat(axis) | Op::TakeAlongAxis(axis) => {
+            write!(f, " axis={axis}")
+        }
         Op::Transpose(axes)
         | Op::Broadcast { axes, .. }
         | Op::Reverse(axes)
@@ -83,6 +85,12 @@ fn write_attributes(f: &mut Formatter<'_>, node: &Node) -> fmt::Result {
             list(f, "sizes", dims)?;
             list(f, "strides", strides)?;
             list(f, "dilations", dilations)
+        }
+        Op::WindowScatter(spec) => {
+            list(f, "sizes", &spec.dims)?;
+            list(f, "strides", &spec.strides)?;
+            list(f, "dilations", &spec.dilations)?;
+            write_padding(f, &spec.padding)
         }
         Op::Dot(dot) => {
             list(f, "left", &dot.contract[0])?;

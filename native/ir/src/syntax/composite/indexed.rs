@@ -3,45 +3,13 @@
 //! Each coordinate is clamped or checked on its own before they are joined into one position, so
 //! one that is out of range never lands in another row.
 
-use super::{Attributes, predicate};
+use super::Attributes;
 use crate::error::{Result, bail, ensure};
 use crate::graph::{Axes, Builder};
-use crate::{
-    BinaryOp, CompareOp, DType, Dims, Literal, NodeId, Number, Op, ReduceOp, Routine, TensorType,
-};
-
-/// `indices` has the extents of `a`, but for `axis`.
-pub(super) fn take_along_axis(
-    builder: &mut Builder,
-    a: NodeId,
-    indices: NodeId,
-    axis: usize,
-) -> Result<NodeId> {
-    let (ty, wanted) = (builder.ty(a).clone(), builder.ty(indices).clone());
-    ensure!(wanted.dtype.is_int(), "the indices are {wanted}, not integers");
-    let fits = wanted.rank() == ty.rank()
-        && (0..ty.rank()).all(|other| other == axis || ty.dims[other] == wanted.dims[other]);
-    ensure!(fits, "{ty} and {wanted} differ beyond axis {axis}");
-    let (outer, inner) = (ty.dims[..axis].iter().product(), ty.dims[axis + 1..].iter().product());
-    let dims = [outer, wanted.dims[axis], inner, 1];
-    // The type holds the greatest position of either tensor.
-    let small = ty.elements().max(wanted.elements()) <= i32::MAX.into();
-    let counter = TensorType::new(if small { DType::S32 } else { DType::S64 }, &dims);
-    let indices = builder.reshape(indices, &dims)?;
-    let along = clamp(builder, indices, ty.dims[axis])?;
-    let at = [
-        builder.add(Op::Iota { ty: counter.clone(), axis: 0 }, &[])?,
-        builder.convert(along, counter.dtype)?,
-        builder.add(Op::Iota { ty: counter, axis: 2 }, &[])?,
-    ];
-    let positions = row_major(builder, &at, &[outer, ty.dims[axis], inner])?;
-    let flat = builder.reshape(a, &[ty.elements()])?;
-    let taken = builder.add(Op::Gather(Axes::from_slice(&[0])), &[flat, positions])?;
-    builder.reshape(taken, &wanted.dims)
-}
+use crate::{BinaryOp, CompareOp, DType, Dims, Literal, NodeId, Number, Op, ReduceOp, Routine};
 
 /// Clamps to `0..extent`, in a type that holds both the indices and the extent.
-fn clamp(builder: &mut Builder, indices: NodeId, extent: i64) -> Result<NodeId> {
+pub fn clamp_index(builder: &mut Builder, indices: NodeId, extent: i64) -> Result<NodeId> {
     let dtype = builder.ty(indices).dtype.accumulator();
     let dtype = if dtype.int_range().1 >= extent.into() { dtype } else { DType::S64 };
     let wide = builder.convert(indices, dtype)?;
@@ -96,47 +64,6 @@ pub(super) fn update(
     builder.transpose(table, &back)
 }
 
-/// Starts from `initial` everywhere, and adds each element of `source` where its window of `a` has
-/// its extreme. The last of equal extremes wins. Padding never does, even in a tie, and a window
-/// that holds nothing else adds nothing.
-pub(super) fn window_scatter(
-    builder: &mut Builder,
-    op: ReduceOp,
-    [a, source, initial]: [NodeId; 3],
-    attributes: &mut Attributes,
-) -> Result<NodeId> {
-    let ty = builder.ty(a).clone();
-    let rank = ty.rank();
-    let window = Op::Window {
-        dims: attributes.dims("sizes")?,
-        strides: attributes.dims_or("strides", 1, rank)?,
-        dilations: attributes.dims_or("dilations", 1, rank)?,
-    };
-    let padding = attributes.padding(rank)?;
-    ensure!(padding.iter().all(|pad| pad.interior == 0), "takes no interior padding");
-    let windows_of = |builder: &mut Builder, tensor, filler| {
-        let padded = builder.add(Op::Pad(padding.clone()), &[tensor, filler])?;
-        builder.add(window.clone(), &[padded])
-    };
-    let identity = builder.splat(op.identity(ty.dtype), &[])?;
-    let windows = windows_of(builder, a, identity)?;
-    let wanted = TensorType::new(builder.ty(initial).dtype, &builder.ty(windows).dims[..rank]);
-    ensure!(*builder.ty(source) == wanted, "the source is {}, not {wanted}", builder.ty(source));
-
-    // Padding has the position -1, which loses to that of any element and which a scatter drops.
-    let flat = builder.positions(&[ty.elements()], 0)?;
-    let nowhere = builder.scalar_like(flat, Number::Int(-1))?;
-    let positions = builder.reshape(flat, &ty.dims)?;
-    let positions = windows_of(builder, positions, nowhere)?;
-    let within: Axes = (rank..2 * rank).collect();
-    let is_extreme = predicate::is_extreme(builder, op, windows, &within)?;
-    let candidates = builder.select(is_extreme, positions, nowhere)?;
-    let rows = builder.reduce(ReduceOp::Max, candidates, &within)?;
-    let rows = builder.convert(rows, DType::S64)?;
-    let table = builder.broadcast_to(initial, &ty.dims)?;
-    scatter(builder, true, table, ty.elements(), rows, source)
-}
-
 /// The position of `s64` coordinates in `dims`, which is out of range if any of them is.
 fn checked_rows(builder: &mut Builder, at: &[NodeId], dims: &[i64]) -> Result<NodeId> {
     let dropped = builder.splat(Literal::int(DType::S64, -1), &[])?;
@@ -151,7 +78,8 @@ fn checked_rows(builder: &mut Builder, at: &[NodeId], dims: &[i64]) -> Result<No
     Ok(rows)
 }
 
-fn row_major(builder: &mut Builder, at: &[NodeId], dims: &[i64]) -> Result<NodeId> {
+/// The position of the coordinates `at` in `dims`.
+pub fn row_major(builder: &mut Builder, at: &[NodeId], dims: &[i64]) -> Result<NodeId> {
     let Some((&first, rest)) = at.split_first() else {
         return builder.splat(Literal::int(DType::S64, 0), &[]);
     };
@@ -162,7 +90,7 @@ fn row_major(builder: &mut Builder, at: &[NodeId], dims: &[i64]) -> Result<NodeI
 }
 
 /// Takes `a` as `height` rows, and has one update for each element of `rows`.
-fn scatter(
+pub fn scatter(
     builder: &mut Builder,
     add: bool,
     a: NodeId,

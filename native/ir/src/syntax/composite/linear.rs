@@ -3,7 +3,7 @@
 //! Integers and narrow floats are computed in `f32`. A narrow float's result is rounded back to its
 //! type, and an integer's stays `f32`.
 
-use super::{Attributes, indexed, minors, swap_last};
+use super::{Attributes, minors, swap_last};
 use crate::error::{Result, bail, ensure};
 use crate::graph::Builder;
 use crate::{BinaryOp, CompareOp, DType, Dims, NodeId, Number, Op, ReduceOp, Routine, UnaryOp};
@@ -41,7 +41,7 @@ pub(super) fn solve(builder: &mut Builder, a: NodeId, b: NodeId) -> Result<NodeI
         let dims = builder.ty(b).dims.clone();
         let axes = (0..dims.len() - 1).collect();
         let rows = builder.add(Op::Broadcast { dims: dims.clone(), axes }, &[rows])?;
-        let permuted = indexed::take_along_axis(builder, b, rows, dims.len() - 2)?;
+        let permuted = builder.add(Op::TakeAlongAxis(dims.len() - 2), &[b, rows])?;
         let y = substitute(builder, true, l, permuted)?;
         substitute(builder, false, u, y)
     })

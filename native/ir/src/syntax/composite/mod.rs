@@ -13,8 +13,10 @@ mod series;
 
 use super::attributes::Attributes;
 use crate::error::{Result, bail, ensure};
-use crate::graph::{Axes, Builder};
+use crate::graph::{Axes, Builder, WindowScatter};
 use crate::{BinaryOp, CompareOp, NodeId, Number, Op, ReduceOp, TensorType};
+pub use indexed::{clamp_index, row_major, scatter};
+pub use predicate::is_extreme;
 use predicate::{is_infinity, is_nan, logical, nonzero, position_of, quantify};
 
 pub(super) fn add(
@@ -49,16 +51,21 @@ pub(super) fn add(
         ("fft", &[a]) => series::fft(builder, a, attributes),
         ("take_along_axis", &[a, indices]) => {
             let axis = axis_of(builder, a, attributes)?;
-            indexed::take_along_axis(builder, a, indices, axis)
+            builder.add(Op::TakeAlongAxis(axis), &[a, indices])
         }
         ("indexed_add" | "indexed_put", &[a, indices, updates]) => {
             indexed::update(builder, name == "indexed_add", [a, indices, updates], attributes)
         }
-        ("window_scatter_min", &[a, source, initial]) => {
-            indexed::window_scatter(builder, ReduceOp::Min, [a, source, initial], attributes)
-        }
-        ("window_scatter_max", &[a, source, initial]) => {
-            indexed::window_scatter(builder, ReduceOp::Max, [a, source, initial], attributes)
+        ("window_scatter_min" | "window_scatter_max", &[a, _, _]) => {
+            let rank = builder.ty(a).rank();
+            let spec = WindowScatter {
+                extreme: if name == "window_scatter_min" { ReduceOp::Min } else { ReduceOp::Max },
+                dims: attributes.dims("sizes")?,
+                strides: attributes.dims_or("strides", 1, rank)?,
+                dilations: attributes.dims_or("dilations", 1, rank)?,
+                padding: attributes.padding(rank)?,
+            };
+            builder.add(Op::WindowScatter(Box::new(spec)), args)
         }
         ("triangular_solve", &[a, b]) => linear::triangular_solve(builder, a, b, attributes),
         ("solve", &[a, b]) => linear::solve(builder, a, b),

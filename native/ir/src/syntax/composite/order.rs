@@ -2,7 +2,7 @@
 //!
 //! Every sort is stable, in both directions. NaN is the greatest value, and -0 equals +0.
 
-use super::{Attributes, axis_of, indexed, is_nan, swap_last};
+use super::{Attributes, axis_of, is_nan, swap_last};
 use crate::error::{Result, ensure};
 use crate::graph::Builder;
 use crate::{BinaryOp, CompareOp, DType, NodeId, Number, Op, Routine, TensorType, UnaryOp};
@@ -19,7 +19,7 @@ pub(super) fn sort(
     let axis = axis_of(builder, a, attributes)?;
     let positions = rank(builder, a, axis, attributes)?;
     if !is_short(builder.ty(a), axis) {
-        return indexed::take_along_axis(builder, a, positions, axis);
+        return builder.add(Op::TakeAlongAxis(axis), &[a, positions]);
     }
     let first = builder.slice_along(a, axis, 0, 1)?;
     let first = builder.broadcast_to(first, &builder.ty(positions).dims.clone())?;

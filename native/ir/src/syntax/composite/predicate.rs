@@ -72,7 +72,7 @@ pub(super) fn position_of(
 
 /// Whether each element is the extreme `op` along `axes`. A row with a NaN has NaN as its extreme,
 /// which nothing equals, so there only the NaNs count.
-pub(super) fn is_extreme(
+pub fn is_extreme(
     builder: &mut Builder,
     op: ReduceOp,
     a: NodeId,
