@@ -65,7 +65,7 @@ defmodule Rexla.MixProject do
 
   defp docs do
     guide =
-      ~w(installation usage quantization migrating-from-exla deployment tuning troubleshooting numerics upstream options)
+      ~w(installation usage quantization sharding migrating-from-exla deployment tuning troubleshooting numerics upstream options)
 
     pages =
       ["README.md" | Enum.map(guide, &"docs/#{&1}.md")] ++

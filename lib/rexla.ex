@@ -71,6 +71,41 @@ defmodule Rexla do
     do: Nx.Defn.compile(fun, templates, with_compiler(opts))
 
   @doc """
+  Returns a function that runs `fun` over the devices of `mesh`. [Several devices](sharding.md) is the guide.
+
+  `fun` is written for whole tensors. The function takes a list with each device's arguments, which are
+  its shards of those, and returns a list with each device's shards of the result.
+  `explain/3`, `profile/3`, `cached?/3` and `to_ptx/3` take such a function and such a list too.
+
+  ## Options
+
+  It takes the compiler's options, where `:device_id` is the mesh's first device, and these:
+
+    * `:input_shardings` - a list with a `t:Rexla.Sharding.t/0` for each argument that holds tensors
+    * `:output_shardings` - a `t:Rexla.Sharding.t/0` for the result. A tensor that it leaves out is cut as
+      the arguments' axes that it stems from are, where that leaves equal shards
+
+  ## Examples
+
+      mesh = %Nx.Mesh{name: "pair", shape: {2}}
+      centre = Rexla.shard_jit(&Nx.subtract(&1, Nx.mean(&1)), mesh, input_shardings: [%{0 => [0]}])
+      [first, second] = centre.([[Nx.tensor([1, 2])], [Nx.tensor([3, 6])]])
+      Nx.to_list(second)
+      #=> [0.0, 3.0]
+
+  """
+  @spec shard_jit(function(), Nx.Mesh.t(), keyword()) :: ([[term()]] -> [term()])
+  def shard_jit(fun, mesh, opts \\ []) when is_function(fun) do
+    Rexla.Sharding.Spec.mesh!(mesh)
+    opts = with_compiler(opts)
+
+    fn args_list ->
+      Jit.Sharded.lists!(args_list, mesh)
+      Nx.Defn.shard_jit_apply(fun, mesh, args_list, opts)
+    end
+  end
+
+  @doc """
   Whether `fun` is compiled already for `args`, which may be templates, and `opts`.
 
   ## Examples
@@ -179,11 +214,6 @@ defmodule Rexla do
   defdelegate doctor(), to: Rexla.Doctor, as: :report
 
   @doc false
-  @spec shard_jit(function(), term()) :: no_return()
-  @spec shard_jit(function(), term(), keyword()) :: no_return()
-  def shard_jit(_fun, _mesh, _opts \\ []), do: Lacking.sharding!(:shard_jit)
-
-  @doc false
   @spec to_mlir_module(function(), [term()]) :: no_return()
   @spec to_mlir_module(function(), [term()], keyword()) :: no_return()
   def to_mlir_module(_fun, _args, _opts \\ []), do: Lacking.mlir!("to_mlir_module/3")
@@ -196,9 +226,8 @@ defmodule Rexla do
   def __compile__(key, vars, fun, opts), do: Jit.compile(:ahead, key, vars, fun, opts)
 
   @impl true
-  @spec __shard_jit__(term(), term(), term(), term(), term(), term()) :: no_return()
-  def __shard_jit__(_key, _mesh, _vars, _fun, _args_list, _opts),
-    do: Lacking.sharding!(:shard_jit)
+  def __shard_jit__(key, mesh, vars, fun, args_list, opts),
+    do: Jit.run_on_mesh(key, mesh, vars, fun, args_list, opts)
 
   @impl true
   def __to_backend__(opts) do

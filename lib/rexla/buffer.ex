@@ -17,7 +17,7 @@ defmodule Rexla.Buffer do
   alias Rexla.{Client, Collector, Freed, Native, Options, Packing}
 
   @derive {Inspect, only: [:type, :shape, :client]}
-  @enforce_keys [:type, :shape, :client, :ref]
+  @enforce_keys [:type, :shape, :client, :device_id, :ref]
   defstruct [:deferred | @enforce_keys]
 
   @typedoc "An element's kind and its bits."
@@ -33,6 +33,7 @@ defmodule Rexla.Buffer do
           type: type(),
           shape: shape(),
           client: Client.t(),
+          device_id: non_neg_integer(),
           ref: reference(),
           deferred: {module(), term()} | nil
         }
@@ -127,7 +128,7 @@ defmodule Rexla.Buffer do
   @spec adopt(reference(), {type(), shape()}, Client.t()) :: t()
   def adopt(ref, {type, shape} = spec, client) do
     Collector.count(bytes(spec), client)
-    %__MODULE__{type: type, shape: shape, client: client, ref: ref}
+    %__MODULE__{type: type, shape: shape, client: client, device_id: client.device_id, ref: ref}
   end
 
   @doc false

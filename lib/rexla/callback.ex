@@ -13,7 +13,7 @@ defmodule Rexla.Callback do
             | {:check, Report.t()}
 
   @typedoc "What one run was given: callbacks by name, and its arguments by position."
-  @type call :: %{hooks: map(), argument: (non_neg_integer() -> Run.source())}
+  @type call :: %{:hooks => map(), optional(:argument) => (non_neg_integer() -> Run.source())}
 
   @spec hook(term(), atom(), function() | nil) :: t()
   def hook(data, name, default), do: {:hook, Template.new(data), name, default}

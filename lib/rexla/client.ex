@@ -6,7 +6,7 @@ defmodule Rexla.Client do
   its client from these two:
 
     * `:client` - a client or its name. The default is `default_name/0`
-    * `:device_id` - which GPU, counted from 0. The default is the client's `:default_device_id`
+    * `:device_id` - which of its devices, counted from 0. The default is the client's `:default_device_id`
 
   ## Configuration
 
@@ -107,17 +107,18 @@ defmodule Rexla.Client do
   end
 
   @doc """
-  Returns the number of devices of a platform: 1 for `:host`, and 0 for `:cuda` without a driver.
+  Returns the number of devices of a platform. For `:host` that is the `:device_count` of the client of
+  that name, and for `:cuda` without a driver it is 0.
   """
   @spec device_count(platform()) :: non_neg_integer()
   def device_count(platform) do
-    platform |> Options.choice!(:platform, [:host, :cuda]) |> Device.count!()
+    platform |> Options.choice!(:platform, [:host, :cuda]) |> of_platform() |> Device.count!()
   rescue
     Rexla.Error -> 0
   end
 
   @doc """
-  Returns the state of the memory on all devices of the client's platform, in bytes.
+  Returns the state of the memory on all of the client's devices, in bytes.
 
     * `:allocated` - what buffers take up, the dead ones that are not collected yet included
     * `:peak` - the most that they have taken up, summed over the devices
@@ -199,8 +200,16 @@ defmodule Rexla.Client do
           "infeed and outfeed are not supported by Rexla; use hooks or Nx.runtime_call"
   end
 
+  defp of_platform(:host), do: Config.client!(:host)
+  defp of_platform(:cuda), do: %{platform: :cuda}
+
   # The client's own reference goes in, so that one from another VM is refused.
-  defp devices(client), do: Map.put(Device.opened(client.platform), client.device_id, client.ref)
+  defp devices(client) do
+    client.platform
+    |> Device.opened()
+    |> Map.filter(fn {id, _} -> id < client.device_count end)
+    |> Map.put(client.device_id, client.ref)
+  end
 
   defp fetch(%__MODULE__{device_id: own} = client, id) when id in [nil, own], do: client
   defp fetch(%__MODULE__{name: name}, id), do: fetch(name, id)
@@ -208,7 +217,7 @@ defmodule Rexla.Client do
   defp fetch(name, nil) do
     Lock.once({__MODULE__, name, nil}, fn ->
       settings = Config.client!(name)
-      Device.id!(settings.platform, settings.default_device_id, :default_device_id)
+      Device.id!(settings, settings.default_device_id, :default_device_id)
       fetch(name, settings.default_device_id)
     end)
   end
@@ -217,7 +226,7 @@ defmodule Rexla.Client do
 
   defp open(name, id) do
     %{platform: platform} = settings = Config.client!(name)
-    device = Device.open!(platform, Device.id!(platform, id, :device_id))
+    device = Device.open!(platform, Device.id!(settings, id, :device_id))
     Device.grant!(device, settings.memory_fraction, settings.preallocate and platform != :host)
 
     %__MODULE__{
@@ -225,7 +234,7 @@ defmodule Rexla.Client do
       platform: platform,
       device_id: id,
       description: device.description,
-      device_count: Device.count!(platform),
+      device_count: Device.count!(settings),
       default_device_id: settings.default_device_id,
       automatic_transfers: settings.automatic_transfers,
       ref: device.ref
@@ -243,7 +252,7 @@ defmodule Rexla.Client do
 
   # A machine with no driver is ordinary. One whose driver does not work deserves a word.
   defp usable?(name) do
-    Device.count!(Config.client!(name).platform) > 0 and is_struct(fetch(name, nil))
+    Device.count!(Config.client!(name)) > 0 and is_struct(fetch(name, nil))
   rescue
     error in Rexla.Error ->
       Logger.warning(

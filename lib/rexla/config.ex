@@ -8,10 +8,14 @@ defmodule Rexla.Config do
   @built_in for name <- [:host, :cuda, :rocm, :tpu], do: {name, [platform: name]}
   @platforms [:host, :cuda, :rocm, :tpu, :pjrt_plugin]
   @keys [:platform, :default_device_id, :automatic_transfers, :memory_fraction, :preallocate]
-  @plugin_keys [:device_type, :plugin_path]
+  @platform_keys %{host: [:device_count], pjrt_plugin: [:device_type, :plugin_path]}
+
+  # Guessed: more than anyone has GPUs to try a mesh for.
+  @max_host_devices 64
 
   @type client :: %{
           platform: atom(),
+          device_count: pos_integer() | nil,
           default_device_id: term(),
           automatic_transfers: boolean(),
           memory_fraction: number() | nil,
@@ -22,7 +26,7 @@ defmodule Rexla.Config do
   def client!(name) do
     settings = Keyword.fetch!(clients(), name!(name, :client))
     platform = Options.choice!(settings[:platform] || :host, :platform, @platforms)
-    keys = if platform == :pjrt_plugin, do: @keys ++ @plugin_keys, else: @keys
+    keys = @keys ++ Map.get(@platform_keys, platform, [])
 
     for {key, _} <- settings, key not in keys do
       raise ArgumentError,
@@ -34,12 +38,16 @@ defmodule Rexla.Config do
 
     %{
       platform: platform,
+      device_count: if(platform == :host, do: host_devices!(settings[:device_count] || 1)),
       default_device_id: Keyword.get(settings, :default_device_id, 0),
       automatic_transfers: boolean.(:automatic_transfers, platform == :host),
       memory_fraction: fraction!(settings[:memory_fraction]),
       preallocate: boolean.(:preallocate, false)
     }
   end
+
+  @spec max_host_devices() :: pos_integer()
+  def max_host_devices, do: @max_host_devices
 
   @doc "Checks that `name`, which was given as `option`, is that of a client."
   @spec name!(term(), atom()) :: atom()
@@ -77,6 +85,11 @@ defmodule Rexla.Config do
     changed = for {name, own} <- @built_in, do: {name, Keyword.merge(own, given[name] || [])}
     changed ++ Keyword.drop(given, Keyword.keys(@built_in))
   end
+
+  defp host_devices!(count) when count in 1..@max_host_devices, do: count
+
+  defp host_devices!(other),
+    do: Options.refuse!(other, :device_count, "an integer from 1 to #{@max_host_devices}")
 
   defp fraction!(nil), do: nil
 

@@ -33,6 +33,7 @@ defmodule Rexla.Deferred do
         %Buffer{
           type: type,
           shape: shape,
+          device_id: op.client.device_id,
           client: op.client,
           ref: ref,
           deferred: {__MODULE__, note}

@@ -1,6 +1,6 @@
 defmodule Rexla.Device do
   @moduledoc false
-  # The physical devices. Each is opened once, however many clients name it, and is never closed.
+  # The GPUs, and the devices as which the host appears. Each is opened once, however many clients name it, and is never closed.
 
   alias Rexla.{Client, Config, DiskCache, Lock, Native, Options}
 
@@ -15,20 +15,23 @@ defmodule Rexla.Device do
           largest_free_block: non_neg_integer()
         }
 
-  @doc "0 for a platform that is absent. Raises for one that is present and does not work."
-  @spec count!(atom()) :: non_neg_integer()
-  def count!(:host), do: 1
-  def count!(:cuda), do: Lock.once({__MODULE__, :cuda}, fn -> Native.ok!(Native.cuda_count()) end)
-  def count!(_platform), do: 0
+  @doc "The devices of a client. 0 if its platform is absent. Raises if that is there and does not work."
+  @spec count!(Config.client() | %{platform: :cuda}) :: non_neg_integer()
+  def count!(%{platform: :host, device_count: count}), do: count
+
+  def count!(%{platform: :cuda}),
+    do: Lock.once({__MODULE__, :cuda}, fn -> Native.ok!(Native.cuda_count()) end)
+
+  def count!(_settings), do: 0
 
   @doc "Checks a device id that was given as `option`. `open!/2` says why a platform has none."
-  @spec id!(atom(), term(), atom()) :: non_neg_integer()
-  def id!(platform, id, option) do
+  @spec id!(Config.client(), term(), atom()) :: non_neg_integer()
+  def id!(settings, id, option) do
     if not is_integer(id) or id < 0, do: Options.refuse!(id, option, "an integer from 0 up")
 
-    case count!(platform) do
+    case count!(settings) do
       count when count == 0 or id < count -> id
-      _ when platform == :host -> Options.refuse!(id, option, "0 on the host")
+      1 when settings.platform == :host -> Options.refuse!(id, option, "0 on the host")
       count -> Options.choice!(id, option, Enum.to_list(0..(count - 1)))
     end
   end
@@ -44,7 +47,10 @@ defmodule Rexla.Device do
   @doc "The references of a platform's open devices, by id."
   @spec opened(Client.platform()) :: %{non_neg_integer() => reference()}
   def opened(platform) do
-    count = if platform == :host, do: 1, else: :persistent_term.get({__MODULE__, :cuda}, 0)
+    count =
+      if platform == :host,
+        do: Config.max_host_devices(),
+        else: :persistent_term.get({__MODULE__, :cuda}, 0)
 
     for id <- 0..(count - 1)//1,
         device = :persistent_term.get({__MODULE__, platform, id}, nil),
@@ -72,6 +78,13 @@ defmodule Rexla.Device do
 
   defp open(:host, 0, cache_bytes),
     do: Native.host_open(Config.variable("REXLA_CPU_LEVEL"), cpu_threads(), cache_bytes)
+
+  defp open(:host, _id, cache_bytes) do
+    first = open!(:host, 0)
+
+    with {:ok, ref} <- Native.host_open_beside(first.ref, cache_bytes),
+         do: {:ok, {ref, first.description, first.bytes}}
+  end
 
   defp open(platform, _id, _cache_bytes) do
     message = "Rexla does not support the platform #{inspect(platform)}; it has :host and :cuda"

@@ -74,7 +74,7 @@ defmodule Rexla.Executable do
       [{{:u, 8}, {}}]
 
   """
-  @spec compile(String.t() | [graph()], keyword()) :: t()
+  @spec compile(String.t() | [graph()] | reference(), keyword()) :: t()
   def compile(program, opts \\ []) do
     client = Client.fetch!(opts)
     cache = Options.cache!(Keyword.get(opts, :cache, true))

@@ -12,6 +12,9 @@ defmodule Rexla.Explanation do
       to lower that peak
     * `:bytes_copied_in_loops` - what updates copy in each later iteration of the loops, because they
       cannot write in place
+    * `:transfers` - on a [mesh](sharding.md), the collectives, each a `t:transfer/0`. All figures are
+      then those of one device
+    * `:output_shardings` - on a mesh, the function's result with each tensor's sharding in its place
 
   The names of skeletons and ops and the form of the text are for people, and may change.
   Other fields are private.
@@ -27,9 +30,10 @@ defmodule Rexla.Explanation do
   """
 
   alias Rexla.{Client, Executable, Format, Layers, Native, Program}
+  alias Rexla.Explanation.Transfers
 
   @enforce_keys [:kernels, :regions, :launches, :peak_bytes, :recomputed, :bytes_copied_in_loops]
-  defstruct @enforce_keys ++ [:plan]
+  defstruct @enforce_keys ++ [:plan, :output_shardings, transfers: []]
 
   @typedoc """
   A kernel, or a routine: a sort, a factorization or the like that the device has code for.
@@ -55,6 +59,23 @@ defmodule Rexla.Explanation do
           flops: non_neg_integer(),
           text: String.t()
         }
+
+  @typedoc """
+  A collective among the devices along some `:axes` of the mesh.
+
+    * `:collective` - `"all-gather"`, `"all-to-all"`, `"all-reduce"` or `"reduce-scatter"`. Among three
+      devices or more, an all-reduce is mostly a reduce-scatter and then an all-gather
+    * `:bytes` - what each device receives from the others, and sends to them
+    * `:results` - the type and shape of what arrives, which has a row from each device
+    * `:in_loop` - whether it is inside a loop, and so happens in each iteration
+  """
+  @type transfer :: %{
+          collective: String.t(),
+          axes: [non_neg_integer()],
+          bytes: non_neg_integer(),
+          results: [Executable.spec()],
+          in_loop: boolean()
+        }
   @type t :: %__MODULE__{
           kernels: [kernel()],
           regions: [kernel()],
@@ -62,6 +83,8 @@ defmodule Rexla.Explanation do
           peak_bytes: non_neg_integer(),
           recomputed: non_neg_integer(),
           bytes_copied_in_loops: non_neg_integer(),
+          transfers: [transfer()],
+          output_shardings: Rexla.Sharding.t(),
           plan: term()
         }
 
@@ -110,15 +133,18 @@ defmodule Rexla.Explanation do
 
   @doc false
   @spec text(t(), non_neg_integer() | :infinity) :: String.t()
-  def text(%{kernels: []} = explanation, _limit), do: summary(explanation)
-
   def text(explanation, limit) do
+    tables = [kernels(explanation), Transfers.table(explanation.transfers)]
+    shown = for [heading | [_ | _] = lines] <- tables, do: [heading | Format.first(lines, limit)]
+    Enum.join([summary(explanation) | Enum.concat(shown)], "\n")
+  end
+
+  defp kernels(explanation) do
     layers? = Enum.any?(explanation.kernels, &(&1.layers != []))
     rows = Enum.with_index(explanation.kernels, &row/2)
     rows = [~w(# kernel launches result reads writes layers ops) | rows]
     rows = if layers?, do: rows, else: Enum.map(rows, &List.delete_at(&1, -2))
-    [heading | lines] = Format.table(rows, ~w(right left right left right right left left)a)
-    Enum.join([summary(explanation), heading | Format.first(lines, limit)], "\n")
+    Format.table(rows, ~w(right left right left right right left left)a)
   end
 
   defp summary(%{bytes_copied_in_loops: copied, regions: regions} = explanation) do
@@ -129,7 +155,15 @@ defmodule Rexla.Explanation do
       if(regions == [], do: "", else: "#{Format.plural(length(regions), "region")}, ") <>
       "peak #{Format.bytes(explanation.peak_bytes)}" <>
       if(repeats > 0, do: " with #{Format.plural(repeats, "launch")} repeated", else: "") <>
-      if(copied > 0, do: ", loops copy #{Format.bytes(copied)} an iteration", else: "")
+      if(copied > 0, do: ", loops copy #{Format.bytes(copied)} an iteration", else: "") <>
+      received(explanation.transfers)
+  end
+
+  defp received([]), do: ""
+
+  defp received(transfers) do
+    ", #{Format.plural(length(transfers), "transfer")} of " <>
+      "#{Format.bytes(Enum.sum_by(transfers, & &1.bytes))} to each device"
   end
 
   defp row(kernel, position) do

@@ -8,8 +8,9 @@ defmodule Rexla.Jit do
   alias Nx.Defn.Composite
   alias Rexla.{Cache, Client, CodeVersion, Compat, Compilation, Executable, Explanation, Format}
   alias Rexla.Checks.Scope
-  alias Rexla.Jit.{ArgumentNames, Closure, Compiled, Recompilation, Settings, Wrapped}
-  alias Rexla.{Program, Recent, Value}
+  alias Rexla.Jit.{ArgumentNames, Closure, Compiled, Recompilation, Settings, Sharded, Wrapped}
+  alias Rexla.{Program, Recent, Template, Tree, Value}
+  alias Rexla.Sharding.Spec
 
   # In the process dictionary, what the next call of a compiled function does instead of running.
   @instead __MODULE__.Instead
@@ -31,6 +32,15 @@ defmodule Rexla.Jit do
       run = fn -> Enum.map(args_list, &each.(compiled, &1, hooks)) end
       if debug?, do: logged(run), else: run.()
     end
+  end
+
+  @doc "Takes what Nx gives `c:Nx.Defn.Compiler.__shard_jit__/6`, and returns each device's result."
+  @spec run_on_mesh(term(), term(), [term()], function(), [[function()]], keyword()) :: [term()]
+  def run_on_mesh(key, mesh, vars, fun, args_list, opts) do
+    {vars, settings} = Sharded.whole(mesh, vars, args_list, opts)
+    sharded = fetch(:run, key, vars, fun, settings)
+    run = fn -> Sharded.run(sharded, args_list, settings.hooks) end
+    if settings.debug, do: logged(run), else: run.()
   end
 
   @doc """
@@ -60,21 +70,17 @@ defmodule Rexla.Jit do
 
   @spec cached?(function(), [term()], keyword()) :: boolean()
   def cached?(fun, args, opts) do
-    {fun, opts} = Wrapped.unjit(fun, opts)
-
-    probe(fun, args, opts, fn key, vars, _fun, _args, opts ->
-      settings = Settings.new(opts)
-
+    with_settings(fun, args, opts, fn key, vars, _fun, _args, settings ->
       Closure.hashable?(key) and
         Cache.member?(:rexla_jit, cache_key(key, signature(vars), settings))
     end)
   end
 
   @doc "Traces `fun`. Returns its graphs, and the client that `opts` or the defaults name."
-  @spec trace(function(), [term()], keyword()) :: {[Executable.graph()], Client.t()}
+  @spec trace(function(), [term()], keyword()) :: {[Executable.graph()] | reference(), Client.t()}
   def trace(fun, args, opts) do
-    {program, client} = program(fun, args, opts)
-    {program.graphs, client}
+    {program, settings, _shardings} = program(fun, args, opts)
+    {program.graphs, settings.client}
   end
 
   @spec explain(function(), [term()], keyword()) :: Explanation.t()
@@ -82,25 +88,27 @@ defmodule Rexla.Jit do
     if Wrapped.compiled?(fun) do
       with_compiled(fun, args, opts, fn compiled, _, _ -> Explanation.of(compiled.executable) end)
     else
-      {program, client} = program(fun, args, opts)
-      Explanation.new(program, client)
+      {program, settings, shardings} = program(fun, args, opts)
+      explanation = %{Explanation.new(program, settings.client) | output_shardings: shardings}
+      layout = settings.program[:layout]
+
+      if layout,
+        do: Explanation.Transfers.add(explanation, program.graphs, layout.mesh),
+        else: explanation
     end
   end
 
   @doc """
   Compiles `fun` for `args`, or finds it compiled, and calls `use` with it, with its arguments as
-  `Rexla.Jit.Compiled.run/3` takes them, and with its hooks. `fun` may be jitted or compiled already.
+  its module's `run/3` takes them, and with its hooks. `fun` may be jitted or compiled already.
   """
   @spec with_compiled(function(), [term()], keyword(), use) :: result
-        when use: (Compiled.t(), [function()], map() -> result), result: term()
+        when use: (Compiled.t() | Sharded.t(), list(), map() -> result), result: term()
   def with_compiled(fun, args, opts, use) do
     if Wrapped.compiled?(fun) do
       intercept(fun, args, opts, use)
     else
-      {fun, opts} = Wrapped.unjit(fun, opts)
-
-      probe(fun, args, opts, fn key, vars, fun, args, opts ->
-        settings = Settings.new(opts)
+      with_settings(fun, args, opts, fn key, vars, fun, args, settings ->
         use.(fetch(:ahead, key, vars, fun, settings), args, settings.hooks)
       end)
     end
@@ -119,13 +127,40 @@ defmodule Rexla.Jit do
           "a compiled function keeps the options that it was compiled with, got: #{inspect(opts)}"
   end
 
+  # On a mesh it gives the result's shardings too.
   defp program(fun, args, opts) do
+    with_settings(fun, args, opts, fn _key, vars, fun, _args, settings ->
+      result = fun.(vars)
+
+      program =
+        Program.new(result, [client: settings.client, arguments: vars] ++ settings.program)
+
+      if layout = settings.program[:layout] do
+        template = Template.new(result)
+        {program, cuts} = Sharded.partition(program, template, layout)
+        {program, settings, Tree.zip_with(template, cuts, &Spec.to_map(&2, &1))}
+      else
+        {program, settings, nil}
+      end
+    end)
+  end
+
+  # As `probe/4`, for a function that may be jitted already or be on a mesh.
+  defp with_settings(fun, args, opts, use) do
     {fun, opts} = Wrapped.unjit(fun, opts)
 
-    probe(fun, args, opts, fn _key, vars, fun, _args, opts ->
-      %{client: client, program: program} = Settings.new(opts)
-      {Program.new(fun.(vars), [client: client, arguments: vars] ++ program), client}
-    end)
+    if mesh = opts[:mesh] do
+      Sharded.lists!(args, mesh)
+
+      Nx.Defn.shard_jit_apply(
+        fun,
+        mesh,
+        args,
+        Keyword.merge(opts, compiler: __MODULE__, probe: use)
+      )
+    else
+      probe(fun, args, opts, &use.(&1, &2, &3, &4, Settings.new(&5)))
+    end
   end
 
   # Only Nx can turn arguments into what a compiler is given, so this module poses as one.
@@ -134,6 +169,12 @@ defmodule Rexla.Jit do
 
   @spec __jit__(term(), [term()], function(), [term()], keyword()) :: [term()]
   def __jit__(key, vars, fun, [args], opts), do: [opts[:probe].(key, vars, fun, args, opts)]
+
+  @spec __shard_jit__(term(), term(), [term()], function(), [term()], keyword()) :: term()
+  def __shard_jit__(key, mesh, vars, fun, args_list, opts) do
+    {vars, settings} = Sharded.whole(mesh, vars, args_list, opts)
+    opts[:probe].(key, vars, fun, args_list, settings)
+  end
 
   defp fetch(_occasion, key, vars, fun, %{cache: false} = settings),
     do: build(key, vars, fun, settings)
@@ -169,14 +210,15 @@ defmodule Rexla.Jit do
       compiled = build(key, vars, fun, settings)
       Recompilation.note(key, vars, settings, if(occasion == :ahead, do: signature))
       # The first test spares a walk over a whole model's closure.
-      {compiled, Recent.light?(compiled.executable) and Recent.light?({key, compiled})}
+      {compiled,
+       Recent.light?(Map.take(compiled, [:executable, :executables])) and
+         Recent.light?({key, compiled})}
     end)
   end
 
   defp build(key, vars, fun, settings) do
-    measure = fn ->
-      Compilation.measure(key, fn -> fun.(vars) end, &Compiled.new(&1, vars, settings))
-    end
+    new = if settings.program[:layout], do: &Sharded.new/3, else: &Compiled.new/3
+    measure = fn -> Compilation.measure(key, fn -> fun.(vars) end, &new.(&1, vars, settings)) end
 
     {compiled, times} =
       if settings.program[:checks] == [], do: measure.(), else: Scope.in_order(measure)

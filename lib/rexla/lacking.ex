@@ -2,13 +2,6 @@ defmodule Rexla.Lacking do
   @moduledoc false
   # The refusals of what EXLA can do and Rexla cannot. Each says what to use instead.
 
-  @spec sharding!(atom()) :: no_return()
-  def sharding!(name) do
-    raise ArgumentError,
-          "Rexla does not support #{name}: it cannot shard one function over several devices. " <>
-            "Run it on each with :device_id, or start a serving with partitions: true"
-  end
-
   @spec mlir!(String.t()) :: no_return()
   def mlir!(name) do
     raise ArgumentError,

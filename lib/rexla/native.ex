@@ -17,6 +17,7 @@ defmodule Rexla.Native do
   nifs = [
     log_to: 2,
     host_open: 3,
+    host_open_beside: 2,
     diagnose: 1,
     selftest_names: 1,
     selftest_family: 4,
@@ -53,6 +54,9 @@ defmodule Rexla.Native do
     explain: 2,
     explain_compiled: 1,
     to_ptx: 3,
+    mesh_partition: 4,
+    mesh_collectives: 1,
+    mesh_start: 2,
     profile_start: 0,
     profile_twin: 3,
     profile_read: 1,

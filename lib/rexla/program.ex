@@ -24,7 +24,7 @@ defmodule Rexla.Program do
 
   @typedoc "An input is the position of one of the function's arguments, or a captured tensor."
   @type t :: %__MODULE__{
-          graphs: [Executable.graph()],
+          graphs: [Executable.graph()] | (partition :: reference()),
           inputs: [non_neg_integer() | Value.tensor()],
           callbacks: %{non_neg_integer() => Callback.t()},
           layers: binary() | nil,

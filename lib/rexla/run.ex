@@ -21,13 +21,41 @@ defmodule Rexla.Run do
   @spec run(Executable.t(), [source()], on_call() | nil) :: [Buffer.t()]
   def run(executable, sources, on_call) do
     if Hooks.any?(),
-      do: observed(executable, sources, on_call),
+      do: observed(executable, fn -> execute(Recording.timed(executable), sources, on_call) end),
       else: execute(executable, sources, on_call)
   end
 
-  defp observed(executable, sources, on_call) do
+  @doc """
+  Runs a partition, given its executable and its arguments for each device of the mesh. Returns the
+  results of each. Host calls are made once, with buffers of the first device.
+  """
+  @spec run_on_mesh(reference(), [Executable.t()], [[source()]], on_call()) :: [[Buffer.t()]]
+  def run_on_mesh(partition, [first | _] = executables, sources, on_call) do
+    execute = &execute_on_mesh(partition, &1, sources, on_call)
+
+    if Hooks.any?(),
+      do: observed(first, fn -> execute.(Enum.map(executables, &Recording.timed/1)) end),
+      else: execute.(executables)
+  end
+
+  defp observed(executable, execute) do
     Rexla.Application.running!()
-    Telemetry.span(executable, fn -> execute(Recording.timed(executable), sources, on_call) end)
+    Telemetry.span(executable, execute)
+  end
+
+  defp execute_on_mesh(partition, [first | _] = executables, sources, on_call) do
+    devices = Enum.zip_with(executables, sources, &{&1.ref, &2})
+    started = Collector.call!(fn -> Native.mesh_start(partition, devices) end)
+    refs = continue(started, first.client, on_call, @remedies)
+
+    {results, []} =
+      Enum.map_reduce(executables, refs, fn %{outputs: specs, client: client}, refs ->
+        {own, others} = Enum.split(refs, length(specs))
+        Collector.count(first.output_bytes, client)
+        {buffers(own, specs, client), others}
+      end)
+
+    results
   end
 
   defp execute(executable, sources, on_call) do
@@ -120,8 +148,8 @@ defmodule Rexla.Run do
 
   defp buffers([], [], _client), do: []
 
-  defp buffers([ref | refs], [{type, shape} | specs], client),
-    do: [
-      %Buffer{type: type, shape: shape, client: client, ref: ref} | buffers(refs, specs, client)
-    ]
+  defp buffers([ref | refs], [{type, shape} | specs], %{device_id: id} = client) do
+    buffer = %Buffer{type: type, shape: shape, client: client, device_id: id, ref: ref}
+    [buffer | buffers(refs, specs, client)]
+  end
 end

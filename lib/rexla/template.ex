@@ -13,12 +13,5 @@ defmodule Rexla.Template do
   end
 
   @spec fill(term(), [Rexla.Buffer.t()]) :: term()
-  def fill(template, buffers) do
-    {container, []} =
-      Composite.traverse(template, buffers, fn leaf, [buffer | buffers] ->
-        {Rexla.Backend.wrap(leaf, buffer), buffers}
-      end)
-
-    container
-  end
+  def fill(template, buffers), do: Rexla.Tree.zip_with(template, buffers, &Rexla.Backend.wrap/2)
 end

@@ -24,6 +24,17 @@ defmodule Rexla.Tree do
     Enum.reverse(leaves)
   end
 
+  @doc "Replaces each leaf of a container by what `fun` makes of it and its item of the list."
+  @spec zip_with(term(), [item], (term(), item -> term())) :: term() when item: term()
+  def zip_with(container, items, fun) do
+    {container, []} =
+      Composite.traverse(container, items, fn leaf, [item | items] ->
+        {fun.(leaf, item), items}
+      end)
+
+    container
+  end
+
   @doc """
   The nodes that `roots` need, each before its operands. The operands of a node for which `stop?`
   holds are not followed.

@@ -16,12 +16,14 @@ defmodule Rexla.FaultsTest do
     executable = Executable.compile(@text).ref
     {:ok, {:call, run, _, _, _, _}} = Native.advance_dirty_io(executable, [buffer])
     {[family | _], [{measurement, _} | _]} = Native.ok!(Native.selftest_names(true))
+    {partition, _} = Native.ok!(Native.mesh_partition(@text, [1], [[[]]], [nil]))
     deferred = Native.ok!(Native.defer("op", [buffer], nil))
     {batch, _, _, _} = Native.ok!(Native.deferred_gather([buffer]))
 
     [
       log_to: [Process.whereis(Rexla.Log), :info],
       host_open: [nil, 1, 0],
+      host_open_beside: [Client.fetch!(:host).ref, 0],
       cuda_open: [0, 0, nil],
       diagnose: [nil],
       selftest_names: [true],
@@ -56,6 +58,9 @@ defmodule Rexla.FaultsTest do
       explain: [client, @text],
       explain_compiled: [executable],
       to_ptx: [@text, {8, 0}, {12, 4}],
+      mesh_partition: [@text, [1], [[[]]], [nil]],
+      mesh_collectives: [partition],
+      mesh_start: [partition, [{Executable.compile(partition).ref, [buffer, <<0::64>>]}]],
       profile_twin: [Native.ok!(Native.profile_start()), executable, {1, 1}],
       profile_read: [Native.ok!(Native.profile_start())],
       advance: [executable, {:any, [buffer]}],

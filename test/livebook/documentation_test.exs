@@ -15,7 +15,7 @@ defmodule Rexla.DocumentationTest do
           ] ++
             [Rexla.Doctor.Table, Rexla.Error, Rexla.Executable, Rexla.Explanation] ++
             [Rexla.MemoryMap, Rexla.OutOfMemoryError, Rexla.Profile] ++
-            [Rexla.Quantization, Rexla.Telemetry]
+            [Rexla.Quantization, Rexla.Sharding, Rexla.Telemetry]
 
   describe "the reference" do
     test "shows the public modules and hides all others" do

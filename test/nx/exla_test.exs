@@ -3,20 +3,6 @@ defmodule Rexla.EXLATest do
   use Rexla.Case, async: true
   alias Rexla.{BinaryBuffer, Client, CustomBlock, DeviceBuffer, Executable, Typespec}
 
-  test "sharding is refused by every way in" do
-    mesh = %Nx.Mesh{name: "mesh", shape: {2}}
-
-    for call <- [
-          fn -> Rexla.shard_jit(& &1, mesh) end,
-          fn -> Nx.Defn.shard_jit(& &1, mesh, compiler: Rexla).([[plain([1])], [plain([2])]]) end,
-          fn -> Rexla.jit_apply(& &1, [1], mesh: mesh) end,
-          fn -> Rexla.jit_apply(& &1, [1], input_shardings: [%{}]) end,
-          fn -> Rexla.jit_apply(& &1, [1], num_partitions: 2) end
-        ] do
-      assert_raise ArgumentError, ~r/cannot shard one function.*partitions: true/, call
-    end
-  end
-
   test "MLIR is refused" do
     for call <- [fn -> Rexla.to_mlir_module(& &1, [1]) end, &Typespec.token/0],
         do: assert_raise(ArgumentError, ~r/does not use MLIR. Rexla.explain/, call)

@@ -48,6 +48,12 @@ defmodule Rexla.Case do
     end)
   end
 
+  @doc "The name of a client with four devices or more: the GPUs, or else the host as that many."
+  def mesh_client do
+    configure(:clients, mesh: [device_count: 4])
+    if Rexla.Client.device_count(:cuda) >= 4, do: :cuda, else: :mesh
+  end
+
   @doc "Small numbers in no order, which every type holds exactly. Floats are quarters."
   def sample(shape, type, seed \\ 0) do
     {kind, _} = type = Nx.Type.normalize!(type)

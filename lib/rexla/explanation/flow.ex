@@ -16,6 +16,7 @@ defmodule Rexla.Explanation.Flow do
           | :while
           | :cond
           | :host_call
+          | {:collective, name :: String.t(), bytes :: non_neg_integer()}
           | {:kernel | :update, position :: non_neg_integer()}
           | {:repeat | :copies, count :: non_neg_integer()}
 
@@ -82,10 +83,10 @@ defmodule Rexla.Explanation.Flow do
     {[%{step | layers: Map.get(state.layers, List.last(written), [])}], state}
   end
 
-  defp step({:host_call, args, results}, state) do
-    {step, state} = new(:host_call, Enum.map(args, &elem(&1, 0)), results, state)
-    {[step], state}
-  end
+  defp step({:host_call, _id, args, results}, state), do: call(:host_call, args, results, state)
+
+  defp step({:collective, transfer, args, results}, state),
+    do: call({:collective, transfer.collective, transfer.bytes}, args, results, state)
 
   defp step({:repeat, iterations, body}, state), do: loop({:repeat, iterations}, [body], state)
   defp step({:while, test, _flag, body}, state), do: loop(:while, [test, body], state)
@@ -102,6 +103,11 @@ defmodule Rexla.Explanation.Flow do
       end
 
     {[%{step | blocks: [yes_steps, no_steps]}], %{state | slots: joined}}
+  end
+
+  defp call(kind, args, results, state) do
+    {step, state} = new(kind, Enum.map(args, &elem(&1, 0)), results, state)
+    {[step], state}
   end
 
   defp loop(kind, blocks, state) do

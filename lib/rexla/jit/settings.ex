@@ -3,7 +3,7 @@ defmodule Rexla.Jit.Settings do
   # The compiler's options, checked. `:program` holds those that change what a function compiles
   # to; the rest only matter to one call. Other libraries' keys are ignored.
 
-  alias Rexla.{Client, Lacking, Options, Remote}
+  alias Rexla.{Client, Options, Remote}
 
   @enforce_keys [:client, :program, :cache, :hooks, :debug]
   defstruct @enforce_keys
@@ -16,8 +16,8 @@ defmodule Rexla.Jit.Settings do
           debug: boolean()
         }
 
-  # EXLA's options for one program on several devices, each with the value that means one device.
-  @unsharded %{mesh: nil, input_shardings: [], num_partitions: 1, num_replicas: 1}
+  # The last two are what EXLA makes of a mesh.
+  @sharding [:mesh, :input_shardings, :output_shardings, :num_partitions, :num_replicas]
 
   @keys [
     :client,
@@ -36,10 +36,8 @@ defmodule Rexla.Jit.Settings do
 
   @spec new(keyword()) :: t()
   def new(opts) do
-    for {name, value} <- opts,
-        is_map_key(@unsharded, name),
-        value not in [nil, @unsharded[name]],
-        do: Lacking.sharding!(name)
+    for {name, value} when name in @sharding and value not in [nil, [], 1] <- opts,
+        do: misplaced!(name, opts[:mesh])
 
     hooks = hooks(opts[:hooks] || %{})
     lazy = choice(opts, :lazy_transfers, [:opt_in, :never, :always])
@@ -73,6 +71,18 @@ defmodule Rexla.Jit.Settings do
   @spec precision(keyword()) :: :default | :highest
   def precision(opts) do
     with :high <- choice(opts, :precision, [:default, :high, :highest]), do: :default
+  end
+
+  @spec misplaced!(atom(), term()) :: no_return()
+  defp misplaced!(:input_shardings, nil) do
+    raise ArgumentError,
+          "input sharding configuration provided but no device mesh was provided. Use Rexla.shard_jit/3"
+  end
+
+  defp misplaced!(name, _mesh) do
+    raise ArgumentError,
+          "the option #{inspect(name)} does not run a function on several devices. " <>
+            "Give Rexla.shard_jit/3 a mesh"
   end
 
   defp choice(opts, name, [default | _] = choices),

@@ -111,6 +111,10 @@ defmodule Rexla.Kino.Diagram do
   defp words(%{kind: :inputs} = row), do: {"#{length(row.results)} inputs", size(row)}
   defp words(%{kind: :output}), do: {"output", nil}
   defp words(%{kind: :host_call}), do: {"call", "to Elixir"}
+
+  defp words(%{kind: {:collective, name, bytes}}),
+    do: {name, "#{Format.bytes(bytes)} from other devices"}
+
   defp words(%{kind: {:copies, count}}), do: {"× #{count}", "in a row; the first is shown"}
   defp words(%{kind: {:repeat, iterations}}), do: {"loop", Format.plural(iterations, "iteration")}
   defp words(%{kind: :cond}), do: {"if", nil}

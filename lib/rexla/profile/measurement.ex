@@ -4,7 +4,7 @@ defmodule Rexla.Profile.Measurement do
   # neither slowed nor counted. A block counts every run in the VM.
 
   alias Rexla.{Client, Compat, Jit, Options, Profile, Recording}
-  alias Rexla.Jit.Compiled
+  alias Rexla.Jit.{Compiled, Sharded}
   alias Rexla.Profile.Summary
 
   @spec of_function(function(), [term()], keyword()) :: Profile.t()
@@ -33,19 +33,31 @@ defmodule Rexla.Profile.Measurement do
     {result, contents |> Summary.profile(time) |> save(path)}
   end
 
-  defp median(%Compiled{executable: executable} = compiled, args, hooks, runs) do
-    args = for arg <- args, do: fn -> Compat.kept(arg.()) end
-    call = &Compiled.run(%{compiled | executable: Recording.twin(&1, executable)}, args, hooks)
+  defp median(compiled, args, hooks, runs) do
+    {executables, call} = timed(compiled, args, hooks)
 
     [_warm_up | calls] =
       for _ <- 0..runs do
-        Client.synchronize(executable.client)
+        Enum.each(executables, &Client.synchronize(&1.client))
         call |> record() |> Tuple.delete_at(0)
       end
 
     {time, contents} = calls |> List.keysort(0) |> Enum.at(div(runs - 1, 2))
     Summary.profile(contents, time)
   end
+
+  # The executables, and a call whose launches go to the recording that it is given.
+  defp timed(%Compiled{executable: executable} = compiled, args, hooks) do
+    twin = &%{compiled | executable: Recording.twin(&1, executable)}
+    {[executable], &Compiled.run(twin.(&1), kept(args), hooks)}
+  end
+
+  defp timed(%Sharded{executables: executables} = sharded, args_list, hooks) do
+    twin = &%{sharded | executables: for(it <- executables, do: Recording.twin(&1, it))}
+    {executables, &Sharded.run(twin.(&1), Enum.map(args_list, fn args -> kept(args) end), hooks)}
+  end
+
+  defp kept(args), do: for(arg <- args, do: fn -> Compat.kept(arg.()) end)
 
   defp record(fun) do
     Recording.with_new(fn recording ->

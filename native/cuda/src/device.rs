@@ -172,6 +172,13 @@ impl Device for CudaDevice {
         Ok(unsafe { self.context.copy(from, to, bytes) }?)
     }
 
+    fn follow(&self, other: &dyn Device) -> Result<()> {
+        match (other as &dyn Any).downcast_ref::<Self>() {
+            Some(card) => Ok(card.context.fence()?.hold_up(&self.context)?),
+            None => other.synchronize(),
+        }
+    }
+
     unsafe fn fetch(
         &self,
         source: (&dyn Device, Address),

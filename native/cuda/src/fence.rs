@@ -25,7 +25,7 @@ const SPIN_PAUSE: Duration = Duration::from_micros(1);
 const SLEEP_DIVISOR: u32 = 100;
 const MAX_SLEEP: Duration = Duration::from_millis(2);
 
-/// It must be given to [`Event::destroy`]. Every method takes the context that made it. One that has
+/// It must be given to [`Event::destroy`]. Every method takes the context that made it, or its stream. One that has
 /// never been recorded counts as having happened.
 #[derive(Clone, Copy)]
 pub(crate) struct Event(Handle<CUevent>);
@@ -106,6 +106,11 @@ impl<'a> Fence<'a> {
         let spare = context.fences.0.lock().pop();
         let fence = Self { context, event: spare.map_or_else(|| Event::new(context), Ok)? };
         fence.event.record(context, stream).map(|()| fence)
+    }
+
+    /// Makes the later work of a card's main stream wait for it. That may be another card.
+    pub fn hold_up(&self, context: &Context) -> Result<(), Problem> {
+        self.event.hold_up(context, context.stream)
     }
 
     pub fn wait(&self) -> Result<(), Problem> {

@@ -128,10 +128,10 @@ fn enable_access(context: &Context, peer: &Context) {
     }
 }
 
-/// Copies between two cards and waits. Where they have no link, the driver goes through the host.
+/// Copies between two cards, on the target's stream. Where they have no link, the driver goes through the host.
 ///
 /// # Safety
-/// Each range is reserved in its context, the source is written, and no one else uses the target.
+/// As for [`Device::fetch`](rexla_runtime::Device::fetch).
 pub(crate) unsafe fn copy_between(
     (source, from): (&Context, Address),
     (target, to): (&Context, Address),
@@ -139,12 +139,10 @@ pub(crate) unsafe fn copy_between(
 ) -> Result<()> {
     enable_access(source, target);
     enable_access(target, source);
-    source.synchronize()?;
     let (api, stream) = (target.enter()?, target.stream.0);
     // SAFETY: the caller vouches for both ranges.
     unsafe {
         api.cuMemcpyPeerAsync(to, target.context.0, from, source.context.0, bytes as usize, stream)
     }?;
-    // The source's stream does not know of the copy, and its block may be reused after this call.
-    Ok(target.synchronize()?)
+    Ok(())
 }

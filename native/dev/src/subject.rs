@@ -153,14 +153,7 @@ impl Subject {
         case: &Case,
         expected: &Outcome<Element>,
     ) -> std::result::Result<(), String> {
-        match catch_unwind(AssertUnwindSafe(|| self.run(case))) {
-            Ok(found) => expected.admit(&found.map_err(|error| error.to_string())?),
-            Err(panic) => {
-                let text = panic.downcast_ref::<String>().map(String::as_str);
-                let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or_default();
-                Err(format!("panicked: {text}"))
-            }
-        }
+        admit(expected, || self.run(case))
     }
 
     /// Runs the case to its end. Fails if that changes an input or leaves memory in use.
@@ -181,33 +174,62 @@ impl Subject {
     }
 
     pub fn upload(&self, tensors: &[Tensor]) -> Result<Vec<Buffer>> {
-        tensors.iter().map(|tensor| self.client.upload(&tensor.to_bytes())).collect()
+        upload(&self.client, tensors)
     }
 
     fn execute(&self, executable: Arc<Executable>, inputs: Vec<Buffer>) -> Result<Outcome> {
         let types: Vec<_> = executable.plan().outputs.iter().map(|out| out.ty.clone()).collect();
         let mut run = Run::new(executable, inputs)?;
-        // Arguments are read last, so that a run which writes to one after handing it out is seen.
-        let mut calls = Vec::new();
-        let started = Instant::now();
-        let outputs = loop {
-            match run.advance(TIMEOUT)? {
-                Progress::Done(outputs) => break download(&types, &outputs)?,
-                Progress::Call { id, args, signature } if started.elapsed() < TIMEOUT => {
-                    run.answer(self.upload(&host_results(calls.len(), &signature.results))?)?;
-                    calls.push((id, signature.args, args));
-                }
-                _ => return Err(Error::Device("the run does not end".into())),
-            }
-        };
-        let calls = calls
-            .iter()
-            .map(|(id, types, args)| Ok(Call { id: *id, args: download(types, args)? }));
-        Ok(Outcome { outputs, calls: calls.collect::<Result<_>>()? })
+        let (outputs, calls) = drive(&self.client, |results, budget| {
+            results.map_or(Ok(()), |results| run.answer(results))?;
+            run.advance(budget)
+        })?;
+        Ok(Outcome { outputs: download(&types, &outputs)?, calls })
     }
 }
 
-fn download(types: &[TensorType], buffers: &[Buffer]) -> Result<Vec<Tensor>> {
+pub(crate) fn admit(
+    expected: &Outcome<Element>,
+    run: impl FnOnce() -> Result<Outcome>,
+) -> std::result::Result<(), String> {
+    match catch_unwind(AssertUnwindSafe(run)) {
+        Ok(found) => expected.admit(&found.map_err(|error| error.to_string())?),
+        Err(panic) => {
+            let text = panic.downcast_ref::<String>().map(String::as_str);
+            let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or_default();
+            Err(format!("panicked: {text}"))
+        }
+    }
+}
+
+/// Takes a run to its end, and gives its outputs and host calls. `advance` first passes on the results
+/// of the call before, which are on `client`.
+pub(crate) fn drive(
+    client: &Client,
+    mut advance: impl FnMut(Option<Vec<Buffer>>, Duration) -> Result<Progress>,
+) -> Result<(Vec<Buffer>, Vec<Call>)> {
+    // Arguments are read last, so that a run which writes to one after handing it out is seen.
+    let (mut calls, mut results, started) = (Vec::new(), None, Instant::now());
+    let outputs = loop {
+        match advance(results, TIMEOUT)? {
+            Progress::Done(outputs) => break outputs,
+            Progress::Call { id, args, signature } if started.elapsed() < TIMEOUT => {
+                results = Some(upload(client, &host_results(calls.len(), &signature.results))?);
+                calls.push((id, signature.args, args));
+            }
+            _ => return Err(Error::Device("the run does not end".into())),
+        }
+    };
+    let calls =
+        calls.iter().map(|(id, types, args)| Ok(Call { id: *id, args: download(types, args)? }));
+    Ok((outputs, calls.collect::<Result<_>>()?))
+}
+
+fn upload(client: &Client, tensors: &[Tensor]) -> Result<Vec<Buffer>> {
+    tensors.iter().map(|tensor| client.upload(&tensor.to_bytes())).collect()
+}
+
+pub(crate) fn download(types: &[TensorType], buffers: &[Buffer]) -> Result<Vec<Tensor>> {
     let read = |(ty, buffer): (&TensorType, &Buffer)| {
         let bytes = buffer.to_vec()?;
         if ty.dtype.bits() < 8 && bytes.iter().any(|byte| byte >> ty.dtype.bits() != 0) {

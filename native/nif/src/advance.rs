@@ -13,7 +13,7 @@ use crate::caller::{self, Caller};
 use crate::compile::ExecutableResource;
 use crate::failure::Result;
 use crate::reply::reply;
-use crate::run::{RunResource, Target, done, proceed};
+use crate::run::{AnyRun, Code, RunResource, Target, done, proceed};
 use crate::source::Source;
 use crate::{atoms, terms};
 
@@ -21,7 +21,7 @@ use crate::{atoms, terms};
 const SLICE: Duration = Duration::from_millis(25);
 
 /// The same on a dirty CPU scheduler, for which short runs wait. Guessed.
-const SHORT_SLICE: Duration = Duration::from_millis(5);
+pub const SHORT_SLICE: Duration = Duration::from_millis(5);
 
 /// A run on a dirty scheduler that cannot take longer is not worth a monitor on its process. Guessed.
 const MAX_UNMONITORED: Duration = Duration::from_millis(10);
@@ -59,7 +59,9 @@ fn advance<'a>(env: Env<'a>, target: Term<'a>, sources: Term<'a>) -> Term<'a> {
                 Length::Moderate => false,
                 Length::Long => executable.plan().slots <= BRIEF_SLOTS,
             };
-        if !is_quick || terms::is_longer_than(sources, BRIEF_SOURCES) {
+        // The plan of one device does not tell what a mesh computes and copies.
+        let is_on_mesh = target.suspended.is_some_and(|run| run.is_on_mesh);
+        if !is_quick || is_on_mesh || terms::is_longer_than(sources, BRIEF_SOURCES) {
             return Ok(atoms::dirty_cpu().encode(env));
         }
         let sources = decode_sources(sources)?;
@@ -134,7 +136,6 @@ fn enqueue(target: &Target, sources: Term) -> Result<Option<Vec<Buffer>>> {
     Ok(inputs.and_then(|inputs| Run::enqueue(executable, inputs)))
 }
 
-/// Advances here, unless the run is one for the thread pool.
 fn perform<'a>(
     target: Target<'a>,
     env: Env<'a>,
@@ -142,20 +143,22 @@ fn perform<'a>(
     slice: Duration,
 ) -> Result<Term<'a>> {
     let run = target.prepare(sources)?;
-    let (executable, is_on_host) = (target.code.executable(), target.code.is_on_host());
+    drive(env, target.code, run, slice)
+}
+
+/// Advances here, unless the run is one for the thread pool.
+pub fn drive(env: Env, code: Code, run: AnyRun, slice: Duration) -> Result<Term> {
+    let (executable, is_on_host) = (code.executable(), code.is_on_host());
     if is_on_host && executable.length() == Length::Long {
-        return Ok((atoms::long(), RunResource::wrap(target.code, run)).encode(env));
+        return Ok((atoms::long(), RunResource::wrap(code, run)).encode(env));
     }
     // A GPU leaves some routines to the host.
     let computes_here = is_on_host || !executable.plan().routines.is_empty();
     if !computes_here || executable.estimate() <= MAX_UNMONITORED {
-        return proceed(env, target.code, run, slice);
+        return proceed(env, code, run, slice);
     }
     let caller = Caller::monitor(env, None);
-    caller
-        .cancellation
-        .run(None, || proceed(env, target.code, run, slice))
-        .ok_or_else(caller::gone)?
+    caller.cancellation.run(None, || proceed(env, code, run, slice)).ok_or_else(caller::gone)?
 }
 
 /// `nil` resumes a run that needs nothing.

@@ -48,6 +48,15 @@ fn host_open<'a>(
     })
 }
 
+/// A further device of the host. It has memory of its own, and shares the threads of the first.
+#[rustler::nif]
+fn host_open_beside<'a>(env: Env<'a>, first: Term<'a>, cache_bytes: Term<'a>) -> Term<'a> {
+    reply(env, || {
+        let sibling = client(first)?.0.sibling().with_cache_bytes(terms::size(cache_bytes)? as u64);
+        Ok(ResourceArc::new(ClientResource(sibling)))
+    })
+}
+
 fn cpu_level(name: &str) -> Result<Level> {
     let available = Level::available();
     Level::from_name(name).filter(|level| available.contains(level)).ok_or_else(|| {

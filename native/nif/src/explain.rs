@@ -145,8 +145,8 @@ fn step<'a>(env: Env<'a>, plan: &Plan, step: &Step) -> Option<Term<'a>> {
         Step::Cond { flag, then, otherwise } => {
             (atoms::cond(), register(&flag), then, otherwise).encode(env)
         }
-        Step::HostCall { ref args, ref results, .. } => {
-            (atoms::host_call(), tensors(env, args), tensors(env, results)).encode(env)
+        Step::HostCall { id, ref args, ref results } => {
+            (atoms::host_call(), id, tensors(env, args), tensors(env, results)).encode(env)
         }
         Step::Release(_) | Step::Unshare { .. } => return None,
     })

@@ -24,6 +24,7 @@ mod in_flight;
 mod log;
 mod long_run;
 mod memory;
+mod mesh;
 mod packing;
 mod pointer;
 mod profile;

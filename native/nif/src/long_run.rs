@@ -6,13 +6,13 @@ use std::time::Duration;
 use once_cell::sync::Lazy;
 use rexla_cpu::Cores;
 use rexla_cpu::interrupt::checkpoint;
-use rexla_runtime::{Error, Progress, Run};
+use rexla_runtime::{Error, Progress};
 use rustler::{Env, OwnedEnv, ResourceArc, Term};
 
 use crate::caller::{self, Caller};
 use crate::failure::catching;
 use crate::reply::reply;
-use crate::run::{Code, RunResource, report, step};
+use crate::run::{AnyRun, Code, RunResource, report, step};
 use crate::{atoms, terms, thread_pool};
 
 /// The time between two checkpoints of a run whose kernels are too small to have any. Guessed.
@@ -54,7 +54,7 @@ fn advance_apart<'a>(env: Env<'a>, run: Term<'a>, tag: Term<'a>) -> Term<'a> {
 }
 
 /// Goes on until the run needs its process, or another needs its thread.
-fn advance(code: &Code, run: &mut Run) -> rexla_runtime::Result<Progress> {
+fn advance(code: &Code, run: &mut AnyRun) -> rexla_runtime::Result<Progress> {
     let mut has_advanced = false;
     loop {
         match step(code, run, SLICE) {

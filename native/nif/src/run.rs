@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use rexla_runtime::{Buffer, Error, Progress, Run};
+use rexla_runtime::{Buffer, Error, MeshRun, Progress, Run};
 use rustler::{Encoder, Env, Resource, ResourceArc, Term};
 
 use crate::buffer_resource::BufferResource;
@@ -18,21 +18,43 @@ use crate::{atoms, reaper, terms};
 
 pub type Code = ResourceArc<ExecutableResource>;
 
+/// A run on one device or on a mesh.
+#[expect(
+    clippy::large_enum_variant,
+    reason = "a run on one device must not cost an allocation more"
+)]
+pub enum AnyRun {
+    Single(Run),
+    Mesh(MeshRun),
+}
+
+impl AnyRun {
+    pub fn is_over(&self) -> bool {
+        match self {
+            Self::Single(run) => run.is_over(),
+            Self::Mesh(run) => run.is_over(),
+        }
+    }
+}
+
 pub struct RunResource {
+    /// On a mesh, that of the first device.
     pub code: Code,
+    pub is_on_mesh: bool,
     /// Taken while the run advances, and for good once it has ended or failed.
-    run: Mutex<Option<Run>>,
+    run: Mutex<Option<AnyRun>>,
 }
 
 #[rustler::resource_impl]
 impl Resource for RunResource {}
 
 impl RunResource {
-    pub fn wrap(code: Code, run: Run) -> ResourceArc<Self> {
-        ResourceArc::new(Self { code, run: Mutex::new(Some(run)) })
+    pub fn wrap(code: Code, run: AnyRun) -> ResourceArc<Self> {
+        let is_on_mesh = matches!(run, AnyRun::Mesh(_));
+        ResourceArc::new(Self { code, is_on_mesh, run: Mutex::new(Some(run)) })
     }
 
-    pub fn take(&self) -> Result<Run> {
+    pub fn take(&self) -> Result<AnyRun> {
         self.run.lock().take().ok_or_else(|| invalid("the run is over"))
     }
 }
@@ -62,25 +84,32 @@ impl<'a> Target<'a> {
 
     /// The run, with its arguments or the results of its host call. If placing one of those fails,
     /// nothing has changed.
-    pub fn prepare(&self, sources: Option<Vec<Source>>) -> Result<Run> {
+    pub fn prepare(&self, sources: Option<Vec<Source>>) -> Result<AnyRun> {
         let place = |source: &Source| source.place(&self.code.client.0);
         let buffers = sources.iter().flatten().map(place).collect::<Result<Vec<_>>>()?;
         let Some(suspended) = self.suspended else {
-            let mut run = Run::new(self.code.executable().clone(), buffers)?;
-            self.code.timeline.iter().for_each(|timeline| run.time_with(timeline.clone()));
-            for (position, source) in sources.into_iter().flatten().enumerate() {
-                if source.give_up() {
-                    run.donate(position);
-                }
-            }
-            return Ok(run);
+            return start(&self.code, buffers, sources.unwrap_or_default()).map(AnyRun::Single);
         };
         let mut run = suspended.take()?;
-        if sources.is_some() {
-            run.answer(buffers)?;
+        match &mut run {
+            _ if sources.is_none() => {}
+            AnyRun::Single(run) => run.answer(buffers)?,
+            AnyRun::Mesh(run) => run.answer(buffers)?,
         }
         Ok(run)
     }
+}
+
+/// `buffers` are the `sources` on the device. Those that are donated are given up here.
+pub fn start(code: &Code, buffers: Vec<Buffer>, sources: Vec<Source>) -> Result<Run> {
+    let mut run = Run::new(code.executable().clone(), buffers)?;
+    code.timeline.iter().for_each(|timeline| run.time_with(timeline.clone()));
+    for (position, source) in sources.into_iter().enumerate() {
+        if source.give_up() {
+            run.donate(position);
+        }
+    }
+    Ok(run)
 }
 
 fn wrap(buffers: Vec<Buffer>) -> Vec<ResourceArc<BufferResource>> {
@@ -91,15 +120,16 @@ pub fn done(env: Env, outputs: Vec<Buffer>) -> Term {
     (atoms::done(), wrap(outputs)).encode(env)
 }
 
-pub fn proceed(env: Env, code: Code, mut run: Run, slice: Duration) -> Result<Term> {
+pub fn proceed(env: Env, code: Code, mut run: AnyRun, slice: Duration) -> Result<Term> {
     let progress = step(&code, &mut run, slice);
     report(env, code, run, progress)
 }
 
-pub fn step(code: &Code, run: &mut Run, slice: Duration) -> rexla_runtime::Result<Progress> {
-    match run.has_begun() {
-        true => run.advance_or_stall(slice),
-        false => code.executable().note_run(|| run.advance_or_stall(slice)),
+pub fn step(code: &Code, run: &mut AnyRun, slice: Duration) -> rexla_runtime::Result<Progress> {
+    match run {
+        AnyRun::Mesh(run) => run.advance_or_stall(slice),
+        AnyRun::Single(run) if run.has_begun() => run.advance_or_stall(slice),
+        AnyRun::Single(run) => code.executable().note_run(|| run.advance_or_stall(slice)),
     }
 }
 
@@ -107,7 +137,7 @@ pub fn step(code: &Code, run: &mut Run, slice: Duration) -> rexla_runtime::Resul
 pub fn report(
     env: Env,
     code: Code,
-    run: Run,
+    run: AnyRun,
     progress: rexla_runtime::Result<Progress>,
 ) -> Result<Term> {
     Ok(match progress {

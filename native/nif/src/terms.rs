@@ -156,6 +156,7 @@ pub fn number(term: Term) -> Result<Number> {
 }
 
 /// Builds the module of a text or of a list of graphs, which may come in a tuple with a memory budget.
+/// A partition may stand for the graphs.
 pub fn module(program: Term) -> Result<Module> {
     let Ok((program, budget)) = program.decode::<(Term, Term)>() else { return graphs(program) };
     let mut module = graphs(program)?;
@@ -164,6 +165,9 @@ pub fn module(program: Term) -> Result<Module> {
 }
 
 fn graphs(program: Term) -> Result<Module> {
+    if let Some(partition) = crate::mesh::partition(program) {
+        return Ok(partition.module.clone());
+    }
     if program.is_binary() {
         return Ok(syntax::parse(decode(program, "a text in UTF-8")?)?);
     }

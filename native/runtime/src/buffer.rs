@@ -146,8 +146,11 @@ impl Buffer {
         Ok(buffer)
     }
 
-    /// A copy in `memory`, which is another device's.
-    pub(crate) fn copy_to(&self, memory: &Arc<Memory>) -> Result<Self> {
+    /// A share if it is in `memory`, and else a copy there.
+    pub(crate) fn share_in(&self, memory: &Arc<Memory>) -> Result<Self> {
+        if self.is_in(memory) {
+            return Ok(self.clone());
+        }
         if let Some(data) = self.host_bytes() {
             return Self::from_bytes(memory, data);
         }
@@ -161,10 +164,13 @@ impl Buffer {
         }
         self.issued()?;
         let source = (&*self.0.memory.device, self.address());
+        memory.device.follow(source.0)?;
         // SAFETY: this buffer is written, and the new one is as long and has no other holder.
         unsafe {
-            if !memory.device.fetch(source, copy.address(), self.bytes())? {
-                memory.device.write(copy.address(), &self.to_vec()?)?;
+            match memory.device.fetch(source, copy.address(), self.bytes())? {
+                // This buffer's block may be used again after the call, and a failure must show now.
+                true => memory.device.synchronize()?,
+                false => memory.device.write(copy.address(), &self.to_vec()?)?,
             }
         }
         Ok(copy)

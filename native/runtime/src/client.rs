@@ -49,6 +49,11 @@ impl Client {
         Self { executables: self.executables.with_budget(bytes, |code| code.bytes()), ..self }
     }
 
+    /// A client with memory of its own on the same device, as a further device of the host has.
+    pub fn sibling(&self) -> Self {
+        Self::with_target(self.target, self.memory.device.clone())
+    }
+
     pub fn device(&self) -> &dyn Device {
         &*self.memory.device
     }
@@ -72,7 +77,7 @@ impl Client {
 
     /// A share of `buffer` if it is on this client's device, else a copy there.
     pub fn import(&self, buffer: &Buffer) -> Result<Buffer> {
-        if self.holds(buffer) { Ok(buffer.clone()) } else { buffer.copy_to(&self.memory) }
+        buffer.share_in(&self.memory)
     }
 
     /// A buffer over `bytes` at `address`, which it never writes or frees. It is a share if that is

@@ -118,10 +118,17 @@ pub trait Device: Any + Send + Sync {
     /// As for `read` and `write`, and the two ranges do not overlap.
     unsafe fn copy(&self, from: Address, to: Address, bytes: u64) -> Result<()>;
 
-    /// Copies from another device and waits, or gives `false` if only the host can join the two.
+    /// Makes the later work here wait for the earlier work of `other`.
+    fn follow(&self, other: &dyn Device) -> Result<()> {
+        other.synchronize()
+    }
+
+    /// Copies from another device, in the order of the work here alone. Gives `false` if only the host
+    /// can join the two.
     ///
     /// # Safety
-    /// As for `read` on `source` and for `write` here.
+    /// As for `write` here. This device [follows](Device::follow) the work that writes the source, and
+    /// nothing changes or frees that until the copy has been made.
     unsafe fn fetch(&self, _source: (&dyn Device, Address), _to: Address, _: u64) -> Result<bool> {
         Ok(false)
     }

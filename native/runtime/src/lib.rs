@@ -9,6 +9,7 @@ mod bfc;
 mod buffer;
 mod cache;
 mod client;
+mod collective;
 mod cursor;
 mod device;
 mod direct;
@@ -21,6 +22,7 @@ mod loans;
 mod memory;
 #[cfg(test)]
 mod memory_tests;
+mod mesh;
 mod pointer;
 mod pools;
 mod queue;
@@ -47,6 +49,7 @@ pub use device::{
 pub use error::{Error, Result};
 pub use executable::{Executable, Length};
 pub use listing::routine_text;
+pub use mesh::MeshRun;
 pub use pools::{MemoryStatistics, Pool};
 pub use reclaim::{Effort, Reclaim, collect_with};
 pub use rexla_compile::{RegionBudget, Target};

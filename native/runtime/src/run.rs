@@ -16,6 +16,7 @@ use smallvec::SmallVec;
 
 use crate::cursor::Cursor;
 use crate::executable::MAX_RUN_AHEAD;
+use crate::memory::Memory;
 use crate::queue::{Job, Queue, Ticket, Work};
 use crate::recorder::Recorder;
 use crate::segment::Segment;
@@ -108,6 +109,10 @@ impl Run {
     /// executable.
     pub fn time_with(&mut self, timeline: Arc<Timeline>) {
         self.timeline = Some(timeline);
+    }
+
+    pub(crate) fn memory(&self) -> &Arc<Memory> {
+        &self.executable.memory
     }
 
     pub fn has_begun(&self) -> bool {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use rexla_ir::graph::Builder;
-use rexla_ir::{BinaryOp, GraphId, Literal, NodeId, Op, TensorType};
+use rexla_ir::{BinaryOp, CompareOp, GraphId, Literal, NodeId, Op, TensorType};
 
 use super::counter::Counter;
 use super::dice::Dice;
@@ -165,6 +165,11 @@ impl Parts {
         });
         let controls = self.controls(depth + 1);
         let body = self.graph(&takes, |g, state| {
+            if g.dice.chance(50) {
+                let start = g.scalar(counter.start, true);
+                let is_first = g.add(Op::Compare(CompareOp::Equal), &[state[0], start]);
+                g.flags.push(is_first);
+            }
             g.fill(&controls, 3);
             let step = g.scalar(counter.step, true);
             let counted = [

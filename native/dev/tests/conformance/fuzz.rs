@@ -12,7 +12,7 @@ use rexla_ir::{BinaryOp, CompareOp, DType, Op, Plan, ReduceOp, UnaryOp};
 use rexla_runtime::Target;
 
 const DEFAULT_GRAPHS: u64 = 300;
-const CONTROL_GRAPHS: u64 = 150;
+const CONTROL_GRAPHS: u64 = 100;
 const MAX_FAILURES: usize = 5;
 /// A client keeps what it has compiled, which only slows a long search.
 const GRAPHS_PER_CLIENT: usize = 50;

@@ -18,6 +18,7 @@ mod repeats;
 mod rules;
 mod scale;
 mod shapes;
+mod sharding;
 mod small_types;
 mod weight_formats;
 

@@ -19,8 +19,11 @@ fn copy_between(ends: [(u64, Handle); 2], length: usize, stream: Handle) -> Outc
     let ends = [target?, source?];
     owning(|context| context.copy_between(&ends, length, stream))?;
     let reaches = |from, to| driver.within(from, |context| Ok(context.peers.contains(&to)));
-    if one != other && !(reaches(one, other)? && reaches(other, one)?) {
-        driver.config.monitor.lock().totals.peer_copies_through_host += 1;
+    if one != other {
+        let is_linked = reaches(one, other)? && reaches(other, one)?;
+        let totals = &mut driver.config.monitor.lock().totals;
+        totals.peer_bytes += length as u64;
+        totals.peer_copies_through_host += u64::from(!is_linked);
     }
     Ok(())
 }

@@ -65,6 +65,7 @@ pub struct Totals {
     pub blocked_calls: u64,
     pub overcommitted_allocations: u64,
     pub peer_copies_through_host: u64,
+    pub peer_bytes: u64,
     jit_compilations: u64,
     jit_peak: u64,
     jit_smallest_stack: Option<u64>,
@@ -154,6 +155,7 @@ impl State {
             ("blocked_calls", totals.blocked_calls),
             ("overcommitted_allocations", totals.overcommitted_allocations),
             ("peer_copies_through_host", totals.peer_copies_through_host),
+            ("peer_bytes", totals.peer_bytes),
             ("peak_bytes", totals.peak_bytes),
         ]
         .map(|(name, count)| (name.into(), count))

@@ -1,0 +1,53 @@
+//! The backward pass: a value that all its users cut further is computed in those shards, and a partial
+//! result that they cut is reduced by a reduce-scatter.
+
+use rexla_ir::NodeId;
+
+use crate::Mesh;
+use crate::layout::Layout;
+use crate::propagate::{Layouts, Work};
+
+pub(crate) fn refine(mesh: &Mesh, layouts: &mut Layouts) {
+    let graph = layouts.graph;
+    let mut demands = Demands(vec![None; graph.node_count()]);
+    demands.add(graph.outputs(), layouts.outputs.clone());
+    for (id, node) in graph.nodes().rev() {
+        let Some(placed) = &mut layouts.nodes[id.index()] else { continue };
+        if let Some(demand) = demands.0[id.index()].take() {
+            if let Work::Op(split) = &mut placed.work {
+                split.refine(mesh, &demand);
+                placed.value.layout = split.result(node.ty.rank());
+            }
+            placed.held = reduced_for(&placed.value.layout, &demand);
+        }
+        if let Work::Control { graphs, .. } = &mut placed.work {
+            graphs.iter_mut().for_each(|inner| refine(mesh, inner));
+        }
+        demands.add(&node.args, placed.operands(graph, node));
+    }
+}
+
+/// For each node, the layout of which all that its users want so far are slices.
+struct Demands(Vec<Option<Layout>>);
+
+impl Demands {
+    fn add(&mut self, ids: &[NodeId], wanted: Vec<Layout>) {
+        for (id, wanted) in ids.iter().zip(wanted) {
+            match &mut self.0[id.index()] {
+                Some(demand) => {
+                    demand.sharding.meet(&wanted.sharding);
+                    demand.partial.clear();
+                }
+                none => *none = Some(wanted),
+            }
+        }
+    }
+}
+
+/// What is left of `layout` after the reductions that `demand` needs.
+fn reduced_for(layout: &Layout, demand: &Layout) -> Layout {
+    let mut sharding = layout.sharding.clone();
+    sharding.extend(&demand.sharding, |axis| layout.partial.contains(&axis));
+    let kept = layout.terms().iter().copied().filter(|axis| demand.partial.contains(axis));
+    Layout::partial(sharding, kept.collect(), layout.reduction)
+}

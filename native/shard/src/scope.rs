@@ -1,0 +1,116 @@
+//! A graph of the partitioned module as it is written, and the arithmetic on a device's position.
+
+use rexla_ir::graph::Builder;
+use rexla_ir::{BinaryOp, CompareOp, DType, Literal, NodeId, Number, Op, TensorType, UnaryOp};
+
+use crate::{Call, Mesh, Result};
+
+pub(crate) struct Scope<'a> {
+    pub builder: &'a mut Builder,
+    pub calls: &'a mut Vec<Call>,
+    pub mesh: &'a Mesh,
+    /// The device's number in the mesh, an `s64` scalar.
+    pub position: NodeId,
+}
+
+impl Scope<'_> {
+    pub fn ty(&self, id: NodeId) -> TensorType {
+        self.builder.ty(id).clone()
+    }
+
+    pub fn index(&mut self, value: i64) -> Result<NodeId> {
+        self.builder.splat(Literal::int(DType::S64, value), &[])
+    }
+
+    /// Where this device's shard starts, on an axis that `axes` cut into shards of `extent`.
+    pub fn offset(&mut self, axes: &[usize], extent: i64) -> Result<NodeId> {
+        let mut index = None;
+        for &axis in axes {
+            let (stride, count) = (self.mesh.stride(axis), self.mesh.count(&[axis]));
+            let steps = self.builder.binary_int(BinaryOp::Divide, self.position, stride)?;
+            let own = self.builder.binary_int(BinaryOp::Remainder, steps, count)?;
+            index = Some(match index {
+                None => own,
+                Some(major) => {
+                    let scaled = self.builder.binary_int(BinaryOp::Multiply, major, count)?;
+                    self.builder.binary(BinaryOp::Add, scaled, own)?
+                }
+            });
+        }
+        match index {
+            Some(index) => self.builder.binary_int(BinaryOp::Multiply, index, extent),
+            None => self.index(0),
+        }
+    }
+
+    /// The scalar whose addition changes no value. For floats that is -0.
+    pub fn neutral(&mut self, like: NodeId) -> Result<NodeId> {
+        let zero = self.builder.scalar_like(like, Number::Int(0))?;
+        if self.ty(like).dtype.is_int() {
+            Ok(zero)
+        } else {
+            self.builder.unary(UnaryOp::Negate, zero)
+        }
+    }
+
+    /// `value` where `condition` holds, and elsewhere what adds nothing.
+    pub fn masked(&mut self, condition: NodeId, value: NodeId) -> Result<NodeId> {
+        let neutral = self.neutral(value)?;
+        self.builder.select(condition, value, neutral)
+    }
+
+    /// `value` on the first device along `axes`, as its term of a sum.
+    pub fn on_first(&mut self, axes: &[usize], value: NodeId) -> Result<NodeId> {
+        let index = self.offset(axes, 1)?;
+        let is_first = self.builder.compare_int(CompareOp::Equal, index, 0)?;
+        self.masked(is_first, value)
+    }
+
+    /// This device's shard of `value`. That of an iota or of a broadcast is made directly, since a slice
+    /// at a position that is not constant would store the whole.
+    pub fn slice(&mut self, value: NodeId, along: usize, axes: &[usize]) -> Result<NodeId> {
+        let (node, mut ty) = (self.builder.graph().node(value).clone(), self.ty(value));
+        ty.dims[along] /= self.mesh.count(axes);
+        let offset = self.offset(axes, ty.dims[along])?;
+        match node.op {
+            Op::Iota { axis, .. } if axis != along => self.builder.add(Op::Iota { ty, axis }, &[]),
+            Op::Iota { axis, .. } => {
+                let fits = node.ty.dims[axis] <= i32::MAX.into();
+                let counter = ty.with_dtype(if fits { DType::S32 } else { DType::S64 });
+                let offset = self.builder.convert(offset, counter.dtype)?;
+                let own = self.builder.add(Op::Iota { ty: counter, axis }, &[])?;
+                let positions = self.builder.binary(BinaryOp::Add, own, offset)?;
+                self.builder.convert(positions, ty.dtype)
+            }
+            Op::Broadcast { axes: placed, .. } => {
+                let mut source = node.args[0];
+                if let Some(from) = placed.iter().position(|&axis| axis == along)
+                    && self.ty(source).dims[from] > 1
+                {
+                    source = self.run(source, from, offset, ty.dims[along])?;
+                }
+                self.builder.add(Op::Broadcast { dims: ty.dims, axes: placed }, &[source])
+            }
+            _ => self.run(value, along, offset, ty.dims[along]),
+        }
+    }
+
+    fn run(&mut self, value: NodeId, along: usize, start: NodeId, extent: i64) -> Result<NodeId> {
+        let mut dims = self.ty(value).dims;
+        let mut args = vec![self.index(0)?; dims.len() + 1];
+        (args[0], args[1 + along], dims[along]) = (value, start, extent);
+        self.builder.add(Op::DynamicSlice(dims), &args)
+    }
+
+    /// Adds a host call, and gives the call itself.
+    pub fn call(
+        &mut self,
+        call: Call,
+        args: &[NodeId],
+        results: Vec<TensorType>,
+    ) -> Result<NodeId> {
+        let id = self.calls.len() as u32;
+        self.calls.push(call);
+        self.builder.add(Op::HostCall { id, results }, args)
+    }
+}
