@@ -4,6 +4,7 @@ use std::any::Any;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use rexla_ir::plan::OpaqueCall;
 use rexla_ir::routine::Call;
 use rexla_ir::{Kernel, Plan};
 use rexla_ptx::{Family, Gpu, Options};
@@ -233,12 +234,16 @@ impl Device for CudaDevice {
 
     fn load_plan(&self, plan: &Plan, cache: &CodeCache, watch: &Watch) -> Result<Programs> {
         let kernels = plan.kernels.iter().map(|fused| Source::Kernel(fused.kernel.clone()));
-        let routines = plan.routines.iter().cloned().map(Source::Routine);
+        let routines = plan.own_routines().cloned().map(Source::Routine);
         let regions = plan.loops.iter().map(|compiled| Source::Region(compiled.region.clone()));
         let mut kernels =
             self.loader.load(kernels.chain(routines).chain(regions).collect(), cache, watch)?;
-        let mut routines = kernels.split_off(plan.kernels.len());
-        let regions = routines.drain(plan.routines.len()..).map(Some).collect();
-        Ok(Programs { kernels, routines, regions })
+        let regions = kernels.drain(kernels.len() - plan.loops.len()..).map(Some).collect();
+        let mut own = kernels.split_off(plan.kernels.len()).into_iter();
+        let routines = plan.routines.iter().map(|call| match call {
+            OpaqueCall::Routine(_) => Ok(own.next().expect("each source has its program")),
+            OpaqueCall::Custom(custom) => self.load_custom(custom, cache),
+        });
+        Ok(Programs { kernels, routines: routines.collect::<Result<_>>()?, regions })
     }
 }

@@ -118,9 +118,7 @@ fn run<const N: usize>(routine: Routine, args: &[&Data]) -> Vec<[Data; N]> {
         let executable = client.compile(&module).unwrap();
         let waits = |step: &Step| matches!(step, Step::While { .. } | Step::Cond { .. });
         assert!(!executable.plan().steps().any(waits), "{routine:?}");
-        assert!(
-            executable.plan().routines.iter().all(|it| it.routine.has_gpu_kernels(&it.args[0]))
-        );
+        assert!(executable.plan().own_routines().all(|it| it.routine.has_gpu_kernels(&it.args[0])));
         // The host's routine would hide a kernel that has failed its check.
         assert_eq!(GPU.iter().flat_map(|gpu| gpu.fallbacks()).next(), None);
         results(client, executable, args)

@@ -10,6 +10,7 @@
 #![forbid(unsafe_code)]
 
 mod axis_set;
+pub mod custom;
 mod dtype;
 mod error;
 pub mod formula;

@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use crate::custom::Custom;
 use crate::formula::{Formula, Register};
 use crate::graph::Origin;
 use crate::region::Region;
@@ -109,12 +110,50 @@ pub struct FusedKernel {
     pub ops: Vec<&'static str>,
 }
 
+/// Work that a device loads whole, and that is not a [`Kernel`]. Its buffers are its inputs and then
+/// its results.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum OpaqueCall {
+    Routine(Call),
+    Custom(Arc<Custom>),
+}
+
+impl OpaqueCall {
+    pub fn as_routine(&self) -> Option<&Call> {
+        match self {
+            Self::Routine(call) => Some(call),
+            Self::Custom(_) => None,
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Routine(call) => call.routine.name(),
+            Self::Custom(custom) => &custom.entry,
+        }
+    }
+
+    pub fn inputs(&self) -> &[TensorType] {
+        match self {
+            Self::Routine(call) => call.inputs(),
+            Self::Custom(custom) => &custom.operands,
+        }
+    }
+
+    pub fn work(&self) -> u64 {
+        match self {
+            Self::Routine(call) => call.work(),
+            Self::Custom(custom) => custom.work(),
+        }
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
     /// The distinct kernels.
     pub kernels: Vec<FusedKernel>,
-    /// The distinct routines.
-    pub routines: Vec<Call>,
+    /// The distinct routines and custom calls.
+    pub routines: Vec<OpaqueCall>,
     pub constants: Vec<Arc<[u8]>>,
     /// Lists of steps. A run is the last one; the others are loop bodies and branches, each
     /// before the block that runs it.
@@ -134,6 +173,11 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// The routines that are Rexla's own.
+    pub fn own_routines(&self) -> impl Iterator<Item = &Call> {
+        self.routines.iter().filter_map(OpaqueCall::as_routine)
+    }
+
     pub fn entry(&self) -> BlockId {
         self.blocks.len() - 1
     }

@@ -1,8 +1,7 @@
 //! What a program would compile to: its kernels, its steps and its PTX. Nothing is loaded on a device.
 
 use rexla_ir::formula::Register;
-use rexla_ir::plan::{CompiledLoop, FusedKernel, Slot, Step, Tensor};
-use rexla_ir::routine::Call;
+use rexla_ir::plan::{CompiledLoop, FusedKernel, OpaqueCall, Slot, Step, Tensor};
 use rexla_ir::{Plan, Routine, TensorType};
 use rexla_ptx::{Gpu, Options, emit, emit_region, emit_routine};
 use rexla_runtime::{Target, routine_text};
@@ -40,18 +39,23 @@ impl KernelSummary {
         }
     }
 
-    fn of_routine(call: &Call) -> Self {
-        // A scatter changes its table in place, and only where its updates go.
-        let is_scatter = matches!(call.routine, Routine::Scatter { .. });
-        let written = if is_scatter { &call.args[2..] } else { &call.results[..] };
+    fn of_routine(call: &OpaqueCall) -> Self {
+        let (skeleton, written) = match call {
+            // A scatter changes its table in place, and only where its updates go.
+            OpaqueCall::Routine(call) if matches!(call.routine, Routine::Scatter { .. }) => {
+                ("routine", &call.args[2..])
+            }
+            OpaqueCall::Routine(call) => ("routine", &call.results[..]),
+            OpaqueCall::Custom(custom) => ("custom", &custom.results[..]),
+        };
         Self {
-            skeleton: "routine".into(),
-            ops: vec![call.routine.name().into()],
+            skeleton: skeleton.into(),
+            ops: vec![call.name().into()],
             launches: 0,
             launches_in_loops: 0,
             bytes_read: call.inputs().iter().map(TensorType::bytes).sum(),
             bytes_written: written.iter().map(TensorType::bytes).sum(),
-            flops: flops::of_routine(call),
+            flops: call.as_routine().map_or(0, flops::of_routine),
             text: routine_text(call),
         }
     }
@@ -195,7 +199,7 @@ fn to_ptx<'a>(env: Env<'a>, program: Term<'a>, capability: Term<'a>, cuda: Term<
             let plan = rexla_compile::compile(&module, &Target::GPU)?;
             let kernels = plan.kernels.iter().map(|fused| emit(&fused.kernel, &gpu).map(Some));
             let routines =
-                plan.routines.iter().map(|call| emit_routine(call, &gpu, Options::default()));
+                plan.own_routines().map(|call| emit_routine(call, &gpu, Options::default()));
             let regions = plan
                 .loops
                 .iter()

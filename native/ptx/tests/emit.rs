@@ -107,7 +107,8 @@ fn routines_of_every_size_share_a_few_texts() {
         for length in ["50257", "65536", "150000"] {
             let text = format!("graph main({parameters}) {{\n%y = {statement}\nreturn %y\n}}");
             let module = rexla_ir::syntax::parse(&text.replace('N', length)).unwrap();
-            let call = &compile(&module, &Target::GPU).unwrap().routines[0];
+            let plan = compile(&module, &Target::GPU).unwrap();
+            let call = plan.own_routines().next().unwrap();
             let emitted = rexla_ptx::emit_routine(call, &AMPERE, Options::default()).unwrap();
             texts.extend(emitted.unwrap().launches.into_iter().map(|launch| launch.text));
         }

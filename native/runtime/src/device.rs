@@ -10,6 +10,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use rexla_ir::custom::Custom;
+use rexla_ir::plan::OpaqueCall;
 use rexla_ir::region::Region;
 use rexla_ir::routine::Call;
 use rexla_ir::{Kernel, Plan};
@@ -166,6 +168,11 @@ pub trait Device: Any + Send + Sync {
     /// Makes a program of a routine that the device's [`Target`] leaves unexpanded.
     fn load_routine(&self, call: &Call, cache: &CodeCache) -> Result<Box<dyn Program>>;
 
+    /// Makes a program of the user's code, or says what is wrong with it.
+    fn load_custom(&self, custom: &Arc<Custom>, _: &CodeCache) -> Result<Box<dyn Program>> {
+        Err(Error::Invalid(format!("this device cannot run the custom call {}", custom.entry)))
+    }
+
     /// One program that runs these in order, for less than a launch of each, if there is such a way.
     /// Each comes with its number of addresses, and the sequence takes them one after another.
     fn sequence(&self, _programs: &[(&dyn Program, usize)]) -> Option<Box<dyn Program>> {
@@ -180,7 +187,10 @@ pub trait Device: Any + Send + Sync {
     fn load_plan(&self, plan: &Plan, cache: &CodeCache, watch: &Watch) -> Result<Programs> {
         watch.begin("generating code", 0);
         let kernels: Vec<_> = plan.kernels.iter().map(|fused| fused.kernel.clone()).collect();
-        let routines = plan.routines.iter().map(|call| self.load_routine(call, cache));
+        let routines = plan.routines.iter().map(|call| match call {
+            OpaqueCall::Routine(call) => self.load_routine(call, cache),
+            OpaqueCall::Custom(custom) => self.load_custom(custom, cache),
+        });
         let regions = plan.loops.iter().map(|compiled| self.load_region(&compiled.region));
         Ok(Programs {
             kernels: self.load(&kernels, cache)?,

@@ -4,8 +4,7 @@
 use std::fmt::{self, Display, Formatter};
 
 use rexla_ir::formula::{Formula, Register};
-use rexla_ir::plan::{Slot, Step, Tensor};
-use rexla_ir::routine::Call;
+use rexla_ir::plan::{OpaqueCall, Slot, Step, Tensor};
 use rexla_ir::{Plan, TensorType};
 
 pub(crate) struct Listing<'a>(pub &'a Plan);
@@ -23,7 +22,7 @@ impl Display for Listing<'_> {
             writeln!(f, "\nkernel {at} ({})\n{}", fused.ops.join(", "), text.trim_end())?;
         }
         for (at, call) in (plan.kernels.len()..).zip(&plan.routines) {
-            writeln!(f, "\nkernel {at} ({})\n{}", call.routine.name(), routine_text(call))?;
+            writeln!(f, "\nkernel {at} ({})\n{}", call.name(), routine_text(call))?;
         }
         for (at, compiled) in (plan.kernels.len() + plan.routines.len()..).zip(&plan.loops) {
             writeln!(
@@ -36,10 +35,15 @@ impl Display for Listing<'_> {
     }
 }
 
-/// A routine with its attributes and types.
-pub fn routine_text(call: &Call) -> String {
+/// A routine or a custom call, with its attributes and types.
+pub fn routine_text(call: &OpaqueCall) -> String {
     let types = |list: &[TensorType]| joined(list, TensorType::to_string);
-    format!("{:?} ({}) -> ({})", call.routine, types(&call.args), types(&call.results))
+    match call {
+        OpaqueCall::Routine(call) => {
+            format!("{:?} ({}) -> ({})", call.routine, types(&call.args), types(&call.results))
+        }
+        OpaqueCall::Custom(custom) => custom.to_string(),
+    }
 }
 
 fn step_text(plan: &Plan, step: &Step) -> String {

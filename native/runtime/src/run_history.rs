@@ -70,9 +70,10 @@ fn erratic_work(plan: &Plan) -> u64 {
     let kernels: Vec<u64> = plan.kernels.iter().map(|fused| of_kernel(&fused.kernel)).collect();
     let of_step = |step: &Step| match *step {
         Step::Launch { kernel, .. } => kernels[kernel],
-        Step::Routine { routine, .. } => match &plan.routines[routine] {
-            call if is_iterative(call.routine) => call.work(),
-            _ => 0,
+        Step::Routine { routine, .. } => match plan.routines[routine].as_routine() {
+            Some(call) if is_iterative(call.routine) => call.work(),
+            Some(_) => 0,
+            None => u64::MAX,
         },
         Step::While { .. } | Step::Cond { .. } | Step::HostCall { .. } => u64::MAX,
         _ => 0,

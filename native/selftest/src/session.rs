@@ -155,7 +155,7 @@ impl Session {
     fn entries(&self, plan: &Plan) -> Vec<String> {
         let (gpu, options) = (&self.device.gpu(), self.options);
         let kernels = plan.kernels.iter().map(|it| rexla_ptx::emit_with(&it.kernel, gpu, options));
-        let routines = plan.routines.iter().map(|it| rexla_ptx::emit_routine(it, gpu, options));
+        let routines = plan.own_routines().map(|it| rexla_ptx::emit_routine(it, gpu, options));
         let emitted = kernels.flatten().chain(routines.flatten().flatten());
         emitted.flat_map(|it| it.launches).map(|launch| launch.entry).collect()
     }

@@ -78,6 +78,7 @@ fn rule(builder: &mut Builder, op: &Op, args: &[NodeId], ty: &TensorType) -> Res
         | Op::Parts
         | Op::FromParts
         | Op::Routine(_)
+        | Op::Custom(_)
         | Op::While { .. }
         | Op::Cond { .. }
         | Op::HostCall { .. }

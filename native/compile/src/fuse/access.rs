@@ -97,6 +97,7 @@ pub(crate) fn reads(graph: &Graph, node: &Node, at: &Access, inner: &[Index]) ->
         | Op::TakeAlongAxis(_)
         | Op::WindowScatter(_)
         | Op::Routine(_)
+        | Op::Custom(_)
         | Op::UpdateSlice
         | Op::While { .. }
         | Op::Cond { .. }

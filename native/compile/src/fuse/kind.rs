@@ -18,7 +18,7 @@ pub(crate) fn is_alias(node: &Node) -> bool {
 
 /// Whether a node is done by a step of its own, on its operands' buffers.
 pub(crate) fn is_opaque(node: &Node) -> bool {
-    node.op.is_control() || matches!(node.op, Op::Routine(_))
+    node.op.is_control() || matches!(node.op, Op::Routine(_) | Op::Custom(_))
 }
 
 /// The operands that a node can take only from buffers.

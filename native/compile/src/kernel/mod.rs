@@ -212,6 +212,7 @@ impl Emitter<'_> {
             | Op::TakeAlongAxis(_)
             | Op::WindowScatter(_)
             | Op::Routine(_)
+            | Op::Custom(_)
             | Op::UpdateSlice
             | Op::While { .. }
             | Op::Cond { .. }

@@ -5,6 +5,7 @@
 //! after its last use, so that an update, inside a loop or not, finds its buffer unshared.
 
 mod control;
+mod custom;
 mod gemv_fusion;
 mod horizontal_fusion;
 mod host;
@@ -19,7 +20,7 @@ use std::sync::Arc;
 
 use rexla_ir::formula::Register;
 use rexla_ir::graph::Origin;
-use rexla_ir::plan::{BlockId, FusedKernel, Slot, Step, Tensor};
+use rexla_ir::plan::{BlockId, FusedKernel, OpaqueCall, Slot, Step, Tensor};
 use rexla_ir::routine::Call;
 use rexla_ir::{Graph, Kernel, Module, Node, NodeId, Op, Plan, Routine, TensorType};
 use rustc_hash::FxHashMap;
@@ -112,7 +113,7 @@ struct Planner<'a> {
     target: Target,
     plan: Plan,
     kernels: FxHashMap<Arc<Kernel>, usize>,
-    routines: FxHashMap<Call, usize>,
+    routines: FxHashMap<OpaqueCall, usize>,
     constants: FxHashMap<Arc<[u8]>, usize>,
 }
 
@@ -148,7 +149,7 @@ impl<'a> Planner<'a> {
         Ok(self.plan.kernels.len() - 1)
     }
 
-    fn routine(&mut self, call: Call) -> usize {
+    fn routine(&mut self, call: OpaqueCall) -> usize {
         *self.routines.entry(call).or_insert_with_key(|call| {
             self.plan.routines.push(call.clone());
             self.plan.routines.len() - 1
@@ -216,6 +217,7 @@ impl<'a> Planner<'a> {
                 node @ &Node { op: Op::Routine(routine), .. } => {
                     block.routine(routine, node, task)?
                 }
+                node @ Node { op: Op::Custom(custom), .. } => block.custom(custom, node, &task)?,
                 _ => block.launches(task)?,
             }
         }
@@ -323,13 +325,17 @@ impl Block<'_, '_> {
         let id = task.node;
         let outputs: Vec<Slot> =
             call.results.iter().map(|ty| self.output(&mut task, id, &reads, ty)).collect();
-        let mut slots: Vec<Slot> = reads.iter().map(|&id| self.slot_of(id)).collect();
+        self.call(OpaqueCall::Routine(call), inputs, outputs, &task);
+        Ok(())
+    }
+
+    fn call(&mut self, call: OpaqueCall, inputs: &[NodeId], outputs: Vec<Slot>, task: &Task) {
+        let mut slots: Vec<Slot> = inputs.iter().map(|&id| self.slot_of(id)).collect();
         slots.extend(&outputs);
         self.note_origins(&outputs, self.graph.origin(task.node));
         self.steps.push(Step::Routine { routine: self.planner.routine(call), slots });
         task.needs.iter().for_each(|&buffer| self.satisfy(buffer));
         self.define_results(task.node, outputs);
-        Ok(())
     }
 
     fn launches(&mut self, mut task: Task) -> Result<()> {

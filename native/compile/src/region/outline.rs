@@ -281,7 +281,8 @@ impl Outliner<'_> {
     }
 
     fn routine(&mut self, position: usize, slots: &[Slot]) -> Option<()> {
-        let (call, places) = (&self.plan.routines[position], self.places(slots));
+        // A region packs its buffers closer than custom code may assume, and cannot time it.
+        let (call, places) = (self.plan.routines[position].as_routine()?, self.places(slots));
         self.count(call.work(), &[call.routine.name()])?;
         if let (Routine::Scatter { add }, &[positions, updates, table]) =
             (call.routine, &places[..])

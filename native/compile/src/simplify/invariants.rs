@@ -37,7 +37,8 @@ pub(super) fn worth_hoisting(graph: &Graph, fixed: &[bool]) -> Vec<bool> {
         let source = match node.op {
             Op::Parameter(at) => fixed[at].then_some(bytes),
             Op::Const(..) => Some(bytes),
-            // A loop that is never entered must not run, since it might not end.
+            // In a loop that is never entered these must not run, since they might fail or not end.
+            Op::Custom(_) => None,
             _ if node.op.is_control() => None,
             _ => node.args.iter().try_fold(0, |most, arg| Some(sources[arg.index()]?.max(most))),
         };

@@ -53,6 +53,7 @@ impl Evaluator<'_> {
                     let unknown = |ty| Tensor::cycling(ty, &[Element::Unknown]);
                     types.map_err(|error| error.0)?.iter().map(unknown).collect()
                 }
+                Op::Custom(custom) => return Err(format!("{} has no reference", custom.entry)),
                 op => vec![apply(op, &node.ty, &args().collect::<Vec<_>>())],
             });
         }

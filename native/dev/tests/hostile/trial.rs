@@ -67,7 +67,7 @@ impl Trial<'_> {
                 for fused in &plan.kernels {
                     self.stage("emit", || emit(&fused.kernel, &gpu))?;
                 }
-                for call in &plan.routines {
+                for call in plan.own_routines() {
                     self.stage("emit", || emit_routine(call, &gpu, Options::default()))?;
                 }
             }

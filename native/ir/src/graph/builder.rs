@@ -165,6 +165,7 @@ impl Builder {
                 self.check_signature("else", *otherwise, &types[1..], &results)?;
             }
             Op::HostCall { results, .. } => results.iter().try_for_each(TensorType::verify)?,
+            Op::Custom(custom) => custom.verify(&types)?,
             Op::Routine(routine) => {
                 let mut results = routine.result_types(&types)?;
                 results.iter().try_for_each(TensorType::verify)?;
@@ -186,6 +187,7 @@ impl Builder {
                 graph.outputs.get(position).map(|&id| graph.ty(id).clone())
             }
             Some((Op::HostCall { results, .. }, _)) => results.get(position).cloned(),
+            Some((Op::Custom(custom), _)) => custom.result_type(position),
             Some((Op::Routine(routine), args)) => {
                 routine.result_types(&self.tensors(args)?)?.get(position).cloned()
             }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::GraphId;
+use crate::custom::Custom;
 use crate::{BinaryOp, CompareOp, DType, Dims, Precision, ReduceOp, Routine, TensorType, UnaryOp};
 
 /// A list of a tensor's axes.
@@ -81,6 +82,8 @@ pub enum Op {
     Dot(Box<Dot>),
     Conv(Box<Conv>),
     Routine(Routine),
+    /// The user's own code. Even a single result is taken with `Result`.
+    Custom(Arc<Custom>),
 
     /// The operands are the initial state. Both graphs take the state; `test` returns a `u8` scalar
     /// and `body` the next state. The results are the final state.
@@ -182,6 +185,7 @@ impl Op {
             Self::Parts => "parts",
             Self::FromParts => "from_parts",
             Self::Routine(routine) => routine.name(),
+            Self::Custom(_) => "custom_call",
             Self::Reshape(_) => "reshape",
             Self::Transpose(_) => "transpose",
             Self::Broadcast { .. } => "broadcast",
@@ -214,7 +218,11 @@ impl Op {
 
     /// Whether the op yields a list of results, which only `Result` can use.
     pub fn has_several_results(&self) -> bool {
-        self.is_control() || matches!(self, Self::Routine(routine) if routine.has_several_results())
+        match self {
+            Self::Routine(routine) => routine.has_several_results(),
+            Self::Custom(_) => true,
+            _ => self.is_control(),
+        }
     }
 
     pub fn is_control(&self) -> bool {

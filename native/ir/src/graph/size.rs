@@ -29,6 +29,7 @@ impl Size {
     pub fn of_node<'a>(node: &'a Node, operands: impl Iterator<Item = &'a TensorType>) -> Self {
         let (results, constant_bytes) = match &node.op {
             Op::HostCall { results, .. } => (&results[..], 0),
+            Op::Custom(custom) => (&custom.results[..], custom.code.len() as u64),
             Op::Const(ty, bytes) => (std::slice::from_ref(ty), bytes.len() as u64),
             _ => (std::slice::from_ref(&node.ty), 0),
         };

@@ -62,6 +62,15 @@ impl<'a> Attributes<'a> {
         items.map(|items| items.iter().map(|item| int(name, item)).collect()).transpose()
     }
 
+    /// A list of types, which is empty where it is absent.
+    pub fn types(&mut self, name: &'static str) -> Result<Vec<TensorType>> {
+        let ty = |item: &Attribute| match item {
+            Attribute::Type(ty) => Ok(ty.clone()),
+            _ => bail!("`{name}` takes types"),
+        };
+        self.list(name)?.unwrap_or_default().iter().map(ty).collect()
+    }
+
     pub fn dims(&mut self, name: &'static str) -> Result<Dims> {
         self.optional_ints(name)?.ok_or_else(|| missing(name))
     }
@@ -125,7 +134,7 @@ impl<'a> Attributes<'a> {
     }
 }
 
-fn int<T: TryFrom<i128>>(name: &str, value: &Attribute) -> Result<T> {
+pub(super) fn int<T: TryFrom<i128>>(name: &str, value: &Attribute) -> Result<T> {
     let Attribute::Number(Number::Int(value)) = value else { bail!("`{name}` takes integers") };
     T::try_from(*value).map_err(|_| Error(format!("{value} is out of range for `{name}`")))
 }

@@ -5,6 +5,7 @@
 
 mod attributes;
 mod composite;
+mod custom;
 mod parse;
 mod print;
 mod statement;

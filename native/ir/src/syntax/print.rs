@@ -3,6 +3,7 @@
 use std::fmt::{self, Display, Formatter};
 
 use super::parse::VERSION;
+use crate::custom::{Custom, Parameter};
 use crate::graph::Padding;
 use crate::{Graph, Module, Node, NodeId, Number, Op, Routine};
 
@@ -56,6 +57,33 @@ fn write_padding(f: &mut Formatter<'_>, padding: &[Padding]) -> fmt::Result {
     list(f, "interior", padding.iter().map(|pad| pad.interior))
 }
 
+fn hexadecimal(bytes: &[u8]) -> impl Display {
+    fmt::from_fn(move |f| {
+        f.write_str("0x")?;
+        bytes.iter().try_for_each(|byte| write!(f, "{byte:02x}"))
+    })
+}
+
+fn write_custom(f: &mut Formatter<'_>, custom: &Custom) -> fmt::Result {
+    let parameter = |parameter: &Parameter| match parameter {
+        Parameter::Buffer(at) => at.to_string(),
+        Parameter::Value(bytes) => hexadecimal(bytes).to_string(),
+    };
+    write!(f, " entry={}", hexadecimal(custom.entry.as_bytes()))?;
+    list(f, "results", &custom.results)?;
+    list(f, "zeroed", &custom.zeroed)?;
+    list(f, "parameters", custom.parameters.iter().map(parameter))?;
+    if let Some(guard) = custom.guard {
+        write!(f, " guard={} poison={}", guard.bytes, guard.poison)?;
+    }
+    if let Some(shape) = custom.format.shape() {
+        list(f, "grid", shape.grid)?;
+        list(f, "block", shape.block)?;
+        write!(f, " shared_bytes={}", shape.shared_bytes)?;
+    }
+    write!(f, " {}={}", custom.format.name(), hexadecimal(&custom.code))
+}
+
 fn write_attributes(f: &mut Formatter<'_>, node: &Node) -> fmt::Result {
     match &node.op {
         Op::Const(ty, bytes) => match node.as_literal().map(|literal| literal.number()) {
@@ -63,10 +91,7 @@ fn write_attributes(f: &mut Formatter<'_>, node: &Node) -> fmt::Result {
             Some(number) if ty.rank() == 0 && !matches!(number, Number::Float(x) if x.is_nan()) => {
                 write!(f, " value={number}")
             }
-            _ => {
-                f.write_str(" value=0x")?;
-                bytes.iter().try_for_each(|byte| write!(f, "{byte:02x}"))
-            }
+            _ => write!(f, " value={}", hexadecimal(bytes)),
         },
         Op::Iota { axis, .. } | Op::Concat(axis) | Op::TakeAlongAxis(axis) => {
             write!(f, " axis={axis}")
@@ -116,6 +141,7 @@ fn write_attributes(f: &mut Formatter<'_>, node: &Node) -> fmt::Result {
             write!(f, " id={id}")?;
             list(f, "results", results)
         }
+        Op::Custom(custom) => write_custom(f, custom),
         Op::Result(index) => write!(f, " index={index}"),
         Op::Routine(routine) => match routine {
             Routine::Argsort { count } => write!(f, " count={count}"),

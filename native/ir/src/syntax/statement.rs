@@ -1,7 +1,7 @@
 //! Turns one statement into its node.
 
 use super::attributes::Attributes;
-use super::{Attribute, Statement, composite};
+use super::{Attribute, Statement, composite, custom};
 use crate::error::{Result, bail, ensure};
 use crate::graph::{Builder, Conv, Dot, Origin};
 use crate::{BinaryOp, CompareOp, GraphId, Literal, NodeId, Op, ReduceOp, Routine, UnaryOp};
@@ -23,6 +23,9 @@ pub(super) fn add(
         ("parameter", []) => builder.parameter(attributes.declared_type()?.clone())?,
         ("const", []) => constant(builder, &mut attributes)?,
         ("iota", []) => composite::iota(builder, &mut attributes)?,
+        ("custom_call", _) => {
+            builder.add(custom::op(builder.graph().types(args), &mut attributes)?, args)?
+        }
         _ => match primitive(name, rank, &mut attributes)? {
             Some(op @ (Op::Binary(_) | Op::Compare(_) | Op::Select)) => {
                 builder.elementwise(op, args)?
@@ -121,12 +124,7 @@ fn primitive(name: &str, rank: usize, attributes: &mut Attributes) -> Result<Opt
             Op::Cond { then: attributes.graph("then")?, otherwise: attributes.graph("else")? }
         }
         "host_call" => {
-            let results = attributes.list("results")?.unwrap_or_default().iter();
-            let results = results.map(|item| match item {
-                Attribute::Type(ty) => Ok(ty.clone()),
-                _ => bail!("`results` takes types"),
-            });
-            Op::HostCall { id: attributes.int("id")?, results: results.collect::<Result<_>>()? }
+            Op::HostCall { id: attributes.int("id")?, results: attributes.types("results")? }
         }
         "result" => Op::Result(attributes.int("index")?),
         _ => return Ok(routine(name, attributes)?.map(Op::Routine).or(elementwise)),

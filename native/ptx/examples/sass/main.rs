@@ -87,7 +87,7 @@ impl Case {
                 let options = Options { variant, ..Options::default() };
                 all.push(rexla_ptx::emit_with(&entry.kernel, &self.gpu, options)?);
             }
-            for call in &plan.routines {
+            for call in plan.own_routines() {
                 all.extend(rexla_ptx::emit_routine(call, &self.gpu, Options::default())?);
             }
             ways.push((name, all));
