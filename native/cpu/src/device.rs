@@ -7,6 +7,7 @@ use std::{ptr, thread};
 
 use rexla_host::interrupt::paced;
 use rexla_ir::Kernel;
+use rexla_ir::custom::Custom;
 use rexla_ir::region::Region;
 use rexla_ir::routine::Call;
 use rexla_runtime::{Address, CodeCache, Device, Error, Program, Result, Target};
@@ -172,6 +173,10 @@ impl Device for CpuDevice {
 
     fn load_routine(&self, call: &Call, _: &CodeCache) -> Result<Box<dyn Program>> {
         crate::routine::load(call, self.level, &self.pool, self.is_stressed)
+    }
+
+    fn load_custom(&self, custom: &Arc<Custom>, _: &CodeCache) -> Result<Box<dyn Program>> {
+        crate::custom::load(custom)
     }
 
     fn load(&self, kernels: &[Arc<Kernel>], _: &CodeCache) -> Result<Vec<Box<dyn Program>>> {

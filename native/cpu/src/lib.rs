@@ -22,6 +22,7 @@ mod address;
 mod affinity;
 mod arena;
 mod cores;
+mod custom;
 mod device;
 mod emit;
 mod mapping;

@@ -170,6 +170,9 @@ entry_points! { required {
     );
     since (5, 5) => cuLinkComplete(link: CUlinkState, cubin: *mut *mut c_void, bytes: *mut usize);
     since (5, 5) => cuLinkDestroy(link: CUlinkState);
+    since (12, 4) => cuFuncGetParamInfo(
+        function: CUfunction, index: usize, offset: *mut usize, bytes: *mut usize
+    );
     // `CUlibrary` and its options are newer than cudarc's bindings for 11.4.
     since (12, 0) => cuLibraryLoadData(
         library: *mut *mut c_void, image: *const c_void,

@@ -4,6 +4,7 @@ use std::any::Any;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use rexla_ir::custom::Custom;
 use rexla_ir::plan::OpaqueCall;
 use rexla_ir::routine::Call;
 use rexla_ir::{Kernel, Plan};
@@ -15,6 +16,7 @@ use rexla_runtime::{
 
 use crate::cause::Problem;
 use crate::context::Context;
+use crate::custom::CustomKernel;
 use crate::events::Events;
 use crate::headroom::Headroom;
 use crate::loader::{Loader, Source};
@@ -230,6 +232,10 @@ impl Device for CudaDevice {
             .loader
             .load(vec![Source::Routine(call.clone())], cache, &Watch::default())?
             .remove(0))
+    }
+
+    fn load_custom(&self, custom: &Arc<Custom>, cache: &CodeCache) -> Result<Box<dyn Program>> {
+        Ok(Box::new(CustomKernel::load(&self.loader, custom, cache)?))
     }
 
     fn load_plan(&self, plan: &Plan, cache: &CodeCache, watch: &Watch) -> Result<Programs> {

@@ -37,15 +37,31 @@ pub(crate) struct Compiled {
     pub saved: Option<Value>,
 }
 
-pub(crate) fn compile(context: &Arc<Context>, launch: &Launch) -> Result<Compiled, Problem> {
-    let (Launch { text, entry, .. }, started) = (launch, Instant::now());
+/// A module's text, and the entry point that is wanted of it.
+#[derive(Clone, Copy)]
+pub(crate) struct Ptx<'a> {
+    pub text: &'a str,
+    pub entry: &'a str,
+}
+
+impl<'a> From<&'a Launch> for Ptx<'a> {
+    fn from(launch: &'a Launch) -> Self {
+        Self { text: &launch.text, entry: &launch.entry }
+    }
+}
+
+pub(crate) fn compile(
+    context: &Arc<Context>,
+    Ptx { text, entry }: Ptx,
+) -> Result<Compiled, Problem> {
+    let started = Instant::now();
     let whole = || Module::compile(context, text, entry);
     let linked = || {
         let load = |cubin: Value| Ok((Module::load(context, &cubin, entry)?, cubin));
         optional(link(context, text).and_then(load))
     };
     // The linker ignores `setmaxnreg`, without which the largest tiles spill.
-    let (module, saved) = match launch.registers.is_none().then(linked).flatten().transpose()? {
+    let (module, saved) = match (!text.contains("setmaxnreg")).then(linked).flatten().transpose()? {
         Some((linked, cubin)) => match lighter(&linked, &cubin, whole) {
             Some(whole) => (whole, Some(Value::default())),
             None => (linked, Some(cubin)),
@@ -56,15 +72,15 @@ pub(crate) fn compile(context: &Arc<Context>, launch: &Launch) -> Result<Compile
     Ok(Compiled { module: Arc::new(module), saved })
 }
 
-/// The module that an earlier [`compile`] of the same launch made.
+/// The module that an earlier [`compile`] of the same text made.
 pub(crate) fn restore(
     context: &Arc<Context>,
-    launch: &Launch,
+    Ptx { text, entry }: Ptx,
     saved: Value,
 ) -> Result<Compiled, Problem> {
     let module = match saved.is_empty() {
-        true => Module::compile(context, &launch.text, &launch.entry),
-        false => Module::load(context, &saved, &launch.entry),
+        true => Module::compile(context, text, entry),
+        false => Module::load(context, &saved, entry),
     }?;
     Ok(Compiled { module: Arc::new(module), saved: Some(saved) })
 }
@@ -75,7 +91,7 @@ pub(crate) fn check(context: &Arc<Context>) -> Result<(), Problem> {
     let kernel = Kernel { skeleton: Skeleton::Map, axes, buffers, values, stores };
     let emitted = rexla_ptx::emit(&kernel, &context.card.gpu)
         .map_err(|error| Problem::new(Cause::CodeRefused, error))?;
-    emitted.launches.iter().try_for_each(|launch| compile(context, launch).map(drop))
+    emitted.launches.iter().try_for_each(|launch| compile(context, launch.into()).map(drop))
 }
 
 /// `None` if a way to get a module has failed and another may work. Lack of memory would stop that too.

@@ -1,4 +1,4 @@
-//! The launches of one kernel or routine.
+//! The launches of one kernel, routine or custom call.
 
 use std::ffi::{c_int, c_uint, c_void};
 use std::ptr::{from_mut, null_mut, without_provenance_mut};
@@ -8,6 +8,7 @@ use cudarc::driver::sys::CUDA_KERNEL_NODE_PARAMS;
 use cudarc::driver::sys::CUfunction_attribute::{
     CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, CU_FUNC_ATTRIBUTE_NUM_REGS,
 };
+use rexla_ir::custom::LaunchShape;
 use rexla_ptx::{Argument, Emitted};
 use rexla_runtime::{Address, Error, Program, Result};
 use smallvec::SmallVec;
@@ -35,8 +36,8 @@ pub(crate) struct Launches {
 /// A module with one grid and its arguments. Kernels of many sizes share a module.
 pub(crate) struct Launch {
     module: Arc<Module>,
-    blocks: u64,
-    threads: u32,
+    grid: [u64; 3],
+    block: [u32; 3],
     shared_bytes: u32,
     arguments: Vec<Argument>,
 }
@@ -61,11 +62,10 @@ impl Launches {
                     other => other.clone(),
                 };
                 let arguments = launch.arguments.iter().map(fill).collect();
-                let (module, blocks) = (module.clone(), each.min(blocks - first));
                 launches.push(Arc::new(Launch {
-                    module,
-                    blocks,
-                    threads,
+                    module: module.clone(),
+                    grid: [each.min(blocks - first), 1, 1],
+                    block: [threads, 1, 1],
                     shared_bytes,
                     arguments,
                 }));
@@ -106,7 +106,7 @@ impl Program for Launches {
 
     fn is_queued(&self) -> bool {
         // The refusal of a larger grid should reach the caller at once.
-        self.launches.iter().all(|launch| i32::try_from(launch.blocks).is_ok())
+        self.launches.iter().all(|launch| i32::try_from(launch.grid[0]).is_ok())
     }
 
     unsafe fn launch(&self, buffers: &[Address]) -> Result<()> {
@@ -116,6 +116,11 @@ impl Program for Launches {
 }
 
 impl Launch {
+    pub fn new(module: Arc<Module>, shape: LaunchShape, arguments: Vec<Argument>) -> Self {
+        let LaunchShape { grid, block, shared_bytes } = shape;
+        Self { module, grid: grid.map(u64::from), block, shared_bytes, arguments }
+    }
+
     /// # Safety
     /// As for [`Program::launch`].
     pub unsafe fn enqueue(&self, buffers: &[Address]) -> Result<()> {
@@ -151,8 +156,8 @@ impl Launch {
     ) -> Result<()> {
         let Module { context, function, .. } = &*self.module;
         // Not refused earlier, since the results of such a kernel run out of memory before this.
-        let blocks = i32::try_from(self.blocks).map_err(|_| {
-            Error::Invalid(format!("a kernel of {} blocks is too large to launch", self.blocks))
+        let blocks = i32::try_from(self.grid[0]).map_err(|_| {
+            Error::Invalid(format!("a kernel of {} blocks is too large to launch", self.grid[0]))
         })?;
         let api = context.enter()?;
         let mut values: SmallVec<[u64; 16]> = SmallVec::new();
@@ -166,6 +171,7 @@ impl Launch {
         let mut maps = maps.iter_mut();
         let pointer = |(argument, value): (&Argument, &mut u64)| match argument {
             Argument::TensorMap(_) => maps.next().map_or(null_mut(), |map| from_mut(map).cast()),
+            Argument::Bytes(bytes) => bytes.as_ptr().cast_mut().cast(),
             _ => from_mut(value).cast(),
         };
         let mut parameters: SmallVec<[*mut c_void; 16]> =
@@ -173,11 +179,11 @@ impl Launch {
         let call = CUDA_KERNEL_NODE_PARAMS {
             func: function.0,
             gridDimX: blocks as c_uint,
-            gridDimY: 1,
-            gridDimZ: 1,
-            blockDimX: self.threads,
-            blockDimY: 1,
-            blockDimZ: 1,
+            gridDimY: self.grid[1] as c_uint,
+            gridDimZ: self.grid[2] as c_uint,
+            blockDimX: self.block[0],
+            blockDimY: self.block[1],
+            blockDimZ: self.block[2],
             sharedMemBytes: self.shared_bytes,
             kernelParams: parameters.as_mut_ptr(),
             extra: null_mut(),
@@ -186,12 +192,14 @@ impl Launch {
     }
 }
 
-/// For a tensor map, the address of its first element.
+/// For a tensor map, the address of its first element. Bytes never change, and count as 0.
 fn value(argument: &Argument, buffers: &[Address]) -> u64 {
     match *argument {
         Argument::Buffer(at) => buffers[at],
         Argument::Scratch(offset) => buffers[buffers.len() - 1] + offset,
         Argument::Scalar(value) => value,
+        Argument::Within(at, offset) => buffers[at] + offset,
+        Argument::Bytes(_) => 0,
         Argument::FirstBlock => unreachable!("each launch has been given its own"),
         Argument::TensorMap(ref map) => value(&map.base, buffers) + map.offset,
     }

@@ -7,6 +7,7 @@ mod api;
 mod card;
 mod cause;
 mod context;
+mod custom;
 mod device;
 mod double_buffer;
 mod driver;

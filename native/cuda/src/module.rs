@@ -118,6 +118,18 @@ impl Module {
         Ok(self)
     }
 
+    /// The bytes of each parameter. There are none if the driver is older than CUDA 12.4.
+    pub fn parameter_sizes(&self) -> Vec<usize> {
+        let size = |index| {
+            let (api, mut offset, mut bytes) = (self.context.enter().ok()?, 0, 0);
+            // SAFETY: the function is loaded, and the pointers are valid for a write.
+            unsafe { api.cuFuncGetParamInfo(self.function.0, index, &mut offset, &mut bytes) }
+                .ok()?;
+            Some(bytes)
+        };
+        (0..).map_while(size).collect()
+    }
+
     pub fn attribute(&self, attribute: CUfunction_attribute) -> Result<u32, Problem> {
         let mut value = 0;
         // SAFETY: the function is loaded, and the pointer is valid for a write.

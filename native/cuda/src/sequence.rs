@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use rexla_runtime::{Address, Error, Program, Result};
 
 use crate::context::Context;
+use crate::custom::CustomKernel;
 use crate::graph::Node;
 use crate::launch::Launch;
 use crate::loader::WithFallback;
@@ -30,7 +31,38 @@ pub(crate) struct Sequence {
     pub context: Arc<Context>,
     pub nodes: Vec<Node>,
     /// Each program, and which of the addresses it takes.
-    members: Vec<(WithFallback, Range<usize>)>,
+    members: Vec<(Member, Range<usize>)>,
+}
+
+/// A program that is nothing but launches.
+enum Member {
+    Own(WithFallback),
+    Custom(CustomKernel),
+}
+
+impl Member {
+    fn of(program: &dyn Any) -> Option<Self> {
+        let own = program.downcast_ref().cloned().map(Self::Own);
+        own.or_else(|| program.downcast_ref().cloned().map(Self::Custom))
+    }
+
+    fn program(&self) -> &dyn Program {
+        match self {
+            Self::Own(own) => own,
+            Self::Custom(custom) => custom,
+        }
+    }
+
+    fn launches(&self) -> &[Arc<Launch>] {
+        match self {
+            Self::Own(own) => &own.launches().launches,
+            Self::Custom(custom) => std::slice::from_ref(&custom.launch),
+        }
+    }
+
+    fn is_trusted(&self) -> bool {
+        !matches!(self, Self::Own(own) if !own.is_trusted())
+    }
 }
 
 impl Sequence {
@@ -38,13 +70,13 @@ impl Sequence {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let (mut nodes, mut members, mut start) = (Vec::new(), Vec::new(), 0);
         for &(program, count) in programs {
-            let member = (program as &dyn Any).downcast_ref::<WithFallback>()?;
+            let member = Member::of(program)?;
             let node = |launch: &Arc<Launch>| Node {
                 launch: launch.clone(),
                 buffers: start..start + count,
             };
-            nodes.extend(member.launches().launches.iter().map(node));
-            members.push((member.clone(), start..start + count));
+            nodes.extend(member.launches().iter().map(node));
+            members.push((member, start..start + count));
             start += count;
         }
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
@@ -71,7 +103,7 @@ impl Program for Sequence {
             if self.is_trusted() && graphs.replay(self, buffers) {
                 return Ok(());
             }
-            self.members.iter().try_for_each(|(it, own)| it.launch(&buffers[own.clone()]))
+            self.members.iter().try_for_each(|(it, own)| it.program().launch(&buffers[own.clone()]))
         }
     }
 }

@@ -48,6 +48,10 @@ pub enum Argument {
     /// The address of this byte of the scratch memory.
     Scratch(u64),
     Scalar(u64),
+    /// For a user's kernel: the address of a buffer plus an offset.
+    Within(usize, u64),
+    /// For a user's kernel: a value of any size.
+    Bytes(Vec<u8>),
     /// The number of blocks in the earlier parts of a launch that is cut up.
     FirstBlock,
     /// The 128-byte TMA descriptor (`CUtensorMap`), which the driver encodes.

@@ -18,6 +18,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use rexla_ir::Kernel;
+use rexla_ir::custom::Custom;
 use rexla_ir::region::Region;
 use rexla_ir::routine::Call;
 use rexla_ptx::{Emitted, Gpu, Launch, Options};
@@ -27,8 +28,9 @@ pub(crate) use self::fallback::WithFallback;
 use self::ladder::{Fallbacks, Rung};
 use crate::cause::{Cause, Problem};
 use crate::context::Context;
-use crate::jit::{self, Compiled};
+use crate::jit::{self, Compiled, Ptx};
 use crate::launch::Launches;
+use crate::module::Module;
 use crate::store::{Key, Session, Store, Value};
 use crate::workers;
 
@@ -173,11 +175,38 @@ impl Loader {
     }
 
     fn module(&self, launch: &Launch, session: &Session) -> std::result::Result<Compiled, Problem> {
-        let key = self.store.key("module", launch.text.as_bytes());
+        self.compiled(self.store.key("module", launch.text.as_bytes()), launch.into(), session)
+    }
+
+    /// The module of a user's kernel, which is cached like any other. This needs a large stack.
+    pub fn custom_module(
+        &self,
+        custom: &Custom,
+        cache: &CodeCache,
+    ) -> std::result::Result<Arc<Module>, Problem> {
+        let entry = &custom.entry;
+        let key = self.store.key("custom module", &[entry.as_bytes(), &[0], &custom.code].concat());
+        let Some(text) = custom.ptx() else {
+            let load = || Module::load(&self.context, &custom.code, entry);
+            let load = || load().map(|module| Compiled { module: Arc::new(module), saved: None });
+            return Ok(self.modules.get_or_compute(key, load)?.module);
+        };
+        let session = self.store.session(cache);
+        let compiled = self.compiled(key, Ptx { text, entry }, &session)?;
+        session.finish();
+        Ok(compiled.module)
+    }
+
+    fn compiled(
+        &self,
+        key: Key,
+        ptx: Ptx,
+        session: &Session,
+    ) -> std::result::Result<Compiled, Problem> {
         let compiled = self.modules.get_or_compute(key, || {
-            let restore = |saved| jit::optional(jit::restore(&self.context, launch, saved));
+            let restore = |saved| jit::optional(jit::restore(&self.context, ptx, saved));
             session.get(key).and_then(restore).unwrap_or_else(|| {
-                let compiled = jit::compile(&self.context, launch)?;
+                let compiled = jit::compile(&self.context, ptx)?;
                 compiled.saved.iter().for_each(|saved| session.put(key, saved));
                 Ok(compiled)
             })

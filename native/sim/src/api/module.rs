@@ -258,6 +258,16 @@ entry_points! {
         value.set(|| current(|context| context.function_attribute(function, attribute)))
     }
 
+    #[since(12040)]
+    fn cuFuncGetParamInfo(function: Handle, index: usize, offset: Out<usize>, size: Out<usize>) {
+        current(|context| {
+            let parameters = &context.program(function)?.layout.parameters;
+            let range = parameters.get(index).ok_or(Status::INVALID_VALUE)?;
+            size.set_if_wanted(range.len());
+            offset.set(|| Ok(range.start))
+        })
+    }
+
     fn cuFuncSetAttribute(function: Handle, attribute: i32, value: i32) {
         current(|context| context.set_function_attribute(function, attribute, value))
     }
