@@ -65,7 +65,7 @@ defmodule Rexla.MixProject do
 
   defp docs do
     guide =
-      ~w(installation usage quantization sharding migrating-from-exla deployment tuning troubleshooting numerics upstream options)
+      ~w(installation usage quantization sharding custom-kernels migrating-from-exla deployment tuning troubleshooting numerics upstream options)
 
     pages =
       ["README.md" | Enum.map(guide, &"docs/#{&1}.md")] ++
@@ -82,6 +82,7 @@ defmodule Rexla.MixProject do
       ],
       groups_for_modules: [
         Core: [Rexla.Client, Rexla.Buffer, Rexla.Executable],
+        "Custom kernels": ~r"^Rexla\.CustomCall",
         Diagnostics: ~r"^Rexla\.(Doctor|Explanation|MemoryMap|Profile)"
       ]
     ]

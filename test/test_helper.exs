@@ -26,6 +26,7 @@ left_out =
         {:card, client.platform != :cuda or profile != nil, "there is no real GPU"},
         {:two_gpus, Rexla.Client.device_count(:cuda) < 2, "there are not two GPUs"},
         {:distributed, System.find_executable("erl") == nil, "erl is not on PATH"},
+        {:cc, System.find_executable("cc") == nil, "cc is not on PATH"},
         {:host_only, profile != nil, "they are too heavy for the simulator"},
         {:pretrained, true, "they take minutes and run with --only pretrained"},
         {:donation, not function_exported?(Nx, :donatable, 1), "Nx.donatable/1 is absent"},

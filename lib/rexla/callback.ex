@@ -1,7 +1,8 @@
 defmodule Rexla.Callback do
   @moduledoc false
-  # What a host call does: a hook, an `Nx.runtime_call`, the lazy transfer of an argument, or the
-  # report of a check that failed. It is kept in the jit cache, so it holds no expression.
+  # What a host call does: a hook, an `Nx.runtime_call`, the lazy transfer of an argument, the report
+  # of a check that failed, or a look at some buffers. It is kept in the jit cache, so it holds no
+  # expression.
 
   alias Rexla.{Buffer, Freed, Placement, Run, Template, Tree}
   alias Rexla.Checks.Report
@@ -11,6 +12,7 @@ defmodule Rexla.Callback do
             | {:runtime_call, term(), function(), term(), term()}
             | {:argument, non_neg_integer()}
             | {:check, Report.t()}
+            | {:observer, ([Buffer.t()] -> term())}
 
   @typedoc "What one run was given: callbacks by name, and its arguments by position."
   @type call :: %{:hooks => map(), optional(:argument) => (non_neg_integer() -> Run.source())}
@@ -28,11 +30,19 @@ defmodule Rexla.Callback do
   @spec check(Report.t()) :: t()
   def check(report), do: {:check, report}
 
+  @spec observer(([Buffer.t()] -> term())) :: t()
+  def observer(fun), do: {:observer, fun}
+
   @spec invoke(t(), [Buffer.t()], call()) :: [Run.source()]
   def invoke({:argument, position}, [], call), do: [call.argument.(position)]
 
   def invoke({:check, report}, [position | shown], _call),
     do: Report.raise!(report, Report.position(position), shown)
+
+  def invoke({:observer, fun}, buffers, _call) do
+    fun.(buffers)
+    []
+  end
 
   def invoke({:hook, template, name, default}, buffers, call) do
     (call.hooks[name] || default).(Template.fill(template, buffers))

@@ -26,7 +26,7 @@ defmodule Rexla.Graph do
   @spec parameter(Value.spec(), t()) :: {Value.t(), t()}
   def parameter(spec, graph), do: add(Value.new(:parameter, [], spec), graph)
 
-  @doc "Adds a `while`, `cond` or `host_call`, and returns its results."
+  @doc "Adds a `while`, `cond`, `host_call` or `custom_call`, and returns its results."
   @spec control(t(), atom(), [Value.t()], keyword(), [Value.spec()]) :: {[Value.t()], t()}
   def control(graph, op, args, attributes, specs) do
     {id, graph} = push(graph, op, args, attributes, nil)

@@ -8,6 +8,7 @@ defmodule Rexla.Jit do
   alias Nx.Defn.Composite
   alias Rexla.{Cache, Client, CodeVersion, Compat, Compilation, Executable, Explanation, Format}
   alias Rexla.Checks.Scope
+  alias Rexla.CustomCall.Source
   alias Rexla.Jit.{ArgumentNames, Closure, Compiled, Recompilation, Settings, Sharded, Wrapped}
   alias Rexla.{Program, Recent, Template, Tree, Value}
   alias Rexla.Sharding.Spec
@@ -59,12 +60,11 @@ defmodule Rexla.Jit do
       expression = if author == :user, do: fun.(vars)
       traced = expression && Program.new(expression, client: client, arguments: vars).graphs
 
-      :rexla_eager
-      |> Cache.fetch(cache_key(key, {signature(vars), traced}, settings), fn ->
-        # The caller names the operands of its op.
-        %{build(key, vars, &(expression || fun.(&1)), settings) | names: nil}
-      end)
-      |> Compiled.run(args, %{})
+      # The caller names the operands of its op.
+      build = fn -> %{build(key, vars, &(expression || fun.(&1)), settings) | names: nil} end
+      cache_key = cache_key(key, {signature(vars), traced}, settings)
+      compiled = Source.fresh(fn -> Cache.fetch(:rexla_eager, cache_key, build) end)
+      Compiled.run(compiled, args, %{})
     end)
   end
 
@@ -76,10 +76,10 @@ defmodule Rexla.Jit do
     end)
   end
 
-  @doc "Traces `fun`. Returns its graphs, and the client that `opts` or the defaults name."
+  @doc "Traces `fun`. Returns its graphs, with no custom calls, and the client that `opts` name."
   @spec trace(function(), [term()], keyword()) :: {[Executable.graph()] | reference(), Client.t()}
   def trace(fun, args, opts) do
-    {program, settings, _shardings} = program(fun, args, opts)
+    {program, settings, _shardings} = program(fun, args, opts, custom_calls: :skip)
     {program.graphs, settings.client}
   end
 
@@ -128,12 +128,15 @@ defmodule Rexla.Jit do
   end
 
   # On a mesh it gives the result's shardings too.
-  defp program(fun, args, opts) do
+  defp program(fun, args, opts, more \\ []) do
     with_settings(fun, args, opts, fn _key, vars, fun, _args, settings ->
       result = fun.(vars)
 
       program =
-        Program.new(result, [client: settings.client, arguments: vars] ++ settings.program)
+        Program.new(
+          result,
+          [client: settings.client, arguments: vars] ++ more ++ settings.program
+        )
 
       if layout = settings.program[:layout] do
         template = Template.new(result)
@@ -179,7 +182,10 @@ defmodule Rexla.Jit do
   defp fetch(_occasion, key, vars, fun, %{cache: false} = settings),
     do: build(key, vars, fun, settings)
 
-  defp fetch(occasion, key, vars, fun, settings) do
+  defp fetch(occasion, key, vars, fun, settings),
+    do: Source.fresh(fn -> fetch_cached(occasion, key, vars, fun, settings) end)
+
+  defp fetch_cached(occasion, key, vars, fun, settings) do
     signature = signature(vars)
     loads = CodeVersion.loads()
     recent_key = {loads, key, signature, settings.client, settings.program, settings.cache}

@@ -8,11 +8,4 @@ defmodule Rexla.Lacking do
           "Rexla does not support #{name}, because it does not use MLIR. " <>
             "Rexla.explain/3 and Rexla.to_ptx/3 show what a function compiles to"
   end
-
-  @spec custom_call!(struct()) :: no_return()
-  def custom_call!(%module{}) do
-    raise ArgumentError,
-          "Rexla does not support custom calls, and #{inspect(module)} asks for one. Return :skip " <>
-            "from Rexla.CustomCall.call/4 to run the block's default body, or use Nx.runtime_call/4"
-  end
 end

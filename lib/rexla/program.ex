@@ -3,13 +3,14 @@ defmodule Rexla.Program do
   # Writes an `Nx.Defn.Expr` as flat graphs, visiting each node once.
   #
   # Loop bodies and branches become closed graphs, which get what they use from outside as
-  # arguments. A block with no native form is written in line from its default body. A node's
-  # result is always a list of values, since Nx's tuples are flat.
+  # arguments. A block with no native form and no custom call is written in line from its default body.
+  # A node's result is always a list of values, since Nx's tuples are flat.
 
   import Rexla.Compat, only: [is_hook: 1]
   alias Nx.Defn.Expr
   alias Nx.Tensor, as: T
-  alias Rexla.{Backend, Callback, Compat, CustomCall, Executable, Graph, Lacking, Lowering}
+  alias Rexla.{Backend, Callback, Compat, Executable, Graph, Lowering}
+  alias Rexla.CustomCall.{Check, Source, Statement}
   alias Rexla.{Idioms, Layers, Placement, Tree, Value}
   alias Rexla.Program.{Checked, Clauses}
 
@@ -19,7 +20,7 @@ defmodule Rexla.Program do
   # Derived: the native limit is 64, and the branches that cannot be selects need some of that.
   @max_branch_nesting 48
 
-  @enforce_keys [:graphs, :inputs, :callbacks, :layers, :memory_budget]
+  @enforce_keys [:graphs, :inputs, :callbacks, :layers, :memory_budget, :sources]
   defstruct @enforce_keys
 
   @typedoc "An input is the position of one of the function's arguments, or a captured tensor."
@@ -28,13 +29,14 @@ defmodule Rexla.Program do
           inputs: [non_neg_integer() | Value.tensor()],
           callbacks: %{non_neg_integer() => Callback.t()},
           layers: binary() | nil,
-          memory_budget: non_neg_integer() | nil
+          memory_budget: non_neg_integer() | nil,
+          sources: [Source.t()]
         }
 
   @doc """
   `opts` has the `:client`, the `:precision`, the names of the `:hooks` that the caller gives a
   callback, the `:checks`, the `:memory_budget`, and whether arguments come by `:lazy_transfers`. The
-  traced `:arguments` name layers.
+  traced `:arguments` name layers. With `custom_calls: :skip` every block runs its default body.
   """
   @spec new(term(), keyword()) :: t()
   def new(container, opts) do
@@ -49,6 +51,7 @@ defmodule Rexla.Program do
       graphs: [],
       inputs: captured |> Enum.map(&hd(&1.data.args)) |> Enum.reverse(),
       callbacks: %{},
+      sources: [],
       captured: Enum.map(captured, &Tree.key/1),
       layers: Layers.new(nodes, opts[:arguments] || []),
       hooks?: Enum.any?(nodes, &calls_hook?(&1.data, opts)),
@@ -69,7 +72,8 @@ defmodule Rexla.Program do
       inputs: Enum.reverse(state.inputs),
       callbacks: state.callbacks,
       layers: Layers.pack(state.layers),
-      memory_budget: opts[:memory_budget]
+      memory_budget: opts[:memory_budget],
+      sources: Enum.uniq(state.sources)
     }
   end
 
@@ -141,22 +145,24 @@ defmodule Rexla.Program do
     {[Enum.at(values, position)], state}
   end
 
-  defp write(:block, [block, args, body, _fun], _node, outer) do
+  defp write(:block, [block, args, body, _fun], _node, state) do
     args = Enum.take_while(args, &(not is_list(&1)))
-
-    if CustomCall.call(block, body, args, outer.opts[:client]) != :skip,
-      do: Lacking.custom_call!(block)
-
-    {args, outer} = walk_all(args, outer)
+    mode = state.opts[:custom_calls]
+    custom = if mode != :skip, do: Statement.new(block, body, args, state.opts[:client])
+    {args, state} = walk_all(args, state)
     roots = leaves(body)
 
-    if Lowering.Block.native?(block) do
-      {Lowering.Block.lower(block, args, Enum.map(roots, &Value.spec/1)), outer}
-    else
-      known = Map.new(bindings(args, outer))
-      inner = %{outer | known: known, depths: {:of, roots}, depth: 0}
-      {values, inner} = walk_scope(roots, Checked.enter(inner, block))
-      {values, Map.merge(inner, Map.take(outer, [:checks, :known, :depths, :depth]))}
+    case {custom, mode} do
+      {nil, _} ->
+        default_body(block, args, roots, state)
+
+      {_, {:check, check}} ->
+        {expected, state} = default_body(block, args, roots, state)
+        {expected, check_custom_call(custom, args, expected, check, state)}
+
+      _ ->
+        {values, state} = custom_call(custom, args, {custom.attributes, custom.results}, state)
+        {Enum.take(values, length(roots)), update_in(state.sources, &[custom.source | &1])}
     end
   end
 
@@ -215,6 +221,29 @@ defmodule Rexla.Program do
       end)
 
     {{function, values(captured(state))}, state}
+  end
+
+  ## Blocks
+
+  defp default_body(block, args, roots, outer) do
+    if Lowering.Block.native?(block) do
+      {Lowering.Block.lower(block, args, Enum.map(roots, &Value.spec/1)), outer}
+    else
+      known = Map.new(bindings(args, outer))
+      inner = %{outer | known: known, depths: {:of, roots}, depth: 0}
+      {values, inner} = walk_scope(roots, Checked.enter(inner, block))
+      {values, Map.merge(inner, Map.take(outer, [:checks, :known, :depths, :depth]))}
+    end
+  end
+
+  defp custom_call(custom, args, {attributes, specs}, state),
+    do: control(state, :custom_call, Statement.operands(custom, args), attributes, specs)
+
+  defp check_custom_call(custom, args, expected, check, state) do
+    {found, state} =
+      Enum.flat_map_reduce(Check.runs(custom), state, &custom_call(custom, args, &1, &2))
+
+    state |> call_back(found ++ expected, Check.callback(custom, check), []) |> elem(1)
   end
 
   ## Control flow
@@ -335,7 +364,7 @@ defmodule Rexla.Program do
     inner = %{outer | graph: graph, known: Map.new(known), depths: depths, depth: depth}
     {outputs, inner} = write.(%{inner | nesting: outer.nesting + 1})
     graphs = [Graph.finish(inner.graph, outputs) | inner.graphs]
-    state = %{outer | graphs: graphs, callbacks: inner.callbacks}
+    state = %{outer | graphs: graphs, callbacks: inner.callbacks, sources: inner.sources}
     {length(inner.graphs), Enum.map(outputs, &Value.spec/1), state}
   end
 
@@ -376,6 +405,10 @@ defmodule Rexla.Program do
 
   defp host_call(state, data, callback, specs) do
     {args, state} = walk_all(leaves(data), state)
+    call_back(state, args, callback, specs)
+  end
+
+  defp call_back(state, args, callback, specs) do
     id = map_size(state.callbacks)
 
     control(

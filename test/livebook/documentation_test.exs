@@ -11,9 +11,10 @@ defmodule Rexla.DocumentationTest do
             Rexla.Buffer,
             Rexla.CheckError,
             Rexla.Client,
-            Rexla.Doctor
+            Rexla.CustomCall
           ] ++
-            [Rexla.Doctor.Table, Rexla.Error, Rexla.Executable, Rexla.Explanation] ++
+            [Rexla.CustomCall.Check, Rexla.CustomCall.CheckError, Rexla.CustomCall.Spec] ++
+            [Rexla.Doctor, Rexla.Doctor.Table, Rexla.Error, Rexla.Executable, Rexla.Explanation] ++
             [Rexla.MemoryMap, Rexla.OutOfMemoryError, Rexla.Profile] ++
             [Rexla.Quantization, Rexla.Sharding, Rexla.Telemetry]
 

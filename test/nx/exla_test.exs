@@ -26,14 +26,20 @@ defmodule Rexla.EXLATest do
     end
   end
 
-  test "a custom call is refused, and a block that skips it runs its body" do
+  test "a handler of XLA's is refused, and a block that skips it runs its body" do
+    handler = {:ok, %Rexla.CustomCall.Spec{call_target_name: "negate"}}
+
     negate = fn a, platform ->
-      Nx.block(%CustomBlock{native_on: platform}, [a], a, fn _, a -> Nx.negate(a) end)
+      answer = fn _out, _args, client ->
+        if client.platform == platform, do: handler, else: :skip
+      end
+
+      Nx.block(%CustomBlock{answer: answer}, [a], a, fn _, a -> Nx.negate(a) end)
     end
 
     assert_gives(&negate.(&1, :tpu), [plain([1, 2])], plain([-1, -2]))
 
-    assert_raise ArgumentError, ~r/custom calls, and Rexla.CustomBlock asks for one/, fn ->
+    assert_raise ArgumentError, ~r/"negate" names a handler of XLA.* Give :entry with :ptx/, fn ->
       Rexla.jit_apply(&negate.(&1, :host), [plain([1, 2])], client: :host)
     end
   end

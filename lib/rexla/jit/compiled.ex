@@ -4,13 +4,24 @@ defmodule Rexla.Jit.Compiled do
   #
   # It holds its program too, encoded, so that another node can compile it for a device of its own
   # with no tracing and no help from this one. It holds no expression and is cheap to copy.
+  # Custom calls were chosen for this node's device, so the encoded program has their default bodies
+  # instead, and then its own `:remote_callbacks`.
 
   import Rexla.Remote, only: [is_remote: 1]
   alias Rexla.{Backend, Cache, Callback, Client, Compat, Compilation, Executable, Freed}
   alias Rexla.Jit.{ArgumentNames, Settings}
   alias Rexla.{Placement, Program, Remote, Run, Template, Value}
 
-  @enforce_keys [:id, :executable, :encoded, :inputs, :callbacks, :template]
+  @enforce_keys [
+    :id,
+    :executable,
+    :encoded,
+    :inputs,
+    :callbacks,
+    :remote_callbacks,
+    :sources,
+    :template
+  ]
   defstruct [:names | @enforce_keys]
 
   @type t :: %__MODULE__{
@@ -19,6 +30,8 @@ defmodule Rexla.Jit.Compiled do
           encoded: [binary()],
           inputs: [non_neg_integer() | Value.tensor()],
           callbacks: %{non_neg_integer() => Callback.t()},
+          remote_callbacks: %{non_neg_integer() => Callback.t()} | nil,
+          sources: [Rexla.CustomCall.Source.t()],
           template: term(),
           names: ArgumentNames.t() | nil
         }
@@ -26,16 +39,20 @@ defmodule Rexla.Jit.Compiled do
   @doc "Compiles `result`, a container of expressions of the parameters in `arguments`."
   @spec new(term(), [term()], Settings.t()) :: t()
   def new(result, arguments, %Settings{client: client} = settings) do
-    program = Program.new(result, [client: client, arguments: arguments] ++ settings.program)
+    lower = &Program.new(result, &1 ++ [client: client, arguments: arguments] ++ settings.program)
+    program = lower.([])
+    portable = if program.sources != [], do: lower.(custom_calls: :skip)
     {graphs, opts} = {program.graphs, memory_budget: program.memory_budget}
     executable = Executable.compile(graphs, [client: client, cache: settings.cache] ++ opts)
 
     %__MODULE__{
       id: make_ref(),
       executable: %{executable | layers: program.layers},
-      encoded: :erlang.term_to_iovec({graphs, opts}),
+      encoded: :erlang.term_to_iovec({(portable || program).graphs, opts}),
       inputs: resident(program.inputs, client),
       callbacks: program.callbacks,
+      remote_callbacks: portable && portable.callbacks,
+      sources: program.sources,
       template: Template.new(result)
     }
   end
@@ -53,7 +70,9 @@ defmodule Rexla.Jit.Compiled do
       compile = fn {graphs, opts} -> Executable.compile(graphs, [client: client] ++ opts) end
       {executable, _} = Compilation.measure(id, decode, compile)
       executable = %{executable | layers: compiled.executable.layers}
-      %{compiled | executable: executable, inputs: resident(compiled.inputs, client)}
+      callbacks = compiled.remote_callbacks || compiled.callbacks
+      inputs = resident(compiled.inputs, client)
+      %{compiled | executable: executable, inputs: inputs, callbacks: callbacks}
     end)
   end
 

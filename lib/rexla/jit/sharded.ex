@@ -21,7 +21,7 @@ defmodule Rexla.Jit.Sharded do
   alias Rexla.Sharding.Spec
   alias Rexla.{Compat, Template, Tree, Value}
 
-  @enforce_keys [:partition, :executables, :inputs, :arity, :callbacks, :template]
+  @enforce_keys [:partition, :executables, :inputs, :arity, :callbacks, :sources, :template]
   defstruct [:names | @enforce_keys]
 
   @typedoc "A device's input is an argument's position and type, or a buffer that it holds."
@@ -31,6 +31,7 @@ defmodule Rexla.Jit.Sharded do
           inputs: [[{non_neg_integer(), Value.spec()} | Buffer.t()]],
           arity: non_neg_integer(),
           callbacks: %{non_neg_integer() => Callback.t()},
+          sources: [Rexla.CustomCall.Source.t()],
           template: term(),
           names: ArgumentNames.t() | nil
         }
@@ -141,6 +142,7 @@ defmodule Rexla.Jit.Sharded do
       inputs: Enum.with_index(executables, &inputs(program, &1, &2)),
       arity: length(layout.inputs),
       callbacks: program.callbacks,
+      sources: program.sources,
       template: template
     }
   end

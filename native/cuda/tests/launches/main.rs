@@ -12,6 +12,7 @@ mod harness;
 #[path = "../driver/child.rs"]
 mod child;
 mod control;
+mod custom;
 mod graphs;
 mod queue;
 mod room;
