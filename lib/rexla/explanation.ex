@@ -38,7 +38,7 @@ defmodule Rexla.Explanation do
   @typedoc """
   A kernel, or a routine: a sort, a factorization or the like that the device has code for.
 
-    * `:skeleton` - its loop structure, or `"routine"`
+    * `:skeleton` - its loop structure, `"routine"`, or `"custom"` for [your own code](custom-kernels.md)
     * `:ops` - the ops that were fused into it
     * `:layers` - the [Axon layers](profiling.md#layers) that those came from, over all its launches
     * `:results` - the type and shape of what it writes. Shapes with the same layout share a kernel,

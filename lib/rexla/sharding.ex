@@ -52,9 +52,12 @@ defmodule Rexla.Sharding do
     cuts = Spec.resolve_all!(sharding, container, mesh, "the container")
     Enum.zip_with(Tree.leaves(container), cuts, &Spec.even!(&1, &2, mesh, "the container"))
 
-    Enum.with_index(clients, fn client, device ->
-      copy = &Nx.backend_copy(&1, {Backend, client: client})
-      Tree.zip_with(container, cuts, &copy.(shard(&1, &2, mesh, device)))
+    container
+    |> Tree.leaves()
+    |> Enum.zip_with(cuts, &shards(&1, &2, mesh, clients))
+    |> then(&[clients | &1])
+    |> Enum.zip_with(fn [_client | own] ->
+      Tree.zip_with(container, own, fn _, shard -> shard end)
     end)
   end
 
@@ -91,6 +94,17 @@ defmodule Rexla.Sharding do
       |> Nx.vectorize(Keyword.keys(tensor.vectorized_axes))
     end)
   end
+
+  # Other backends may be slow to slice.
+  defp shards(%{data: %backend{}} = tensor, cuts, mesh, clients) when backend != Backend,
+    do: tensor |> Nx.backend_copy({Backend, client: :host}) |> shards(cuts, mesh, clients)
+
+  defp shards(tensor, cuts, mesh, clients),
+    do:
+      Enum.with_index(
+        clients,
+        &Nx.backend_copy(shard(tensor, cuts, mesh, &2), {Backend, client: &1})
+      )
 
   defp shard(tensor, cuts, mesh, device) do
     if Enum.all?(cuts, &(&1 == [])) do

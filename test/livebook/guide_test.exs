@@ -64,6 +64,13 @@ defmodule Rexla.GuideTest do
       end
     end
 
+    test "of a mesh centre a whole tensor" do
+      Rexla.Case.configure(:clients, pair: [device_count: 2])
+      Rexla.Case.configure(:default_client, :pair)
+      {centred, _} = Code.eval_string(Pages.example("docs/sharding.md", "A first function"))
+      assert Nx.to_flat_list(centred) == Enum.map(0..11, &(&1 - 5.5))
+    end
+
     test "of a gradient reach the weights that the page gives" do
       {weights, _} = Code.eval_string(Pages.example("docs/usage.md", "Gradients"))
       assert Nx.to_number(Nx.all_close(weights, Nx.tensor([2.0, -1.0]), atol: 1.0e-4)) == 1

@@ -12,7 +12,7 @@ use crate::reshard::Transit;
 use crate::scope::Scope;
 use crate::{Call, Mesh, Result};
 
-/// Partial results are reduced when so many bytes of them wait, which bounds the memory that a
+/// Values are sent when so many bytes of them wait, which bounds the memory that a
 /// collective takes. Guessed.
 const MAX_PENDING_BYTES: u64 = 32 << 20;
 
@@ -69,16 +69,16 @@ impl Writer<'_, '_> {
                     node => self.node(id, node)?,
                 };
                 self.locals[id.index()] = Some(local);
-                if layouts.node(id).held != layouts.node(id).value.layout {
+                if layouts.node(id).is_sent() {
                     pending.push(id);
                     bytes += self.scope.ty(local).bytes();
                 }
                 if bytes >= MAX_PENDING_BYTES {
-                    self.reduce(&std::mem::take(&mut pending))?;
+                    self.send(&std::mem::take(&mut pending))?;
                     bytes = 0;
                 }
             }
-            self.reduce(&pending)?;
+            self.send(&pending)?;
         }
         Ok(())
     }
@@ -115,13 +115,13 @@ impl Writer<'_, '_> {
         Transit { id: self.local(id), dtype, layout: layout.clone(), wanted: wanted.clone() }
     }
 
-    /// Brings partial results to the layouts in which they are held.
-    fn reduce(&mut self, ids: &[NodeId]) -> Result<()> {
+    /// Brings new values to the layouts in which they are held.
+    fn send(&mut self, ids: &[NodeId]) -> Result<()> {
         let transit = |&id: &NodeId| {
             self.transit(id, &self.layouts.node(id).value.layout, &self.layouts.node(id).held)
         };
-        let reduced = self.scope.reshard(ids.iter().map(transit).collect())?;
-        ids.iter().zip(reduced).for_each(|(id, local)| self.locals[id.index()] = Some(local));
+        let sent = self.scope.reshard(ids.iter().map(transit).collect())?;
+        ids.iter().zip(sent).for_each(|(id, local)| self.locals[id.index()] = Some(local));
         Ok(())
     }
 

@@ -121,6 +121,11 @@ impl Sharding {
         }
     }
 
+    /// Whether each device's shard holds its shard by `other`.
+    pub(crate) fn contains(&self, other: &Self) -> bool {
+        self.0.iter().zip(&other.0).all(|(own, other)| other.starts_with(own))
+    }
+
     /// Keeps the cuts that `other` has too, so that both are slices of what is left.
     pub(crate) fn meet(&mut self, other: &Self) {
         for (own, other) in self.0.iter_mut().zip(&other.0) {

@@ -50,11 +50,16 @@ pub(crate) enum Work<'m> {
 pub(crate) struct Placed<'m> {
     pub work: Work<'m>,
     pub value: Value,
-    /// The layout from which its users start, in which a partial result that they cannot take is reduced.
+    /// The layout from which its users start.
     pub held: Layout,
 }
 
 impl Placed<'_> {
+    /// Whether it is sent before any user takes it.
+    pub fn is_sent(&self) -> bool {
+        self.held != self.value.layout
+    }
+
     /// The layout in which `node`, which this describes, takes each of its operands.
     pub fn operands(&self, graph: &Graph, node: &Node) -> Vec<Layout> {
         match &self.work {

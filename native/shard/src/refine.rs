@@ -7,6 +7,10 @@ use crate::Mesh;
 use crate::layout::Layout;
 use crate::propagate::{Layouts, Work};
 
+/// A result up to this size is sent as soon as it is computed, together with others of its stage. A
+/// larger one waits for its first user, to save memory. Guessed.
+const MAX_EARLY_BYTES: u64 = 256 << 10;
+
 pub(crate) fn refine(mesh: &Mesh, layouts: &mut Layouts) {
     let graph = layouts.graph;
     let mut demands = Demands(vec![None; graph.node_count()]);
@@ -19,6 +23,10 @@ pub(crate) fn refine(mesh: &Mesh, layouts: &mut Layouts) {
                 placed.value.layout = split.result(node.ty.rank());
             }
             placed.held = reduced_for(&placed.value.layout, &demand);
+            let is_small = matches!(placed.work, Work::Op(_)) && node.ty.bytes() <= MAX_EARLY_BYTES;
+            if is_small && !placed.held.sharding.contains(&demand.sharding) {
+                placed.held.sharding = demand.sharding;
+            }
         }
         if let Work::Control { graphs, .. } = &mut placed.work {
             graphs.iter_mut().for_each(|inner| refine(mesh, inner));
