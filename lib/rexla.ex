@@ -25,7 +25,7 @@ defmodule Rexla do
 
   @behaviour Nx.Defn.Compiler
 
-  alias Rexla.{Explanation, Jit, Lacking, Native, Options, Profile}
+  alias Rexla.{Explanation, Jit, Lacking, Native, Options, Profile, Sharding}
 
   @doc """
   Returns a function that compiles `fun` for the arguments it is given, and runs it.
@@ -96,7 +96,7 @@ defmodule Rexla do
   """
   @spec shard_jit(function(), Nx.Mesh.t(), keyword()) :: ([[term()]] -> [term()])
   def shard_jit(fun, mesh, opts \\ []) when is_function(fun) do
-    Rexla.Sharding.Spec.mesh!(mesh)
+    Sharding.Spec.mesh!(mesh)
     opts = with_compiler(opts)
 
     fn args_list ->

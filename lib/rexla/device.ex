@@ -1,6 +1,7 @@
 defmodule Rexla.Device do
   @moduledoc false
-  # The GPUs, and the devices as which the host appears. Each is opened once, however many clients name it, and is never closed.
+  # The GPUs, and the devices as which the host appears. Each is opened once, however many clients name
+  # it, and is never closed.
 
   alias Rexla.{Client, Config, DiskCache, Lock, Native, Options}
 

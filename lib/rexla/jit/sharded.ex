@@ -4,22 +4,10 @@ defmodule Rexla.Jit.Sharded do
   #
   # Nx describes one device's shards. The function is traced on the whole tensors that those make up.
 
-  alias Rexla.{
-    Backend,
-    Buffer,
-    Callback,
-    Executable,
-    Format,
-    Freed,
-    Native,
-    Placement,
-    Program,
-    Run
-  }
-
+  alias Rexla.{Backend, Buffer, Callback, Compat, Executable, Format, Freed, Native}
   alias Rexla.Jit.{ArgumentNames, Settings}
+  alias Rexla.{Placement, Program, Run, Template, Tree, Value}
   alias Rexla.Sharding.Spec
-  alias Rexla.{Compat, Template, Tree, Value}
 
   @enforce_keys [:partition, :executables, :inputs, :arity, :callbacks, :sources, :template]
   defstruct [:names | @enforce_keys]

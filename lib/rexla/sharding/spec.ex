@@ -159,7 +159,9 @@ defmodule Rexla.Sharding.Spec do
   defp leaves({:leaf, _, %T{}} = leaf, path), do: [{leaf, path}]
   defp leaves(tuple, path) when is_tuple(tuple), do: leaves(Tuple.to_list(tuple), path)
   defp leaves(map, path) when is_map(map), do: each(Map.to_list(map), path)
-  defp leaves(list, path) when length(list) > 0, do: each(Enum.with_index(list, &{&2, &1}), path)
+  defp leaves([_ | _] = list, path),
+    do: if(List.improper?(list), do: [], else: each(Enum.with_index(list, &{&2, &1}), path))
+
   defp leaves(_other, _path), do: []
 
   defp each(pairs, path),

@@ -14,6 +14,7 @@ mod child;
 mod control;
 mod custom;
 mod graphs;
+mod mesh;
 mod queue;
 mod room;
 mod transfers;
