@@ -158,6 +158,20 @@ fn a_weight_gradient_packs_along_its_channels() {
     );
 }
 
+#[test]
+fn a_weight_gradient_that_is_laid_out_by_window_is_reoriented() {
+    for (input, order, stride) in [("[3,9,33,29]", "[1,0,2,3]", 2), ("[3,17,15,9]", "[3,0,1,2]", 1)]
+    {
+        check(
+            &format!("%x: f32{input}, %dy: f32[3,37,17,15]"),
+            &format!(
+                "%a = transpose %x axes={order}; %b = transpose %dy axes=[1,0,2,3];
+                 %c = conv %a, %b low=[1,1] high=[1,1] dilations={stride}; %y = transpose %c axes=[1,0,2,3]"
+            ),
+        );
+    }
+}
+
 fn channels_last(attributes: &str) -> String {
     format!(
         "%a = transpose %x axes=[0,3,1,2]; %b = transpose %w axes=[3,2,0,1];

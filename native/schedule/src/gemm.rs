@@ -71,6 +71,21 @@ impl<'a> Gemm<'a> {
         self.batches() * along(0) * along(1)
     }
 
+    /// The same product with its factors swapped, with each side's longest axis moving fastest, and with
+    /// both. A kernel is laid out for its result, which may suit the operands badly.
+    pub fn reorientations(&self) -> Vec<Kernel> {
+        let (mut sorted, axes) = (self.kernel.clone(), &self.kernel.axes);
+        let longest =
+            Self::SIDES.map(|role| sorted.axes_with(role).iter().max_by_key(|&at| axes[at].extent));
+        let mut order: Vec<usize> = (0..axes.len()).collect();
+        order.sort_by_key(|&at| (axes[at].role == Role::Inner, longest.contains(&Some(at))));
+        Reindexing::permutation(axes, &order).apply_to(&mut sorted);
+        let mut all = vec![self.kernel.clone(), sorted.clone()];
+        all.iter_mut().for_each(Kernel::swap_factors);
+        all.push(sorted);
+        all
+    }
+
     /// The kernel with one of its `Inner` axes moving fastest, which changes the order of the sum.
     pub fn with_fastest_depth(&self, axis: usize) -> Kernel {
         let mut kernel = self.kernel.clone();

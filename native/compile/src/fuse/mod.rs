@@ -24,12 +24,13 @@ mod recognized;
 
 use rexla_ir::kernel::Role;
 use rexla_ir::limits::MAX_ELEMENTS;
-use rexla_ir::{BinaryOp, Graph, Index, Node, NodeId, Op};
+use rexla_ir::{Atom, BinaryOp, Graph, Index, Node, NodeId, Op};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use crate::Target;
 use crate::attention::{Recognized, recognize};
+use crate::simplify::literal;
 pub(crate) use access::{Access, inner_dims, reads, starts};
 use access::{Read, reads_in_step};
 pub(crate) use dequantization::dequantizing_nodes;
@@ -181,6 +182,9 @@ impl Fuser<'_> {
         if is_apart && self.reorders_a_contraction(node) {
             return false;
         }
+        if uses.iter().any(|&at| self.breaks_up_windows(node, at)) {
+            return false;
+        }
         if is_view(self.graph, node)
             || self.is_mask(id, node, uses)
             || self.only_selects_parts(node, uses)
@@ -225,6 +229,32 @@ impl Fuser<'_> {
     /// Whether the node dequantises a factor of some product, and this use is in a product.
     fn dequantizes_for(&self, id: NodeId, (group, _): Use) -> bool {
         self.dequantizes[id.index()] && self.groups[group].is_plain_product()
+    }
+
+    /// Whether a convolution would have to compute each element of its windows, and could not copy them:
+    /// where it slides over axes that a reshape has joined, as after upsampling, or over padding that is
+    /// not 0. Each element is read many times, so a pass that stores them costs less.
+    fn breaks_up_windows(&self, node: &Node, (group, access): Use) -> bool {
+        let group = &self.groups[group];
+        if !group.is_plain_product() || node.ty.elements() <= self.target.small_kernel {
+            return false;
+        }
+        let inner = group.with_role(Role::Inner);
+        let slides = |index: &Index| {
+            index.axes().intersects(inner) && !index.axes().without(inner).is_empty()
+        };
+        let mut coordinates = group.accesses[access].coordinates.iter();
+        match node.op {
+            Op::Pad(_) => {
+                literal(self.graph, node.args[1]).is_none_or(|fill| fill.bits != 0)
+                    && coordinates.any(slides)
+            }
+            Op::Transpose(_) | Op::Broadcast { .. } | Op::Slice { .. } | Op::Reverse(_) => {
+                let mut terms = coordinates.flat_map(Index::terms);
+                terms.any(|(atom, _)| matches!(atom, Atom::Mod(dividend, _) if slides(dividend)))
+            }
+            _ => false,
+        }
     }
 
     /// Whether the node is a transpose of a contraction that nothing else uses. The contraction can

@@ -42,6 +42,14 @@ const MAX_BLOCK_COLUMNS: usize = 512;
 const GEMV_SLICE: usize = 4096;
 const GEMV_SUMS_BYTES: usize = 64 << 10;
 
+/// The nanoseconds of a multiply-add, for each byte of its type. See [`crate::skeleton::estimate`].
+const PRODUCT_BYTE: f64 = 0.007;
+
+/// Another orientation must be estimated this much faster, since estimates are rough, and is not sought
+/// for a product of fewer nanoseconds. Guessed.
+const MIN_GAIN: f64 = 1.25;
+const MIN_REORIENTED_TIME: f64 = 50_000.0;
+
 pub(crate) struct BlockedGemm {
     axes: usize,
     dims: GemmAxes,
@@ -71,7 +79,27 @@ impl BlockedGemm {
                 schedule
             })
         };
-        quantized(1).or_else(|| quantized(0)).or_else(|| Self::plan(kernel, config, false))
+        quantized(1).or_else(|| quantized(0)).or_else(|| Self::oriented(kernel, config))
+    }
+
+    /// A convolution whose operands or results would move in short runs may be faster in another
+    /// orientation, as the gradient of its weights is when those are laid out by window.
+    fn oriented(kernel: &Kernel, config: Config) -> Option<Self> {
+        let (own, gemm) = (Self::plan(kernel, config, false)?, Gemm::new(kernel));
+        let arithmetic =
+            PRODUCT_BYTE * gemm.multiplications() as f64 * gemm.accumulator().bytes() as f64;
+        let limit = own.estimate / MIN_GAIN;
+        // Measured: with less than a vector of columns, the estimate is several times too long.
+        let is_narrow = own.dims.columns.count < own.b.unit();
+        if own.dims.depth.is_flat() || is_narrow || limit < arithmetic.max(MIN_REORIENTED_TIME) {
+            return Some(own);
+        }
+        let others =
+            gemm.reorientations().into_iter().filter_map(|it| Self::plan(&it, config, false));
+        let best = others
+            .filter(|it| it.estimate < limit)
+            .min_by(|a, b| a.estimate.total_cmp(&b.estimate));
+        best.or(Some(own))
     }
 
     fn plan(kernel: &Kernel, config: Config, is_quantized: bool) -> Option<Self> {
@@ -199,7 +227,7 @@ impl BlockedGemm {
         };
         let width = columns.count.next_multiple_of(self.b.unit()) as f64;
         let bytes = kernel.value(operands[0]).dtype.bytes() as f64;
-        let sums = width * (0.007 * bytes * height * k + 0.07 * m);
+        let sums = width * (PRODUCT_BYTE * bytes * height * k + 0.07 * m);
         let blocks = m / run(rows).min(BAND_ROWS as f64) * n / run(columns);
         let epilogue = 130.0 * blocks + if self.output.is_none() { 0.37 * m * n } else { 0.0 };
         entries * (20.0 + fetch(0, [rows, depth]) + packing + sums + epilogue)
