@@ -145,7 +145,7 @@ defmodule Rexla.Program do
     {[Enum.at(values, position)], state}
   end
 
-  defp write(:block, [block, args, body, _fun], _node, state) do
+  defp write(:block, [block, args, body, _fun], node, state) do
     args = Enum.take_while(args, &(not is_list(&1)))
     mode = state.opts[:custom_calls]
     custom = if mode != :skip, do: Statement.new(block, body, args, state.opts[:client])
@@ -162,6 +162,8 @@ defmodule Rexla.Program do
 
       _ ->
         {values, state} = custom_call(custom, args, {custom.attributes, custom.results}, state)
+        # Checks take it as one op.
+        state = put_in(state.known[{:custom_call, node.data.id}], [])
         {Enum.take(values, length(roots)), update_in(state.sources, &[custom.source | &1])}
     end
   end

@@ -18,7 +18,7 @@ defmodule Rexla.Checks.Floats do
                   as_type)a
   @reductions ~w(sum product)a
   @whole ~w(dot conv window_sum window_product window_scatter_max window_scatter_min indexed_add fft
-            ifft triangular_solve reduce window_reduce invert)a
+            ifft triangular_solve reduce window_reduce invert custom_call)a
   @blocks [Block.CumulativeSum, Block.CumulativeProduct, Block.FFT2, Block.IFFT2, Block.RFFT] ++
             [Block.IRFFT, LinAlg.Cholesky, LinAlg.Determinant, LinAlg.Eigh, LinAlg.LU, LinAlg.QR] ++
             [LinAlg.SVD, LinAlg.Solve, Lowering.Block.UnflushedSVD]

@@ -28,7 +28,7 @@ defmodule Rexla.CustomCall.Check do
 
     * `:rtol` - by default 1e-10 for `f64`, 1e-4 for `f32`, 4e-3 for `f16`, 3e-2 for `bf16` and 0.125
       for floats of 8 bits
-    * `:atol` - by default `rtol` times the mean magnitude of the expected result
+    * `:atol` - by default `rtol` times the geometric mean of the expected magnitudes, zeros aside
 
   """
   @spec run!(function(), [term()], keyword()) :: :ok

@@ -75,10 +75,17 @@ defmodule Rexla.CustomCall.Comparison do
     do: fn {a, b, _at} -> a == b end
 
   defp closeness(type, wanted, tolerances) do
-    finite = for number <- wanted, part <- parts(number), is_number(part), do: abs(part)
-    count = length(finite)
+    logs =
+      for number <- wanted,
+          part <- parts(number),
+          is_number(part),
+          part != 0,
+          do: :math.log(abs(part))
+
+    # A few huge elements, as of a mask, barely move a geometric mean.
+    typical = if logs == [], do: 0, else: :math.exp(Enum.sum(logs) / length(logs))
     rtol = tolerances[:rtol] || rtol(Nx.Type.to_real(type))
-    atol = tolerances[:atol] || rtol * Enum.sum_by(finite, &(&1 / count))
+    atol = tolerances[:atol] || rtol * typical
 
     # Halves, so that no difference overflows.
     close? = fn

@@ -55,6 +55,9 @@ defmodule Rexla.Program.Checked do
   defp check(node, {%{checks: checks}, _masks} = acc, scope, walk) do
     {op, args} = op(node)
 
+    op =
+      if is_map_key(elem(acc, 0).known, {:custom_call, node.data.id}), do: :custom_call, else: op
+
     if Probe.concerns?(checks, op) do
       {kept, {state, masks}} = if whole?(op, node), do: {nil, acc}, else: Masks.of(node, acc)
       results = for value <- elem(walk.(node, state), 0), do: as_read(value, node, scope)

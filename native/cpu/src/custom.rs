@@ -63,8 +63,10 @@ fn open(image: &[u8]) -> std::result::Result<&'static Library, String> {
     let path = std::env::temp_dir().join(name);
     let unwritten = |error| format!("its copy {} cannot be written: {error}", path.display());
     let written = File::create_new(&path).map_err(unwritten)?.write_all(image).map_err(unwritten);
+    let unnamed =
+        |error: libloading::Error| error.to_string().replace(&format!("{}: ", path.display()), "");
     // SAFETY: the user vouches for what the library does as it loads.
-    let library = written.and_then(|()| unsafe { resolved(&path) }.map_err(|it| it.to_string()));
+    let library = written.and_then(|()| unsafe { resolved(&path) }.map_err(unnamed));
     // Windows keeps a file that is loaded.
     let _ = fs::remove_file(&path);
     let library = &*Box::leak(Box::new(library?));

@@ -24,6 +24,12 @@ defmodule Rexla.CustomCall.CheckTest do
     assert Check.run!(Rexla.jit(&scale(library, &1, 2, 2)), [special]) == :ok
   end
 
+  test "a huge element hides no error in the others", %{library: library} do
+    fields = [entry: "faulty", parameters: [s32: 3, s32: 1, s32: 1, f32: 100]]
+    copy = &block(library, fields, [&1], fn x -> x end)
+    assert_raise CheckError, fn -> Check.run!(copy, [plain([-1.0e9, 1, 2])]) end
+  end
+
   test "each kind of fault is found and placed", %{library: library} do
     for {how, fault, position, message} <- [
           {{11, 11, 0.01}, :wrong_value, [1, 3], ~r/faulty is wrong in 1 of the 40 elements/},

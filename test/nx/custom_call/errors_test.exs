@@ -50,7 +50,7 @@ defmodule Rexla.CustomCall.ErrorsTest do
 
     assert_refused(:host, library, [
       {[library: library <> ".1"], ~r/cannot read .*kernels.so.1: no such file/},
-      {[library: text], ~r/scale cannot load its library: .*invalid ELF header/},
+      {[library: text], ~r/scale cannot load its library: invalid ELF header/},
       {[library: part], ~r/the library of scale is cut short/},
       {[library: build_library(["-DIMPORTS"])], ~r/undefined symbol: absent_everywhere/},
       {[entry: "shift"], ~r/shift is not a symbol that its library exports/}

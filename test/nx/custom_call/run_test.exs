@@ -26,6 +26,12 @@ defmodule Rexla.CustomCall.RunTest do
     assert values(reference(fun, [plain(@x)])) == [-1, -3, -5]
   end
 
+  test "the check for NaN sees what the code makes", %{library: library} do
+    overflow = Rexla.jit(&scale(library, &1, 1.0e38, 2), checks: [:nan])
+    assert values(overflow.(plain([0.0]))) == [0.0]
+    assert_raise Rexla.CheckError, ~r/custom_call/, fn -> overflow.(plain([0.0, 9.0])) end
+  end
+
   test "several results, scratch memory and zeros, call after call", %{library: library} do
     for seed <- 1..4, do: assert_agrees(&tally(library, &1), [sample({70}, :s32, seed)])
     assert_agrees(&elem(tally(library, &1), 1), [sample({}, :s32)])
