@@ -101,6 +101,7 @@ defmodule Rexla do
 
     fn args_list ->
       Jit.Sharded.lists!(args_list, mesh)
+      Jit.Sharded.alike!(args_list)
       Nx.Defn.shard_jit_apply(fun, mesh, args_list, opts)
     end
   end

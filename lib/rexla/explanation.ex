@@ -68,13 +68,15 @@ defmodule Rexla.Explanation do
     * `:bytes` - what each device receives from the others, and sends to them
     * `:results` - the type and shape of what arrives, which has a row from each device
     * `:in_loop` - whether it is inside a loop, and so happens in each iteration
+    * `:in_branch` - whether it is inside a branch, and so happens only if that is taken
   """
   @type transfer :: %{
           collective: String.t(),
           axes: [non_neg_integer()],
           bytes: non_neg_integer(),
           results: [Executable.spec()],
-          in_loop: boolean()
+          in_loop: boolean(),
+          in_branch: boolean()
         }
   @type t :: %__MODULE__{
           kernels: [kernel()],

@@ -22,12 +22,16 @@ defmodule Rexla.Sharding do
   The sharding of a tensor or of a container. That is one of:
 
     * a `t:tensor_sharding/0`, for every tensor in it
-    * a function, which is given a template of each tensor and returns its sharding or `nil`
     * a tuple or a map like the container, with a sharding for each part. A map may leave parts out, and
       its keys may be the fields of a struct
+    * `nil`, which leaves it out
+
+  To choose by shape, replace each tensor of the whole container with its sharding:
+
+      Nx.Defn.Composite.traverse(params, &if(Nx.rank(&1) == 2, do: %{0 => [0]}))
+
   """
-  @type t ::
-          tensor_sharding() | (Nx.Tensor.t() -> tensor_sharding() | nil) | tuple() | map() | nil
+  @type t :: tensor_sharding() | tuple() | map() | nil
 
   @doc """
   Cuts a tensor or a container, and copies each device's shards to it.

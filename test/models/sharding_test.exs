@@ -101,6 +101,37 @@ defmodule Rexla.Models.ShardingTest do
   end
 
   @tag :bumblebee
+  test "a fully sharded step sends its weights and gradients, and not its activations" do
+    spec = spec(:gpt2, hidden_size: 64, vocab_size: 256, max_positions: 128)
+    model = spec |> Bumblebee.build_model() |> Axon.nx(&Nx.mean(Nx.sin(&1.logits)))
+    {{_init, loss}, batch} = {Axon.build(model), %{"input_ids" => Nx.template({32, 128}, :s32)}}
+    state = templates(model, batch)
+
+    for axis <- [0, -1] do
+      quarter =
+        &Nx.template(
+          put_elem(&1.shape, Nx.axis_index(&1, axis), div(Nx.axis_size(&1, axis), 4)),
+          &1.type
+        )
+
+      cut = %{axis => [0]}
+
+      opts = [
+        mesh: %Nx.Mesh{name: "data", shape: {4}},
+        input_shardings: [cut, @rows],
+        output_shardings: cut
+      ]
+
+      shards = List.duplicate([Composite.traverse(state, quarter), batch], 4)
+
+      %{transfers: transfers} =
+        Rexla.explain(fn state, x -> Nx.Defn.grad(state, &loss.(&1, x)) end, shards, opts)
+
+      assert Enum.sum_by(transfers, & &1.bytes) <= 2.1 * Examples.bytes(state)
+    end
+  end
+
+  @tag :bumblebee
   test "a Llama whose layers are cut in two generates the same text, with two all-reduces a layer",
        %{client: client} do
     {spec, mesh} = {spec(:llama), %Nx.Mesh{name: "model", shape: {2}}}

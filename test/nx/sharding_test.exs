@@ -6,6 +6,7 @@ defmodule Rexla.ShardingTest do
 
   import Nx.Defn, only: [defnp: 2]
   import Rexla.CoreSupport, only: [eventually: 1, settled: 1]
+  alias Nx.Defn.Composite
   alias Rexla.{Client, Sharding}
 
   @moduletag :mesh
@@ -90,7 +91,7 @@ defmodule Rexla.ShardingTest do
       assert Enum.sort(transfers(explanation)) == [{"all-gather", 96}, {"all-to-all", 24}]
     end
 
-    test "of containers follow nested shardings and functions" do
+    test "of containers follow nested shardings" do
       params = %{"w" => sample({4, 6}, :f32), "b" => sample({6}, :f32)}
       fun = fn {x, scale}, p -> x |> Nx.dot(p["w"]) |> Nx.add(p["b"]) |> Nx.multiply(scale) end
       args = [{sample({2, 4}, :f32), 2}, params]
@@ -98,7 +99,7 @@ defmodule Rexla.ShardingTest do
       for sharding <- [
             %{"w" => %{1 => [1]}},
             %{-1 => [1]},
-            &if(Nx.rank(&1) == 2, do: %{1 => [1]})
+            Composite.traverse(params, &if(Nx.rank(&1) == 2, do: %{1 => [1]}))
           ] do
         explanation = agree(fun, args, @grid, [{@rows, nil}, sharding])
 
@@ -158,7 +159,12 @@ defmodule Rexla.ShardingTest do
             &Nx.take_along_axis(&1, Nx.argsort(&1, axis: 2), axis: 2),
             &Nx.conv(&1, Nx.iota({6, 1, 2, 2}, type: :f32), feature_group_size: 6),
             &Nx.add(&1, Nx.iota(Nx.shape(&1))),
-            &Nx.Defn.grad(&1, fn x -> Nx.sum(Nx.pow(pool.(x), 2)) end)
+            &Nx.Defn.grad(&1, fn x -> Nx.sum(Nx.pow(pool.(x), 2)) end),
+            &Nx.Defn.grad(&1, fn x -> x |> Nx.top_k(k: 1) |> elem(0) |> Nx.pow(2) |> Nx.sum() end),
+            &Nx.Defn.grad(&1, fn x ->
+              x |> Nx.take(Nx.iota({3}), axis: 2) |> Nx.pow(2) |> Nx.sum()
+            end),
+            &(&1 |> Nx.vectorize(:row) |> then(fn x -> x[Nx.argmax(Nx.sum(x, axes: [1, 2]))] end))
           ] do
         assert transfers(agree(fun, [x], @line, [@rows])) == [], inspect(fun)
       end
@@ -173,9 +179,48 @@ defmodule Rexla.ShardingTest do
                explanation.transfers
 
       assert to_string(explanation) =~
-               ~r/1 transfer of 128 B to each device.*all-reduce +0 +128 B +no/s
+               ~r/1 transfer of 128 B to each device.*all-reduce +0 +128 B +-/s
 
       assert Rexla.Kino.html(explanation) =~ "128 B from other devices"
+    end
+
+    test "leave the work shared after an op that cannot take the cut" do
+      {x, w} = {sample({8, 8, 16}, :f32), sample({16, 16}, :f32)}
+
+      for {before, collective} <- [
+            {&Nx.concatenate([&1, Nx.negate(&1)]), "all-gather"},
+            {&(&1 |> Nx.transpose(axes: [1, 0, 2]) |> Nx.reshape({:auto, 16})), "all-to-all"},
+            {&Nx.cumulative_sum/1, "all-to-all"}
+          ] do
+        fun = &Nx.reduce_max(Nx.dot(before.(&1), &2))
+        explanation = agree(fun, [x, w], @line, [@rows, %{}])
+
+        assert Enum.dedup(Enum.map(explanation.transfers, & &1.collective)) == [
+                 collective,
+                 "all-reduce"
+               ]
+
+        [shared, whole] =
+          for it <- [explanation, Rexla.explain(fun, [x, w])],
+              do: Enum.sum_by(it.kernels, & &1.flops)
+
+        assert shared < 0.3 * whole
+      end
+    end
+
+    test "are none for random numbers, of which each device draws only its own" do
+      noisy = fn x, key -> Nx.add(x, elem(Nx.Random.uniform(key, shape: x.shape), 0)) end
+      explanation = agree(noisy, [sample({16, 256}, :f32), Nx.Random.key(7)], @line, [@rows, %{}])
+      assert explanation.transfers == []
+      assert explanation.peak_bytes < 2 * 4 * 256 * 4
+    end
+
+    test "gather a bias, and not its broadcast" do
+      {args, shardings} = {[sample({8}, :f32), sample({64, 8}, :f32)], [@rows, @rows]}
+      explanation = agree(&Nx.add/2, args, @pair, shardings)
+
+      assert {transfers(explanation), explanation.output_shardings} ==
+               {[{"all-gather", 16}], @rows}
     end
 
     test "scatter the gradient of a weight that is cut" do
@@ -212,7 +257,7 @@ defmodule Rexla.ShardingTest do
     defnp accumulate(x) do
       {_, _, total} =
         while {i = 0, x, total = Nx.broadcast(1.0, {4, 4})}, i < 20 do
-          {i + 1, x, total + Nx.dot(x + i, [0], x, [0])}
+          {i + 1, x, total + Nx.dot(x + i, [0], x, [0]) / 8}
         end
 
       total
@@ -355,6 +400,14 @@ defmodule Rexla.ShardingTest do
     test "name what is wrong with the mesh or the arguments" do
       {x, pair} = {plain([1, 2, 3]), shard_jit(& &1, @pair, [%{}])}
       freed = tap(Nx.backend_copy(x, Rexla.Backend), &Nx.backend_deallocate/1)
+
+      nx_pair =
+        Nx.Defn.shard_jit(& &1, @pair,
+          compiler: Rexla,
+          client: Process.get(:client),
+          input_shardings: [%{}]
+        )
+
       wide = Rexla.shard_jit(& &1, @pair, client: :host, input_shardings: [%{}])
 
       for {call, message} <- [
@@ -363,8 +416,13 @@ defmodule Rexla.ShardingTest do
             {fn -> wide.([[x], [x]]) end, "set config :rexla, :clients, host: [device_count: 2]"},
             {fn -> pair.([[x]]) end, "expected a list of 2 lists of arguments"},
             {fn -> pair.([x, x]) end, "expected a list of 2 lists of arguments"},
-            {fn -> pair.([[x], [x, x]]) end,
+            {fn -> pair.([[x], [x, x]]) end, "device 1 differ from those for device 0"},
+            {fn -> pair.([[%{a: x}], [%{b: x}]]) end, "their structure"},
+            {fn -> pair.([[x, [by: 2]], [x, [by: 3]]]) end, "their options"},
+            {fn -> nx_pair.([[x], [x, x]]) end,
              "device 1 hold 2 tensors, and those for device 0 hold 1"},
+            {fn -> shard_jit(& &1, @pair, [%{}], output_sharding: %{}).([[x], [x]]) end,
+             "Did you mean output_shardings"},
             {fn -> pair.([[x], [Nx.as_type(x, :u32)]]) end,
              "argument 1 for device 1 is a u32[3]"},
             {fn -> pair.([[x], [freed]]) end, "argument 1 for device 1"},

@@ -10,7 +10,10 @@ defmodule Rexla.Explanation.Transfers do
   def add(%Explanation{plan: plan} = explanation, partition, mesh) do
     collectives = Map.new(Native.ok!(Native.mesh_collectives(partition)), &{elem(&1, 0), &1})
     blocks = for block <- plan.blocks, do: Enum.map(block, &mark(&1, collectives, mesh))
-    transfers = list(List.last(blocks), List.to_tuple(blocks), false)
+
+    transfers =
+      list(List.last(blocks), List.to_tuple(blocks), %{in_loop: false, in_branch: false})
+
     %{explanation | plan: %{plan | blocks: blocks}, transfers: transfers}
   end
 
@@ -25,10 +28,10 @@ defmodule Rexla.Explanation.Transfers do
           Enum.join(transfer.axes, ", "),
           Format.bytes(transfer.bytes)
         ] ++
-          [if(transfer.in_loop, do: "yes", else: "no"), Format.tensors(transfer.results)]
+          [inside(transfer), Format.tensors(transfer.results)]
       end)
 
-    heading = ["#", "transfer", "mesh axes", "received", "in a loop", "result"]
+    heading = ["#", "transfer", "mesh axes", "received", "inside", "result"]
     Format.table([heading | rows], ~w(right left left right left left)a)
   end
 
@@ -43,14 +46,21 @@ defmodule Rexla.Explanation.Transfers do
 
   defp mark(step, _collectives, _mesh), do: step
 
-  defp list(steps, blocks, in_loop?) do
-    inside = fn ids, in_loop? -> Enum.flat_map(ids, &list(elem(blocks, &1), blocks, in_loop?)) end
+  defp inside(%{in_loop: true, in_branch: true}), do: "a loop and a branch"
+  defp inside(%{in_loop: true}), do: "a loop"
+  defp inside(%{in_branch: true}), do: "a branch"
+  defp inside(_transfer), do: "-"
+
+  defp list(steps, blocks, place) do
+    inner = fn ids, key ->
+      Enum.flat_map(ids, &list(elem(blocks, &1), blocks, %{place | key => true}))
+    end
 
     Enum.flat_map(steps, fn
-      {:collective, transfer, _args, _results} -> [Map.put(transfer, :in_loop, in_loop?)]
-      {:while, test, _flag, body} -> inside.([test, body], true)
-      {:repeat, _iterations, body} -> inside.([body], true)
-      {:cond, _flag, yes, no} -> inside.([yes, no], in_loop?)
+      {:collective, transfer, _args, _results} -> [Map.merge(transfer, place)]
+      {:while, test, _flag, body} -> inner.([test, body], :in_loop)
+      {:repeat, _iterations, body} -> inner.([body], :in_loop)
+      {:cond, _flag, yes, no} -> inner.([yes, no], :in_branch)
       _other -> []
     end)
   end

@@ -6,7 +6,7 @@ defmodule Rexla.Jit.Sharded do
 
   alias Rexla.{Backend, Buffer, Callback, Compat, Executable, Format, Freed, Native}
   alias Rexla.Jit.{ArgumentNames, Settings}
-  alias Rexla.{Placement, Program, Run, Template, Tree, Value}
+  alias Rexla.{Options, Placement, Program, Run, Template, Tree, Value}
   alias Rexla.Sharding.Spec
 
   @enforce_keys [:partition, :executables, :inputs, :arity, :callbacks, :sources, :template]
@@ -46,9 +46,34 @@ defmodule Rexla.Jit.Sharded do
     :ok
   end
 
+  @doc "Raises unless all devices' arguments have one structure. Nx passes on only the first's."
+  @spec alike!([[term()]]) :: :ok
+  def alike!([first | others]) do
+    wanted = Enum.map(first, &structure/1)
+
+    for {args, device} <- Enum.with_index(others, 1), Enum.map(args, &structure/1) != wanted do
+      raise ArgumentError,
+            "the arguments for device #{device} differ from those for device 0 in their number, " <>
+              "their structure or their options"
+    end
+
+    :ok
+  end
+
+  # Nx passes these to the function as they are.
+  defp structure(arg) when is_list(arg) or is_function(arg) or is_function(elem(arg, 0)), do: arg
+
+  defp structure(arg),
+    do: arg |> Nx.LazyContainer.traverse(nil, fn _, _, nil -> {nil, nil} end) |> elem(0)
+
   @doc "Takes what Nx gives `__shard_jit__/6`. Returns the whole arguments, and their settings."
   @spec whole(term(), [term()], [[function()]], keyword()) :: {[term()], Settings.t()}
   def whole(mesh, vars, args_list, opts) do
+    Enum.each(
+      opts,
+      &Options.no_near_miss!(&1, [:input_shardings, :output_shardings], "shard_jit")
+    )
+
     {specs, opts} = Keyword.pop(opts, :input_shardings)
     {outputs, opts} = Keyword.pop(opts, :output_shardings)
     lists!(args_list, mesh)

@@ -109,12 +109,6 @@ defmodule Rexla.Sharding.Spec do
   # Pairs each tensor under `node` with its part of `spec`. A path is reversed.
   defp match(nil, _node, _path), do: []
 
-  defp match(fun, node, path) when is_function(fun, 1) do
-    for {{:leaf, _, tensor} = leaf, path} <- leaves(node, path),
-        sharding = fun.(%{tensor | data: %Nx.TemplateBackend{}}),
-        do: {leaf, sharding, path}
-  end
-
   defp match(spec, {:leaf, _, _} = leaf, path), do: [{leaf, spec, path}]
 
   defp match(spec, node, path) when is_tuple(spec) and tuple_size(spec) == tuple_size(node) do
@@ -143,8 +137,8 @@ defmodule Rexla.Sharding.Spec do
 
   defp match(spec, _node, path) do
     raise ArgumentError,
-          "the sharding of #{name(path)} must be a map, a function of a tensor, or a tuple of the " <>
-            "same size as that, got: #{inspect(spec)}"
+          "the sharding of #{name(path)} must be a map, or a tuple of the same size as that, " <>
+            "got: #{inspect(spec)}"
   end
 
   defp fetch!(node, key, _path) when is_map_key(node, key), do: Map.fetch!(node, key)
@@ -153,12 +147,14 @@ defmodule Rexla.Sharding.Spec do
     do:
       raise(
         ArgumentError,
-        "the sharding of #{name(path)} has the key #{inspect(key)}, which that lacks"
+        "the sharding of #{name(path)} has the key #{inspect(key)}, which that lacks. " <>
+          "An axis takes a list of the mesh's, as in %{0 => [0]}"
       )
 
   defp leaves({:leaf, _, %T{}} = leaf, path), do: [{leaf, path}]
   defp leaves(tuple, path) when is_tuple(tuple), do: leaves(Tuple.to_list(tuple), path)
   defp leaves(map, path) when is_map(map), do: each(Map.to_list(map), path)
+
   defp leaves([_ | _] = list, path),
     do: if(List.improper?(list), do: [], else: each(Enum.with_index(list, &{&2, &1}), path))
 

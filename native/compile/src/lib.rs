@@ -1,6 +1,6 @@
 //! Graph to Plan.
 //!
-//! `expand` writes out the routines that the device lacks, `complex` splits complex numbers into
+//! `indexing` flattens reads and writes by coordinates, `expand` writes out the routines that the device lacks, `complex` splits complex numbers into
 //! their parts, `simplify` tidies up, and `attention` prepares attention for fusion. Then,
 //! for each graph, `fuse` partitions it into groups, `kernel` turns each group into a
 //! [`rexla_ir::Kernel`], and `plan` orders the launches and gives them buffers. Last, `region` writes
@@ -13,6 +13,7 @@ mod attention;
 mod complex;
 mod expand;
 mod fuse;
+mod indexing;
 mod kernel;
 mod plan;
 mod region;
@@ -32,6 +33,8 @@ pub fn compile(module: &Module, target: &Target) -> Result<Plan, Error> {
     let inputs = module.entry().types(module.entry().parameters());
     let room = inputs.iter().fold(target.memory, |room, ty| room.saturating_sub(ty.bytes()));
     let target = &Target { memory: room.min(module.memory_budget.unwrap_or(room)), ..*target };
+    let flattened = indexing::flatten(module, target)?;
+    let module = flattened.as_ref().unwrap_or(module);
     let expanded = expand::expand(module, target)?;
     let module = expanded.as_ref().unwrap_or(module);
     let split = complex::split(module, target)?;

@@ -406,3 +406,40 @@ fn the_gradients_of_slices_add_up_in_one_kernel() {
          }",
     );
 }
+
+#[test]
+fn a_convolution_reads_an_image_that_it_can_copy() {
+    let upsampled = "%wide = broadcast %x axes=[0,1,2,4] : f32[2,8,20,2,20,2]
+                     %image = reshape %wide : f32[2,8,40,40]";
+    let padded = |fill| {
+        format!(
+            "%fill = const value={fill} : f32[]\n%image = pad %x, %fill low=[0,0,9,9] high=[0,0,9,9]"
+        )
+    };
+    let stored = [Skeleton::Map, Skeleton::Contract];
+    for (image, wanted) in
+        [(upsampled, &stored[..]), (&padded(1), &stored), (&padded(0), &stored[1..])]
+    {
+        let plan = plan(&format!(
+            "graph main(%x: f32[2,8,20,20], %w: f32[16,8,3,3]) {{
+               {image}
+               %y = conv %image, %w low=[1,1] high=[1,1]
+               return %y
+             }}"
+        ));
+        assert_eq!(skeletons(&plan), wanted, "{image}");
+        assert!(plan.kernels.iter().all(|fused| is_affine(&fused.kernel)));
+    }
+}
+
+#[test]
+fn a_dynamic_slice_of_an_iota_stores_only_the_slice() {
+    let plan = plan(
+        "graph main(%at: s32[]) {
+           %all = iota axis=0 : f32[1000000]
+           %y = dynamic_slice %all, %at : f32[10]
+           return %y
+         }",
+    );
+    assert!(peak_bytes(&plan) <= 1024);
+}

@@ -117,6 +117,7 @@ impl Writer<'_, '_> {
 
     /// Brings new values to the layouts in which they are held.
     fn send(&mut self, ids: &[NodeId]) -> Result<()> {
+        self.scope.builder.set_origin(None);
         let transit = |&id: &NodeId| {
             self.transit(id, &self.layouts.node(id).value.layout, &self.layouts.node(id).held)
         };

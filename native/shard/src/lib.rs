@@ -2,7 +2,7 @@
 //! own shards.
 //!
 //! `rule` says along which axes an op can be split. `propagate` walks forwards and picks a `split` for
-//! each op, `sums` keeps partial sums from being sent early, and `refine` walks backwards and splits further what is only needed in shards. `emit` then
+//! each op, `sums` keeps partial sums from being sent early, and `refine` walks backwards and splits further what is only needed in shards. `search` keeps the cheapest of a few such runs. `emit` then
 //! writes each op's `local` form, with `reshard`'s collectives wherever two layouts differ.
 //!
 //! All devices run the same program, so values that are replicated keep the same bits on each. A
@@ -10,6 +10,7 @@
 
 #![forbid(unsafe_code)]
 
+mod batches;
 mod emit;
 mod layout;
 mod local;
@@ -20,6 +21,7 @@ mod refine;
 mod reshard;
 mod rule;
 mod scope;
+mod search;
 mod split;
 mod sums;
 
@@ -28,7 +30,7 @@ use rexla_ir::{Error, Module};
 
 use layout::Layout;
 pub use mesh::{Mesh, Sharding};
-use propagate::{Propagator, Value};
+use propagate::Propagator;
 
 type Result<T> = std::result::Result<T, Error>;
 
@@ -91,19 +93,24 @@ pub fn partition(
     if (inputs.len(), outputs.len()) != (graph.parameters().len(), graph.outputs().len()) {
         return Err(Error("each input and each output needs a sharding".into()));
     }
-    let inputs = graph.parameters().iter().zip(inputs).map(|(&id, sharding)| {
-        let sharding = mesh.admit(sharding, graph.ty(id))?;
-        Ok(Value { layout: Layout::of(sharding.clone()), natural: sharding })
-    });
+    let inputs =
+        graph.parameters().iter().zip(inputs).map(|(&id, it)| mesh.admit(it, graph.ty(id)));
     let inputs = inputs.collect::<Result<Vec<_>>>()?;
-    let mut layouts = Propagator::new(module, &mesh).graph(graph, &inputs);
+    let propagate = |followed: &[Sharding]| Propagator::new(module, &mesh).entry(&inputs, followed);
+    let plain = propagate(&inputs);
     let outputs = graph.outputs().iter().zip(outputs).map(|(&id, asked)| match asked {
         Some(sharding) => mesh.admit(sharding, graph.ty(id)),
-        None => Ok(layouts.node(id).value.natural.dividing(&mesh, &graph.ty(id).dims)),
+        None => Ok(plain.node(id).value.natural.dividing(&mesh, &graph.ty(id).dims)),
     });
     let outputs = outputs.collect::<Result<Vec<_>>>()?;
-    layouts.outputs = outputs.iter().cloned().map(Layout::of).collect();
-    refine::refine(&mesh, &mut layouts);
+    let others =
+        search::alternatives(graph, &inputs).into_iter().map(|followed| propagate(&followed));
+    let priced = [plain].into_iter().chain(others).map(|mut layouts| {
+        layouts.outputs = outputs.iter().cloned().map(Layout::of).collect();
+        refine::refine(&mesh, &mut layouts);
+        (search::cost(&mesh, &layouts), layouts)
+    });
+    let (_, layouts) = priced.min_by(|a, b| a.0.total_cmp(&b.0)).expect("there is the plain one");
     let (module, calls) = emit::emit(&mesh, &layouts)?;
     Ok(Partition { mesh, module, calls, outputs })
 }

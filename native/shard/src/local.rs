@@ -4,8 +4,7 @@
 //! that the device holds, with zeros for the others, as its term of a sum.
 
 use rexla_ir::graph::{Axes, Conv, Padding};
-use rexla_ir::syntax::clamp_index;
-use rexla_ir::{BinaryOp, CompareOp, DType, Dims, Graph, Node, NodeId, Op, ReduceOp, Routine};
+use rexla_ir::{BinaryOp, CompareOp, DType, Dims, Graph, Node, NodeId, Op, ReduceOp};
 
 use crate::layout::Layout;
 use crate::scope::Scope;
@@ -49,7 +48,11 @@ impl Scope<'_> {
                 let axes: Axes = axes.filter(|&axis| !layouts[1].sharding.uses(axis)).collect();
                 return self.update_slice(ids, &only(&layouts[0].sharding, &axes));
             }
-            Op::Gather(axes) if is_partial => return self.gather(ids, axes, &layouts[0].sharding),
+            Op::Gather(axes)
+                if axes.iter().any(|&axis| !layouts[0].sharding.0[axis].is_empty()) =>
+            {
+                return self.gather(ids, axes, &layouts[0].sharding);
+            }
             &Op::TakeAlongAxis(axis) if is_partial => {
                 let extent = self.ty(ids[0]).dims[axis];
                 let (indices, is_own) =
@@ -57,11 +60,10 @@ impl Scope<'_> {
                 let taken = self.builder.add(node.op.clone(), &[ids[0], indices])?;
                 return self.masked(is_own, taken);
             }
-            // A position in another device's rows ends up out of range, and is dropped.
-            Op::Routine(Routine::Scatter { .. }) if !result.sharding.0[0].is_empty() => {
-                let offset = self.offset(&result.sharding.0[0], dims[0])?;
-                let rows = self.builder.binary(BinaryOp::Subtract, ids[1], offset)?;
-                return self.builder.add(node.op.clone(), &[ids[0], rows, ids[2]]);
+            Op::IndexedUpdate { axes, .. } => {
+                let indices = self.shifted_indices(ids[1], axes, &result.sharding, &dims)?;
+                let [a, updates] = [ids[0], ids[2]].map(|id| self.widened(id, is_partial));
+                return self.builder.add(node.op.clone(), &[a?, indices, updates?]);
             }
             Op::Conv(conv) => {
                 let shards = graph.ty(node.args[1]).dims[0] / self.ty(ids[1]).dims[0];
@@ -74,17 +76,48 @@ impl Scope<'_> {
             }
             op => op.clone(),
         };
-        // A narrow float is rounded once, after the devices' partial results are joined.
         let rounds = matches!(
             op,
             Op::Dot(_) | Op::Conv(_) | Op::Reduce(ReduceOp::Sum | ReduceOp::Product, _)
         );
-        if is_partial && rounds && node.ty.dtype.is_narrow_float() {
-            let wide = ids.iter().map(|&id| self.builder.convert(id, node.ty.dtype.accumulator()));
-            let wide = wide.collect::<Result<Vec<_>>>()?;
-            return self.builder.add(op, &wide);
+        let ids = ids
+            .iter()
+            .map(|&id| self.widened(id, is_partial && rounds))
+            .collect::<Result<Vec<_>>>()?;
+        self.builder.add(op, &ids)
+    }
+
+    /// A narrow float is rounded once, after the devices' partial results are joined.
+    fn widened(&mut self, id: NodeId, is_for_partial: bool) -> Result<NodeId> {
+        let dtype = self.ty(id).dtype;
+        if is_for_partial && dtype.is_narrow_float() {
+            self.builder.convert(id, dtype.accumulator())
+        } else {
+            Ok(id)
         }
-        self.builder.add(op, ids)
+    }
+
+    /// A scatter's indices from the start of a shard. Those for other shards end up out of range.
+    fn shifted_indices(
+        &mut self,
+        indices: NodeId,
+        axes: &Axes,
+        sharding: &Sharding,
+        shard: &[i64],
+    ) -> Result<NodeId> {
+        if axes.iter().all(|&axis| sharding.0[axis].is_empty()) {
+            return Ok(indices);
+        }
+        let wide = self.builder.convert(indices, DType::S64)?;
+        let column = |(at, &axis): (usize, &usize)| {
+            let (own, offset) = (
+                self.builder.slice_along(wide, 1, at as i64, 1)?,
+                self.offset(&sharding.0[axis], shard[axis])?,
+            );
+            self.builder.binary(BinaryOp::Subtract, own, offset)
+        };
+        let columns = axes.iter().enumerate().map(column).collect::<Result<Vec<_>>>()?;
+        self.builder.add(Op::Concat(1), &columns)
     }
 
     /// Positions along an axis that is cut into shards of `extent`, as `s64` positions in this device's,
@@ -108,7 +141,7 @@ impl Scope<'_> {
         extent: i64,
         length: i64,
     ) -> Result<NodeId> {
-        let start = clamp_index(self.builder, start, extent * self.mesh.count(axes) - length + 1)?;
+        let start = self.builder.clamp_index(start, extent * self.mesh.count(axes) - length + 1)?;
         let (start, offset) =
             (self.builder.convert(start, DType::S64)?, self.offset(axes, extent)?);
         self.builder.binary(BinaryOp::Subtract, start, offset)
@@ -192,7 +225,7 @@ impl Scope<'_> {
         let (mut starts, mut places) = (starts.to_vec(), vec![self.index(0)?; dims.len()]);
         for (axis, axes) in cut.0.iter().enumerate().filter(|(_, axes)| !axes.is_empty()) {
             let own = self.own_start(starts[axis], axes, shard[axis], dims[axis])?;
-            starts[axis] = clamp_index(self.builder, own, shard[axis] - part[axis] + 1)?;
+            starts[axis] = self.builder.clamp_index(own, shard[axis] - part[axis] + 1)?;
             let shift = self.builder.binary(BinaryOp::Subtract, own, starts[axis])?;
             places[axis] = self.builder.binary_int(BinaryOp::Add, shift, dims[axis])?;
         }

@@ -81,6 +81,8 @@ pub(crate) struct Layouts<'m> {
     /// In which the outputs are returned.
     pub outputs: Vec<Layout>,
     uses: Uses,
+    /// For each parameter, what ops take it for.
+    followed: Vec<Value>,
 }
 
 impl<'m> Layouts<'m> {
@@ -90,7 +92,10 @@ impl<'m> Layouts<'m> {
 
     /// A value as a user may count on it. If it has several, it is reduced once for all.
     fn seen(&self, id: NodeId) -> Value {
-        let value = &self.node(id).value;
+        let value = match self.graph.node(id).op {
+            Op::Parameter(at) => &self.followed[at],
+            _ => &self.node(id).value,
+        };
         if self.uses.is_single(id) { value.clone() } else { value.reduced() }
     }
 
@@ -117,11 +122,31 @@ impl<'m, 'a> Propagator<'m, 'a> {
         Self { module, mesh, revisits: MAX_REVISITS * module.nodes().count(), visits: 0 }
     }
 
-    pub fn graph(&mut self, graph: &'m Graph, inputs: &[Value]) -> Layouts<'m> {
+    /// The inputs have the shardings `held`, but ops follow only the cuts of those that are `followed`.
+    pub fn entry(&mut self, held: &[Sharding], followed: &[Sharding]) -> Layouts<'m> {
+        let input = |(sharding, natural): (&Sharding, &Sharding)| Value {
+            layout: Layout::of(sharding.clone()),
+            natural: natural.clone(),
+        };
+        let values =
+            |shardings: &[Sharding]| shardings.iter().zip(followed).map(input).collect::<Vec<_>>();
+        self.following(self.module.entry(), &values(held), values(followed))
+    }
+
+    fn graph(&mut self, graph: &'m Graph, inputs: &[Value]) -> Layouts<'m> {
+        self.following(graph, inputs, inputs.to_vec())
+    }
+
+    fn following(
+        &mut self,
+        graph: &'m Graph,
+        inputs: &[Value],
+        followed: Vec<Value>,
+    ) -> Layouts<'m> {
         self.visits += graph.node_count();
         let live = graph.live_nodes();
         let uses = Uses::new(graph, &live);
-        let mut layouts = Layouts { graph, nodes: Vec::new(), outputs: Vec::new(), uses };
+        let mut layouts = Layouts { graph, nodes: Vec::new(), outputs: Vec::new(), uses, followed };
         for (id, node) in graph.nodes() {
             let placed = match node.op {
                 Op::Parameter(at) => Some((Work::Given, inputs[at].clone())),
@@ -140,12 +165,16 @@ impl<'m, 'a> Propagator<'m, 'a> {
 
     fn node(&mut self, layouts: &Layouts<'m>, id: NodeId, node: &Node) -> (Work<'m>, Value) {
         let graph = layouts.graph;
-        let seen = |ids: &[NodeId]| ids.iter().map(|&id| layouts.seen(id)).collect::<Vec<_>>();
-        let settled = || seen(&node.args).iter().map(Value::reduced).collect();
-        let result = |split: &Split, args: &[Value]| {
-            let natural: Vec<_> = args.iter().map(|arg| &arg.natural).collect();
+        // A loop or a branch takes its operands as they are held, or all its weights would be gathered at once.
+        let settled = || node.args.iter().map(|&arg| layouts.node(arg).value.reduced()).collect();
+        let result = |split: &Split, args: &[NodeId]| {
+            let natural: Vec<_> =
+                args.iter().map(|&arg| &layouts.node(arg).value.natural).collect();
             let rank = node.ty.rank();
-            Value { layout: split.result(rank), natural: split.natural(&natural, rank) }
+            Value {
+                layout: split.result(rank),
+                natural: split.natural(graph, args, &natural, rank),
+            }
         };
         let nothing =
             || Value { layout: Layout::of(Sharding::default()), natural: Sharding::default() };
@@ -154,18 +183,18 @@ impl<'m, 'a> Propagator<'m, 'a> {
             Op::Cond { then, otherwise } => (self.branch([then, otherwise], settled()), nothing()),
             Op::Result(at) => match &layouts.node(node.args[0]).work {
                 Work::Control { results, .. } => (Work::Given, results[at].clone()),
-                Work::Op(split) => {
-                    (Work::Given, result(split, &seen(&graph.node(node.args[0]).args)))
-                }
+                Work::Op(split) => (Work::Given, result(split, &graph.node(node.args[0]).args)),
                 Work::Given => unreachable!("`result` takes an op that has several results"),
             },
             _ => {
-                let args = seen(&node.args);
-                let held: Vec<_> = args.iter().map(|arg| &arg.layout).collect();
+                let args: Vec<_> = node.args.iter().map(|&arg| layouts.seen(arg)).collect();
                 let split =
-                    Split::choose(self.mesh, graph, node, &held, layouts.uses.is_term(graph, id));
-                let value =
-                    if node.op.has_several_results() { nothing() } else { result(&split, &args) };
+                    Split::choose(self.mesh, graph, node, &args, layouts.uses.is_term(graph, id));
+                let value = if node.op.has_several_results() {
+                    nothing()
+                } else {
+                    result(&split, &node.args)
+                };
                 (Work::Op(split), value)
             }
         }

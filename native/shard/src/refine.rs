@@ -19,7 +19,7 @@ pub(crate) fn refine(mesh: &Mesh, layouts: &mut Layouts) {
         let Some(placed) = &mut layouts.nodes[id.index()] else { continue };
         if let Some(demand) = demands.0[id.index()].take() {
             if let Work::Op(split) = &mut placed.work {
-                split.refine(mesh, &demand);
+                split.refine(mesh, &node.op, &demand);
                 placed.value.layout = split.result(node.ty.rank());
             }
             placed.held = reduced_for(&placed.value.layout, &demand);

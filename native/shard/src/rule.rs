@@ -4,7 +4,10 @@
 //! has none must be whole, so an op with no factors gathers its operands.
 
 use rexla_ir::graph::{Conv, Dot, Padding};
+use rexla_ir::index::gcd;
 use rexla_ir::{Graph, Node, Op, ReduceOp, Routine, TensorType};
+
+use crate::batches::counts_runs;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
@@ -34,13 +37,25 @@ pub(crate) struct Rule {
     operands: Vec<(Place, usize)>,
     /// The axes that have a factor in every result, with its position.
     pub result: Vec<(usize, usize)>,
+    /// The factors to which a cut may move from an axis that has to be whole, so that the devices still
+    /// share the work.
+    pub spare: Vec<usize>,
 }
 
 impl Rule {
     pub fn of(graph: &Graph, node: &Node) -> Self {
         let mut rule = Self::default();
         let types: Vec<_> = node.args.iter().map(|&arg| graph.ty(arg)).collect();
-        rule.describe(&node.op, &types, &node.ty);
+        let is_batch = |column: usize, axis: usize| {
+            counts_runs(graph, node.args[1], column, types[0].dims[axis])
+        };
+        match (&node.op, &types[..]) {
+            (Op::Gather(axes), [a, indices]) => rule.gather(axes, [a, indices], is_batch),
+            (Op::IndexedUpdate { add, axes }, [a, _, updates]) => {
+                rule.update(*add, axes, [a, updates], is_batch)
+            }
+            _ => rule.describe(&node.op, &types, &node.ty),
+        }
         rule.operands.sort_unstable();
         rule
     }
@@ -131,12 +146,6 @@ impl Rule {
                 let window = [spec.dims[i], spec.strides[i], spec.dilations[i]];
                 spec.padding[i] == Padding::default() && tiles(dims[i], source.dims[i], window)
             }),
-            (Op::Gather(axes), [a, indices]) => {
-                let leading = indices.rank() - 1;
-                (0..leading).for_each(|axis| self.parallel(dims[axis], [(1, axis)], axis));
-                axes.iter().for_each(|&axis| self.summed(a.dims[axis], [(0, axis)]));
-                self.kept(0, a, axes, leading);
-            }
             (&Op::TakeAlongAxis(along), [a, _]) => {
                 for (axis, &extent) in dims.iter().enumerate() {
                     let own = (axis != along).then_some((0, axis));
@@ -173,6 +182,8 @@ impl Rule {
         let ends = starts(to);
         for (old, before) in starts(from) {
             if let Some(&(new, _)) = ends.iter().find(|it| it.1 == before) {
+                // It takes in the axes that follow, and their cuts with them.
+                self.spare.extend((to[new] > from[old]).then_some(self.factors.len()));
                 self.parallel(gcd(from[old], to[new]), [(0, old)], new);
             }
         }
@@ -189,6 +200,57 @@ impl Rule {
         self.aligned(dims, 1, &is_parallel);
         for axis in (0..dims.len()).filter(|&axis| !is_parallel(axis) && is_run(axis)) {
             self.summed(a.dims[axis], [(0, axis)]);
+        }
+    }
+
+    /// `is_batch` takes a column of the indices and its axis.
+    fn gather(
+        &mut self,
+        axes: &[usize],
+        [a, indices]: [&TensorType; 2],
+        is_batch: impl Fn(usize, usize) -> bool,
+    ) {
+        let leading = &indices.dims[..indices.rank() - 1];
+        let batch = axes.iter().enumerate().find(|&(column, &axis)| is_batch(column, axis));
+        let batch = batch.map(|it| *it.1).zip(leading.iter().position(|&dim| dim > 1));
+        for (to, &extent) in leading.iter().enumerate() {
+            match batch {
+                Some((axis, major)) if major == to => {
+                    self.parallel(gcd(a.dims[axis], extent), [(0, axis), (1, to)], to)
+                }
+                _ => self.parallel(extent, [(1, to)], to),
+            }
+        }
+        for &axis in axes.iter().filter(|&&axis| batch.is_none_or(|it| it.0 != axis)) {
+            self.summed(a.dims[axis], [(0, axis)]);
+        }
+        self.kept(0, a, axes, leading.len());
+    }
+
+    /// Along an indexed axis a device takes every update, and drops those that are not for its shard.
+    fn update(
+        &mut self,
+        add: bool,
+        axes: &[usize],
+        [a, updates]: [&TensorType; 2],
+        is_batch: impl Fn(usize, usize) -> bool,
+    ) {
+        let batch = axes.iter().enumerate().find(|&(column, &axis)| is_batch(column, axis));
+        for &axis in axes {
+            let entries = batch.filter(|it| *it.1 == axis).map(|_| [(1, 0), (2, 0)]);
+            self.parallel(
+                a.dims[axis],
+                [(0, axis)].into_iter().chain(entries.into_iter().flatten()),
+                axis,
+            );
+        }
+        if add && batch.is_none() {
+            self.summed(updates.dims[0], [(1, 0), (2, 0)]);
+        }
+        for (axis, own) in (0..a.rank()).filter(|axis| !axes.contains(axis)).zip(1..) {
+            let kind =
+                if a.dims[axis] == updates.dims[own] { Kind::Parallel } else { Kind::Shifted };
+            self.add(kind, a.dims[axis], [(0, axis), (2, own)], Some(axis));
         }
     }
 
@@ -213,6 +275,7 @@ impl Rule {
             _ => {}
         }
         if spec.batch_groups == 1 {
+            self.spare.push(self.factors.len());
             self.parallel(dims[0], [(0, 0)], 0);
         }
         if spec.feature_groups == 1 {
@@ -230,13 +293,7 @@ impl Rule {
                 self.aligned(dims, 1, |i| i + 1 < dims.len())
             }
             Routine::Scan { axis, .. } => self.aligned(dims, 1, |i| i != axis),
-            Routine::Scatter { add } => {
-                self.parallel(dims[0], [(0, 0)], 0);
-                self.parallel(dims[1], [(0, 1), (2, 1)], 1);
-                if add {
-                    self.summed(args[1].dims[0], [(1, 0), (2, 0)]);
-                }
-            }
+            Routine::Scatter { .. } => {}
             Routine::TriangularSolve { .. }
             | Routine::Cholesky
             | Routine::Lu
@@ -244,14 +301,12 @@ impl Rule {
             | Routine::Eigh
             | Routine::Svd { .. } => self.aligned(&dims[..dims.len() - 2], args.len(), |_| true),
         }
+        self.spare =
+            (0..self.factors.len()).filter(|&at| self.factors[at].kind == Kind::Parallel).collect();
     }
 }
 
 /// Whether each of the `count` windows lies in its own equal share of `extent`.
 fn tiles(extent: i64, count: i64, [size, stride, dilation]: [i64; 3]) -> bool {
     (size - 1) * dilation < stride && count.saturating_mul(stride) == extent
-}
-
-fn gcd(a: i64, b: i64) -> i64 {
-    if b == 0 { a } else { gcd(b, a % b) }
 }

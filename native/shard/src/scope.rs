@@ -66,39 +66,12 @@ impl Scope<'_> {
         self.masked(is_first, value)
     }
 
-    /// This device's shard of `value`. That of an iota or of a broadcast is made directly, since a slice
-    /// at a position that is not constant would store the whole.
+    /// This device's shard of `value`.
     pub fn slice(&mut self, value: NodeId, along: usize, axes: &[usize]) -> Result<NodeId> {
-        let (node, mut ty) = (self.builder.graph().node(value).clone(), self.ty(value));
-        ty.dims[along] /= self.mesh.count(axes);
-        let offset = self.offset(axes, ty.dims[along])?;
-        match node.op {
-            Op::Iota { axis, .. } if axis != along => self.builder.add(Op::Iota { ty, axis }, &[]),
-            Op::Iota { axis, .. } => {
-                let fits = node.ty.dims[axis] <= i32::MAX.into();
-                let counter = ty.with_dtype(if fits { DType::S32 } else { DType::S64 });
-                let offset = self.builder.convert(offset, counter.dtype)?;
-                let own = self.builder.add(Op::Iota { ty: counter, axis }, &[])?;
-                let positions = self.builder.binary(BinaryOp::Add, own, offset)?;
-                self.builder.convert(positions, ty.dtype)
-            }
-            Op::Broadcast { axes: placed, .. } => {
-                let mut source = node.args[0];
-                if let Some(from) = placed.iter().position(|&axis| axis == along)
-                    && self.ty(source).dims[from] > 1
-                {
-                    source = self.run(source, from, offset, ty.dims[along])?;
-                }
-                self.builder.add(Op::Broadcast { dims: ty.dims, axes: placed }, &[source])
-            }
-            _ => self.run(value, along, offset, ty.dims[along]),
-        }
-    }
-
-    fn run(&mut self, value: NodeId, along: usize, start: NodeId, extent: i64) -> Result<NodeId> {
         let mut dims = self.ty(value).dims;
-        let mut args = vec![self.index(0)?; dims.len() + 1];
-        (args[0], args[1 + along], dims[along]) = (value, start, extent);
+        dims[along] /= self.mesh.count(axes);
+        let mut args = vec![self.index(0)?; 1 + dims.len()];
+        (args[0], args[1 + along]) = (value, self.offset(axes, dims[along])?);
         self.builder.add(Op::DynamicSlice(dims), &args)
     }
 

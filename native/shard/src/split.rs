@@ -1,8 +1,9 @@
 //! How one op is split over the mesh, and the choice of that by the bytes that it makes devices send.
 
-use rexla_ir::{Graph, Node, Op, ReduceOp, Routine};
+use rexla_ir::{Graph, Node, NodeId, Op, ReduceOp};
 
 use crate::layout::Layout;
+use crate::propagate::Value;
 use crate::rule::{Kind, Rule};
 use crate::sums::Terms;
 use crate::{Mesh, Sharding};
@@ -25,49 +26,92 @@ pub(crate) struct Split {
 impl Split {
     /// Follows the shardings of the operands, and where they conflict the cheapest. `is_term` says that
     /// the result is added to something that may be a partial sum too.
+    ///
+    /// An operand that has been gathered offers its natural cuts as well, so that later work is shared again.
     pub fn choose(
         mesh: &Mesh,
         graph: &Graph,
         node: &Node,
-        operands: &[&Layout],
+        operands: &[Value],
         is_term: bool,
     ) -> Self {
-        let held = &operands.iter().map(|layout| &layout.sharding).collect::<Vec<_>>()[..];
         let rule = Rule::of(graph, node);
         let factors = Sharding::replicated(rule.factors.len());
         let mut split = Self { rule, factors, terms: Terms::default() };
-        let is_cut = |at: &usize| held[*at].0.iter().any(|axes| !axes.is_empty());
-        let mut candidates: Vec<Sharding> = Vec::new();
-        for leader in (0..held.len()).filter(is_cut).take(MAX_LEADERS) {
-            for is_reduced in [true, false] {
-                let is_open = |factor: usize| match split.rule.factors[factor].kind {
-                    Kind::Parallel => true,
-                    Kind::Reduced(_) => {
-                        is_reduced || split.must_reduce(&node.op, factor, held, is_term)
-                    }
-                    Kind::Shifted => false,
-                };
-                let order = [leader].into_iter().chain(0..held.len());
-                let candidate =
-                    follow(&split.rule, held, order, |factor, axes| match is_open(factor) {
-                        true => mesh.dividing(axes, split.rule.factors[factor].extent),
-                        false => &[],
-                    });
-                if !candidates.contains(&candidate) {
-                    candidates.push(candidate);
-                }
-            }
+        let held: Vec<_> = operands.iter().map(|it| &it.layout.sharding).collect();
+        let offer = |(Value { layout, natural }, &arg): (&Value, &NodeId)| {
+            let mut offered = layout.sharding.clone();
+            offered.extend(&natural.dividing(mesh, &graph.ty(arg).dims), |axis| {
+                !layout.partial.contains(&axis)
+            });
+            offered
+        };
+        let offered: Vec<_> = operands.iter().zip(&node.args).map(offer).collect();
+        let mut candidates =
+            split.candidates(mesh, &node.op, &offered.iter().collect::<Vec<_>>(), is_term);
+        if !offered.iter().eq(held.iter().copied()) {
+            candidates.extend(split.candidates(mesh, &node.op, &held, is_term));
         }
+        candidates.dedup();
         let (mut best, mut least) = (split.factors.clone(), f64::INFINITY);
         let is_only = candidates.len() == 1;
         for candidate in candidates {
             split.factors = candidate;
-            let cost = if is_only { 0.0 } else { split.cost(mesh, graph, node, held) };
+            let cost = if is_only { 0.0 } else { split.cost(mesh, graph, node, &held) };
             if cost < least {
                 (best, least) = (split.factors.clone(), cost);
             }
         }
-        Self { terms: Terms::of(node, operands, |axis| !best.uses(axis)), factors: best, ..split }
+        Self {
+            terms: Terms::of(graph, node, operands, |axis| !best.uses(axis)),
+            factors: best,
+            ..split
+        }
+    }
+
+    /// The cuts of the factors if each operand in turn leads, with and without partial results.
+    fn candidates(&self, mesh: &Mesh, op: &Op, held: &[&Sharding], is_term: bool) -> Vec<Sharding> {
+        let is_cut = |at: &usize| held[*at].0.iter().any(|axes| !axes.is_empty());
+        let mut candidates = Vec::new();
+        for leader in (0..held.len()).filter(is_cut).take(MAX_LEADERS) {
+            for is_reduced in [true, false] {
+                let is_open = |factor: usize| match self.rule.factors[factor].kind {
+                    Kind::Parallel => true,
+                    Kind::Reduced(_) => is_reduced || self.must_reduce(op, factor, held, is_term),
+                    Kind::Shifted => false,
+                };
+                let order = [leader].into_iter().chain(0..held.len());
+                let factors =
+                    follow(&self.rule, held, order, |factor, axes| match is_open(factor) {
+                        true => mesh.dividing(axes, self.rule.factors[factor].extent),
+                        false => &[],
+                    });
+                candidates.extend([self.with_spares(mesh, &factors, held[leader]), factors]);
+            }
+        }
+        if candidates.is_empty() {
+            vec![Sharding::replicated(self.rule.factors.len())]
+        } else {
+            candidates
+        }
+    }
+
+    /// `factors`, with the cuts of `held` that they leave out moved to spare factors.
+    fn with_spares(&self, mesh: &Mesh, factors: &Sharding, held: &Sharding) -> Sharding {
+        let mut factors = factors.clone();
+        for &axis in held.0.iter().flatten() {
+            let has_room = |&&spare: &&usize| {
+                self.rule.factors[spare].extent
+                    % (mesh.count(&factors.0[spare]) * mesh.count(&[axis]))
+                    == 0
+            };
+            if let Some(&spare) =
+                self.rule.spare.iter().find(has_room).filter(|_| !factors.uses(axis))
+            {
+                factors.0[spare].push(axis);
+            }
+        }
+        factors
     }
 
     /// A product does not gather a contracted factor that both its sides have cut alike, or if it is a term:
@@ -83,26 +127,41 @@ impl Split {
     fn cost(&self, mesh: &Mesh, graph: &Graph, node: &Node, held: &[&Sharding]) -> f64 {
         let operands = node.args.iter().zip(held).enumerate().map(|(at, (&arg, &held))| {
             let ty = graph.ty(arg);
-            Layout::of(held.clone()).bytes_to(&self.operand(&node.op, at, ty.rank()), ty, mesh)
+            let bytes =
+                Layout::of(held.clone()).bytes_to(&self.operand(&node.op, at, ty.rank()), ty, mesh);
+            bytes * graph.ty(unbroadcast(graph, arg)).elements() as f64 / ty.elements() as f64
         });
         if node.op.has_several_results() {
             return operands.sum();
         }
         let result = self.result(node.ty.rank());
         let reduced = result.bytes_to(&Layout::of(result.sharding.clone()), &node.ty, mesh);
+        // Only a product's work is worth sending more for.
+        let is_product = matches!(node.op, Op::Dot(_) | Op::Conv(_));
+        operands.sum::<f64>()
+            + reduced
+            + if is_product { self.work(mesh, graph, node) } else { 0.0 }
+    }
+
+    /// The bytes that a device could receive in the time that it computes its part.
+    pub fn work(&self, mesh: &Mesh, graph: &Graph, node: &Node) -> f64 {
         let terms = match &node.op {
             Op::Dot(dot) => graph.ty(node.args[0]).elements_along(&dot.contract[0]),
             Op::Conv(_) => graph.ty(node.args[1]).dims[1..].iter().product(),
-            _ => 0,
+            _ => 1,
         };
         let devices: i64 = self.factors.0.iter().map(|axes| mesh.count(axes)).product();
-        let work = terms as f64 * node.ty.elements() as f64 / devices as f64;
-        operands.sum::<f64>() + reduced + work / WORK_OF_A_BYTE
+        terms as f64 * node.ty.elements() as f64 / devices as f64 / WORK_OF_A_BYTE
     }
 
     /// Splits the op further, towards a result with the layout `wanted`. That needs only slices of the
     /// operands as it took them before.
-    pub fn refine(&mut self, mesh: &Mesh, wanted: &Layout) {
+    ///
+    /// A broadcast is made anew in that layout, since its operand is less to send than its result.
+    pub fn refine(&mut self, mesh: &Mesh, op: &Op, wanted: &Layout) {
+        if matches!(op, Op::Broadcast { .. }) {
+            self.factors = Sharding::replicated(self.factors.0.len());
+        }
         self.terms.keep_for(wanted);
         for &(axis, factor) in &self.rule.result {
             if self.rule.factors[factor].kind == Kind::Parallel {
@@ -116,8 +175,8 @@ impl Split {
     /// The layout in which the op takes an operand.
     pub fn operand(&self, op: &Op, operand: usize, rank: usize) -> Layout {
         // Each device adds its own updates to a scatter's table, so the table must count only once.
-        let is_table = operand == 0 && matches!(op, Op::Routine(Routine::Scatter { .. }));
-        let terms = if is_table { self.result(rank).partial } else { self.terms.axes.clone() };
+        let is_table = operand == 0 && matches!(op, Op::IndexedUpdate { .. });
+        let terms = if is_table { self.result(rank).partial } else { self.terms.taken_by(operand) };
         Layout::partial(
             spread(&self.factors, self.rule.operand(operand), rank),
             terms,
@@ -138,13 +197,26 @@ impl Split {
     }
 
     /// The sharding that a result inherits from those of the operands, whatever it costs and whether or
-    /// not it divides the extents.
-    pub fn natural(&self, operands: &[&Sharding], rank: usize) -> Sharding {
-        let factors = follow(&self.rule, operands, 0..operands.len(), |factor, axes| {
+    /// not it divides the extents. Broadcasts yield to the other operands, and later operands to earlier ones.
+    pub fn natural(
+        &self,
+        graph: &Graph,
+        args: &[NodeId],
+        operands: &[&Sharding],
+        rank: usize,
+    ) -> Sharding {
+        let mut order: Vec<usize> = (0..args.len()).collect();
+        order.sort_by_key(|&at| unbroadcast(graph, args[at]) != args[at]);
+        let factors = follow(&self.rule, operands, order.into_iter(), |factor, axes| {
             if matches!(self.rule.factors[factor].kind, Kind::Reduced(_)) { &[] } else { axes }
         });
         spread(&factors, self.rule.result.iter().copied(), rank)
     }
+}
+
+fn unbroadcast(graph: &Graph, id: NodeId) -> NodeId {
+    let node = graph.node(id);
+    if matches!(node.op, Op::Broadcast { .. }) { node.args[0] } else { id }
 }
 
 /// Gives each factor the cuts that `admit` takes from the operands, where those earlier in `order` have

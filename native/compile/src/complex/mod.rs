@@ -70,6 +70,7 @@ fn rule(builder: &mut Builder, op: &Op, args: &[NodeId], ty: &TensorType) -> Res
         | Op::UpdateSlice
         | Op::Gather(_)
         | Op::TakeAlongAxis(_)
+        | Op::IndexedUpdate { .. }
         | Op::WindowScatter(_)
         | Op::Reduce(..) => movement::partwise(builder, op, args),
         Op::Parameter(_)

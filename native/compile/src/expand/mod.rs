@@ -1,6 +1,6 @@
 //! The Fourier transforms and the direct methods of linear algebra that a GPU has no kernels for, as
 //! ordinary ops, and the scatters that need no sort. Both devices take tiny factorisations in loops
-//! this way too, so that regions inline them, and `take_along_axis` and window scatters always.
+//! this way too, so that regions inline them.
 //!
 //! Each becomes a parallel algorithm whose loops the host counts, so a run never waits for the
 //! device. No op writes to a position that depends on data, but for one slice: each element of a
@@ -16,10 +16,8 @@ mod histogram;
 mod lu;
 mod matrix;
 mod qr;
-mod take_along_axis;
 mod tensor;
 mod triangular_solve;
-mod window_scatter;
 
 use std::ptr;
 
@@ -37,7 +35,7 @@ const MAX_TINY_ELEMENTS: i64 = 36;
 /// The same where a routine would rule the region out. Guessed.
 const MAX_INLINED_ELEMENTS: i64 = 256;
 
-/// The module with those ops expanded, or `None` if it has none.
+/// The module with those routines expanded, or `None` if it has none.
 pub(crate) fn expand(module: &Module, target: &Target) -> Result<Option<Module>> {
     let looped = in_loops(module);
     let as_routine = |graph: &Graph, Node { op, args, ty }: &Node| {
@@ -53,30 +51,18 @@ pub(crate) fn expand(module: &Module, target: &Target) -> Result<Option<Module>>
         (is_replaced && !target.has_routines || target.regions.is_some_and(is_inlined))
             .then_some(routine)
     };
-    let has_any = |graph: &Graph| {
-        graph.nodes().any(|(_, node)| {
-            matches!(node.op, Op::TakeAlongAxis(_) | Op::WindowScatter(_))
-                || as_routine(graph, node).is_some()
-        })
-    };
+    let has_any = |graph: &Graph| graph.nodes().any(|(_, node)| as_routine(graph, node).is_some());
     if !module.graphs().iter().any(has_any) {
         return Ok(None);
     }
-    let expanded = rewrite_sites(module, &|builder, op, args, Site { graph, id, .. }| {
-        if let Some(routine) = as_routine(graph, graph.node(id)) {
-            return expand_routine(builder, routine, args, target.has_routines);
-        }
-        let expanded = match (op, args) {
-            (&Op::TakeAlongAxis(axis), &[a, indices]) => {
-                take_along_axis::expand(builder, axis, a, indices)
-            }
-            (Op::WindowScatter(spec), &[a, source, initial]) => {
-                window_scatter::expand(builder, spec, [a, source, initial], target)
-            }
-            _ => builder.add(op.clone(), args),
-        };
-        expanded.map(Rewritten::Node)
-    });
+    let expanded =
+        rewrite_sites(module, &|builder, op, args, Site { graph, id, .. }| match as_routine(
+            graph,
+            graph.node(id),
+        ) {
+            Some(routine) => expand_routine(builder, routine, args, target.has_routines),
+            None => builder.add(op.clone(), args).map(Rewritten::Node),
+        });
     expanded.map(Some)
 }
 

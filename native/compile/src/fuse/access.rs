@@ -95,6 +95,7 @@ pub(crate) fn reads(graph: &Graph, node: &Node, at: &Access, inner: &[Index]) ->
         | Op::Parts
         | Op::FromParts
         | Op::TakeAlongAxis(_)
+        | Op::IndexedUpdate { .. }
         | Op::WindowScatter(_)
         | Op::Routine(_)
         | Op::Custom(_)

@@ -210,6 +210,7 @@ impl Emitter<'_> {
             | Op::Parts
             | Op::FromParts
             | Op::TakeAlongAxis(_)
+            | Op::IndexedUpdate { .. }
             | Op::WindowScatter(_)
             | Op::Routine(_)
             | Op::Custom(_)

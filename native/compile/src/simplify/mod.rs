@@ -7,6 +7,7 @@
 
 mod branches;
 mod distribution;
+mod generators;
 mod guards;
 mod invariants;
 mod loops;
@@ -45,6 +46,12 @@ impl Simplifier<'_> {
             Op::Cond { then, otherwise } => self.branch([then, otherwise], args, site),
             Op::Select if let Some(found) = guards::recognize(self.builder.graph(), args, site) => {
                 self.guard_updates(found, &ty.dims).map(Rewritten::Node)
+            }
+            Op::DynamicSlice(ref dims)
+                if self.constant_starts(args[0], &args[1..], dims).is_none()
+                    && generators::slices_a_generator(site, self.builder.graph(), args[0]) =>
+            {
+                self.generate_slice(args, ty).map(Rewritten::Node)
             }
             _ => match self.fold(op, args, ty) {
                 Some(literal) => self.builder.splat(literal, &ty.dims),

@@ -38,6 +38,10 @@ pub(super) fn apply_real(op: &Op, ty: &TensorType, args: &[&Tensor]) -> Tensor {
         Op::Convert(dtype) => each(&|a, _| a.convert(dtype)),
         Op::Bitcast(dtype) => each(&|a, _| a.bitcast(dtype)),
         Op::Routine(routine) => routine::apply(routine, ty, args),
+        Op::IndexedUpdate { add, ref axes } => {
+            indexed_update(add, axes, [args[0], args[1], args[2]])
+                .unwrap_or_else(|| Tensor::cycling(ty, &[Element::Unknown]))
+        }
         Op::WindowScatter(ref spec) => window_scatter(spec, [args[0], args[1], args[2]])
             .unwrap_or_else(|| Tensor::cycling(ty, &[Element::Unknown])),
         _ => Tensor::from_fn(ty, |point| element(op, ty, args, point).unwrap_or(Element::Unknown)),
@@ -133,6 +137,29 @@ fn clamp(index: Element, last: i64) -> Option<i64> {
 
 fn clamped_starts(whole: &Tensor, part: &[i64], starts: &[&Tensor]) -> Option<Dims> {
     (0..part.len()).map(|i| clamp(starts[i].at(&[]), whole.ty.dims[i] - part[i])).collect()
+}
+
+/// `None` unless each index is known.
+fn indexed_update(
+    add: bool,
+    axes: &[usize],
+    [a, indices, updates]: [&Tensor; 3],
+) -> Option<Tensor> {
+    let mut terms: HashMap<Dims, Vec<Element>> = HashMap::new();
+    for point in points(&updates.ty.dims) {
+        let index = |column| {
+            Some(to_int(indices.at(&[point[0], column]).exact()?).clamp(-1, i64::MAX.into()) as i64)
+        };
+        let named = (0..axes.len() as i64).map(index).collect::<Option<Dims>>()?;
+        terms.entry(assemble(a, axes, &named, &point[1..])).or_default().push(updates.at(&point));
+    }
+    Some(Tensor::from_fn(&a.ty, |point| match terms.get(point) {
+        Some(all) if add => {
+            accumulate::reduce(ReduceOp::Sum, a.ty.dtype, all.iter().copied().chain([a.at(point)]))
+        }
+        Some(all) => all[all.len() - 1],
+        None => a.at(point),
+    }))
 }
 
 /// `None` unless each window's extreme is known.

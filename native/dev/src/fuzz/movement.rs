@@ -1,9 +1,9 @@
 //! Random steps that move elements without changing them.
 
 use rexla_ir::graph::{Padding, WindowScatter};
-use rexla_ir::{BinaryOp, Dims, NodeId, Op, ReduceOp, TensorType};
+use rexla_ir::{BinaryOp, DType, Dims, NodeId, Op, ReduceOp, TensorType};
 
-use super::generator::Generator;
+use super::generator::{Generator, VALID};
 
 pub(super) const MAX_RANK: usize = 6;
 
@@ -178,8 +178,45 @@ impl Generator<'_> {
         let rank = self.dice.rng.usize(0..=(MAX_RANK + count).saturating_sub(ty.rank()).min(2));
         let mut dims = self.dice.extents(rank, room);
         dims.push(count as i64);
-        let indices = self.indices(&dims, indexed().max().unwrap_or(1) - 1);
-        self.add(Op::Gather(axes), &[a, indices])
+        let indices = self.coordinates(&mut dims, &indexed().collect::<Dims>());
+        let gathered = self.add(Op::Gather(axes.clone()), &[a, indices]);
+        if self.dice.chance(60) {
+            return gathered;
+        }
+        // As the gradient does, it writes where it has read.
+        let (add, listed) = (self.dice.chance(60), self.ty(indices));
+        let entries = listed.elements() / count as i64;
+        let mut dims = [&[entries], &self.ty(gathered).dims[listed.rank() - 1..]].concat();
+        if let (Some(last), true) = (dims[1..].last_mut(), self.dice.chance(15)) {
+            *last = self.dice.rng.i64(1..=*last);
+        }
+        let updates = self.operand(&TensorType::new(ty.dtype, &dims), add);
+        let (a, indices) =
+            (if add { self.tame(a) } else { a }, self.reshape(indices, &[entries, count as i64]));
+        self.add(Op::IndexedUpdate { add, axes }, &[a, indices, updates])
+    }
+
+    /// Indices into axes of these `extents`. Now and then a column counts along a new first axis of `dims`,
+    /// as for a batch, or along another.
+    fn coordinates(&mut self, dims: &mut Dims, extents: &[i64]) -> NodeId {
+        let (most, counting) =
+            (extents.iter().max().unwrap_or(&1) - 1, self.dice.rng.usize(..extents.len()));
+        if extents[counting] > 16 || dims.len() > 2 || self.dice.chance(50) {
+            return self.indices(dims, most);
+        }
+        let axis = if self.dice.chance(80) { 0 } else { dims.len() - 1 };
+        dims.insert(axis, extents[counting]);
+        let (last, mut column) = (dims.len() - 1, dims.clone());
+        column[last] = 1;
+        let part = |at| match at == counting {
+            true => self.builder.positions(&column, axis).expect(VALID),
+            false => {
+                let part = self.indices(&column, most);
+                self.convert(part, DType::S32)
+            }
+        };
+        let parts: Vec<_> = (0..extents.len()).map(part).collect();
+        if let [only] = parts[..] { only } else { self.add(Op::Concat(last), &parts) }
     }
 
     fn take_along_axis(&mut self, a: NodeId) -> NodeId {

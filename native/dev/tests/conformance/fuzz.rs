@@ -94,7 +94,7 @@ fn random_graphs_cover_every_op_and_are_mostly_exact() {
     }
     let others = "const iota select convert bitcast reshape transpose broadcast slice reverse pad \
         concatenate window dynamic_slice update_slice gather dot conv while cond host_call result \
-        take_along_axis window_scatter_min window_scatter_max \
+        take_along_axis indexed_add indexed_put window_scatter_min window_scatter_max \
         parts from_parts rank_keys scan scatter_rows fft triangular_solve \
         rank0 rank1 rank2 rank3 rank4 rank5 rank6";
     let missing: Vec<_> = (others.split_whitespace())

@@ -112,6 +112,9 @@ pub(super) fn result_type(op: &Op, args: &[&TensorType]) -> Result<TensorType> {
             ensure!(indices.dtype.is_int(), "the indices are {indices}, not integers");
             same_beyond(axis, a, indices).map(|()| indices.with_dtype(a.dtype))
         }
+        (Op::IndexedUpdate { axes, .. }, &[a, indices, updates]) => {
+            check_update(axes, a, indices, updates).map(|()| a.clone())
+        }
         (Op::WindowScatter(spec), &[a, source, initial]) => {
             window_scatter(spec, a, source, initial)
         }
@@ -135,6 +138,30 @@ fn concat(axis: usize, first: &TensorType, args: &[&TensorType]) -> Result<Tenso
         result.dims[axis] = result.dims[axis].saturating_add(part.dims[axis]);
     }
     Ok(result)
+}
+
+fn check_update(
+    axes: &[usize],
+    a: &TensorType,
+    indices: &TensorType,
+    updates: &TensorType,
+) -> Result<()> {
+    let (true, &[count, depth]) = (indices.dtype.is_int(), &indices.dims[..]) else {
+        bail!("the indices are {indices}, not a matrix of integers")
+    };
+    ensure!(
+        axes.len() as i64 == depth,
+        "the last axis of {indices} must have {} elements",
+        axes.len()
+    );
+    check_axes(axes, a)?;
+    let others = other_extents(a, axes);
+    let fits = updates.dims.first() == Some(&count)
+        && updates.dtype == a.dtype
+        && updates.rank() == 1 + others.len()
+        && updates.dims[1..].iter().zip(&others).all(|(part, whole)| part <= whole);
+    ensure!(fits, "the updates {updates} do not fit {a} and {indices}");
+    Ok(())
 }
 
 fn window_scatter(

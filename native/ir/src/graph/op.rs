@@ -74,6 +74,13 @@ pub enum Op {
     /// `operand, indices`. The indices hold clamped positions along this axis, and have the operand's
     /// other extents.
     TakeAlongAxis(usize),
+    /// `operand, indices, updates`. Each of the `[n, axes]` indices names a position along these axes, where
+    /// its update is put or added as by [`Routine::Scatter`]. An update has the operand's other axes, or a
+    /// leading part of them. Narrow types add in [`DType::accumulator`].
+    IndexedUpdate {
+        add: bool,
+        axes: Axes,
+    },
     /// `operand, source, scalar`.
     WindowScatter(Box<WindowScatter>),
 
@@ -198,6 +205,8 @@ impl Op {
             Self::UpdateSlice => "update_slice",
             Self::Gather(_) => "gather",
             Self::TakeAlongAxis(_) => "take_along_axis",
+            Self::IndexedUpdate { add: true, .. } => "indexed_add",
+            Self::IndexedUpdate { add: false, .. } => "indexed_put",
             Self::WindowScatter(it) if it.extreme == ReduceOp::Min => "window_scatter_min",
             Self::WindowScatter(_) => "window_scatter_max",
             Self::Reduce(op, _) => op.name(),

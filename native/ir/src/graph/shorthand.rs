@@ -110,6 +110,26 @@ impl Builder {
         self.compare(op, a, b)
     }
 
+    /// Clamps to `0..extent`, in a type that holds both the indices and the extent.
+    pub fn clamp_index(&mut self, indices: NodeId, extent: i64) -> Result<NodeId> {
+        let dtype = self.ty(indices).dtype.accumulator();
+        let dtype = if dtype.int_range().1 >= extent.into() { dtype } else { DType::S64 };
+        let wide = self.convert(indices, dtype)?;
+        let raised = self.binary_int(BinaryOp::Max, wide, 0)?;
+        self.binary_int(BinaryOp::Min, raised, extent - 1)
+    }
+
+    /// The position of the coordinates `at` in `dims`.
+    pub fn row_major(&mut self, at: &[NodeId], dims: &[i64]) -> Result<NodeId> {
+        let Some((&first, rest)) = at.split_first() else {
+            return self.splat(Literal::int(DType::S64, 0), &[]);
+        };
+        rest.iter().zip(&dims[1..]).try_fold(first, |position, (&at, &extent)| {
+            let scaled = self.binary_int(BinaryOp::Multiply, position, extent)?;
+            self.binary(BinaryOp::Add, scaled, at)
+        })
+    }
+
     pub fn select(&mut self, condition: NodeId, a: NodeId, b: NodeId) -> Result<NodeId> {
         self.elementwise(Op::Select, &[condition, a, b])
     }

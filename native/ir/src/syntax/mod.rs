@@ -10,7 +10,7 @@ mod parse;
 mod print;
 mod statement;
 
-pub use composite::{clamp_index, is_extreme, row_major, scatter};
+pub use composite::is_extreme;
 pub use parse::parse;
 
 use crate::error::{Result, bail, ensure};

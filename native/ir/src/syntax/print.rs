@@ -100,6 +100,7 @@ fn write_attributes(f: &mut Formatter<'_>, node: &Node) -> fmt::Result {
         | Op::Broadcast { axes, .. }
         | Op::Reverse(axes)
         | Op::Gather(axes)
+        | Op::IndexedUpdate { axes, .. }
         | Op::Reduce(_, axes) => list(f, "axes", axes),
         Op::Slice { starts, strides, .. } => {
             list(f, "starts", starts)?;

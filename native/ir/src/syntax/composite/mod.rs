@@ -4,7 +4,6 @@
 //! Operands come from outside: each statement checks an axis or a rank before it indexes by it.
 
 mod fold;
-mod indexed;
 mod linear;
 mod minors;
 mod order;
@@ -15,7 +14,6 @@ use super::attributes::Attributes;
 use crate::error::{Result, bail, ensure};
 use crate::graph::{Axes, Builder, WindowScatter};
 use crate::{BinaryOp, CompareOp, NodeId, Number, Op, ReduceOp, TensorType};
-pub use indexed::{clamp_index, row_major, scatter};
 pub use predicate::is_extreme;
 use predicate::{is_infinity, is_nan, logical, nonzero, position_of, quantify};
 
@@ -53,8 +51,10 @@ pub(super) fn add(
             let axis = axis_of(builder, a, attributes)?;
             builder.add(Op::TakeAlongAxis(axis), &[a, indices])
         }
-        ("indexed_add" | "indexed_put", &[a, indices, updates]) => {
-            indexed::update(builder, name == "indexed_add", [a, indices, updates], attributes)
+        ("indexed_add" | "indexed_put", &[a, indices, _]) => {
+            let depth = builder.ty(indices).dims.last().map_or(0, |&dim| dim as usize);
+            let axes = attributes.axes_or("axes", 0..builder.ty(a).rank().min(depth))?;
+            builder.add(Op::IndexedUpdate { add: name == "indexed_add", axes }, args)
         }
         ("window_scatter_min" | "window_scatter_max", &[a, _, _]) => {
             let rank = builder.ty(a).rank();

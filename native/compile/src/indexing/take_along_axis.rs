@@ -1,7 +1,6 @@
 //! `take_along_axis` as a gather from the flattened operand.
 
 use rexla_ir::graph::{Axes, Builder};
-use rexla_ir::syntax::{clamp_index, row_major};
 use rexla_ir::{DType, NodeId, Op, TensorType};
 
 use crate::rewrite::Result;
@@ -19,13 +18,13 @@ pub(super) fn expand(
     let small = ty.elements().max(wanted.elements()) <= i32::MAX.into();
     let counter = TensorType::new(if small { DType::S32 } else { DType::S64 }, &dims);
     let indices = builder.reshape(indices, &dims)?;
-    let along = clamp_index(builder, indices, ty.dims[axis])?;
+    let along = builder.clamp_index(indices, ty.dims[axis])?;
     let at = [
         builder.add(Op::Iota { ty: counter.clone(), axis: 0 }, &[])?,
         builder.convert(along, counter.dtype)?,
         builder.add(Op::Iota { ty: counter, axis: 2 }, &[])?,
     ];
-    let positions = row_major(builder, &at, &[outer, ty.dims[axis], inner])?;
+    let positions = builder.row_major(&at, &[outer, ty.dims[axis], inner])?;
     let flat = builder.reshape(a, &[ty.elements()])?;
     let taken = builder.add(Op::Gather(Axes::from_slice(&[0])), &[flat, positions])?;
     builder.reshape(taken, &wanted.dims)

@@ -1,49 +1,27 @@
-//! Reads and writes at positions that are known only at run time.
+//! `indexed_add` and `indexed_put` as a scatter of rows. With the indexed axes first, the operand is a table
+//! of rows; if they lead, nothing moves.
 //!
-//! Each coordinate is clamped or checked on its own before they are joined into one position, so
-//! one that is out of range never lands in another row.
+//! Each coordinate is checked on its own before they are joined into one position, so one that is out of
+//! range never lands in another row.
 
-use super::Attributes;
-use crate::error::{Result, bail, ensure};
-use crate::graph::{Axes, Builder};
-use crate::{BinaryOp, CompareOp, DType, Dims, Literal, NodeId, Number, Op, ReduceOp, Routine};
+use rexla_ir::graph::{Axes, Builder};
+use rexla_ir::{CompareOp, DType, Dims, Literal, NodeId, Number, Op, ReduceOp, Routine};
 
-/// Clamps to `0..extent`, in a type that holds both the indices and the extent.
-pub fn clamp_index(builder: &mut Builder, indices: NodeId, extent: i64) -> Result<NodeId> {
-    let dtype = builder.ty(indices).dtype.accumulator();
-    let dtype = if dtype.int_range().1 >= extent.into() { dtype } else { DType::S64 };
-    let wide = builder.convert(indices, dtype)?;
-    let raised = builder.binary_int(BinaryOp::Max, wide, 0)?;
-    builder.binary_int(BinaryOp::Min, raised, extent - 1)
-}
+use crate::rewrite::Result;
 
-/// `indices` is `[n, axes]`, and `updates` is `n` times the other axes of `a`, or a leading part of
-/// them. With the indexed axes first, `a` is a table of rows; if they lead, nothing moves.
-pub(super) fn update(
+pub(super) fn expand(
     builder: &mut Builder,
     add: bool,
+    axes: &Axes,
     [a, indices, updates]: [NodeId; 3],
-    attributes: &mut Attributes,
 ) -> Result<NodeId> {
-    let listed = builder.ty(indices).clone();
-    let (true, &[count, depth]) = (listed.dtype.is_int(), &listed.dims[..]) else {
-        bail!("the indices are {listed}, not a matrix of integers")
-    };
-    let rank = builder.ty(a).rank();
-    let mut order = attributes.axes_or("axes", 0..rank.min(depth as usize))?;
-    let depth = depth as usize;
-    ensure!(order.len() == depth, "the last axis of {listed} must have {} elements", order.len());
-    order.extend((0..rank).filter(|axis| !order.contains(axis)).collect::<Axes>());
+    let (rank, depth) = (builder.ty(a).rank(), axes.len());
+    let order: Axes =
+        axes.iter().copied().chain((0..rank).filter(|axis| !axes.contains(axis))).collect();
     let table = builder.transpose(a, &order)?;
     let ty = builder.ty(table).clone();
-    let (indexed, given) = (&ty.dims[..depth], builder.ty(updates).clone());
-    let dims: Dims = indexed.iter().chain(given.dims.iter().skip(1)).copied().collect();
-    let fits = given.dims.first() == Some(&count)
-        && given.dtype == ty.dtype
-        && dims.len() == rank
-        && dims.iter().zip(&ty.dims).all(|(part, whole)| part <= whole);
-    ensure!(fits, "the updates {given} do not fit {} and {listed}", builder.ty(a));
-
+    let indexed = &ty.dims[..depth];
+    let dims: Dims = indexed.iter().chain(&builder.ty(updates).dims[1..]).copied().collect();
     // A `u64` that is too large for an `s64` turns negative, and is dropped as it should be.
     let wide = builder.convert(indices, DType::S64)?;
     let at = (0..depth).map(|column| builder.slice_along(wide, 1, column as i64, 1));
@@ -67,7 +45,7 @@ pub(super) fn update(
 /// The position of `s64` coordinates in `dims`, which is out of range if any of them is.
 fn checked_rows(builder: &mut Builder, at: &[NodeId], dims: &[i64]) -> Result<NodeId> {
     let dropped = builder.splat(Literal::int(DType::S64, -1), &[])?;
-    let mut rows = row_major(builder, at, dims)?;
+    let mut rows = builder.row_major(at, dims)?;
     if at.len() > 1 {
         for (&at, &extent) in at.iter().zip(dims) {
             let unsigned = builder.add(Op::Bitcast(DType::U64), &[at])?;
@@ -78,19 +56,8 @@ fn checked_rows(builder: &mut Builder, at: &[NodeId], dims: &[i64]) -> Result<No
     Ok(rows)
 }
 
-/// The position of the coordinates `at` in `dims`.
-pub fn row_major(builder: &mut Builder, at: &[NodeId], dims: &[i64]) -> Result<NodeId> {
-    let Some((&first, rest)) = at.split_first() else {
-        return builder.splat(Literal::int(DType::S64, 0), &[]);
-    };
-    rest.iter().zip(&dims[1..]).try_fold(first, |position, (&at, &extent)| {
-        let scaled = builder.binary_int(BinaryOp::Multiply, position, extent)?;
-        builder.binary(BinaryOp::Add, scaled, at)
-    })
-}
-
 /// Takes `a` as `height` rows, and has one update for each element of `rows`.
-pub fn scatter(
+pub(super) fn scatter(
     builder: &mut Builder,
     add: bool,
     a: NodeId,

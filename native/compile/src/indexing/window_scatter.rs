@@ -5,9 +5,10 @@
 //! The terms add in the order of the windows, as in a scatter on the CPU.
 
 use rexla_ir::graph::{Axes, Builder, Padding, WindowScatter};
-use rexla_ir::syntax::{is_extreme, scatter};
+use rexla_ir::syntax::is_extreme;
 use rexla_ir::{BinaryOp, CompareOp, DType, Dims, NodeId, Number, Op, ReduceOp};
 
+use super::update::scatter;
 use crate::Target;
 use crate::rewrite::Result;
 
