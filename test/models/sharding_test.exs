@@ -9,11 +9,11 @@ defmodule Rexla.Models.ShardingTest do
   alias Rexla.Sharding
 
   @compile {:no_warn_undefined, [Axon, Axon.Losses, Axon.ModelState, Bumblebee]}
-  @moduletag :mesh
 
   @rows %{0 => [0]}
 
   setup do
+    Nx.default_backend({Rexla.Backend, client: :host})
     %{client: mesh_client()}
   end
 

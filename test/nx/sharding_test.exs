@@ -9,7 +9,7 @@ defmodule Rexla.ShardingTest do
   alias Nx.Defn.Composite
   alias Rexla.{Client, Sharding}
 
-  @moduletag :mesh
+  @compile {:no_warn_undefined, {Nx, :donatable, 1}}
   doctest Rexla.Sharding
 
   @pair %Nx.Mesh{name: "pair", shape: {2}}
@@ -124,6 +124,19 @@ defmodule Rexla.ShardingTest do
       assert_close(Sharding.join(results, @pair, @rows), expected)
     end
 
+    @tag :donation
+    test "consume what is donated on its own device, after the others have copied it" do
+      [[top], [bottom]] = split([plain([1, 2, 3, 4])], @pair, [@rows])
+      [[shared], _] = split([plain([10, 20])], @pair, [%{}])
+      fun = shard_jit(&{Nx.negate(&1), Nx.put_slice(&2, [0], plain([7]))}, @pair, [@rows, %{}])
+      results = fun.(for x <- [top, bottom], do: [Nx.donatable(x), Nx.donatable(shared)])
+
+      assert_close(results, [{plain([-1, -2]), plain([7, 20])}, {plain([-3, -4]), plain([7, 20])}])
+
+      for donated <- [top, bottom, shared],
+          do: assert_raise(ArgumentError, ~r/deallocated|donated/, fn -> Nx.to_list(donated) end)
+    end
+
     test "of narrow floats are rounded once" do
       total = shard_jit(&Nx.sum/1, @pair, [@rows])
       shards = [[plain([40_000, 40_000, 1], :f16)], [plain([-40_000, -40_000, 0], :f16)]]
@@ -210,7 +223,10 @@ defmodule Rexla.ShardingTest do
 
     test "are none for random numbers, of which each device draws only its own" do
       noisy = fn x, key -> Nx.add(x, elem(Nx.Random.uniform(key, shape: x.shape), 0)) end
-      explanation = agree(noisy, [sample({16, 256}, :f32), Nx.Random.key(7)], @line, [@rows, %{}])
+
+      explanation =
+        agree(noisy, [sample({16, 256}, :f32), plain([0, 7], :u32)], @line, [@rows, %{}])
+
       assert explanation.transfers == []
       assert explanation.peak_bytes < 2 * 4 * 256 * 4
     end

@@ -166,7 +166,8 @@ fn a_weight_gradient_that_is_laid_out_by_window_is_reoriented() {
             &format!("%x: f32{input}, %dy: f32[3,37,17,15]"),
             &format!(
                 "%a = transpose %x axes={order}; %b = transpose %dy axes=[1,0,2,3];
-                 %c = conv %a, %b low=[1,1] high=[1,1] dilations={stride}; %y = transpose %c axes=[1,0,2,3]"
+                 %c = conv %a, %b low=[1,1] high=[1,1] dilations=[{stride},{stride}];
+                 %y = transpose %c axes=[1,0,2,3]"
             ),
         );
     }

@@ -112,7 +112,6 @@ defmodule Rexla.CustomCall.RunTest do
     assert explanation.peak_bytes >= 3 * 4000
   end
 
-  @tag :mesh
   test "on a mesh each device runs the code on the whole operands", %{library: library} do
     {mesh, opts} = {%Nx.Mesh{name: "pair", shape: {2}}, input_shardings: [%{0 => [0]}]}
 
