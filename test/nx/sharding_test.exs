@@ -131,7 +131,8 @@ defmodule Rexla.ShardingTest do
       fun = shard_jit(&{Nx.negate(&1), Nx.put_slice(&2, [0], plain([7]))}, @pair, [@rows, %{}])
       results = fun.(for x <- [top, bottom], do: [Nx.donatable(x), Nx.donatable(shared)])
 
-      assert_close(results, [{plain([-1, -2]), plain([7, 20])}, {plain([-3, -4]), plain([7, 20])}])
+      values = for {x, put} <- results, do: Nx.to_list(x) ++ Nx.to_list(put)
+      assert values == [[-1, -2, 7, 20], [-3, -4, 7, 20]]
 
       for donated <- [top, bottom, shared],
           do: assert_raise(ArgumentError, ~r/deallocated|donated/, fn -> Nx.to_list(donated) end)
