@@ -208,7 +208,7 @@ fn to_ptx<'a>(env: Env<'a>, program: Term<'a>, capability: Term<'a>, cuda: Term<
                 kernels.chain(routines).chain(regions).collect::<std::result::Result<Vec<_>, _>>();
             let emitted = emitted.map_err(|error| invalid(error.to_string()))?;
             let launches = emitted.into_iter().flatten().flat_map(|one| one.launches);
-            Ok(launches.map(|launch| launch.text).collect::<Vec<_>>())
+            Ok(launches.map(|launch| launch.text.to_string()).collect::<Vec<_>>())
         })
     })
 }

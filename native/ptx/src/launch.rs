@@ -1,5 +1,7 @@
 //! What the emitter gives a device: PTX modules, and how to launch each.
 
+use std::sync::Arc;
+
 use rexla_ir::DType;
 
 /// The launches that run one kernel or routine, in order.
@@ -20,7 +22,8 @@ impl From<Launch> for Emitted {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Launch {
-    pub text: String,
+    /// A routine's thousands of launches share a few.
+    pub text: Arc<str>,
     pub entry: String,
     /// Blocks along x, the only dimension in use. Only a kernel with hundreds of gigabytes of results
     /// has more than a launch allows.

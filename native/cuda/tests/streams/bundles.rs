@@ -28,7 +28,9 @@ fn text(case: &Case) -> String {
     let executable = subjects()[1].client.compile(&case.module).unwrap();
     let [fused] = &executable.plan().kernels[..] else { panic!("not one kernel: {}", case.module) };
     assert_eq!(fused.kernel.skeleton, Skeleton::Bundle);
-    rexla_ptx::emit(&fused.kernel, &Gpu::typical((9, 0), (13, 0))).unwrap().launches.remove(0).text
+    rexla_ptx::emit(&fused.kernel, &Gpu::typical((9, 0), (13, 0))).unwrap().launches[0]
+        .text
+        .to_string()
 }
 
 const DECAY: &str = "%t = multiply %x, %rate; %y = subtract %x, %t";

@@ -178,6 +178,6 @@ impl Family {
         let module = rexla_ir::syntax::parse(&text).expect("the graph is well formed");
         let plan = compile(&module, &Target::GPU).expect("the graph compiles");
         let emitted = rexla_ptx::emit(&plan.kernels[0].kernel, &self.gpu);
-        emitted.expect("the card is supported").launches.remove(0).text
+        emitted.expect("the card is supported").launches[0].text.to_string()
     }
 }

@@ -63,7 +63,7 @@ impl Builder {
         }
         lines.push(format!("\n{}\tret;\n}}\n", state.scopes[0].code));
         let (blocks, threads) = (grid.blocks as u64, grid.threads as u32);
-        let (text, arguments) = (lines.join("\n"), state.arguments);
+        let (text, arguments) = (lines.join("\n").into(), state.arguments);
         let shared_bytes = if is_dynamic { state.shared_bytes as u32 } else { 0 };
         let each = |(launches, _)| watchdog::blocks_each(blocks, launches, &self.gpu);
         let (max_blocks, registers) =

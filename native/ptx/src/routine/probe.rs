@@ -63,7 +63,7 @@ mod tests {
         let results = routine.result_types(&Vec::from_iter(&args)).unwrap();
         let modules = |call: &Call, options| -> BTreeSet<String> {
             let emitted = emit_routine(call, &Gpu::typical((9, 0), (13, 0)), options);
-            emitted.unwrap().unwrap().launches.into_iter().map(|launch| launch.text).collect()
+            emitted.unwrap().unwrap().launches.into_iter().map(|it| it.text.to_string()).collect()
         };
         let (call, options) = (Call { routine, args, results }, Options::default());
         let probe = routine_probe(&call, options).unwrap();

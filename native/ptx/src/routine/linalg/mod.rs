@@ -30,7 +30,7 @@ const PANEL: i64 = WARP;
 const ROWS_AT_ONCE: i64 = 8;
 
 pub fn triangular_solve(sequence: &mut Sequence, call: &Call, lower: bool) -> Result<(), Error> {
-    let (mut launcher, [n, _]) = Launcher::new(sequence, &call.args[0]);
+    let (mut launcher, [n, _]) = Launcher::new(sequence, &call.args[0])?;
     let count = call.args[1].dims[call.args[1].rank() - 1];
     let (mut a, [mut b, mut x]) = (View::new(0, n, n), [1, 2].map(|at| View::new(at, n, count)));
     if !lower {
@@ -50,7 +50,7 @@ pub fn triangular_solve(sequence: &mut Sequence, call: &Call, lower: bool) -> Re
 }
 
 pub fn cholesky(sequence: &mut Sequence, call: &Call) -> Result<(), Error> {
-    let (mut launcher, [n, _]) = Launcher::new(sequence, &call.args[0]);
+    let (mut launcher, [n, _]) = Launcher::new(sequence, &call.args[0])?;
     let [a, l] = [0, 1].map(|at| View::new(at, n, n));
     for (k, width, rest) in panels(n) {
         let (from, next) = (if k == 0 { a } else { l }, k + width);
@@ -68,7 +68,7 @@ pub fn cholesky(sequence: &mut Sequence, call: &Call) -> Result<(), Error> {
 
 /// Both factors grow in `u`, and are parted at the end.
 pub fn lu(sequence: &mut Sequence, call: &Call) -> Result<(), Error> {
-    let (mut launcher, [n, _]) = Launcher::new(sequence, &call.args[0]);
+    let (mut launcher, [n, _]) = Launcher::new(sequence, &call.args[0])?;
     let u = View::new(lu::U, n, n);
     if n > PANEL {
         launcher.for_each_element("lu_start", lu::start)?;

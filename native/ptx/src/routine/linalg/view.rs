@@ -8,6 +8,9 @@ use crate::routine::number::Int;
 use crate::routine::{Sequence, Thread};
 use crate::{Argument, Error};
 
+/// The launches grow with a matrix's diagonal. With a longer one it has over 4 TB.
+const MAX_DIAGONAL: i64 = 1 << 20;
+
 /// The `Buffer` or the `Scratch` of an [`Argument`].
 #[derive(Clone, Copy)]
 enum Base {
@@ -114,10 +117,16 @@ pub struct Launcher<'s> {
 
 impl<'s> Launcher<'s> {
     /// Also gives the rows and columns of `ty`.
-    pub fn new(sequence: &'s mut Sequence, ty: &TensorType) -> (Self, [i64; 2]) {
-        let (batch, &dims) = ty.dims.split_last_chunk().expect("the operand is a matrix");
+    pub fn new(sequence: &'s mut Sequence, ty: &TensorType) -> Result<(Self, [i64; 2]), Error> {
+        let (batch, &dims): (_, &[i64; 2]) =
+            ty.dims.split_last_chunk().expect("the operand is a matrix");
+        if dims[0].min(dims[1]) > MAX_DIAGONAL {
+            return Err(Error(format!(
+                "the diagonal of {ty} is past the limit of {MAX_DIAGONAL} elements on a GPU"
+            )));
+        }
         let (batch, written) = (batch.iter().product(), FxHashMap::default());
-        (Self { sequence, dtype: ty.dtype, batch, n: dims[0].max(dims[1]), written }, dims)
+        Ok((Self { sequence, dtype: ty.dtype, batch, n: dims[0].max(dims[1]), written }, dims))
     }
 
     /// A batch of matrices in scratch memory.

@@ -20,7 +20,7 @@ use crate::routine::number::Int;
 use crate::routine::{Sequence, THREADS};
 
 pub fn qr(sequence: &mut Sequence, call: &Call) -> Result<(), Error> {
-    let (mut launcher, [m, n]) = Launcher::new(sequence, &call.args[0]);
+    let (mut launcher, [m, n]) = Launcher::new(sequence, &call.args[0])?;
     let (kept, steps) = (call.results[0].dims[call.results[0].rank() - 1], m.min(n));
     let [a, q, r] = [View::new(0, m, n), View::new(1, m, kept), View::new(2, kept, n)];
     let [work, reflectors, triangles] =
