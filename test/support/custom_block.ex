@@ -6,6 +6,7 @@ defmodule Rexla.CustomBlock do
   defstruct [:answer]
 
   defimpl Rexla.CustomCall do
+    def call(%{answer: nil}, _out, _args, _client), do: :skip
     def call(%{answer: answer}, out, args, client), do: answer.(out, args, client)
   end
 end

@@ -1,11 +1,11 @@
 //! Graph to Plan.
 //!
-//! `indexing` flattens reads and writes by coordinates, `expand` writes out the routines that the device lacks, `complex` splits complex numbers into
-//! their parts, `simplify` tidies up, and `attention` prepares attention for fusion. Then,
-//! for each graph, `fuse` partitions it into groups, `kernel` turns each group into a
-//! [`rexla_ir::Kernel`], and `plan` orders the launches and gives them buffers. Last, `region` writes
-//! each loop of small steps as one function. Every pass is a loop over nodes; only the nesting of loops
-//! and branches recurses.
+//! `indexing` flattens reads and writes by coordinates, `expand` writes out the routines that the
+//! device lacks, `complex` splits complex numbers into their parts, `simplify` tidies up, and
+//! `attention` prepares attention for fusion. Then, for each graph, `fuse` partitions it into groups,
+//! `kernel` turns each group into a [`rexla_ir::Kernel`], and `plan` orders the launches and gives them
+//! buffers. Last, `region` writes each loop of small steps as one function. Every pass is a loop over
+//! nodes; only the nesting of loops and branches recurses.
 
 #![forbid(unsafe_code)]
 

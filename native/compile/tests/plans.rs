@@ -443,3 +443,18 @@ fn a_dynamic_slice_of_an_iota_stores_only_the_slice() {
     );
     assert!(peak_bytes(&plan) <= 1024);
 }
+
+#[test]
+fn an_update_along_leading_axes_moves_nothing() {
+    let launches = |axis| {
+        let text = format!(
+            "graph main(%x: f32[3,3], %at: s32[2,1], %rows: f32[2,3]) {{
+               %y = indexed_put %x, %at, %rows axes=[{axis}]
+               return %y
+             }}"
+        );
+        skeletons(&plan(&text)).len()
+    };
+    // One kernel flattens the indices. Along another axis, the tensor is transposed and back.
+    assert_eq!([0, 1].map(launches), [1, 3]);
+}

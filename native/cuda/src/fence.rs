@@ -25,8 +25,8 @@ const SPIN_PAUSE: Duration = Duration::from_micros(1);
 const SLEEP_DIVISOR: u32 = 100;
 const MAX_SLEEP: Duration = Duration::from_millis(2);
 
-/// It must be given to [`Event::destroy`]. Every method takes the context that made it, or its stream. One that has
-/// never been recorded counts as having happened.
+/// It must be given to [`Event::destroy`]. Every method takes the context that made it, or its
+/// stream. One that has never been recorded counts as having happened.
 #[derive(Clone, Copy)]
 pub(crate) struct Event(Handle<CUevent>);
 

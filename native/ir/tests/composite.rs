@@ -62,9 +62,3 @@ fn a_plain_form_adds_only_its_routine() {
     assert_eq!(ops("cumulative %wide op=sum axis=0"), ["scan"]);
     assert_eq!(ops("triangular_solve %square, %square lower=true"), ["triangular_solve"]);
 }
-
-#[test]
-fn an_update_along_leading_axes_moves_nothing() {
-    assert!(!ops("indexed_put %square, %at, %wide").contains(&"transpose"));
-    assert!(ops("indexed_put %square, %at, %wide axes=[1]").contains(&"transpose"));
-}

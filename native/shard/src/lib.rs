@@ -2,7 +2,8 @@
 //! own shards.
 //!
 //! `rule` says along which axes an op can be split. `propagate` walks forwards and picks a `split` for
-//! each op, `sums` keeps partial sums from being sent early, and `refine` walks backwards and splits further what is only needed in shards. `search` keeps the cheapest of a few such runs. `emit` then
+//! each op, `sums` keeps partial sums from being sent early, and `refine` walks backwards and splits
+//! further what is only needed in shards. `search` keeps the cheapest of a few such runs. `emit` then
 //! writes each op's `local` form, with `reshard`'s collectives wherever two layouts differ.
 //!
 //! All devices run the same program, so values that are replicated keep the same bits on each. A

@@ -122,7 +122,7 @@ fn child(case: &str) {
 
 fn sweep(failure: &str) {
     split(child, || {
-        for workload in ["compile", "replay", "cards"] {
+        for (workload, waits) in [("compile", 2), ("replay", 3), ("cards", 1)] {
             // Allocations of their own make many more calls, and rule out graphs and the queue.
             let [plain, workload] = [("REXLA_CUDA_EXACT_ALLOCATIONS", "0"), (WORKLOAD, workload)];
             let mut settings = vec![plain, workload];
@@ -144,7 +144,7 @@ fn sweep(failure: &str) {
             println!("{cases} calls failed in turn");
             assert!(cases > 100, "{printed}");
             assert_eq!(workload.1 == "replay", printed.contains("calls.cuGraphLaunch 2"));
-            assert_eq!(workload.1 != "cards", printed.contains("calls.cuStreamWaitEvent 2"));
+            assert!(printed.contains(&format!("calls.cuStreamWaitEvent {waits}")), "{printed}");
             for entry in ["cuCtxSetLimit 1", "cuCtxEnablePeerAccess 2"] {
                 assert_eq!(workload.1 == "cards", printed.contains(entry));
             }

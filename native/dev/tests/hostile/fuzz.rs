@@ -92,9 +92,9 @@ fn odd_texts_are_refused_or_go_through_every_stage() {
 
 #[test]
 fn the_grown_texts_have_every_documented_op() {
-    let rows = include_str!("../../../../docs/internals/graphs.md")
-        .lines()
-        .filter(|it| it.starts_with("| `"));
+    let paragraphs = include_str!("../../../../docs/internals/graphs.md").split("\n\n");
+    let tables = paragraphs.filter(|it| it.starts_with("| op |"));
+    let rows = tables.flat_map(str::lines).filter(|it| it.starts_with("| `"));
     let names = rows.flat_map(|row| row.split('|').nth(1).unwrap().split('`').skip(1).step_by(2));
     let mut missing: BTreeSet<&str> = names.collect();
     assert!(missing.len() > 100, "{missing:?}");
@@ -119,4 +119,19 @@ fn a_reduction_over_a_huge_transposed_reshape_does_not_overflow() {
         return %y
     }";
     assert_eq!(Trial(text).run().map_err(|fault| fault.kind), Ok(Reached::Loaded));
+}
+
+#[test]
+fn the_launches_for_a_huge_matrix_do_not_exhaust_the_heap() {
+    let (only, second) = ("negate %r", "result %r index=1");
+    let solves = [("triangular_solve %a, %a", only), ("cholesky %a", only)];
+    for (statement, result) in solves.into_iter().chain([("lu %a", second), ("qr %a", second)]) {
+        for n in [1 << 20, 1 << 23] {
+            let text = format!(
+                "graph main(%a: f32[{n},{n}]) {{\n%r = {statement}\n%y = {result}\nreturn %y\n}}"
+            );
+            let reached = Trial(&text).run().map_err(|fault| fault.kind);
+            assert_eq!(reached, Ok(Reached::Loaded), "{text}");
+        }
+    }
 }

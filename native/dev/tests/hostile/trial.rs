@@ -9,7 +9,7 @@ use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use rexla_compile::{Target, compile, peak_bytes};
-use rexla_ir::{Module, Plan, syntax};
+use rexla_ir::{Graph, Module, Op, Plan, syntax};
 use rexla_ptx::{Gpu, Options, emit, emit_routine};
 use rexla_runtime::{Client, Progress, Run};
 
@@ -71,6 +71,12 @@ impl Trial<'_> {
                     self.stage("emit", || emit_routine(call, &gpu, Options::default()))?;
                 }
             }
+        }
+        let is_custom = |graph: &Graph| graph.nodes().any(|it| matches!(it.1.op, Op::Custom(_)));
+        if module.graphs().iter().any(is_custom) {
+            // Its bytes are no code, so the CPU would refuse them.
+            self.stage("compile for the CPU", || compile(&module, &Target::CPU))?;
+            return Ok(Reached::Parsed);
         }
         let (client, module) = (crate::client(), Arc::new(module));
         let Some(executable) = self.stage("load on the CPU", || client.compile(&module))? else {
