@@ -24,23 +24,15 @@ impl Scope<'_> {
 
     /// Where this device's shard starts, on an axis that `axes` cut into shards of `extent`.
     pub fn offset(&mut self, axes: &[usize], extent: i64) -> Result<NodeId> {
-        let mut index = None;
-        for &axis in axes {
-            let (stride, count) = (self.mesh.stride(axis), self.mesh.count(&[axis]));
+        let counts: Vec<_> = axes.iter().map(|&axis| self.mesh.count(&[axis])).collect();
+        let coordinate = |(&axis, &count): (&usize, &i64)| {
+            let stride = self.mesh.stride(axis);
             let steps = self.builder.binary_int(BinaryOp::Divide, self.position, stride)?;
-            let own = self.builder.binary_int(BinaryOp::Remainder, steps, count)?;
-            index = Some(match index {
-                None => own,
-                Some(major) => {
-                    let scaled = self.builder.binary_int(BinaryOp::Multiply, major, count)?;
-                    self.builder.binary(BinaryOp::Add, scaled, own)?
-                }
-            });
-        }
-        match index {
-            Some(index) => self.builder.binary_int(BinaryOp::Multiply, index, extent),
-            None => self.index(0),
-        }
+            self.builder.binary_int(BinaryOp::Remainder, steps, count)
+        };
+        let at = axes.iter().zip(&counts).map(coordinate).collect::<Result<Vec<_>>>()?;
+        let index = self.builder.row_major(&at, &counts)?;
+        self.builder.binary_int(BinaryOp::Multiply, index, extent)
     }
 
     /// The scalar whose addition changes no value. For floats that is -0.
