@@ -59,17 +59,26 @@ fn random_loops_reach_each_kind_of_place_statement_and_suspension() {
     assert!(counts.iter().all(|&count| count >= 5), "{counts:?}");
 }
 
-fn agree(generate: fuzz::Generate, default_graphs: u64) {
+/// The failures among the seeds that the environment asks for. `open` gives what they are checked on.
+pub(crate) fn search<T, F>(
+    default_graphs: u64,
+    open: impl Fn() -> Vec<T>,
+    check: impl Fn(u64, &[T]) -> Option<F>,
+) -> impl Iterator<Item = F> {
     let first = setting("REXLA_FUZZ_SEED", 0);
-    let seeds = (0..setting("REXLA_FUZZ_GRAPHS", default_graphs)).map(|n| first.wrapping_add(n));
+    let count = setting("REXLA_FUZZ_GRAPHS", default_graphs);
     let mut present = Vec::new();
-    let check = |(count, seed)| {
-        if count % GRAPHS_PER_CLIENT == 0 {
-            present = subjects();
+    (0..count).enumerate().filter_map(move |(done, n)| {
+        if done % GRAPHS_PER_CLIENT == 0 {
+            present = open();
         }
-        fuzz::check(generate, seed, &present)
-    };
-    let failures = seeds.enumerate().filter_map(check).take(MAX_FAILURES);
+        check(first.wrapping_add(n), &present)
+    })
+}
+
+fn agree(generate: fuzz::Generate, default_graphs: u64) {
+    let check = |seed, present: &[_]| fuzz::check(generate, seed, present);
+    let failures = search(default_graphs, subjects, check).take(MAX_FAILURES);
     let report = |failure: fuzz::Failure| {
         let path = std::env::temp_dir().join(format!("rexla-fuzz-{}.graph", failure.seed));
         let saved = std::fs::write(&path, failure.case.to_string());

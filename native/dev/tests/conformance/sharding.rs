@@ -2,14 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use rexla_dev::fuzz::{self, setting};
-use rexla_dev::{Case, Cluster, Placement, clusters};
+use rexla_dev::{Case, Cluster, Placement, clusters, fuzz};
 use rexla_shard::Call;
 
 const GRAPHS: u64 = 300;
 const CONTROL_GRAPHS: u64 = 100;
 const MAX_FAILURES: usize = 3;
-const GRAPHS_PER_CLUSTER: usize = 50;
 
 #[test]
 fn random_sharded_graphs_agree_with_the_evaluator() {
@@ -23,16 +21,8 @@ fn random_sharded_loops_and_branches_agree_with_the_evaluator() {
 }
 
 fn agree(generate: fuzz::Generate, default_graphs: u64) {
-    let first = setting("REXLA_FUZZ_SEED", 0);
-    let seeds = (0..setting("REXLA_FUZZ_GRAPHS", default_graphs)).map(|n| first.wrapping_add(n));
-    let mut present = Vec::new();
-    let check = |(count, seed)| {
-        if count % GRAPHS_PER_CLUSTER == 0 {
-            present = clusters();
-        }
-        present.iter().find_map(|cluster| check(generate, seed, cluster))
-    };
-    crate::assert_none(seeds.enumerate().filter_map(check).take(MAX_FAILURES));
+    let check = |seed, present: &[_]| present.iter().find_map(|it| check(generate, seed, it));
+    crate::assert_none(crate::fuzz::search(default_graphs, clusters, check).take(MAX_FAILURES));
 }
 
 fn check(generate: fuzz::Generate, seed: u64, cluster: &Cluster) -> Option<String> {
